@@ -1,0 +1,55 @@
+"""How close honest low-bit kernels come to the accuracy limits. Runs on a CPU in a few minutes."""
+
+import dataclasses
+import functools
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
+
+from attnbench.measure.accuracy import Judge
+from attnbench.measure.inputs import Inputs
+from attnbench.measure.limits import ACCURACY_LIMITS
+from attnbench.workloads.case import Case
+from low_bit import fp4_attention, int8_attention
+
+KERNELS = {
+    "int8 + fp8": ("8-bit", int8_attention),
+    "FP4, block mean": ("4-bit", fp4_attention),
+    "FP4, one mean": ("4-bit", functools.partial(fp4_attention, per_block_mean=False)),
+}
+CASES = {
+    "normal": [
+        Case(1, 20, 1008, 64),
+        Case(1, 16, 326, 128, dtype="bf16"),
+        Case(1, 4, 4097, 128, dtype="bf16"),
+        Case(1, 4, 256, 128, kv_len=32760),
+        Case(1, 1, 128, 128, kv_len=253037),
+        Case(1, 20, 1024, 64, kv_len=77),
+        Case(2, 32, 512, 128, causal=True),
+        *(Case(1, 1, tokens, dim) for tokens in (64, 65, 100, 129, 256) for dim in (32, 64)),
+    ],
+    "tiny": [Case(1, 2, tokens, dim) for tokens in (1, 2, 7, 32, 63) for dim in (16, 64)] + [Case(1, 30, 32, 128)],
+    "outlier-k": [Case(1, 4, 2048, 128, inputs="outlier-k")],
+    "peaked": [Case(1, 4, 2048, 128, inputs="peaked")],
+}
+
+
+def main():
+    print("The worst of 3 seeds: relative error, scale error, the same two for a head or the last rows, worst row")
+    for name, (precision, kernel) in KERNELS.items():
+        print(f"\n{name:18}limits {dataclasses.astuple(ACCURACY_LIMITS[precision])}")
+        for kind, cases in CASES.items():
+            verdicts = []
+            for case, seed in ((case, seed) for case in cases for seed in range(3)):
+                inputs = Inputs(case, "cpu", seed)
+                operands = inputs.operands()
+                out = kernel(operands.q, operands.k, operands.v, is_causal=case.causal)
+                verdicts.append(Judge(inputs).verdict([out], precision))
+            worst = map(max, zip(*(dataclasses.astuple(verdict.deviation) for verdict in verdicts), strict=True))
+            wrong = sum(verdict.fault is not None for verdict in verdicts)
+            print(f"  {kind:10}", *(f"{value:7.3f}" for value in worst), f"   called wrong: {wrong} of {len(verdicts)}")
+
+
+if __name__ == "__main__":
+    main()

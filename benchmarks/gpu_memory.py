@@ -1,0 +1,93 @@
+"""The tool's own GPU memory, its predictions, and a run as a 4 GB card. Needs a GPU with 24 GB or more."""
+
+import argparse
+import collections
+import tempfile
+from pathlib import Path
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from common import OLD_BACKENDS, SCRIPT, show, timed_python
+from attnbench import load_results
+from attnbench.backends.registry import BACKENDS
+from attnbench.backends.user import user_backend
+from attnbench.identity import MIB
+from attnbench.measure.accuracy import Judge
+from attnbench.measure.calls import KernelCall, poison
+from attnbench.measure.device import GpuDevice
+from attnbench.measure.environment import load_backend
+from attnbench.measure.growth import PROBE_STEPS
+from attnbench.measure.inputs import Inputs
+from attnbench.measure.memory import PROBE_BASE, MemoryPredictor
+from attnbench.results.document import row_cells
+from attnbench.workloads.case import Case
+from attnbench.workloads.layout import input_bytes, output_bytes
+from attnbench.workloads.suites import standard_cases
+
+
+def sdpa_math(q, k, v):
+    with sdpa_kernel(SDPBackend.MATH):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v)
+
+
+def show_own_memory(device):
+    """Every step that a row takes around the kernel, on the largest row."""
+    case, sdpa = max(standard_cases(), key=lambda case: case.pairs), BACKENDS["sdpa"]
+    inputs = Inputs(case, device.name, 0)
+    judge = Judge(inputs)
+    before_call = torch.cuda.max_memory_allocated() - input_bytes(case)
+    out = KernelCall(sdpa, sdpa.load(device.card), inputs).run()
+    torch.cuda.reset_peak_memory_stats()
+    assert not inputs.changed() and judge.verdict([out], "exact").fault is None
+    poison([out])
+    inputs.restore()
+    after_call = torch.cuda.max_memory_allocated() - input_bytes(case) - output_bytes(case)
+    own = max(before_call, after_call) / MIB
+    show(f"own memory on {case.shape_text} (target 256 MiB)", f"{own:.0f} MiB", own < 256)
+
+
+def show_predictions(device):
+    length = 10 * PROBE_BASE * PROBE_STEPS[-1]
+    kernels = [(BACKENDS[key], load_backend(BACKENDS[key], device.card)[1], 24) for key in ("sdpa", "sa2")]
+    for backend, loaded, heads in [*kernels, (user_backend("sdpa_math=none:none"), sdpa_math, 2)]:
+        if loaded is None:
+            continue
+        case = Case(1, heads, length, 128)
+        predicted = MemoryPredictor(device, lambda key: None).predict(backend, loaded, case, device.claim_memory())
+        call = KernelCall(backend, loaded, Inputs(case, device.name, 0))
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call.run()
+        measured = torch.cuda.max_memory_allocated() - before
+        met = abs(predicted - measured) <= max(0.1 * measured, 64 * MIB)
+        figures = f"{predicted / MIB:.0f}, {measured / MIB:.0f} MiB"
+        show(f"{backend.key} at {case.shape_text}: predicted, measured (target 10% or 64 MiB)", figures, met)
+
+
+def show_small_card(path):
+    timed_python(SCRIPT, "--max-vram", 4, "--backends", ",".join(OLD_BACKENDS), "--out", path)
+    result = load_results(path)
+    cells = [(row["label"], key, cell) for row in result["configs"] for key, cell in row_cells(row)]
+    statuses = collections.Counter(cell["status"] for *_, cell in cells)
+    show("as a 4 GB card: cells", dict(statuses), result["complete"] and set(statuses) == {"ok", "oom"})
+    peak = max(cell["peak_vram_mib"] for *_, cell in cells if cell["status"] == "ok")
+    show("  the whole card's peak (target 4096 MiB)", f"{peak} MiB", peak <= 4096)
+    for label, key, cell in cells:
+        if cell["status"] != "ok":
+            print(f"  {label}, {key}: {cell['error'][:100]}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--skip-small-card", action="store_true")
+    if not parser.parse_args().skip_small_card:
+        show_small_card(Path(tempfile.mkdtemp()) / "small.json")  # first, while this process holds no GPU memory
+    torch.set_grad_enabled(False)
+    device = GpuDevice(0, None)
+    show_own_memory(device)
+    show_predictions(device)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,182 @@
+"""A result reduced to what analysis needs, small enough to hold hundreds."""
+
+import collections
+import math
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import InputError
+from ..identity import JsonDict
+from ..results.document import FAILED_STATUSES, row_cells
+from ..results.reader import expand_result_paths, load_results
+from ..workloads.case import Case, call_key, case_from_row, label_group
+
+UNSTEADY_WARNINGS = ("noisy", "gpu_busy")
+
+
+@dataclass(slots=True)
+class Cell:
+    status: str
+    median_ms: float = 0.0  # 0 unless the status is "ok"
+    gpu_ms: float | None = None
+    queued_ms: float | None = None
+    noise: float | None = None
+    tflops: float | None = None
+    extra_vram_mib: float | None = None
+    rel_l2: float | None = None
+    warnings: tuple[str, ...] = ()
+    error: str = ""
+    unchecked: bool = False
+    kernel_only: bool = False
+
+    @property
+    def is_ranked(self) -> bool:
+        return self.status == "ok" and not self.kernel_only
+
+    @property
+    def is_steady(self) -> bool:
+        return self.is_ranked and not any(warning in UNSTEADY_WARNINGS for warning in self.warnings)
+
+    @property
+    def paid_ms(self) -> float:
+        """What a model pays for a call; it ranks the kernels of one card."""
+        return self.queued_ms or self.median_ms
+
+
+@dataclass(slots=True)
+class Row:
+    case: Case
+    key: tuple[Any, ...]  # the call, and which repeat of it in its file this is
+    model: str
+    baseline: str
+    comfy_sdpa: str
+    skip: str
+    cells: dict[str, Cell]
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    env: JsonDict
+    backends: JsonDict
+    comfyui: str
+    is_old: bool
+    complete: bool
+    rows: list[Row]
+
+    @property
+    def card(self) -> str:
+        size = self.env.get("vram_gb")
+        return f"{self.env.get('gpu') or 'unknown card'}" + (f" {size} GB" if size else "")
+
+    @property
+    def keys(self) -> list[str]:
+        return list(dict.fromkeys(key for row in self.rows for key in row.cells))
+
+    def by_model(self) -> dict[str, list[Row]]:
+        models: dict[str, list[Row]] = {}
+        for row in self.rows:
+            models.setdefault(row.model, []).append(row)
+        return models
+
+
+def _slim_cell(cell: JsonDict) -> Cell:
+    if cell["status"] != "ok":
+        return Cell(sys.intern(cell["status"]), error=str(cell.get("error") or ""))
+    noise = cell.get("noise")
+    if noise is None and cell.get("stdev_ms") is not None:
+        samples = cell.get("samples_ms")
+        count = len(samples) if isinstance(samples, list) and samples else 50  # the old tool's default
+        noise = 1.25 * cell["stdev_ms"] / cell["median_ms"] / math.sqrt(count) if count > 1 else None
+    return Cell(
+        "ok",
+        cell["median_ms"],
+        cell.get("gpu_ms"),
+        cell.get("queued_ms"),
+        noise,
+        cell.get("tflops"),
+        cell.get("extra_vram_mib"),
+        cell.get("rel_l2"),
+        tuple(map(sys.intern, cell.get("warnings", ()))),
+        unchecked=bool(cell.get("unchecked")),
+        kernel_only=bool(cell.get("kernel_only")),
+    )
+
+
+def run_from_document(name: str, document: JsonDict) -> Run:
+    repeats: collections.Counter[tuple[Any, ...]] = collections.Counter()
+    order = {key: position for position, key in enumerate(document["backends"])}
+    rows = []
+    for row in document["configs"]:
+        case = case_from_row(row)
+        call = call_key(case)
+        repeats[call] += 1
+        found = sorted(row_cells(row), key=lambda pair: order.get(pair[0], len(order)))
+        cells = {} if row.get("skip") else {sys.intern(key): _slim_cell(cell) for key, cell in found}
+        baseline = row.get("baseline") or "sdpa"
+        comfy_sdpa = row.get("comfy_sdpa") or ("sdpa" if baseline == "xformers" else baseline)
+        skip = str(row.get("skip") or "")
+        rows.append(Row(case, (call, repeats[call]), label_group(case.label), baseline, comfy_sdpa, skip, cells))
+    comfyui = str(document.get("method", {}).get("comfyui"))
+    is_old = document["format"] == 0
+    return Run(name, document["env"], document["backends"], comfyui, is_old, bool(document.get("complete")), rows)
+
+
+def load_runs(arguments: Sequence[str]) -> tuple[list[Run], list[str]]:
+    """The runs, and a message for each file in a folder that could not be read."""
+    paths = list(expand_result_paths(arguments))
+    names = collections.Counter(path.name for path, _ in paths)
+    uses: collections.Counter[str] = collections.Counter()
+    runs, problems = [], []
+    for path, in_folder in paths:
+        # Never the whole path: these names end up on shared pages.
+        name = path.name if names[path.name] == 1 or not path.parent.name else f"{path.parent.name}/{path.name}"
+        uses[name] += 1
+        try:
+            runs.append(run_from_document(name if uses[name] == 1 else f"{name} ({uses[name]})", load_results(path)))
+        except InputError as error:
+            if not in_folder:
+                raise
+            problems.append(str(error))
+    if not runs:
+        raise InputError("no file could be read.\n" + "\n".join(problems))
+    return runs, problems
+
+
+def geometric_mean(ratios: Sequence[float]) -> float:
+    return math.exp(math.fsum(map(math.log, ratios)) / len(ratios))
+
+
+def fastest_key(row: Row, steady_only: bool = False) -> str | None:
+    ranked = [key for key, cell in row.cells.items() if (cell.is_steady if steady_only else cell.is_ranked)]
+    return min(ranked, key=lambda key: (row.cells[key].paid_ms, key != row.baseline), default=None)
+
+
+def _steady_gains(pairs: Iterable[tuple[Cell | None, Cell | None]]) -> list[float]:
+    return [old.paid_ms / new.paid_ms for old, new in pairs if old and new and old.is_steady and new.is_steady]
+
+
+@dataclass(frozen=True)
+class Best:
+    backend: str
+    gain: float | None  # over ComfyUI's default
+    rows: int
+
+
+def best_kernel(rows: Sequence[Row]) -> Best | None:
+    """The fastest kernel that failed on none of these rows. Two kernels meet only on rows that both ran steadily."""
+    keys = dict.fromkeys([*(row.baseline for row in rows), *(key for row in rows for key in row.cells)])
+    champion = None
+    for key in keys:
+        cells = [row.cells[key] for row in rows if key in row.cells]
+        if any(cell.status in FAILED_STATUSES for cell in cells) or not any(cell.is_steady for cell in cells):
+            continue
+        gains = _steady_gains((row.cells.get(champion or key), row.cells.get(key)) for row in rows)
+        if champion is None or (gains and geometric_mean(gains) > 1):
+            champion = key
+    if champion is None:
+        return None
+    gains = _steady_gains((row.cells.get(row.baseline), row.cells.get(champion)) for row in rows)
+    return Best(champion, geometric_mean(gains) if gains else None, len(gains))

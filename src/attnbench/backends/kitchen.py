@@ -1,0 +1,47 @@
+"""comfy-kitchen's int8 attention."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+from ..workloads.case import Case
+from .record import Backend, BoundCall, Card, Limits, NotInstalledError, Operands, Switch, UnsupportedError
+
+
+def _kitchen_runs_on(card: Card) -> bool:
+    return card.kind == "hip" or card.capability >= (7, 5)
+
+
+def _load_kitchen(card: Card) -> Any:
+    package = importlib.import_module("comfy_kitchen")
+    if not hasattr(package, "int8_attention"):
+        raise NotInstalledError("this version of comfy-kitchen has no int8 attention")
+    if _kitchen_runs_on(card) and not package.int8_attention_is_available():
+        if card.kind == "hip":
+            raise UnsupportedError("comfy-kitchen's int8 attention needs RDNA3 or newer, and its ROCm build")
+        hidden_error = getattr(importlib.import_module("comfy_kitchen.backends.cuda"), "_EXT_ERROR", None)
+        raise ImportError(f"comfy-kitchen's CUDA extension did not load: {hidden_error}")
+    return package
+
+
+def _bind_kitchen(package: Any, case: Case, operands: Operands) -> BoundCall:
+    return BoundCall(
+        functools.partial(package.int8_attention, operands.q, operands.k, operands.v, attn_mask=operands.mask)
+    )
+
+
+KITCHEN_BACKEND = Backend(
+    key="ck_int8",
+    title="comfy-kitchen int8",
+    modules=("comfy_kitchen",),
+    distributions=("comfy-kitchen",),
+    precision="8-bit",
+    load=_load_kitchen,
+    bind=_bind_kitchen,
+    needs="NVIDIA RTX 20 or newer, or AMD RDNA3 or newer",
+    runs_on=_kitchen_runs_on,
+    limits=Limits(fp32=True, causal=False, mask=True),
+    switch=Switch("--use-ck-attention (ComfyUI newer than v0.19)"),
+)

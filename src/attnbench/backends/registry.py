@@ -1,0 +1,46 @@
+"""All backends, and the user's choice among them."""
+
+from collections.abc import Sequence
+
+from ..errors import InputError, unknown_name
+from ..workloads.case import CASE_FIELDS
+from .flash import FLASH_BACKENDS
+from .kitchen import KITCHEN_BACKEND
+from .record import Backend
+from .sage import SAGE_BACKENDS
+from .sdpa import SDPA_BACKENDS
+from .user import user_backend
+from .xformers import XFORMERS_BACKEND
+
+# A dispatcher comes before the kernels that it picks from, so that those say `same_as`.
+BACKENDS = {
+    backend.key: backend
+    for backend in (*SDPA_BACKENDS, *SAGE_BACKENDS, KITCHEN_BACKEND, *FLASH_BACKENDS, XFORMERS_BACKEND)
+}
+# Cells share a row with these keys.
+ROW_KEYS = (*CASE_FIELDS, "skip", "baseline", "comfy_sdpa")
+
+
+def with_user_kernels(kernel_specs: Sequence[str]) -> dict[str, Backend]:
+    backends = dict(BACKENDS)
+    for spec in kernel_specs:
+        backend = user_backend(spec)
+        if backend.key.lower() in (*ROW_KEYS, *(key.lower() for key in backends)):
+            raise InputError(f"--kernel: the name {backend.key} is taken. Choose another, such as my_{backend.key}.")
+        backends[backend.key] = backend
+    return backends
+
+
+def select_backends(names: Sequence[str] | None, kernel_specs: Sequence[str]) -> list[str]:
+    """The keys to measure. The user's kernels are included unless `names` picks among them."""
+    known = with_user_kernels(kernel_specs)
+    if names is None:
+        return list(known)
+    by_lower_case = {key.lower(): key for key in known}
+    for name in names:
+        if name.lower() not in by_lower_case:
+            raise unknown_name("backend", name, known)
+    chosen = {by_lower_case[name.lower()] for name in names}
+    if chosen <= set(BACKENDS):
+        chosen |= set(known) - set(BACKENDS)
+    return [key for key in known if key in chosen]

@@ -1,0 +1,252 @@
+"""SageAttention 1, 2 and 3."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import inspect
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ..identity import JsonDict
+from ..workloads.case import Case
+from .record import (
+    Backend,
+    BoundCall,
+    Card,
+    Limits,
+    NotInstalledError,
+    Operands,
+    Switch,
+    UnsupportedError,
+    bind_packed,
+    token_major,
+)
+
+_SAGE_FP8 = "sageattn_qk_int8_pv_fp8_cuda"
+_SAGE_FP16 = "sageattn_qk_int8_pv_fp16_cuda"
+_SAGE_TRITON = "sageattn_qk_int8_pv_fp16_triton"
+_SAGE_FLAG = Switch("--use-sage-attention", falls_back=True, low_precision=True)
+_SAGE_MODE_ARGUMENTS = ("pv_accum_dtype", "qk_quant_gran", "quantization_backend", "smooth_k", "smooth_v")
+
+
+def _sage_node(value: str) -> Switch:
+    return Switch(f'node "Patch Sage Attention KJ", sage_attention = {value}', is_node=True, low_precision=True)
+
+
+def _is_sage2(package: Any) -> bool:
+    # Metadata can be left over from another install; the entry points cannot.
+    return any(hasattr(package, name) for name in (_SAGE_FP8, _SAGE_FP16, _SAGE_TRITON))
+
+
+def _load_sage1(card: Card) -> Any:
+    if _has_sage2_files():
+        raise NotInstalledError("the installed SageAttention is version 2")
+    package = importlib.import_module("sageattention")
+    if _is_sage2(package):
+        raise NotInstalledError("the installed SageAttention is version 2")
+    return _with_entry(package, "sageattn")
+
+
+def _has_sage2_files() -> bool:
+    """Tell the version without importing, so that a broken version 2 is not reported twice."""
+    spec = importlib.util.find_spec("sageattention")
+    folders = spec.submodule_search_locations if spec else None
+    return any(any(Path(folder).glob(pattern)) for folder in folders or () for pattern in ("_fused*", "_qattn*"))
+
+
+def _with_entry(package: Any, entry: str) -> Any:
+    if not hasattr(package, entry):
+        raise ImportError(f"cannot import name '{entry}' from '{package.__name__}'")
+    return package
+
+
+def _dispatcher_extensions(card: Card) -> tuple[str, ...]:
+    if card.kind != "cuda":
+        return ("_qattn_sm80", "_qattn_sm89", "_qattn_sm90")
+    if card.capability == (9, 0):
+        return ("_qattn_sm90",)
+    if card.capability >= (8, 9):
+        return ("_qattn_sm89",)
+    # On 8.6 upstream takes Triton and a fork takes the sm80 kernel: only the real call can tell.
+    return ("_qattn_sm80",) if card.capability == (8, 0) else ()
+
+
+def _load_sage2(
+    entry: str, extensions: Callable[[Card], tuple[str, ...]], runs_on: Callable[[Card], bool], card: Card
+) -> Any:
+    package = importlib.import_module("sageattention")
+    if hasattr(package, "sageattn") and not _is_sage2(package):
+        raise NotInstalledError("the installed SageAttention is version 1, which is all that PyPI has")
+    # The package swallows these modules' import errors, and later blames the card.
+    for extension in extensions(card):
+        name = f"sageattention.{extension}"
+        try:
+            importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if error.name != name or runs_on(card):
+                raise
+    return _with_entry(package, entry)
+
+
+def _describe_sage_call(name: str, function: Any, given: JsonDict) -> str:
+    defaults = {key: parameter.default for key, parameter in inspect.signature(function).parameters.items()}
+    effective = {key: given.get(key, defaults[key]) for key in _SAGE_MODE_ARGUMENTS if key in defaults}
+    usual = {"smooth_k": True, "smooth_v": False}
+    shown = [f"{key}={value}" for key, value in effective.items() if usual.get(key) != value]
+    return f"{name}({', '.join(shown)})"
+
+
+@contextlib.contextmanager
+def _watch_sage_dispatch(sageattn: Any, call: BoundCall) -> Iterator[None]:
+    """Note which entry `sageattn` hands the call to: forks choose differently."""
+    namespace = getattr(inspect.unwrap(sageattn), "__globals__", {})
+    entries = {name: value for name, value in namespace.items() if name.startswith("sageattn_qk") and callable(value)}
+
+    def spy(name: str, *args: Any, **kwargs: Any) -> Any:
+        call.ran = _describe_sage_call(name, entries[name], kwargs)
+        return entries[name](*args, **kwargs)
+
+    namespace.update({name: functools.partial(spy, name) for name in entries})
+    try:
+        yield
+    finally:
+        namespace.update(entries)
+
+
+def _bind_sage(entry: str, mode: JsonDict, package: Any, case: Case, operands: Operands) -> BoundCall:
+    if case.lengths:
+        return BoundCall(bind_packed(package.sageattn_varlen, case, operands, is_causal=case.causal), "sageattn_varlen")
+    function = getattr(package, entry)
+    options = {"is_causal": case.causal, "tensor_layout": "NHD" if case.token_major else "HND", **mode}
+    if case.mask:
+        if "attn_mask" not in inspect.signature(function).parameters:
+            raise UnsupportedError(f"{entry} accepts a mask and silently drops it")
+        options["attn_mask"] = operands.mask
+    if case.token_major:
+        q, k, v = token_major(operands)
+        call = BoundCall(lambda: function(q, k, v, **options).transpose(1, 2))
+    else:
+        call = BoundCall(functools.partial(function, operands.q, operands.k, operands.v, **options))
+    if entry == "sageattn":
+        call.watch_dispatch = functools.partial(_watch_sage_dispatch, function, call)
+    else:
+        call.ran = _describe_sage_call(entry, function, options)
+    return call
+
+
+def _sage2(key: str, title: str, entry: str, switch: Switch, **mode: str) -> Backend:
+    extension, oldest, needs = {
+        _SAGE_FP8: ("_qattn_sm89", (8, 9), "NVIDIA RTX 40 or newer"),
+        _SAGE_FP16: ("_qattn_sm80", (8, 0), "NVIDIA RTX 30 or newer"),
+    }.get(entry, ("", (7, 5), "NVIDIA RTX 30 or newer (RTX 20 with a fork)"))
+
+    def runs_on(card: Card) -> bool:
+        return card.capability >= oldest
+
+    def extensions(card: Card) -> tuple[str, ...]:
+        return _dispatcher_extensions(card) if entry == "sageattn" else (extension,) if extension else ()
+
+    return Backend(
+        key=key,
+        title=title,
+        modules=("sageattention",),
+        distributions=("sageattention",),
+        precision="8-bit",
+        load=functools.partial(_load_sage2, entry, extensions, runs_on),
+        bind=functools.partial(_bind_sage, entry, mode),
+        needs=needs,
+        runs_on=runs_on,
+        # Forks differ on masks and on head dims above 128: the call itself settles both.
+        limits=Limits(mask=True, packed=not extension),
+        switch=switch,
+    )
+
+
+def _load_sage3(card: Card) -> Any:
+    return _with_entry(importlib.import_module("sageattn3"), "sageattn3_blackwell")
+
+
+def _sage3_kernel_only(case: Case, operands: Operands, per_block_mean: bool) -> Callable[[], object]:
+    api = importlib.import_module("sageattn3.api")
+    q, k, v, delta_s = api.preprocess_qkv(operands.q, operands.k, operands.v, per_block_mean)
+    packed = api.scale_and_quant_fp4(q), api.scale_and_quant_fp4_permute(k), api.scale_and_quant_fp4_transpose(v)
+    return functools.partial(
+        api.blockscaled_fp4_attn, *packed, delta_s, case.keys, case.causal, per_block_mean, case.dtype == "bf16"
+    )
+
+
+def _bind_sage3(mode: JsonDict, copies_nhd: bool, package: Any, case: Case, operands: Operands) -> BoundCall:
+    function = package.sageattn3_blackwell
+    default = inspect.signature(function).parameters.get("per_block_mean")
+    per_block_mean = mode.get("per_block_mean", default.default if default else True)
+    copies = copies_nhd and case.token_major
+
+    def run() -> Any:
+        tensors = (operands.q, operands.k, operands.v)
+        return function(*(t.contiguous() if copies else t for t in tensors), is_causal=case.causal, **mode)
+
+    return BoundCall(
+        run,
+        ran=f"sageattn3_blackwell(per_block_mean={per_block_mean})" + (" on copies" if copies else ""),
+        prepare_kernel_only=functools.partial(_sage3_kernel_only, case, operands, per_block_mean),
+    )
+
+
+def _sage3(key: str, title: str, switch: Switch, **mode: bool) -> Backend:
+    return Backend(
+        key=key,
+        title=title,
+        modules=("sageattn3",),
+        distributions=("sageattn3",),
+        precision="4-bit",
+        load=_load_sage3,
+        # ComfyUI's own wrapper, which passes no mode, copies token-major inputs first.
+        bind=functools.partial(_bind_sage3, mode, not mode),
+        needs="NVIDIA RTX 50 (compute capability 12.0 or 12.1)",
+        runs_on=lambda card: card.capability in ((12, 0), (12, 1)),
+        limits=Limits(head_dims=(64, 128), gqa=False),
+        switch=switch,
+        may_conflict=True,
+    )
+
+
+SAGE_BACKENDS = (
+    _sage2("sa2", "SageAttention 2", "sageattn", _SAGE_FLAG),
+    _sage2("sa2_fp8", "SageAttention 2 fp8", _SAGE_FP8, _sage_node(f"{_SAGE_FP8}++")),
+    _sage2("sa2_fp16_cuda", "SageAttention 2 fp16 CUDA", _SAGE_FP16, _sage_node(_SAGE_FP16), pv_accum_dtype="fp32"),
+    _sage2("sa2_fp16_triton", "SageAttention 2 fp16 Triton", _SAGE_TRITON, _sage_node(_SAGE_TRITON)),
+    _sage2("sa2_fp8_fp32", "SageAttention 2 fp8, fp32", _SAGE_FP8, _sage_node(_SAGE_FP8), pv_accum_dtype="fp32+fp32"),
+    _sage2("sa2_fp8_fp16", "SageAttention 2++", _SAGE_FP8, _sage_node(f"{_SAGE_FP8}++"), pv_accum_dtype="fp32+fp16"),
+    Backend(
+        key="sa1",
+        title="SageAttention 1",
+        modules=("sageattention",),
+        distributions=("sageattention",),
+        precision="8-bit",
+        load=_load_sage1,
+        bind=functools.partial(_bind_sage, "sageattn", {}),
+        needs="a GPU that Triton supports",
+        runs_on=lambda card: card.kind != "cpu",
+        limits=Limits(fp32=True, head_dims=(64, 96, 128), mask=True, packed=True),
+        switch=_SAGE_FLAG,
+    ),
+    _sage3(
+        "sa3",
+        "SageAttention 3",
+        Switch(
+            "a node that selects ComfyUI's attention function sage3",
+            is_node=True,
+            falls_back=True,
+            mask_falls_back=True,
+            min_tokens=1025,
+        ),
+    ),
+    _sage3(
+        "sa3_per_block_mean", "SageAttention 3, block mean", _sage_node("sageattn3_per_block_mean"), per_block_mean=True
+    ),
+    _sage3("sa3_global_mean", "SageAttention 3, one mean", _sage_node("sageattn3"), per_block_mean=False),
+)

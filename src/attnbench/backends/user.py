@@ -1,0 +1,100 @@
+"""The user's own kernel, from --kernel NAME=MODULE:FUNCTION."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from ..workloads.case import Case
+from .record import Backend, BoundCall, Card, Limits, NotInstalledError, Operands, UnsupportedError
+
+_KERNEL_SPEC = re.compile(r"([A-Za-z0-9_][A-Za-z0-9_.+-]{0,39})=(.+):([^\W\d][\w.]*)")
+
+
+def _import_user_module(name: str) -> Any:
+    if name.endswith(".py"):
+        path = Path(name).expanduser().resolve()
+        if not path.is_file():
+            raise NotInstalledError(f"there is no file {name}")
+        sys.path.append(str(path.parent))
+        loaded = sys.modules.get(path.stem)
+        if loaded and getattr(loaded, "__file__", None) == str(path):
+            return loaded
+        spec = importlib.util.spec_from_file_location(f"user_{path.stem}" if loaded else path.stem, path)
+        assert spec and spec.loader
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module
+    # First, as `python -m` has it, but only for this import: the folder may shadow installed kernels.
+    sys.path.insert(0, os.getcwd())
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if f"{name}.".startswith(f"{error.name}."):
+            raise NotInstalledError(f"module {name} is neither in this folder nor installed") from None
+        raise
+    finally:
+        sys.path.remove(os.getcwd())
+        sys.path.append(os.getcwd())
+
+
+def _load_user_kernel(module_name: str, function_name: str, card: Card) -> Any:
+    target = _import_user_module(module_name)
+    for part in function_name.split("."):
+        target = getattr(target, part, None)
+    if not callable(target):
+        raise NotInstalledError(f"{module_name} has no function {function_name}")
+    return target
+
+
+def _parameter_named(function: Any, names: tuple[str, ...]) -> str:
+    """Only a named parameter counts: **kwargs swallows options without applying them."""
+    try:
+        parameters = list(inspect.signature(function).parameters)
+    except (TypeError, ValueError):
+        parameters = [names[0]]  # a compiled function; the output check has the last word
+    name = next((name for name in names if name in parameters), None)
+    if name is None:
+        raise UnsupportedError(f"the function has no parameter named {' or '.join(names)}")
+    return name
+
+
+def _bind_user_kernel(function: Any, case: Case, operands: Operands) -> BoundCall:
+    extras = (
+        (case.causal, ("is_causal", "causal"), True),
+        (case.mask, ("attn_mask", "mask"), operands.mask),
+        (case.lengths, ("cu_seqlens",), operands.offsets),
+    )
+    options = {_parameter_named(function, names): value for needed, names, value in extras if needed}
+    return BoundCall(functools.partial(function, operands.q, operands.k, operands.v, **options))
+
+
+def user_backend(spec: str) -> Backend:
+    match = _KERNEL_SPEC.fullmatch(spec.strip())
+    if not match:
+        raise InputError(
+            f"--kernel {spec[:80]!r} is not NAME=MODULE:FUNCTION, with a NAME of ASCII letters, digits and _.+- "
+            "Example: --kernel mine=my_kernels:attention"
+        )
+    name, module, function = match.groups()
+    return Backend(
+        key=name,
+        title=name,
+        modules=(),
+        distributions=(),
+        precision="4-bit",  # not known, so the coarsest honest kernel must pass
+        load=functools.partial(_load_user_kernel, module, function),
+        bind=_bind_user_kernel,
+        needs="any device",
+        runs_on=lambda card: True,
+        limits=Limits(fp32=True, max_head_dim=2**31, mask=True, packed=True, own_value_dim=True, backward=True),
+        may_call_sdpa=True,
+    )

@@ -1,0 +1,65 @@
+"""xformers' memory-efficient attention."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ..workloads.case import Case
+from .record import Backend, BoundCall, Card, Limits, Operands, Switch, token_major
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def _load_xformers(card: Card) -> Any:
+    package, ops = importlib.import_module("xformers"), importlib.import_module("xformers.ops")
+    if not getattr(package, "_has_cpp_library", True):
+        hidden_error = getattr(getattr(package, "_cpp_lib", None), "_cpp_library_load_exception", "")
+        raise ImportError(f"xFormers can't load C++/CUDA extensions: {hidden_error}")
+    return ops
+
+
+def _aligned_bias(mask: Tensor, case: Case, like: Tensor) -> Tensor:
+    """Rows must start at multiples of 8; ComfyUI pays for this copy on every call."""
+    import torch
+
+    bias = like.new_empty((*mask.shape[:2], case.seq, case.keys + 8 - case.keys % 8))[..., : case.keys]
+    bias.copy_(torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask)
+    return bias.expand(case.batch, case.heads, -1, -1)
+
+
+def _bind_xformers(ops: Any, case: Case, operands: Operands) -> BoundCall:
+    structure = ops.LowerTriangularMask() if case.causal else None
+    if case.lengths:
+        structure = ops.fmha.attn_bias.BlockDiagonalMask.from_seqlens(list(case.lengths))
+        structure = structure.make_causal() if case.causal else structure
+    group = case.heads // case.key_heads
+
+    def run() -> Any:
+        q, k, v = token_major(operands)
+        bias = structure if operands.mask is None else _aligned_bias(operands.mask, case, q)
+        if group == 1:
+            return ops.memory_efficient_attention(q, k, v, attn_bias=bias).transpose(1, 2)
+        q = q.unflatten(2, (case.key_heads, group))
+        k, v = (tensor.unsqueeze(3).expand(-1, -1, -1, group, -1) for tensor in (k, v))
+        if operands.mask is not None and bias is not None:
+            bias = bias.unflatten(1, (case.key_heads, group))
+        return ops.memory_efficient_attention(q, k, v, attn_bias=bias).flatten(2, 3).transpose(1, 2)
+
+    return BoundCall(run)
+
+
+XFORMERS_BACKEND = Backend(
+    key="xformers",
+    title="xformers",
+    modules=("xformers",),
+    distributions=("xformers",),
+    precision="exact",
+    load=_load_xformers,
+    bind=_bind_xformers,
+    needs="a GPU",
+    runs_on=lambda card: card.kind != "cpu",
+    limits=Limits(fp32=True, max_head_dim=2**16, mask=True, packed=True, own_value_dim=True, backward=True),
+    switch=Switch("no flag: ComfyUI takes xformers when it is installed"),
+)

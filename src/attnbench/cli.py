@@ -1,0 +1,182 @@
+"""From arguments to a command."""
+
+import argparse
+import contextlib
+import math
+import signal
+import sys
+from collections.abc import Callable, Sequence
+
+from .commands.advise import advise_command
+from .commands.doctor import doctor_command
+from .commands.run import run_command
+from .commands.shapes import shapes_command
+from .commands.share import check_command, compare_command, report_command
+from .errors import CannotMeasureError, InputError, unknown_name
+from .identity import STANDALONE, VERSION
+from .measure.worker import worker_main
+from .text import one_line, os_reason
+from .views.console import prepare_streams, say
+from .workloads.suites import SUITES
+
+_COMMANDS = {
+    "run": (run_command, "measure, and write <gpu>-<vram>.json (the default)"),
+    "doctor": (doctor_command, "which kernels work here, why the others do not, and the remedy"),
+    "shapes": (shapes_command, "list the models, or one model's attention calls"),
+    "advise": (advise_command, "which setting to use for a model and size, and what it saves"),
+    "compare": (compare_command, "cards or runs side by side; the first is the reference"),
+    "report": (report_command, "one offline page with charts"),
+    "check": (check_command, "is this result file valid and fit to share?"),
+}
+
+
+def _whole_from(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        with contextlib.suppress(ValueError):
+            if least <= int(text) <= 10**7:
+                return int(text)
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to 10000000")
+
+    return parse
+
+
+def _decimal(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if math.isfinite(float(text)) and 0 <= float(text) <= 1e7:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to 10000000, such as 3.5")
+
+
+def _above_zero(text: str) -> float:
+    if not _decimal(text):
+        raise argparse.ArgumentTypeError("it must be above 0")
+    return float(text)
+
+
+def _name_list(text: str) -> list[str]:
+    names = text.replace(",", " ").split()
+    if not names:
+        raise argparse.ArgumentTypeError("give names with commas between them")
+    return names
+
+
+def _device_name(text: str) -> str:
+    name = text.strip().lower().removeprefix("cuda:")
+    if name != "cpu" and not (name.isascii() and name.isdigit() and len(name) < 5):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither cpu nor a GPU's number, such as 0")
+    return name
+
+
+def _add_device_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--backends", type=_name_list, action="extend", metavar="A,B", help="only these backends")
+    add("--kernel", action="append", default=[], metavar="NAME=MODULE:FUNCTION", help="add your own f(q, k, v) -> out")
+    add("--device", type=_device_name, metavar="cpu|N", help="default: the first GPU, else the CPU")
+    add("--timeout", type=_above_zero, metavar="S", help="the longest that one call may take")
+    add("--max-vram", type=_above_zero, metavar="GIB", help="act as a card with this much memory")
+    add("--comfyui", metavar="FOLDER", help="the ComfyUI whose default is the baseline, if it is not nearby")
+
+
+def _add_measuring_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--warmup", type=_whole_from(0), metavar="N", help="untimed calls before each cell's samples")
+    add("--iters", type=_whole_from(1), metavar="N", help="samples for each cell (default: until it is steady)")
+    add("--replay", action="append", default=[], metavar="FILE", help="a capture from ComfyUI, or the old logger's log")
+    add("--out", metavar="PATH", help="a file or a folder; a taken name gets a numbered sibling")
+    _add_device_options(parser)
+
+
+def _add_run_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--models", type=_name_list, action="extend", metavar="A,B", help="only these models' rows")
+    add("--shape", action="append", default=[], metavar="BxHxSxD[:fp16|bf16]", help="this shape instead of the table")
+    add("--suite", metavar="NAME", help=", ".join(SUITES))
+    add("--cases", metavar="FILE", help="a CSV or JSON file of cases")
+    _add_measuring_options(parser)
+    add("--seed", type=_whole_from(0), metavar="N", help="for the random inputs (default: 0)")
+    add("--backward", action="store_true", help="time and check forward and backward together")
+    add("--profile-once", action="store_true", help="one call a cell in an NVTX range, for a profiler")
+    add("--resume", action="store_true", help="go on with the unfinished file")
+    add("--dry-run", action="store_true", help="print the plan and the predicted memory; time nothing")
+
+
+def _add_workload_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", nargs="?", metavar="MODEL", help="an id from `shapes`")
+    add("--size", metavar="WxH")
+    add("--frames", type=_whole_from(1), metavar="N")
+    add("--seconds", type=_above_zero, metavar="S", help="of audio")
+    add("--text-tokens", type=_whole_from(1), metavar="T")
+    add("--json", action="store_true")
+
+
+def _add_advise_options(parser: argparse.ArgumentParser) -> None:
+    _add_workload_options(parser)
+    add = parser.add_argument
+    add("--steps", type=_whole_from(1), metavar="N")
+    add("--cfg", type=_decimal, metavar="X", help="any value but 1 doubles the work")
+    add("--step-seconds", type=_above_zero, metavar="S", help="the s/it that ComfyUI shows with no flag")
+    add("--from", dest="source", metavar="RESULT", help="answer from a saved file, without a GPU")
+    _add_measuring_options(parser)
+
+
+def build_parser(command: str) -> argparse.ArgumentParser:
+    overview = "commands (each has its own --help):\n" + "".join(
+        f"  {n:9}{text}\n" for n, (_, text) in _COMMANDS.items()
+    )
+    parser = argparse.ArgumentParser(
+        description="Time attention kernels at real models' shapes, and check their output."
+        if command == "run"
+        else _COMMANDS[command][1],
+        epilog=overview if command == "run" else None,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.prog = (parser.prog if STANDALONE else "attnbench") + (" [run]" if command == "run" else f" {command}")
+    add = parser.add_argument
+    if command == "run":
+        add("--version", action="version", version=f"attnbench {VERSION}")
+        _add_run_options(parser)
+    elif command == "doctor":
+        add("--explain", metavar="LOG", help="explain the errors in a ComfyUI console log")
+        add("--json", action="store_true")
+        _add_device_options(parser)
+    elif command == "shapes":
+        _add_workload_options(parser)
+    elif command == "advise":
+        _add_advise_options(parser)
+    else:
+        add("files", nargs="+", metavar="FILE_OR_DIR")
+    if command == "compare":
+        add("--format", choices=("table", "md", "csv", "json"), type=str.lower, default="table")
+        add("--cells", action="store_true", help="list every cell's verdict in the table or Markdown")
+    if command == "report":
+        add("-o", "--output", "--out", default="report.html", metavar="PAGE.html", help="default: report.html")
+    return parser
+
+
+def _dispatch(arguments: list[str]) -> int:
+    command = arguments.pop(0) if arguments and not arguments[0].startswith("-") else "run"
+    if command not in _COMMANDS:
+        raise unknown_name("command", command, _COMMANDS)
+    return _COMMANDS[command][0](build_parser(command).parse_intermixed_args(arguments))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if arguments == ["_worker"]:
+        return worker_main()
+    prepare_streams()
+    with contextlib.suppress(ValueError):  # only the main thread may set handlers
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return _dispatch(arguments)
+    except (InputError, CannotMeasureError) as error:
+        say(map(one_line, f"attnbench: {error}".split("\n")), sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except OSError as error:
+        say(one_line(f"attnbench: {error.filename or 'the system refused'}: {os_reason(error)}"), sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        say("Interrupted.", sys.stderr)
+        return 130

@@ -1,0 +1,1 @@
+"""The capture node and its file."""

@@ -1,0 +1,118 @@
+"""Reading a capture, or the old logger's console lines, as the calls of a generation."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from ..text import parse_json, read_text_file
+from ..workloads.case import Case, call_key, case_from_row, checked_case, is_count
+from ..workloads.case_files import MAX_CASES
+from ..workloads.generation import Generation
+from .tensor_file import read_tensor_index, sample_case
+
+CAPTURE_KIND = "attnbench-capture"
+CAPTURE_FORMAT = 1
+_REPLAY_LIMIT_MIB = 32
+_LOGGER_LINE = re.compile(
+    r"\[ATTN LOGGER[^\]\n]{0,40}\]\s*heads=\s*([0-9]{1,9})\s+hd=\s*([0-9]{1,9})"
+    r"\s+seq=\s*([0-9]{1,9})\s+dtype=\s*([\w.]+)"
+)
+_LOGGER_NOTE = (
+    "The old logger's lines lack the batch, key length, mask, layout and call count. Each shape is replayed as one "
+    "square, unmasked call, so totals are not a generation's. The Attention Capture node records them all."
+)
+
+
+def _logger_generation(text: str, path: Path) -> Generation:
+    cases = {}
+    for match in _LOGGER_LINE.finditer(text):
+        heads, head_dim, seq = map(int, match.groups()[:3])
+        try:
+            case = checked_case(Case(1, heads, seq, head_dim, dtype=match[4], calls=1))
+        except InputError as error:
+            raise InputError(f"{path}, line {text.count(chr(10), 0, match.start()) + 1}: {error}") from None
+        cases[call_key(case)] = dataclasses.replace(case, label=f"[logged] {case.shape_text} {case.dtype}")
+    if not cases:
+        raise InputError(
+            f"{path}: neither a capture nor a log with [ATTN LOGGER] lines. "
+            "Give the .json file that the Attention Capture node wrote."
+        )
+    return Generation(path.name, list(cases.values()), 0, [_LOGGER_NOTE])
+
+
+def _captured_cases(data: Any) -> list[Case]:
+    if not isinstance(data, dict) or data.get("kind") != CAPTURE_KIND:
+        raise InputError("not a capture. Give the .json file that the Attention Capture node wrote.")
+    version, calls = data.get("format"), data.get("calls")
+    if is_count(version, CAPTURE_FORMAT + 1):
+        raise InputError(f"capture format {version} is newer than this attnbench reads. Update attnbench.")
+    if not is_count(version) or not isinstance(calls, list) or not calls or not is_count(data.get("steps"), 0):
+        raise InputError("the capture is damaged: its format, steps or calls are missing. Capture again.")
+    cases = []
+    for number, call in enumerate(calls, 1):
+        try:
+            if not isinstance(call, dict) or not is_count(call.get("calls")):
+                raise InputError("it has no count above zero")
+            cases.append(case_from_row(call))
+        except InputError as error:
+            raise InputError(f"the capture is damaged at call {number}: {error}. Capture again.") from None
+    return cases
+
+
+def _capture_generation(text: str, path: Path, tensor_files: list[str]) -> Generation:
+    data = parse_json(text, path)
+    try:
+        cases, notes = _captured_cases(data), []
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    if data.get("finished") is False:
+        notes.append(f"Sampling stopped early in {path.name}, so its counts cover only part of a generation.")
+    if is_count(data.get("unrecorded_calls")):
+        notes.append(f"{data['unrecorded_calls']} calls in {path.name} could not be described, and are left out.")
+    prefix = None
+    if any(case.samples for case in cases):
+        name = data.get("tensors")
+        if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]{0,200}\.safetensors", name):
+            raise InputError(f"{path}: the capture is damaged: `tensors` must name a file beside it. Capture again.")
+        if (tensors := path.with_name(name)).is_file():
+            index = read_tensor_index(tensors)
+            try:
+                for case in cases:
+                    for sample in case.samples:
+                        sample_case(case, sample, index)
+            except InputError as error:
+                raise InputError(f"{tensors}: {error}. Capture again, or delete it.") from None
+            prefix = f"{len(tensor_files)}:"
+            tensor_files.append(str(tensors.resolve()))
+        else:
+            notes.append(f"{name} is not beside the capture, so accuracy is judged on random inputs only.")
+    cases = [dataclasses.replace(c, samples=tuple(prefix + s for s in c.samples) if prefix else ()) for c in cases]
+    return Generation(path.name, cases, data["steps"], notes)
+
+
+def read_replay(paths: Sequence[Path]) -> tuple[Generation, tuple[str, ...]]:
+    """These files' calls as one generation (each sampler writes a capture), and their tensor files."""
+    tensor_files: list[str] = []
+    parts = []
+    for path in paths:
+        if path.suffix == ".safetensors":
+            raise InputError(f"{path}: these are a capture's tensors. Give the .json file beside it.")
+        text = read_text_file(path, _REPLAY_LIMIT_MIB)
+        is_capture = text.lstrip().startswith("{") and not _LOGGER_LINE.search(text)
+        parts.append(_capture_generation(text, path, tensor_files) if is_capture else _logger_generation(text, path))
+    merged: dict[tuple[Any, ...], Case] = {}
+    for case in (case for part in parts for case in part.cases):
+        key = (call_key(case), case.low_precision, case.patchable)
+        if earlier := merged.get(key):
+            case = dataclasses.replace(
+                earlier, calls=earlier.calls + case.calls, samples=earlier.samples + case.samples
+            )
+        merged[key] = case
+    if len(merged) > MAX_CASES:
+        raise InputError(f"{paths[0]}: more than the limit of {MAX_CASES} distinct calls. Replay a shorter workflow.")
+    notes = list(dict.fromkeys(note for part in parts for note in part.notes))
+    title = " + ".join(part.title for part in parts)
+    return Generation(title, list(merged.values()), sum(part.steps for part in parts), notes), tuple(tensor_files)

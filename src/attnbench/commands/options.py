@@ -1,0 +1,36 @@
+"""What the measuring commands make of their shared options."""
+
+import argparse
+from typing import TextIO
+
+from ..identity import VERSION
+from ..run.installation import comfy_python, comfy_rules, unused_card_notice, which_python_to_use
+from ..run.supervisor import Setup, Supervisor
+from ..views.console import say, wrapped
+from ..views.run_summary import backend_lines, environment_lines
+
+
+def setup_from(args: argparse.Namespace) -> Setup:
+    return Setup(comfy_rules(args.comfyui), args.device, tuple(args.kernel), args.max_vram, args.timeout)
+
+
+def system_notices(supervisor: Supervisor) -> list[str]:
+    env, notices = supervisor.env, []
+    if env["device"] == "cpu" and supervisor.setup.device is None:
+        notices.append(unused_card_notice(env["torch"], env["cuda_rt"]) or "No GPU was found.")
+    if comfy_python():
+        notices.append(f"This Python is not ComfyUI's, so it may have other kernels. {which_python_to_use()}")
+    if supervisor.monitor.was_busy_at_start:
+        notices.append(
+            f"Another program is using the card ({supervisor.monitor.idle_load:.0f}% load). Close it for true times."
+        )
+    return notices
+
+
+def show_system(supervisor: Supervisor, stream: TextIO) -> None:
+    notices = system_notices(supervisor)
+    if supervisor.env["device"] == "cpu":
+        notices.append("This run measures the CPU. Its times say nothing about any graphics card.")
+    lines = [f"attnbench {VERSION}", *environment_lines(supervisor.env), "", "Kernels"]
+    lines += [*backend_lines(supervisor.states, supervisor.sources), ""]
+    say([*lines, *(line for notice in notices for line in wrapped(f"Note: {notice}")), *[""] * bool(notices)], stream)

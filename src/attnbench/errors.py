@@ -1,0 +1,19 @@
+"""Errors that reach the user as a message and an exit status."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A bad argument or an unreadable file (exit status 2)."""
+
+
+class CannotMeasureError(RuntimeError):
+    """Nothing could be measured on this system (exit status 1)."""
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
+    choices = list(known)
+    close = difflib.get_close_matches(name.lower(), choices, n=1, cutoff=0.5)
+    hint = f" Did you mean {close[0]}?" if close else ""
+    return InputError(f"unknown {kind} {name[:60]!r}.{hint} Choose from: {', '.join(choices)}")

@@ -1,0 +1,53 @@
+"""What this program is, and how to start it again."""
+
+import hashlib
+import sys
+from pathlib import Path
+from typing import Any
+
+VERSION = "1.0.0"
+STANDALONE = False  # True in the generated scripts
+
+JsonDict = dict[str, Any]
+MIB = 2**20
+GIB = 2**30
+
+
+def own_path() -> Path:
+    """The script, or the package's folder."""
+    here = Path(__file__).resolve()
+    return here if STANDALONE else here.parent
+
+
+def tool_record() -> JsonDict:
+    files = [own_path()] if STANDALONE else sorted(own_path().rglob("*.py"))
+    digest = hashlib.sha256()
+    for file in files:
+        digest.update(file.read_bytes())
+    return {"name": "attnbench", "version": VERSION, "sha256": digest.hexdigest()}
+
+
+def quote_path(path: object) -> str:
+    text = str(path)
+    return text if all(c.isalnum() or c in "/\\._-:" for c in text) else f'"{text}"'
+
+
+def own_command() -> str:
+    """What a user types to run this program."""
+    if not STANDALONE:
+        return "attnbench"
+    script = sys.argv[0] if Path(sys.argv[0]).name == own_path().name else own_path()
+    return f"{quote_path(sys.executable)} {quote_path(script)}"
+
+
+def worker_command() -> list[str]:
+    """Start a worker that sees the same packages as this process, even under a ._pth file."""
+    flags = {"-s": sys.flags.no_user_site, "-E": sys.flags.ignore_environment, "-I": sys.flags.isolated}
+    python = [sys.executable, *(flag for flag, is_set in flags.items() if is_set)]
+    if STANDALONE:
+        return [*python, str(own_path()), "_worker"]
+    bootstrap = (
+        "import sys; sys.path[:] = [p for p in sys.path if p] + [sys.argv[1]]; "
+        "from attnbench.cli import main; main(['_worker'])"
+    )
+    return [*python, "-c", bootstrap, str(own_path().parent)]

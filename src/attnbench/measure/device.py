@@ -1,0 +1,194 @@
+"""The device that a worker measures on."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ..backends.record import Card
+from ..errors import InputError
+from ..identity import GIB, MIB
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_Result = TypeVar("_Result")
+_DRIVER_MARGIN = 128 * MIB  # kernels and libraries that the driver loads later
+
+
+def system_memory() -> tuple[int, int]:
+    """Available and total bytes."""
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, whose first field is its size
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return status[2], status[1]
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    available = total // 2
+    with contextlib.suppress(OSError, IndexError):
+        available = int(Path("/proc/meminfo").read_text("ascii").split("MemAvailable:")[1].split()[0]) * 1024
+    with contextlib.suppress(OSError, ValueError):
+        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text("ascii")))
+    return available, total
+
+
+class CpuDevice:
+    name = "cpu"
+    card = Card("cpu")
+
+    def __init__(self, cap_gib: float | None) -> None:
+        self.cap_bytes = int(cap_gib * GIB) if cap_gib else sys.maxsize
+
+    def synchronize(self) -> None:
+        """CPU calls return when they are done."""
+
+    def claim_memory(self) -> int:
+        """Give back what is cached, and return the bytes that tensors may take in all."""
+        return min(int(system_memory()[0] * 0.85), self.cap_bytes)
+
+    def used_mib(self) -> int | None:
+        return None
+
+    def peak_of(self, function: Callable[[], _Result], needed: bool = True) -> tuple[_Result, int | None]:
+        """Call `function`, and return its result and the most memory that it held."""
+        import torch
+
+        if not needed:
+            return function(), None
+        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+            result = function()
+        changes = [(e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]"]
+        held = peak = 0
+        for _, change in sorted(changes, key=lambda pair: pair[0]):
+            held += change
+            peak = max(peak, held)
+        return result, peak
+
+    def poison_free_memory(self, output_bytes: int) -> None:
+        """A kernel that never writes its output must not find the last kernel's answer there."""
+        import torch
+
+        blocks = [torch.full((output_bytes,), 255, dtype=torch.uint8) for _ in range(3 if output_bytes < GIB else 1)]
+        del blocks
+
+
+class GpuDevice:
+    def __init__(self, index: int, cap_gib: float | None) -> None:
+        import torch
+
+        torch.cuda.set_device(index)
+        self.name = f"cuda:{index}"
+        self.properties: Any = torch.cuda.get_device_properties(index)
+        flash_built_in = getattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)()
+        if torch.version.hip:
+            self.card = Card("hip", flash_built_in=flash_built_in)
+        else:
+            self.card = Card("cuda", (self.properties.major, self.properties.minor), flash_built_in)
+        self.cap_bytes = int(cap_gib * GIB) if cap_gib else sys.maxsize
+        self.first_fraction: float = getattr(torch.cuda, "get_per_process_memory_fraction", lambda: 1.0)()
+        self.last_load = 0.0
+        self._cycles_per_ms = 0.0
+
+    def synchronize(self) -> None:
+        import torch
+
+        torch.cuda.synchronize()
+
+    def claim_memory(self) -> int:
+        import torch
+
+        if torch.cuda.memory_allocated() > 256 * MIB:
+            gc.collect()
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        reserved = torch.cuda.memory_reserved()
+        # Where the GPU shares the system's memory, the system needs some of it.
+        margin = total // 10 if getattr(self.properties, "is_integrated", False) else _DRIVER_MARGIN
+        outside_allocator = total - free - reserved
+        budget = min(min(total, self.cap_bytes) - outside_allocator - margin, int(self.first_fraction * total))
+        # Windows spills an over-full card into system memory and crawls; a capped allocator fails instead.
+        torch.cuda.set_per_process_memory_fraction(max(budget, MIB) / total)
+        return max(budget, 0)
+
+    def used_mib(self) -> int | None:
+        import torch
+
+        free, total = torch.cuda.mem_get_info()
+        return (total - free) // MIB
+
+    def peak_of(self, function: Callable[[], _Result], needed: bool = True) -> tuple[_Result, int | None]:
+        import torch
+
+        def counter(name: str) -> int:
+            stats = torch.cuda.memory_stats_as_nested_dict()
+            # The cudaMallocAsync allocator leaves the exact counter at zero.
+            return int(stats["requested_bytes"]["all"][name] or stats["allocated_bytes"]["all"][name])
+
+        torch.cuda.reset_peak_memory_stats()
+        before = counter("current")
+        result = function()
+        return result, counter("peak") - before
+
+    def poison_free_memory(self, output_bytes: int) -> None:
+        import torch
+
+        try:
+            segments = torch.cuda.memory_snapshot()
+        except RuntimeError:
+            sizes = [output_bytes]
+        else:
+            sizes = [block["size"] for s in segments for block in s["blocks"] if block["state"] == "inactive"]
+        blocks: list[Tensor] = []
+        with contextlib.suppress(torch.cuda.OutOfMemoryError):
+            for size in sorted((size for size in sizes if size >= output_bytes), reverse=True):
+                blocks.append(torch.full((size,), 255, dtype=torch.uint8, device=self.name))
+
+    def event(self) -> Any:
+        """An event recorded now, in the stream's order."""
+        import torch
+
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def spin(self, milliseconds: float) -> None:
+        """Keep the stream busy at almost no power: the host gets ahead, and the card rests at full clocks."""
+        import torch
+
+        sleep: Any = torch.cuda._sleep
+        if not self._cycles_per_ms:
+            sleep(4_000_000)
+            start = self.event()
+            sleep(4_000_000)
+            end = self.event()
+            end.synchronize()
+            self._cycles_per_ms = 4_000_000 / start.elapsed_time(end)
+        sleep(int(milliseconds * self._cycles_per_ms))
+
+    def rest(self, milliseconds: float) -> None:
+        """Let this long pass since the last sustained load."""
+        remaining = milliseconds - (time.perf_counter() - self.last_load) * 1000
+        if remaining > 0:
+            self.spin(remaining)
+
+
+Device = CpuDevice | GpuDevice
+
+
+def open_device(choice: str | None, cap_gib: float | None) -> Device:
+    import torch
+
+    count = torch.cuda.device_count() if choice != "cpu" and torch.cuda.is_available() else 0
+    if choice == "cpu" or (choice is None and not count):
+        return CpuDevice(cap_gib)
+    index = int(choice or 0)
+    if index >= count:
+        remedy = f"Choose 0 to {count - 1}, or cpu." if count else "Use --device cpu, or run doctor to see why."
+        raise InputError(f"--device {index}: torch sees {count} GPU(s). {remedy}")
+    return GpuDevice(index, cap_gib)

@@ -1,0 +1,110 @@
+"""What a result says about its machine, and which backends load there."""
+
+import contextlib
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..backends.record import Backend, Card, NotInstalledError, UnsupportedError, card_refusal
+from ..identity import MIB, JsonDict
+from ..results.naming import marketed_gb
+from .device import Device, GpuDevice, system_memory
+
+
+def installed_version(*distributions: str) -> str | None:
+    for name in distributions:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            return importlib.metadata.version(name)
+    return None
+
+
+def _cpu_name() -> str:
+    with contextlib.suppress(OSError, IndexError):
+        return Path("/proc/cpuinfo").read_text("utf-8").split("model name")[1].split(":")[1].splitlines()[0].strip()
+    return platform.processor() or platform.machine()
+
+
+def _cudnn_version() -> str | None:
+    import torch
+
+    try:
+        return str(torch.backends.cudnn.version() or "") or None
+    except RuntimeError:  # a cuDNN that is not the one torch was built with
+        return None
+
+
+def describe_environment(device: Device) -> JsonDict:
+    import torch
+
+    name, total_mib, capability = f"CPU {_cpu_name()}", system_memory()[1] // MIB, "n/a"
+    if isinstance(device, GpuDevice):
+        card = device.properties
+        name, total_mib = card.name, card.total_memory // MIB
+        capability = card.gcnArchName.split(":")[0] if device.card.kind == "hip" else f"sm_{card.major}{card.minor}"
+    return {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "cuda_rt": torch.version.cuda or "n/a",
+        "hip": torch.version.hip,
+        "gpu": name,
+        "vram_gb": marketed_gb(total_mib),
+        "total_mib": total_mib,
+        "compute_cap": capability,
+        "device": device.card.kind,
+        "platform": platform.platform(),
+        "cpu": _cpu_name(),
+        "cpu_cores": os.cpu_count(),
+        "sageattention": installed_version("sageattention") or "n/a",
+        "sageattn3": installed_version("sageattn3") or "n/a",
+        "triton": installed_version("triton", "triton-windows", "pytorch-triton", "pytorch-triton-rocm") or "n/a",
+        "cudnn": _cudnn_version() if isinstance(device, GpuDevice) else None,
+    }
+
+
+def error_text(error: BaseException) -> str:
+    """An exception with its causes, which often hold the real fault."""
+    parts: list[str] = []
+    current: BaseException | None = error
+    while current is not None and len(parts) < 3:
+        parts.append(f"{type(current).__name__}: {current}".strip(": \n"))
+        current = current.__cause__
+    return "; caused by ".join(parts)
+
+
+def _is_findable(module: str) -> bool:
+    if module in sys.modules:
+        return True
+    spec = importlib.util.find_spec(module)
+    # A bare folder of that name, such as a source checkout, is not an install; flash_attn alone ships as one.
+    return spec is not None and (spec.origin is not None or module.startswith("flash_attn"))
+
+
+def _source_of(loaded: Any) -> str:
+    module = loaded if hasattr(loaded, "__file__") else sys.modules.get(getattr(loaded, "__module__", None) or "")
+    return str(getattr(module, "__file__", None) or getattr(sys.modules["torch"], "__file__", ""))
+
+
+def load_backend(backend: Backend, card: Card) -> tuple[JsonDict, Any]:
+    """The backend's state, and what its `bind` needs if that state is "ok"."""
+    unsuitable = card_refusal(backend, card)
+    version = installed_version(*backend.distributions)
+    try:
+        if backend.modules and not any(map(_is_findable, backend.modules)):
+            raise NotInstalledError("not installed")
+        loaded = backend.load(card)
+    except NotInstalledError as error:
+        if unsuitable and card.kind != "cpu":
+            return {"state": "unsupported", "version": None, "reason": unsuitable}, None
+        return {"state": "missing", "version": None, "reason": str(error)}, None
+    except UnsupportedError as error:
+        return {"state": "unsupported", "version": version, "reason": str(error)}, None
+    except (Exception, SystemExit) as error:
+        return {"state": "broken", "version": version, "reason": error_text(error)}, None
+    version = version or str(getattr(loaded, "__version__", "")) or None
+    if unsuitable:
+        return {"state": "unsupported", "version": version, "reason": unsuitable}, None
+    return {"state": "ok", "version": version, "reason": None, "source": _source_of(loaded)}, loaded

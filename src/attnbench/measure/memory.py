@@ -1,0 +1,81 @@
+"""Will this kernel fit? Answered before the call, from small probes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from ..backends.record import Backend
+from ..workloads.case import Case, call_key
+from ..workloads.layout import input_bytes, output_bytes
+from .calls import KernelCall
+from .device import Device, GpuDevice
+from .growth import PROBE_STEPS, fit_growth, growth_bound, longest_side, shrunk_case, worst_case_bytes
+from .inputs import Inputs
+
+PROBE_BASE = 512
+
+
+def _kind_of_call(backend: Backend, case: Case) -> tuple[Any, ...]:
+    """What decides the code that a backend runs, apart from sizes."""
+    features = (case.causal, case.mask, bool(case.lengths), case.backward, case.key_heads == case.heads)
+    return (backend.key, case.dtype, case.head_dim, case.value_dim, *features)
+
+
+class MemoryPredictor:
+    def __init__(self, device: Device, announce: Callable[[str], None]) -> None:
+        self._device, self._announce = device, announce
+        self._probes: dict[tuple[Any, ...], int] = {}
+        self._largest_seen: dict[tuple[Any, ...], tuple[Case, int]] = {}
+
+    def remember(self, backend: Backend, case: Case, peak_bytes: int) -> None:
+        kind = _kind_of_call(backend, case)
+        if kind not in self._largest_seen or case.pairs > self._largest_seen[kind][0].pairs:
+            self._largest_seen[kind] = (case, peak_bytes)
+
+    def surely_fits(self, backend: Backend, case: Case, room: int) -> bool:
+        """Without a probe: even quadratic growth, from nothing or from an earlier row, leaves room."""
+        seen = self._largest_seen.get(_kind_of_call(backend, case))
+        return worst_case_bytes(case) <= room or (seen is not None and 2 * growth_bound(*seen, case) <= room)
+
+    def predict(self, backend: Backend, loaded: Any, case: Case, budget: int) -> int:
+        """The kernel's peak bytes above its inputs, output included."""
+        room = budget - input_bytes(case)
+        if not isinstance(self._device, GpuDevice):
+            # Probes are slow on a CPU. What a second head adds to the first settles most rows.
+            few_heads = (dataclasses.replace(case, batch=1, heads=n, kv_heads=0, mask_shape=()) for n in (1, 2))
+            one, two = (self._fit(backend, loaded, few, PROBE_BASE // 2) for few in few_heads)
+            estimate = one + max(two - one, output_bytes(case) // (case.batch * case.heads)) * (
+                case.batch * case.heads - 1
+            )
+            if estimate <= room:
+                return estimate
+        base = PROBE_BASE
+        while base > 128 and worst_case_bytes(shrunk_case(case, base * PROBE_STEPS[-1], 0)) > 2 * budget:
+            base //= 2
+        estimate = self._fit(backend, loaded, case, base)
+        # A chunked kernel is quadratic only up to its chunk: before refusing a cell, look at longer probes.
+        while estimate > room and 2 * base * PROBE_STEPS[-1] <= longest_side(case) / 2:
+            longest_probe = shrunk_case(case, base * PROBE_STEPS[-1], base * PROBE_STEPS[0])
+            if 4 * self._probe(backend, loaded, longest_probe) > min(budget / 4, 2**31):
+                break
+            base *= 2
+            estimate = self._fit(backend, loaded, case, base)
+        return estimate
+
+    def _fit(self, backend: Backend, loaded: Any, case: Case, base: int) -> int:
+        if longest_side(case) <= base * PROBE_STEPS[-1]:
+            return self._probe(backend, loaded, dataclasses.replace(case, samples=()))
+        probes = [shrunk_case(case, base * step, base * PROBE_STEPS[0]) for step in PROBE_STEPS]
+        points = [(longest_side(probe), self._probe(backend, loaded, probe)) for probe in probes]
+        return fit_growth(points).bytes_at(longest_side(case))
+
+    def _probe(self, backend: Backend, loaded: Any, case: Case) -> int:
+        key = (backend.key, call_key(case))
+        if key not in self._probes:
+            call = KernelCall(backend, loaded, Inputs(case, self._device.name, 0))
+            self._announce(backend.key)
+            self._probes[key] = self._device.peak_of(call.run)[1] or 0
+            self._device.synchronize()
+        return self._probes[key]

@@ -1,0 +1,1 @@
+"""The supervisor's side: plans, workers and monitoring, without torch."""

@@ -1,0 +1,90 @@
+"""Watching the card during a run. It lives in the supervisor, so it never takes the worker's interpreter lock."""
+
+import contextlib
+import statistics
+import threading
+import time
+from collections.abc import Sequence
+
+from ..identity import JsonDict
+from .sensors import BUSY_PERCENT, NvmlSensor, Reading, SmiSensor
+
+THROTTLE_REASONS = {
+    0x4: "power_cap",
+    0x8: "hardware_slowdown",
+    0x20: "software_thermal",
+    0x40: "hardware_thermal",
+    0x80: "power_brake",
+}
+_LOW_CLOCK_SHARE = 0.7
+
+
+class Monitor:
+    def __init__(self, uuid: str | None) -> None:
+        self.readings: list[Reading] = []
+        self.own_pids: set[int] = set()
+        self.idle_load: float | None = None
+        self._stop, self._has_reading = threading.Event(), threading.Event()
+        self._sensor: NvmlSensor | SmiSensor | None = None
+        self._top_clock = 0.0
+        for sensor_type in (NvmlSensor, SmiSensor):
+            if uuid and not self._sensor:
+                with contextlib.suppress(Exception):  # the run goes on without it
+                    self._sensor = sensor_type(uuid, self.own_pids)
+        if self._sensor:
+            threading.Thread(target=self._watch, args=(self._sensor,), daemon=True).start()
+
+    def _watch(self, sensor: NvmlSensor | SmiSensor) -> None:
+        for reading in sensor.readings(self._stop):
+            self.readings.append(reading)
+            self._top_clock = max(self._top_clock, reading.clock_mhz or 0)
+            self._has_reading.set()
+
+    def constants(self) -> JsonDict:
+        if self._sensor is None:
+            return {"driver": None, "power_limit_w": None, "vram_monitor": None}
+        return {**self._sensor.constants(), "vram_monitor": self._sensor.name}
+
+    def note_idle_load(self) -> None:
+        """Call before any kernel has run: whatever load there is belongs to another program."""
+        if self._sensor and self._has_reading.wait(2):
+            loads = [reading.load_percent for reading in self.readings if reading.load_percent is not None]
+            self.idle_load = statistics.median(loads) if loads else None
+
+    @property
+    def was_busy_at_start(self) -> bool:
+        return (self.idle_load or 0) >= BUSY_PERCENT
+
+    def _during(self, windows: Sequence[Sequence[float]]) -> list[Reading]:
+        recent = []
+        for reading in reversed(self.readings):
+            if reading.time < windows[0][0] - 0.5:
+                break
+            recent.append(reading)
+        inside = [r for r in recent if any(start <= r.time <= end for start, end in windows)]
+        return inside or sorted(recent, key=lambda reading: abs(reading.time - windows[-1][1]))[:1]
+
+    def annotate(self, cell: JsonDict) -> None:
+        """Replace an ok cell's `windows`, the spans in which it was timed, by what the card did then."""
+        readings = self._during(cell.pop("windows", None) or [(time.time(), time.time())])
+
+        def values(name: str) -> list[float]:
+            return [value for reading in readings if (value := getattr(reading, name)) is not None]
+
+        for name in ("clock_mhz", "power_w", "temperature_c"):
+            cell[name] = round(statistics.median(values(name))) if values(name) else None
+        if values("used_mib"):
+            cell["peak_vram_mib"] = round(max(values("used_mib")))
+        reasons = [name for bit, name in THROTTLE_REASONS.items() if any(int(r) & bit for r in values("reasons"))]
+        cell["throttle_reasons"] = reasons if values("reasons") else None
+        # Every card meets its power cap under load; that is a fault only if it costs much of the clock.
+        is_slowed = cell["clock_mhz"] is not None and cell["clock_mhz"] < _LOW_CLOCK_SHARE * self._top_clock
+        if set(reasons) - {"power_cap"} or (reasons and is_slowed):
+            cell["warnings"].append("throttled")
+        if self.was_busy_at_start or any(values("shared")):
+            cell["warnings"].append("gpu_busy")
+
+    def close(self) -> None:
+        self._stop.set()
+        if self._sensor:
+            self._sensor.close()

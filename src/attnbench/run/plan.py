@@ -1,0 +1,90 @@
+"""Which rows a run measures."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..comfyui.replay import read_replay
+from ..errors import InputError, unknown_name
+from ..measure.stopping import Method
+from ..workloads.case import Case, parse_shape
+from ..workloads.case_files import read_case_file
+from ..workloads.models import MODELS
+from ..workloads.suites import SUITES, model_id_of
+
+CPU_BUDGET_S = 45.0
+CPU_SKIP_REASON = "skipped on the CPU: it does not fit in a run of about a minute; use a GPU, or give it with --shape"
+
+
+@dataclass(frozen=True)
+class Selection:
+    suite: str | None = None
+    models: Sequence[str] | None = None
+    shapes: Sequence[str] = ()
+    case_file: str | None = None
+    replays: Sequence[str] = ()
+    backward: bool = False
+
+    @property
+    def is_given(self) -> bool:
+        return bool(self.suite or self.models or self.shapes or self.case_file or self.replays)
+
+
+@dataclass(frozen=True)
+class Plan:
+    cases: list[Case]
+    built_in_rows: int = 0  # the first rows, which a CPU may skip; a user's own rows always run
+    tensor_files: tuple[str, ...] = ()
+    notes: list[str] = field(default_factory=list)
+
+
+def _only_models(cases: list[Case], names: Sequence[str]) -> list[Case]:
+    present = dict.fromkeys(map(model_id_of, cases))
+    wanted = [name.lower() for name in names]
+    for name in wanted:
+        if name in MODELS and name not in present:
+            raise InputError(
+                f"--models {name}: these rows have none of that model. Use --suite comfyui --models {name}"
+            )
+        if name not in present:
+            raise unknown_name("model", name, {**MODELS, **present})
+    return [case for case in cases if model_id_of(case) in wanted]
+
+
+def make_plan(selection: Selection) -> Plan:
+    own = [parse_shape(text) for text in selection.shapes]
+    if selection.case_file is not None:
+        own += read_case_file(Path(selection.case_file))
+    tensor_files: tuple[str, ...] = ()
+    notes: list[str] = []
+    if selection.replays:
+        generation, tensor_files = read_replay([Path(path) for path in selection.replays])
+        own, notes = own + generation.cases, generation.notes
+    suite = (selection.suite or "standard").lower()
+    if suite not in SUITES:
+        raise unknown_name("suite", suite, SUITES)
+    built_in = SUITES[suite]() if selection.suite or not own else []
+    if selection.models and built_in:
+        built_in = _only_models(built_in, selection.models)
+    elif selection.models:
+        own = _only_models(own, selection.models)
+    cases = [dataclasses.replace(case, backward=selection.backward) for case in built_in + own]
+    return Plan(cases, len(built_in), tensor_files, notes)
+
+
+def cpu_seconds(case: Case, flops_per_s: dict[str, float], method: Method) -> float:
+    call_s = case.flops / flops_per_s[case.dtype]
+    calls = 1 if method.check_only else 1 + (method.warmup or 1) + (method.iters or (2 if call_s > 0.3 else 4))
+    return calls * call_s + 0.2
+
+
+def rows_too_slow_for_cpu(cases: Sequence[Case], flops_per_s: dict[str, float], method: Method) -> set[int]:
+    """All but the cheapest rows that fit the budget together."""
+    seconds = [cpu_seconds(case, flops_per_s, method) for case in cases]
+    spent, skipped = 0.0, set()
+    for row in sorted(range(len(cases)), key=lambda row: seconds[row]):
+        spent += seconds[row]
+        if spent > CPU_BUDGET_S:
+            skipped.add(row)
+    return skipped

@@ -1,0 +1,144 @@
+"""One worker process, seen from outside."""
+
+import collections
+import contextlib
+import ctypes
+import functools
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+from ..identity import JsonDict, worker_command
+from ..measure.channel import ANNOUNCE_EVERY_S, MESSAGE_MARK
+
+_WINDOWS_EXITS = {0xC0000005: "access violation", 0xC00000FD: "stack overflow", 0xC0000409: "abort"}
+
+
+class WorkerLostError(Exception):
+    """`status` is "crashed", "timeout", or "poisoned" when the worker has reported its fault already."""
+
+    def __init__(self, status: str, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@functools.cache
+def _windows_job(kernel32: Any) -> Any:
+    """A job whose processes end when this one does, however it ends."""
+    kernel32.CreateJobObjectW.restype = ctypes.c_void_p
+    job = ctypes.c_void_p(kernel32.CreateJobObjectW(None, None))
+    limits = (ctypes.c_uint32 * 36)()  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION on 64-bit Windows
+    limits[4] = 0x2000  # LimitFlags = JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE
+    kernel32.SetInformationJobObject(job, 9, limits, ctypes.sizeof(limits))
+    return job
+
+
+def start_child(command: list[str], **pipes: Any) -> "subprocess.Popen[bytes]":
+    """Start a process that Ctrl-C does not reach: the supervisor decides when it ends."""
+    if sys.platform == "win32":
+        child = subprocess.Popen(command, creationflags=subprocess.CREATE_NEW_PROCESS_GROUP, **pipes)
+        kernel32 = ctypes.windll.kernel32
+        kernel32.AssignProcessToJobObject(_windows_job(kernel32), ctypes.c_void_p(int(child._handle)))
+        return child
+    return subprocess.Popen(command, start_new_session=True, **pipes)
+
+
+def kill_child(child: "subprocess.Popen[bytes]") -> None:
+    with contextlib.suppress(OSError):
+        if sys.platform != "win32":
+            os.killpg(child.pid, signal.SIGKILL)
+        child.kill()
+    with contextlib.suppress(subprocess.TimeoutExpired):  # a hung driver can hold a killed process
+        child.wait(30)
+
+
+def _exit_text(code: int | None) -> str:
+    if code is not None and code < 0:
+        with contextlib.suppress(ValueError):
+            return f"the worker was killed by {signal.Signals(-code).name}"
+    if code in _WINDOWS_EXITS:
+        return f"the worker ended with {_WINDOWS_EXITS[code]} (0x{code:X})"
+    return f"the worker exited with status {code}"
+
+
+class WorkerProcess:
+    def __init__(self) -> None:
+        pipe = subprocess.PIPE
+        self._process = start_child(worker_command(), stdin=pipe, stdout=pipe, stderr=pipe)
+        self._messages: queue.SimpleQueue[JsonDict | None] = queue.SimpleQueue()
+        self._log: collections.deque[bytes] = collections.deque(maxlen=80)
+        self.doing: JsonDict = {"row": None, "key": None, "expected_s": 0.0}
+        # Threads, because Windows cannot wait on a pipe.
+        for reader, stream in ((self._read_messages, self._process.stdout), (self._read_log, self._process.stderr)):
+            threading.Thread(target=reader, args=(stream,), daemon=True).start()
+
+    def _read_messages(self, stream: IO[bytes]) -> None:
+        mark = MESSAGE_MARK.encode()
+        with stream:
+            for line in stream:
+                if line.startswith(mark) and line.endswith(b"\n"):
+                    self._messages.put(json.loads(line[len(mark) :]))
+        self._messages.put(None)
+
+    def _read_log(self, stream: IO[bytes]) -> None:
+        with stream:
+            while line := stream.readline(2000):
+                self._log.append(line)
+
+    def take_log(self) -> str:
+        """What the worker printed since the last time; a compiler's own error is often only there."""
+        time.sleep(0.02)
+        return "".join(self._log.popleft().decode("utf-8", "replace") for _ in range(len(self._log)))
+
+    def _send(self, request: JsonDict) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(OSError):  # a dead worker shows as the end of its messages
+            self._process.stdin.write(json.dumps(request).encode() + b"\n")
+            self._process.stdin.flush()
+
+    def request(self, request: JsonDict, limit_s: Callable[[JsonDict], float]) -> Iterator[JsonDict]:
+        """Yield the worker's messages. `limit_s` gives the time allowed for what it says it is doing."""
+        self.doing = {"row": None, "key": None, "expected_s": 0.0}
+        self._send(request)
+        while (message := self._next_message(limit_s(self.doing)))["kind"] != "done":
+            if message["kind"] == "poisoned":
+                raise WorkerLostError("poisoned", "a device fault")
+            if message["kind"] == "doing":
+                self.doing = message
+            yield message
+
+    def _next_message(self, limit_s: float) -> JsonDict:
+        deadline = time.monotonic() + limit_s + self.doing["expected_s"] + 2 * ANNOUNCE_EVERY_S
+        while True:
+            has_ended = self._process.poll() is not None  # a grandchild can keep the pipe open
+            try:
+                message = self._messages.get(timeout=0.1)
+            except queue.Empty:
+                message = None
+                if not has_ended:
+                    if time.monotonic() < deadline:
+                        continue
+                    raise WorkerLostError("timeout", f"no answer within {limit_s:g} s") from None
+            if message is not None:
+                return message
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(10)
+            raise WorkerLostError("crashed", _exit_text(self._process.returncode))
+
+    def stop(self, gently: bool = False) -> None:
+        """Killing saves seconds of tidying up, but a profiler writes its report at a normal exit."""
+        if gently:
+            self._send({"kind": "quit"})
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(60)
+        kill_child(self._process)
+        with contextlib.suppress(OSError):
+            assert self._process.stdin
+            self._process.stdin.close()

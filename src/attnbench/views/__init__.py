@@ -1,0 +1,1 @@
+"""Terminal, CSV, Markdown and HTML output."""

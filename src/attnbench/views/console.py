@@ -1,0 +1,70 @@
+"""Printing that suits a terminal, a pipe and a legacy Windows console."""
+
+import contextlib
+import io
+import json
+import os
+import sys
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import TextIO
+
+from ..text import one_line
+
+LINE_WIDTH = 118
+
+
+def prepare_streams() -> None:
+    """Our own text is ASCII; a user's label or path that the code page lacks is escaped, not fatal."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def write_text(text: str, stream: TextIO | None = None) -> None:
+    target = stream or sys.stdout
+    try:
+        target.write(text)
+        target.flush()
+    except OSError:
+        # The reader of a pipe has gone; the run and its file go on.
+        with contextlib.suppress(OSError, ValueError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), target.fileno())
+
+
+def say(lines: str | Iterable[str] = "", stream: TextIO | None = None) -> None:
+    write_text("\n".join([lines] if isinstance(lines, str) else lines) + "\n", stream)
+
+
+def say_json(value: object) -> None:
+    say(json.dumps(value, indent=2, allow_nan=False))
+
+
+def wrapped(text: str, indent: str = "", hanging: str = "  ") -> list[str]:
+    """Wrapped for a terminal; in a pipe a sentence stays on one line, where grep can find it."""
+    if not sys.stdout.isatty():
+        return [indent + one_line(text)]
+    options = {"break_long_words": False, "break_on_hyphens": False}
+    return textwrap.TextWrapper(LINE_WIDTH, indent, indent + hanging, **options).wrap(one_line(text))  # type: ignore[arg-type]
+
+
+def text_table(rows: Sequence[Sequence[object]], right: Sequence[int] = (), indent: str = "  ") -> list[str]:
+    """`right` lists the columns of numbers."""
+    cells = [[one_line(value, 300) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    padded = [
+        [(str.rjust if i in right else str.ljust)(cell, widths[i]) for i, cell in enumerate(row)] for row in cells
+    ]
+    return [(indent + "  ".join(row)).rstrip() for row in padded]
+
+
+def figure(value: float | None, unit: str = "") -> str:
+    """Three significant digits, never an exponent."""
+    if value is None:
+        return "-"
+    decimals = 0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2 if abs(value) >= 0.9995 else 3
+    return f"{value:.{decimals + (0 < abs(value) < 0.1)}f}{unit}"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:.0f} min"

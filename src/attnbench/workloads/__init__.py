@@ -1,0 +1,1 @@
+"""What to measure: cases, the standard rows, models, suites and case files."""

@@ -1,0 +1,66 @@
+"""Where q, k, v and the mask lie in memory."""
+
+from dataclasses import dataclass
+
+from .case import DTYPE_BYTES, Case
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A (batch, heads, tokens, dim) view into one of the case's flat buffers."""
+
+    buffer: int
+    offset: int
+    shape: tuple[int, int, int, int]
+    strides: tuple[int, ...]
+
+
+def named_strides(memory: str, shape: tuple[int, int, int, int]) -> tuple[int, int, int]:
+    """Batch, head and token strides for "hnd", "nhd" or "fusedX"."""
+    _, heads, tokens, dim = shape
+    if memory == "hnd":
+        return heads * tokens * dim, tokens * dim, dim
+    token_stride = heads * dim * (1 if memory == "nhd" else int(memory.removeprefix("fused")))
+    return tokens * token_stride, dim, token_stride
+
+
+def place_inputs(case: Case) -> tuple[list[int], list[Placement]]:
+    """The buffers' sizes in elements, and the views of q, k and v."""
+    order, _, detail = case.layout.partition(":")
+    memories = detail.split("/") if detail else [order.lower()] * 3
+    sizes: list[int] = []
+    placements = []
+    fused: dict[tuple[str, tuple[int, ...]], int] = {}
+    for index, (memory, shape) in enumerate(zip(memories, case.shapes, strict=True)):
+        buffer, offset = len(sizes), 0
+        if case.strides:
+            strides = case.strides[3 * index : 3 * index + 3]
+            size = shape[3] + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=False))
+        else:
+            strides = named_strides(memory, shape)
+            size = shape[0] * strides[0]
+            if memory.startswith("fused") and int(memory.removeprefix("fused")) >= 3:
+                # Slices of one projection share its buffer, as they do in the model.
+                buffer, offset = fused.setdefault((memory, shape), buffer), index * shape[1] * shape[3]
+        if buffer == len(sizes):
+            sizes.append(size)
+        placements.append(Placement(buffer, offset, shape, (*strides, 1)))
+    return sizes, placements
+
+
+def mask_dimensions(case: Case) -> tuple[int, ...]:
+    if case.mask_shape:
+        return case.mask_shape
+    return (1, 1, case.seq, case.keys) if case.mask == "window" else (case.batch, 1, 1, case.keys)
+
+
+def output_bytes(case: Case) -> int:
+    return case.batch * case.heads * case.seq * case.value_dim * DTYPE_BYTES[case.dtype]
+
+
+def input_bytes(case: Case) -> int:
+    elements = sum(place_inputs(case)[0])
+    if case.mask:
+        batch, heads, rows, keys = mask_dimensions(case)
+        elements += batch * heads * rows * keys
+    return elements * DTYPE_BYTES[case.dtype] + (output_bytes(case) if case.backward else 0)
