@@ -1246,8 +1246,9 @@ MAX_NESTING = 32
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _ANSI_STYLE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _HOME_FOLDER = re.compile(
-    r"(?:[A-Za-z]:|/mnt/[a-z])[\\/]+(?:Users|Documents and Settings)[\\/]+(?:[^\\/\r\n'\":]+(?=[\\/])|[^\\/\s'\":]+)"
-    r"|(?:/var|(?<![\w.]))/(?:home|Users)/(?:[^/\r\n'\":]{1,40}(?=/)|[^/\s'\":]+)"
+    r"(?:[A-Za-z]:|/mnt/[a-z])[\\/]+(?:Users|Documents and Settings)[\\/]+"
+    r"(?:[^\\/\r\n'\":]+(?<! )(?=[\\/])|[^\\/\s'\":]+)"
+    r"|(?:/var|(?<![\w.]))/(?:home|Users)/(?:[^/\r\n'\":]{1,40}(?<! )(?=/)|[^/\s'\":]+)"
     r"|(?<![\w.])/root\b",
     re.IGNORECASE,
 )
@@ -1726,8 +1727,8 @@ def geometric_mean(ratios: Sequence[float]) -> float:
     return math.exp(math.fsum(map(math.log, ratios)) / len(ratios))
 
 
-def fastest_key(row: Row, steady_only: bool = False) -> str | None:
-    ranked = [key for key, cell in row.cells.items() if (cell.is_steady if steady_only else cell.is_ranked)]
+def fastest_key(row: Row) -> str | None:
+    ranked = [key for key, cell in row.cells.items() if cell.is_ranked]
     return min(ranked, key=lambda key: (row.cells[key].paid_ms, key != row.baseline), default=None)
 
 
@@ -1837,6 +1838,8 @@ def _add_up(key: str, how: str, rows: Sequence[Row], routes: Sequence[tuple[str,
         return Option(key, how, "unsupported" if worst.status == "ok" else worst.status, notes=(reason,))
     seconds = [row.case.calls * cell.paid_ms / 1000 for row, cell in zip(rows, cells, strict=True)]
     warnings = {warning for cell in cells for warning in cell.warnings} & {"noisy", "gpu_busy", "throttled"}
+    if sum(part for part, cell in zip(seconds, cells, strict=True) if "host_bound" in cell.warnings) > sum(seconds) / 2:
+        notes += ("limited by the CPU's launch time, so this figure is rough",)
     return Option(
         key,
         how,
@@ -1945,7 +1948,7 @@ def _estimate_cell(known: list[_Point], case: Case, is_minor: bool) -> Cell | No
         return too_big
     points = [(other, cell) for other, cell in known if cell.is_ranked]
     if not points:
-        return next((cell for _, cell in known if cell.status != "ok"), None)
+        return known[0][1] if known else None
     weight = _token_weight(points)
     works, work = [_work(other, weight) for other, _ in points], _work(case, weight)
     if not is_minor and not min(works) / MAX_EXTRAPOLATION <= work <= max(works) * MAX_EXTRAPOLATION:
@@ -1973,7 +1976,7 @@ def estimate_rows(run: Run, cases: Sequence[Case]) -> tuple[list[Row], list[Case
             for key in run.keys
         }
         cells = {key: cell for key, cell in estimates.items() if cell}
-        if not any(cell.status == "ok" for cell in cells.values()):
+        if not any(cell.is_ranked for cell in cells.values()):
             raise InputError(
                 f"{run.name} has no {'masked ' * bool(case.mask)}row near {case.shape_text} ({case.label}), and "
                 f"advise does not extrapolate beyond {MAX_EXTRAPOLATION:g} times the work. Choose a size closer to "
@@ -2678,7 +2681,7 @@ def relative_noise(samples: Sequence[float]) -> float | None:
 
 @dataclass(frozen=True)
 class StoppingRule:
-    min_samples: int = 10
+    min_samples: int = 6
     min_ms: float = 0.0
     noise_target: float = 0.01
     wall_limit_ms: float = 500.0
@@ -2694,7 +2697,7 @@ class StoppingRule:
 
 
 def rule_for(call_ms: float) -> StoppingRule:
-    samples = 10 if call_ms < 8 else 3 if call_ms < 300 else 2
+    samples = 6 if call_ms < 8 else 3 if call_ms < 300 else 2
     return StoppingRule(min_samples=samples, wall_limit_ms=max(500.0, (samples + 0.5) * call_ms))
 
 
@@ -3110,8 +3113,6 @@ class GpuDevice:
     def claim_memory(self) -> int:
         import torch
 
-        if torch.cuda.memory_allocated() > 256 * MIB:
-            gc.collect()
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
         reserved = torch.cuda.memory_reserved()
@@ -3208,9 +3209,9 @@ RESTED_BELOW_FLOPS = 1e12  # by work, not by time, so that a row is measured the
 SHARED_ABOVE_MS = 40.0  # launch time is under 1%: one set of calls gives all three times
 _SETTLED_ABOVE_MS = 150.0  # the clocks settle within the call
 _REST_MS = 80.0
-_SETTLE_MS = 70.0
-_QUEUED_MS = {"rested": 30.0, "loaded": 80.0}
-_WALL_MS = 20.0
+_SETTLE_MS = 60.0
+_QUEUED_MS = {"rested": 20.0, "loaded": 45.0}
+_WALL_MS = {"rested": 10.0, "loaded": 30.0}
 _MAX_WALL_SAMPLES = 30
 _NOISY_ABOVE = 0.03
 
@@ -3271,7 +3272,7 @@ class CellTimer:
         if self._warmups_left:
             self._warmups_left -= 1
         elif self._call_ms >= _SETTLED_ABOVE_MS or (self._method.warmup == 0 and not self._gpu):
-            uncompiled = self._call_ms >= 300 and abs(first.wall_ms / sample.wall_ms - 1) < 0.015
+            uncompiled = self._call_ms >= _SETTLED_ABOVE_MS and abs(first.wall_ms / sample.wall_ms - 1) < 0.015
             self._keep_shared([first, sample] if uncompiled and self._method.iters is None else [sample])
         return self._take_last()
 
@@ -3303,7 +3304,7 @@ class CellTimer:
         gpu.rest(_REST_MS)
         began = time.perf_counter()
         spin_ms = max(self._call_ms, self._head_start * self._launch_ms + 0.1)
-        count = 15 if self._call_ms < 0.15 else 5
+        count = 15 if self._call_ms < 0.15 else 3
         self._announce(count * (spin_ms + self._call_ms) / 1000)
         marks = []
         for _ in range(count):
@@ -3329,7 +3330,8 @@ class CellTimer:
             self._shared_calls()
         else:
             self._queued_calls()
-            self._wall_calls()
+            if not self._wall:
+                self._wall_calls()
             self._spent_ms += (time.perf_counter() - began) * 1000
         self._loaded_turns += 1
         if self._gpu:
@@ -3367,7 +3369,7 @@ class CellTimer:
         device_ms = statistics.median(self._device_ms) if self._device_ms else self._call_ms - self._launch_ms / 2
         pace_ms = max(device_ms, self._launch_ms, 0.01)
         settle = math.ceil((_SETTLE_MS if device_ms > self._launch_ms else 5) / pace_ms)
-        count = max(3, math.ceil(_QUEUED_MS[self._state] / pace_ms))
+        count = max(6 if self._call_ms < 8 else 3, math.ceil(_QUEUED_MS[self._state] / pace_ms))
         self._announce((settle + count) * pace_ms / 500)
         for _ in range(settle):
             self._run()
@@ -3382,9 +3384,14 @@ class CellTimer:
             self._device_ms += [start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
 
     def _wall_calls(self) -> None:
-        count = min(_MAX_WALL_SAMPLES, max(3 if self._call_ms > 8 else 7, math.ceil(_WALL_MS / self._call_ms)))
+        count = min(
+            _MAX_WALL_SAMPLES, max(3 if self._call_ms > 15 else 9, math.ceil(_WALL_MS[self._state] / self._call_ms))
+        )
         if self._method.iters is not None:
             count = self._method.iters - len(self._wall)
+        # After the long wait for a queue, the host needs a few calls to launch at its usual pace again.
+        for _ in range(0 if self._method.warmup == 0 else 5 if self._call_ms < 15 else 1):
+            self._sample(False)
         self._wall += [self._sample(False) for _ in range(count)]
 
     def figures(self, flops: float) -> tuple[JsonDict, list[str]]:
@@ -4400,8 +4407,7 @@ class Supervisor:
             raise CannotMeasureError(f"this Python ({sys.executable}) has no torch. {which_python_to_use()}")
         setup = self.setup
         request = {
-            # After a fault, a worker that finds no GPU must fail, not carry on with the CPU.
-            "device": setup.device or (None if not self.env else "cpu" if self.env["device"] == "cpu" else "0"),
+            "device": setup.device,
             "kernels": setup.kernels,
             "max_vram": setup.max_vram,
             "sdpa_order": setup.rules.sdpa_order,
@@ -4420,13 +4426,16 @@ class Supervisor:
                 remedy = "The card may be lost: restart the machine."
             else:
                 remedy = f"{cause.get('remedy', '')} {which_python_to_use()}".strip()
-            raise CannotMeasureError(f"torch could not start: {cause['error']}. {remedy}") from None
+            raise CannotMeasureError(f"torch could not start: {cause['error'].rstrip('.')}. {remedy}") from None
         return worker
 
     def _greet(self, ready: JsonDict) -> None:
         if not self.env:
             self.monitor = Monitor(ready["uuid"] if ready["env"]["device"] == "cuda" else None)
             self.env = {**ready["env"], **self.monitor.constants()}
+        elif ready["env"]["gpu"] != self.env["gpu"]:
+            # After a fault, a worker that finds no GPU must not carry on with the CPU.
+            raise WorkerLostError("crashed", f"a fresh worker no longer finds the {self.env['gpu']}")
         self.monitor.own_pids.add(ready["pid"])
 
     def _load(self, keys: Sequence[str]) -> dict[str, JsonDict]:
@@ -4736,7 +4745,8 @@ def recommendation(advice: Advice) -> str:
     memory = ""
     if best.extra_vram_mib is not None and baseline.extra_vram_mib is not None:
         more = best.extra_vram_mib - baseline.extra_vram_mib
-        memory = f"{abs(more):.0f} MiB {'more' if more >= 0 else 'less'} memory and "
+        amount = f"{abs(more):.0f} MiB {'more' if more > 0 else 'less'}" if abs(more) >= 1 else "no extra"
+        memory = f"{amount} memory and "
     error = "an output that was not checked" if best.rel_l2 is None else f"a relative error of {_accuracy(best)}"
     return (
         f"Use {best.how}: attention per generation goes from {before} to {figure(best.attention_s)} s{saved}, "
@@ -5703,7 +5713,10 @@ _COMPARED_ENV = (
     "platform",
     "cpu",
 )
-OLD_FILE_NOTE = "the old tool checked no output and did not record SDPA's kernel; its sa3 times are kernel-only"
+OLD_FILE_NOTE = (
+    "the old tool checked no output; its gains are over an unknown SDPA kernel, which can be far slower than "
+    "ComfyUI's default; its sa3 times are kernel-only"
+)
 
 
 @dataclass(slots=True)
@@ -5747,7 +5760,9 @@ def cell_changes(reference: Run, run: Run) -> Iterator[tuple[Row, str, Cell | No
 
 
 def _best_cell(row: Row) -> Cell | None:
-    return row.cells.get(fastest_key(row, steady_only=True) or "")
+    """Chosen by the time that is then compared."""
+    steady = (cell for cell in row.cells.values() if cell.is_steady)
+    return min(steady, key=lambda cell: cell.gpu_ms or cell.median_ms, default=None)
 
 
 def _ratio_entries(reference: Run, run: Run) -> Iterator[tuple[bool, JsonDict]]:
@@ -5955,14 +5970,797 @@ def comparison_markdown(runs: Sequence[Run], comparison: JsonDict, every_cell: b
 # ---- views/assets.py ----
 # The page's source files. The generated scripts hold their text in place of each read_asset call.
 
-PAGE_TEMPLATE = r"""
+PAGE_TEMPLATE = r"""<!doctype html>
+<!-- Written by attnbench report. -->
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:; script-src 'sha256-{{SCRIPT_HASH}}'">
+<link rel="icon" href="data:,">
+<title>attnbench: attention kernels by card</title>
+<style>
+{{STYLE}}</style>
+</head>
+<body>
+<header>
+  <h1>Which attention kernel is fastest?</h1>
+  <div class="controls">
+    <details class="filter"><summary>Cards</summary><fieldset id="filter-cards" aria-label="Cards"></fieldset></details>
+    <details class="filter"><summary>Models</summary><fieldset id="filter-models" aria-label="Models"></fieldset></details>
+    <details class="filter"><summary>Kernels</summary><fieldset id="filter-kernels" aria-label="Kernels"></fieldset></details>
+    <label>Add or drop result files <input id="files" type="file" accept=".json,application/json" multiple></label>
+  </div>
+  <ul id="messages" role="status"></ul>
+  <noscript>This page needs JavaScript. <code>attnbench compare</code> prints the same figures.</noscript>
+</header>
+<main>
+  <section>
+    <h2>Best correct kernel, and its gain over ComfyUI's default</h2>
+    <p>Attention only, which is part of a step. For your own size and setting, run <code>advise</code>.</p>
+    <div id="answers" class="tiles"></div>
+    <p id="old-note" hidden></p>
+    <details><summary>How to turn these on</summary><dl id="switches"></dl></details>
+  </section>
+  <section>
+    <h2>Cards by model</h2>
+    <p>Speed against the reference: the geometric mean over the rows that both cards have, with their number.</p>
+    <div class="controls">
+      <label>Reference <select id="reference"></select></label>
+      <label>Kernel <select id="heat-kernel"></select></label>
+    </div>
+    <div class="scroll" tabindex="0" role="region" aria-label="Cards by model"><table id="heat"></table></div>
+  </section>
+  <section>
+    <h2>One model, all cards</h2>
+    <div class="controls">
+      <label>Model <select id="model"></select></label>
+      <label>Row <select id="row"></select></label>
+      <label>Show <select id="metric"></select></label>
+    </div>
+    <figure><div id="bars" class="scroll" tabindex="0"></div><button data-save="bars">Save as a picture</button></figure>
+    <div class="pair">
+      <figure><div id="scaling"></div><button data-save="scaling">Save as a picture</button></figure>
+      <figure><div id="accuracy"></div><button data-save="accuracy">Save as a picture</button></figure>
+    </div>
+  </section>
+  <section>
+    <h2>Cells without a trustworthy time</h2>
+    <div class="scroll" tabindex="0" role="region" aria-label="Cells without a trustworthy time"><table id="problems"></table></div>
+  </section>
+  <section>
+    <h2>Environments</h2>
+    <div id="environments"></div>
+  </section>
+</main>
+<script type="application/json" id="rules">{{RULES}}</script>
+<script type="application/json" id="runs">{{RUNS}}</script>
+<script>{{SCRIPT}}</script>
+</body>
+</html>
 """
-PAGE_STYLE = r"""
+PAGE_STYLE = r""":root {
+  color-scheme: light dark;
+  --paper: #fff; --panel: #f4f5f7; --ink: #1a1d21; --faint: #565d68; --line: #d3d7dd;
+  --accent: #0062a3; --warn: #9c4200; --faster: 0 114 178; --slower: 230 130 0;
+}
+@media (prefers-color-scheme: dark) {
+  :root {
+    --paper: #14171b; --panel: #20242b; --ink: #e9ebee; --faint: #a9b0bb; --line: #3b414b;
+    --accent: #74c0f2; --warn: #ffb066; --slower: 180 90 0;
+  }
+}
+* { box-sizing: border-box; }
+body {
+  margin: 0 auto; padding: 1rem; max-width: 78rem;
+  background: var(--paper); color: var(--ink); font: 15px/1.45 system-ui, sans-serif; overflow-wrap: anywhere;
+}
+body.dropping { outline: 3px dashed var(--accent); outline-offset: -6px; }
+h1 { margin: .3rem 0 .8rem; font-size: 1.6rem; line-height: 1.2; }
+h2 { margin: 1.6rem 0 .3rem; font-size: 1.15rem; }
+h3 { margin: 0 0 .3rem; font-size: .95rem; }
+p, small { color: var(--faint); }
+p { margin: .2rem 0 .7rem; }
+:focus-visible { outline: 2px solid var(--accent); outline-offset: 2px; }
+.controls { display: flex; flex-wrap: wrap; gap: .5rem 1rem; align-items: flex-start; margin: .5rem 0; }
+.controls > label { display: flex; flex-wrap: wrap; gap: .4rem; align-items: center; max-width: 100%; min-height: 2.2rem; }
+select, button, input { max-width: 100%; font: inherit; }
+select, button, .filter, ::file-selector-button {
+  padding: .35rem .6rem; border: 1px solid var(--line); border-radius: 6px;
+  background: var(--panel); color: inherit; font: inherit;
+}
+summary, button { cursor: pointer; }
+fieldset { min-width: 0; max-height: 18rem; margin: 0; padding: .4rem .2rem; border: 0; overflow: auto; }
+fieldset label { display: block; padding: .2rem 0; }
+fieldset button { margin: 0 .4rem .3rem 0; }
+#messages { margin: 0; padding: 0; list-style: none; }
+.warn { color: var(--warn); }
+.tiles { display: grid; gap: .7rem; grid-template-columns: repeat(auto-fill, minmax(min(100%, 22rem), 1fr)); margin-bottom: .7rem; }
+.tile { padding: .6rem .8rem; border-radius: 8px; background: var(--panel); }
+.tile ul { max-height: 16rem; margin: 0; padding: 0; overflow: auto; list-style: none; }
+.tile li {
+  display: grid; grid-template-columns: 1fr auto auto; gap: 0 .6rem; align-items: baseline; padding: .2rem 0;
+  border-top: 1px solid var(--line); content-visibility: auto; contain-intrinsic-size: auto 1.8rem;
+}
+.tile li > span:first-child { color: var(--faint); font-size: .85rem; }
+.tile li small { grid-column: 1 / -1; color: var(--warn); }
+.tile b { color: var(--accent); font-variant-numeric: tabular-nums; }
+.scroll { max-height: 80vh; overflow: auto; }
+.scroll, .pair { content-visibility: auto; contain-intrinsic-size: auto 20rem; }
+table { border-collapse: collapse; font-size: .88rem; }
+th, td { padding: .3rem .5rem; border: 1px solid var(--line); text-align: left; overflow-wrap: normal; }
+#heat td { min-width: 4.2rem; text-align: center; font-variant-numeric: tabular-nums; }
+#heat td small { display: block; color: inherit; }
+#heat tr > :first-child { position: sticky; left: 0; min-width: 8rem; background: var(--paper); overflow-wrap: anywhere; }
+#problems { width: 100%; }
+#problems td:last-child { min-width: 16rem; }
+figure { min-width: 0; margin: .8rem 0; }
+svg { display: block; }
+.pair { display: grid; gap: 0 1rem; grid-template-columns: repeat(auto-fit, minmax(min(100%, 26rem), 1fr)); }
+dl { display: grid; grid-template-columns: minmax(6rem, max-content) 1fr; gap: .1rem 1rem; margin: .4rem 0 .8rem 1rem; }
+dt { color: var(--faint); }
+dd { margin: 0; }
 """
-PAGE_SCRIPTS = (r"""
-""", r"""
-""", r"""
-""", r"""
+PAGE_SCRIPTS = (r"""// Reads result files as results/reader.py and results/legacy.py do, from the same tables.
+
+const RULES = JSON.parse(document.getElementById("rules").textContent);
+const DIMENSIONS = ["batch", "heads", "seq", "head_dim"];
+
+const isObject = (value) => value !== null && typeof value === "object" && !Array.isArray(value);
+const isNumber = (value) => typeof value === "number" && Math.abs(value) < 1e30;
+
+function unpackCell([key, status, ...rest]) {
+  if (status !== "ok") return [key, { status, error: rest[0], warnings: [] }];
+  const [median, gpu, queued, tflops, memory, relL2, warnings, kernelOnly] = rest;
+  return [key, { status, median, gpu, queued, tflops, memory, relL2, warnings, kernelOnly: Boolean(kernelOnly) }];
+}
+
+function dtypeName(row) {
+  const name = String(row.dtype ?? "fp16").trim().toLowerCase().replace(/^torch\./, "");
+  return Object.hasOwn(RULES.dtypeNames, name) ? RULES.dtypeNames[name] : name;
+}
+
+function callKey(row) {
+  const asQuery = { kv_len: row.seq, kv_heads: row.heads, v_dim: row.head_dim };
+  const optional = Object.entries(RULES.callDefaults).map(([name, usual]) =>
+    row[name] === undefined || row[name] === asQuery[name] ? usual : row[name]);
+  return JSON.stringify([DIMENSIONS.map((name) => row[name]), dtypeName(row), optional]);
+}
+
+function unpackRun(packed) {
+  const repeats = new Map();
+  const models = new Map();
+  const rows = packed.rows.map((source) => {
+    const call = callKey(source);
+    repeats.set(call, (repeats.get(call) ?? 0) + 1);
+    const label = source.label || `[custom] ${DIMENSIONS.map((name) => source[name]).join("x")} ${dtypeName(source)}`;
+    const row = {
+      ...source, label,
+      key: `${call}#${repeats.get(call)}`,
+      model: label.match(/^\s*\[([^\]]+)\]/)?.[1] ?? "other",
+      cells: new Map(source.cells.map(unpackCell)),
+    };
+    if (!models.has(row.model)) models.set(row.model, []);
+    models.get(row.model).push(row);
+    return row;
+  });
+  const card = `${packed.env.gpu || "unknown card"}${packed.env.vram_gb ? ` ${packed.env.vram_gb} GB` : ""}`;
+  return { ...packed, card, rows, models, byKey: new Map(rows.map((row) => [row.key, row])) };
+}
+
+function decodeText(buffer) {
+  const [first, second] = new Uint8Array(buffer);
+  const little = (first === 0xff && second === 0xfe) || (first && second === 0);
+  const big = (first === 0xfe && second === 0xff) || (first === 0 && second);
+  return new TextDecoder(little ? "utf-16le" : big ? "utf-16be" : "utf-8").decode(buffer);
+}
+
+function nestedTooDeep(text) {
+  let depth = 0;
+  let inString = false;
+  for (let i = 0; i < text.length; i++) {
+    const character = text[i];
+    if (character === '"') inString = !inString;
+    else if (inString) i += character === "\\" ? 1 : 0;
+    else if (character === "]" || character === "}") depth--;
+    else if ((character === "[" || character === "{") && ++depth > RULES.maxNesting) return true;
+  }
+  return false;
+}
+
+function marketedSize(mib) {
+  const size = RULES.marketedSizes.find((candidate) => candidate * 1024 + 32 >= mib);
+  return size && mib / 1024 >= 0.89 * size ? size : Math.max(1, Math.ceil(mib / 1024 - 0.05));
+}
+
+function upgradeOldEnv(env) {
+  const reported = env.vram_gb;
+  if (!isNumber(reported) || reported <= 0 || reported >= 1e6) return env;
+  let size = marketedSize(Math.floor(((reported - 0.05) * 1e9) / 2 ** 20));
+  if (!("flash_sdpa" in env) && ("compute_cap" in env || Number.isInteger(reported))) {
+    const sizes = RULES.oldCardSizes.find(([pattern]) => new RegExp(pattern).test(env.gpu))?.[1] ?? [];
+    const fitting = sizes.filter((gb) => [0.92, 1].some((share) => 2 ** Math.round(Math.log2(gb * share)) === reported));
+    size = fitting.length === 1 ? fitting[0] : reported;
+  }
+  return size === reported ? env : { ...env, vram_gb: size, vram_gb_reported: reported };
+}
+
+function upgradeOldCell(key, cell) {
+  const error = cell.error || cell.skip;
+  if (!error && "median_ms" in cell) return { ...cell, status: "ok", kernel_only: key === "sa3" };
+  const text = String(error || "the old tool saved no time");
+  return { status: RULES.oldErrorStatuses.find(([pattern]) => new RegExp(pattern).test(text))?.[1] ?? "crashed", error: text };
+}
+
+function packCell(key, cell) {
+  if (!RULES.statuses.includes(cell.status)) throw new Error(`${key}: its status is not known`);
+  if (cell.status !== "ok") return [key, cell.status, String(cell.error ?? "")];
+  for (const name of RULES.times) {
+    const isTime = isNumber(cell[name]) && cell[name] >= RULES.timeRange[0] && cell[name] <= RULES.timeRange[1];
+    if (!isTime && (cell[name] != null || name === "median_ms")) throw new Error(`${key}: ${name} is not a time above zero`);
+  }
+  for (const name of RULES.figures) {
+    if (cell[name] != null && !isNumber(cell[name])) throw new Error(`${key}: ${name} is not a number`);
+  }
+  const warnings = cell.warnings === undefined ? [] : cell.warnings;
+  if (!Array.isArray(warnings) || warnings.some((name) => typeof name !== "string")) {
+    throw new Error(`${key}: warnings is not a list of names`);
+  }
+  const figures = [cell.median_ms, cell.gpu_ms, cell.queued_ms, cell.tflops, cell.extra_vram_mib, cell.rel_l2];
+  return [key, "ok", ...figures.map((figure) => figure ?? null), warnings, cell.kernel_only];
+}
+
+function packRow(row, data, old) {
+  for (const name of DIMENSIONS) {
+    if (!Number.isInteger(row[name]) || row[name] < 1 || row[name] >= 2 ** 31) throw new Error(`${name} is not a size`);
+  }
+  if (!["fp16", "bf16", "fp32"].includes(dtypeName(row))) throw new Error("its dtype is not known");
+  if ([row.label, row.baseline].some((text) => text !== undefined && typeof text !== "string")) {
+    throw new Error("its label or baseline is not text");
+  }
+  const isVersion1 = old && String(data.env?.sageattention).startsWith("1.");
+  const order = Object.keys(data.backends ?? {});
+  const position = ([key]) => (order.includes(key) ? order.indexOf(key) : order.length);
+  const cells = Object.entries(row)
+    .filter(([, value]) => isObject(value))
+    .map(([key, cell]) => packCell(isVersion1 && key === "sa2" ? "sa1" : key, old ? upgradeOldCell(key, cell) : cell))
+    .sort((a, b) => position(a) - position(b));
+  const skip = String(row.skip || (old && !cells.length ? "the old tool saved nothing for this row" : ""));
+  return { ...row, baseline: (!old && row.baseline) || "sdpa", skip, cells: skip ? [] : cells };
+}
+
+function parseResult(text) {
+  if (nestedTooDeep(text)) throw new Error(`nested deeper than the limit of ${RULES.maxNesting} levels.`);
+  let data;
+  try {
+    data = JSON.parse(text);
+  } catch {
+    throw new Error("not valid JSON. It may be truncated or another kind of file; get a whole copy.");
+  }
+  if (Number.isInteger(data?.format) && data.format > RULES.format) {
+    throw new Error(`format ${data.format} is newer than this page reads. Make the page again with a newer attnbench.`);
+  }
+  if (!Array.isArray(data?.configs) || !data.configs.every(isObject) || (data.format ?? RULES.format) !== RULES.format) {
+    throw new Error("not a result file. Give a file that a run wrote.");
+  }
+  if (data.configs.length > RULES.maxRows) throw new Error(`more than the limit of ${RULES.maxRows} rows.`);
+  const sections = ["env", "backends", "method", "tool"].map((name) => (name in data ? data[name] : {}));
+  if (!sections.every(isObject) || !Object.values(sections[1]).every(isObject)) throw new Error("damaged; get a fresh copy.");
+  return data;
+}
+
+async function readResultFile(file) {
+  if (file.size > RULES.limitMib * 2 ** 20) throw new Error(`larger than the limit of ${RULES.limitMib} MiB.`);
+  const data = parseResult(decodeText(await file.arrayBuffer()));
+  const old = data.format == null;
+  const rows = data.configs.map((row, index) => {
+    try {
+      return packRow(row, data, old);
+    } catch (error) {
+      throw new Error(`row ${index + 1}, ${error.message}. The file was edited or damaged; get a fresh copy.`);
+    }
+  });
+  const backends = Object.entries(data.backends ?? {}).map(([key, state]) => [key, state.state, state.version, state.reason]);
+  const env = old ? upgradeOldEnv(data.env ?? {}) : data.env ?? {};
+  return unpackRun({ name: file.name, env, backends, old, complete: old || Boolean(data.complete), rows });
+}
+""", r"""// The rankings and ratios of analysis/runs.py and analysis/compare.py. `shows` says which kernels count.
+
+const isRanked = (cell) => cell?.status === "ok" && !cell.kernelOnly;
+const isSteady = (cell) => isRanked(cell) && !cell.warnings.some((name) => RULES.unsteady.includes(name));
+const paidMs = (cell) => cell.queued || cell.median;
+const geometricMean = (ratios) => Math.exp(ratios.reduce((sum, ratio) => sum + Math.log(ratio), 0) / ratios.length);
+
+function steadyGains(rows, oldKey, newKey) {
+  const gains = [];
+  for (const row of rows) {
+    const before = row.cells.get(oldKey ?? row.baseline);
+    const after = row.cells.get(newKey);
+    if (isSteady(before) && isSteady(after)) gains.push(paidMs(before) / paidMs(after));
+  }
+  return gains;
+}
+
+function bestKernel(rows, shows) {
+  const keys = new Set(rows.map((row) => row.baseline));
+  for (const row of rows) for (const key of row.cells.keys()) keys.add(key);
+  let champion = null;
+  for (const key of keys) {
+    const cells = rows.map((row) => row.cells.get(key));
+    if (!shows(key) || cells.some((cell) => RULES.failed.includes(cell?.status)) || !cells.some(isSteady)) continue;
+    const gains = steadyGains(rows, champion ?? key, key);
+    if (champion === null || (gains.length && geometricMean(gains) > 1)) champion = key;
+  }
+  if (champion === null) return null;
+  const gains = steadyGains(rows, null, champion);
+  return { backend: champion, gain: gains.length ? geometricMean(gains) : null, rows: gains.length };
+}
+
+function bestCell(row, shows) {
+  let best;
+  for (const [key, cell] of row.cells) {
+    if (!shows(key) || !isSteady(cell)) continue;
+    if (!best || (cell.gpu || cell.median) < (best.gpu || best.median)) best = cell;
+  }
+  return best;
+}
+
+function cellSpeedup(reference, cell) {
+  if (reference?.status !== "ok" || cell?.status !== "ok" || reference.kernelOnly !== cell.kernelOnly) return null;
+  return reference.gpu && cell.gpu ? reference.gpu / cell.gpu : reference.median / cell.median;
+}
+
+// The ratios by the reference's model. `pick` takes the cell to compare from a row.
+function speedupsByModel(reference, run, pick) {
+  const ratios = new Map();
+  for (const row of run.rows) {
+    const before = reference.byKey.get(row.key);
+    const ratio = before && cellSpeedup(pick(before), pick(row));
+    if (!ratio) continue;
+    if (!ratios.has(before.model)) ratios.set(before.model, []);
+    ratios.get(before.model).push(ratio);
+  }
+  return ratios;
+}
+
+// [status, reason] for a cell that has no time, or one that must not be ranked.
+function cellProblem(cell) {
+  if (cell.status !== "ok") return [cell.status === "oom" ? "out of memory" : cell.status, cell.error];
+  if (cell.kernelOnly) return ["kernel only", "the old tool left out quantisation, so this time is never ranked"];
+  const warning = cell.warnings.find((name) => RULES.unsteady.includes(name));
+  return warning ? [warning, RULES.warnings[warning]] : null;
+}
+""", r"""// SVG charts. Colours are written into each one, so that a saved picture looks the same.
+
+// Okabe and Ito's colours for colour-blind readers. Shapes, dashes and labels repeat what the colours say.
+const PALETTE = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#8c8c8c"];
+const MARKERS = [
+  "m-4,0a4,4 0 1 0 8,0a4,4 0 1 0-8,0", "m-4,-4h8v8h-8z", "m0,-5l5,9h-10z", "m0,-5l5,5l-5,5l-5,-5z", "m0,5l5,-9h-10z",
+  "m-5,-2h3v-3h4v3h3v4h-3v3h-4v-3h-3z",
+];
+const DASHES = ["none", "7 3", "2 3", "9 3 2 3", "13 5", "1 6"];
+const CHARACTER_WIDTH = 6.6;
+
+const formatFigure = (value) => (value >= 1000 ? value.toFixed(0) : String(Number(value.toPrecision(3))));
+const clipped = (text, width) => {
+  const room = Math.max(4, Math.floor(width / CHARACTER_WIDTH));
+  return text.length > room ? `${text.slice(0, room - 3)}...` : text;
+};
+
+class Chart {
+  constructor(width, title) {
+    const style = getComputedStyle(document.documentElement);
+    for (const name of ["paper", "ink", "faint", "line", "warn"]) this[name] = style.getPropertyValue(`--${name}`).trim();
+    this.width = width;
+    this.svg = document.createElementNS("http://www.w3.org/2000/svg", "svg");
+    this.set(this.svg, { width, "font-family": "system-ui, sans-serif", "font-size": 12, fill: this.ink, role: "group", "aria-label": title });
+    this.add("rect", { width: "100%", height: "100%", fill: this.paper });
+    this.y = 0;
+    this.paragraph(title, { "font-weight": 600 });
+  }
+
+  set(node, attributes) {
+    for (const name in attributes) node.setAttribute(name, attributes[name]);
+    return node;
+  }
+
+  add(tag, attributes, text, parent = this.svg) {
+    const node = parent.appendChild(this.set(document.createElementNS(this.svg.namespaceURI, tag), attributes));
+    if (text) node.textContent = text;
+    return node;
+  }
+
+  paragraph(text, attributes = {}, x = 0) {
+    const room = Math.max(10, Math.floor((this.width - x) / (CHARACTER_WIDTH + 0.6)));
+    for (const line of text.match(new RegExp(`.{1,${room}}(?=\\s|$)|\\S{1,${room}}`, "g")) ?? []) {
+      this.add("text", { x, y: (this.y += 16), ...attributes }, line.trim());
+    }
+  }
+
+  marker(style, x, y, hollow = false) {
+    const colour = PALETTE[style % PALETTE.length];
+    return this.add("path", { d: `M${x},${y}${MARKERS[style % MARKERS.length]}`, fill: hollow ? this.paper : colour, stroke: colour });
+  }
+
+  finish() {
+    return this.set(this.svg, { height: this.y + 10 });
+  }
+}
+
+// groups: [{ name, note, bars: [{ name, style, value, note, detail }] }]
+function barChart(width, title, unit, groups) {
+  const chart = new Chart(width, title);
+  const largest = groups.reduce((most, group) => Math.max(most, ...group.bars.map((bar) => bar.value ?? 0)), 0) || 1;
+  const left = Math.min(130, width * 0.34);
+  const span = width - left - Math.min(170, width * 0.3);
+  for (const group of groups) {
+    chart.y += 6;
+    chart.paragraph(group.name, { fill: chart.faint, "font-weight": 600 });
+    if (group.note) chart.paragraph(group.note, { fill: chart.warn });
+    for (const bar of group.bars) {
+      const y = (chart.y += 19);
+      const length = bar.value == null ? 0 : Math.max(1, (bar.value / largest) * span);
+      chart.add("text", { x: left - 6, y, "text-anchor": "end" }, clipped(bar.name, left - 6));
+      if (length) {
+        chart.add("rect", { x: left, y: y - 11, width: length, height: 14, fill: PALETTE[bar.style % PALETTE.length], opacity: bar.note ? 0.4 : 1 });
+      }
+      const text = [bar.value == null ? "" : formatFigure(bar.value) + unit, bar.note].filter(Boolean).join(" ");
+      const full = bar.detail ? `${text}: ${bar.detail}` : text;
+      const label = chart.add("text", { x: left + length + 4, y, fill: bar.note ? chart.warn : chart.ink }, clipped(full, width - left - length - 4));
+      if (bar.detail) chart.add("title", {}, full, label);
+    }
+  }
+  return chart.finish();
+}
+
+function logAxis(values, from, to) {
+  const low = Math.log10(Math.min(...values) / 1.15);
+  const high = Math.log10(Math.max(...values) * 1.15);
+  const steps = high - low > 2.5 ? [1] : high - low > 0.9 ? [1, 2, 5] : high - low > 0.3 ? [1, 1.5, 2, 3, 5, 7] : [1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 8, 9];
+  const ticks = [];
+  for (let power = Math.floor(low); power <= high; power++) ticks.push(...steps.map((step) => step * 10 ** power));
+  return {
+    at: (value) => from + ((Math.log10(value) - low) / (high - low)) * (to - from),
+    ticks: ticks.filter((tick) => Math.log10(tick) >= low && Math.log10(tick) <= high),
+  };
+}
+
+// series: [{ kernel, style, card, cardIndex, points: [{ x, y, hollow }] }]. Lines join points; without them, points get their card's number.
+function logChart(width, title, [xName, yName], series, joined, note) {
+  const chart = new Chart(width, title);
+  const points = series.flatMap((one) => one.points);
+  if (!points.length) {
+    chart.paragraph("Nothing to draw for this choice.", { fill: chart.faint });
+    chart.paragraph(note, { fill: chart.faint });
+    return chart.finish();
+  }
+  chart.paragraph(yName, { fill: chart.faint });
+  const [top, bottom] = [chart.y + 10, chart.y + 270];
+  const x = logAxis(points.map((point) => point.x), 50, width - 20);
+  const y = logAxis(points.map((point) => point.y), bottom, top);
+  for (const tick of x.ticks) {
+    chart.add("path", { d: `M${x.at(tick)},${top}V${bottom}`, stroke: chart.line });
+    chart.add("text", { x: x.at(tick), y: bottom + 15, "text-anchor": "middle" }, formatFigure(tick));
+  }
+  for (const tick of y.ticks) {
+    chart.add("path", { d: `M50,${y.at(tick)}H${width - 20}`, stroke: chart.line });
+    chart.add("text", { x: 45, y: y.at(tick) + 4, "text-anchor": "end" }, formatFigure(tick));
+  }
+  chart.add("text", { x: width / 2, y: bottom + 32, "text-anchor": "middle", fill: chart.faint }, xName);
+  const cards = new Map(series.map((one) => [one.cardIndex, one.card]));
+  for (const one of series) {
+    const placed = one.points.map((point) => [x.at(point.x), y.at(point.y)]);
+    if (joined) {
+      const stroke = PALETTE[one.style % PALETTE.length];
+      chart.add("polyline", { points: placed.join(" "), fill: "none", stroke, "stroke-width": 1.5, "stroke-dasharray": DASHES[one.cardIndex] });
+    }
+    one.points.forEach((point, index) => {
+      const about = `${one.card}, ${one.kernel}: ${xName} ${formatFigure(point.x)}, ${yName} ${formatFigure(point.y)}`;
+      chart.add("title", {}, about, chart.marker(one.style, ...placed[index], point.hollow));
+      if (!joined && cards.size > 1) chart.add("text", { x: placed[index][0] + 6, y: placed[index][1] - 4, "font-size": 10 }, String(one.cardIndex + 1));
+    });
+  }
+  chart.y = bottom + 54;
+  let left = 0;
+  for (const [kernel, style] of new Map(series.map((one) => [one.kernel, one.style]))) {
+    const needed = kernel.length * CHARACTER_WIDTH + 30;
+    if (left && left + needed > width) [left, chart.y] = [0, chart.y + 17];
+    chart.marker(style, left + 6, chart.y - 4);
+    chart.add("text", { x: left + 16, y: chart.y }, kernel);
+    left += needed;
+  }
+  for (const [index, card] of cards) {
+    if (joined) chart.add("path", { d: `M0,${chart.y + 12}h30`, stroke: chart.ink, "stroke-dasharray": DASHES[index] });
+    chart.paragraph(joined || cards.size === 1 ? card : `${index + 1}: ${card}`, {}, joined ? 36 : 0);
+  }
+  chart.paragraph(note, { fill: chart.faint });
+  return chart.finish();
+}
+
+async function savePicture(svg, name) {
+  const image = new Image();
+  image.src = `data:image/svg+xml;charset=utf-8,${encodeURIComponent(new XMLSerializer().serializeToString(svg))}`;
+  await image.decode();
+  const scale = Math.min(2, 16000 / image.height); // browsers refuse a taller canvas
+  const canvas = Object.assign(document.createElement("canvas"), { width: image.width * scale, height: image.height * scale });
+  canvas.getContext("2d").drawImage(image, 0, 0, canvas.width, canvas.height);
+  const picture = await new Promise((resolve) => canvas.toBlob(resolve));
+  Object.assign(document.createElement("a"), { href: URL.createObjectURL(picture), download: `attnbench-${name}.png` }).click();
+}
+""", r"""// The page's state and sections. Text from a file only ever becomes a text node.
+
+const CARDS_IN_LOG_CHARTS = DASHES.length;
+const PROBLEMS_SHOWN = 200;
+const METRICS = new Map([
+  ["time", ["Time of a queued call (shorter is better)", " ms", paidMs]],
+  ["tflops", ["TFLOPS", "", (cell) => cell.tflops]],
+  ["speedup", ["Speed-up over ComfyUI's default", "x", gainInRow]],
+  ["memory", ["Memory above the inputs", " MiB", (cell) => cell.memory]],
+]);
+const SWITCHES = new Map(RULES.switches);
+
+const byId = (id) => document.getElementById(id);
+const runs = JSON.parse(byId("runs").textContent).map(unpackRun);
+const hidden = { cards: new Set(), models: new Set(), kernels: new Set() };
+const showsKernel = (key) => !hidden.kernels.has(key);
+const shownRuns = () => runs.filter((run) => !hidden.cards.has(run.name));
+const modelsOf = (some) => [...new Set(some.flatMap((run) => [...run.models.keys()]))];
+const shownModels = () => modelsOf(shownRuns()).filter((model) => !hidden.models.has(model));
+const countOf = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+let kernelStyles = new Map();
+
+function element(tag, properties, ...children) {
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children.filter((child) => child !== null));
+  return node;
+}
+
+function gainInRow(cell, row) {
+  const baseline = row.cells.get(row.baseline);
+  return isRanked(baseline) && isRanked(cell) ? paidMs(baseline) / paidMs(cell) : null;
+}
+
+function fillSelect(id, options) {
+  const select = byId(id);
+  const chosen = select.value;
+  select.replaceChildren(...options.map(([value, text]) => new Option(text, value, false, value === chosen)));
+  return select.value;
+}
+
+function fillFilter(kind, options) {
+  const boxes = options.map(([value]) => element("input", { type: "checkbox", value, checked: !hidden[kind].has(value) }));
+  const apply = () => {
+    hidden[kind] = new Set(boxes.filter((box) => !box.checked).map((box) => box.value));
+    drawAll();
+  };
+  const setAll = (checked) => () => {
+    for (const box of boxes) box.checked = checked;
+    apply();
+  };
+  byId(`filter-${kind}`).onchange = apply;
+  byId(`filter-${kind}`).replaceChildren(
+    element("button", { onclick: setAll(true) }, "All"),
+    element("button", { onclick: setAll(false) }, "None"),
+    ...options.map(([, text], index) => element("label", {}, boxes[index], ` ${text}`)));
+}
+
+function refreshFiles() {
+  const shortName = (run) => run.card.replace(/NVIDIA |GeForce /g, "");
+  const counts = new Map();
+  const kernels = new Set();
+  for (const run of runs) {
+    counts.set(run.card, (counts.get(run.card) ?? 0) + 1);
+    for (const row of run.rows) for (const key of row.cells.keys()) kernels.add(key);
+  }
+  for (const run of runs) {
+    const marks = [counts.get(run.card) > 1 && run.name, run.old && "unchecked", !run.complete && "unfinished"].filter(Boolean);
+    run.title = shortName(run) + (marks.length ? ` (${marks.join(", ")})` : "");
+  }
+  kernelStyles = new Map([...kernels].map((key, index) => [key, index]));
+  fillFilter("cards", runs.map((run) => [run.name, run.title]));
+  fillFilter("models", modelsOf(runs).map((model) => [model, model]));
+  fillFilter("kernels", [...kernels].map((key) => [key, key]));
+  drawAll();
+}
+
+function answerLine(run, rows, winners) {
+  const best = bestKernel(rows, showsKernel);
+  const problems = new Set();
+  for (const row of rows) {
+    if (row.skip) problems.add("rows skipped");
+    for (const [key, cell] of row.cells) {
+      const problem = showsKernel(key) && cell.status !== "unsupported" && !cell.kernelOnly && cellProblem(cell);
+      if (problem) problems.add(`${key} ${problem[0]}`);
+    }
+  }
+  if (best) winners.add(best.backend);
+  if (best?.gain && rows[0].baseline !== "sdpa") problems.add(`the default here is ${rows[0].baseline}`);
+  if (run.old && best?.gain) problems.add("over bare SDPA, not ComfyUI's default");
+  if (best?.gain && best.rows < rows.length) problems.add(`gain from ${best.rows} of ${rows.length} rows`);
+  const isDefault = best && rows.every((row) => row.baseline === best.backend);
+  return element("li", {},
+    element("span", {}, run.title),
+    element("code", {}, best?.backend ?? "no steady, correct cell"),
+    element("b", {}, isDefault ? "default" : best?.gain ? `${best.gain.toFixed(2)}x` : "-"),
+    problems.size ? element("small", {}, [...problems].join(", ")) : null);
+}
+
+function drawAnswers() {
+  const winners = new Set();
+  const tiles = shownModels().map((model) => {
+    const lines = shownRuns().filter((run) => run.models.has(model)).map((run) => answerLine(run, run.models.get(model), winners));
+    return element("article", { className: "tile" }, element("h3", {}, model), element("ul", {}, ...lines));
+  });
+  byId("answers").replaceChildren(...(tiles.length ? tiles : ["Nothing is chosen in the filters."]));
+  byId("switches").replaceChildren(...[...winners].flatMap((key) =>
+    [element("dt", {}, key), element("dd", {}, SWITCHES.get(key) || "ComfyUI has no switch for it")]));
+  byId("old-note").hidden = !shownRuns().some((run) => run.old);
+  byId("old-note").textContent = `Unchecked: ${RULES.oldNote}.`;
+}
+
+function heatCell(ratios, whyNone) {
+  if (!ratios?.length) return element("td", {}, element("small", {}, whyNone()));
+  const ratio = geometricMean(ratios);
+  const cell = element("td", {}, `${ratio.toFixed(2)}x`, element("small", {}, countOf(ratios.length, "row")));
+  cell.style.background = `rgb(var(--${ratio > 1 ? "faster" : "slower"}) / ${Math.min(0.6, Math.abs(Math.log2(ratio)) / 5)})`;
+  return cell;
+}
+
+function drawHeat() {
+  const name = fillSelect("reference", shownRuns().map((run) => [run.name, run.title]));
+  const kernels = [...kernelStyles.keys()].filter(showsKernel);
+  const kernel = fillSelect("heat-kernel", [["", "each card's best"], ...kernels.map((key) => [key, key])]);
+  const reference = runs.find((run) => run.name === name);
+  const pick = kernel ? (row) => row.cells.get(kernel) : (row) => bestCell(row, showsKernel);
+  const models = shownModels().filter((model) => reference.models.has(model));
+  const lines = shownRuns().map((run) => {
+    const ratios = speedupsByModel(reference, run, pick);
+    const whyNone = (model) => () => {
+      const row = run.models.get(model)?.[0];
+      const cell = row?.cells.get(kernel);
+      return row?.skip ? "skipped" : (cell && cellProblem(cell)?.[0]) || "no common row";
+    };
+    const overall = heatCell(models.flatMap((model) => ratios.get(model) ?? []), whyNone());
+    return element("tr", {}, element("th", { scope: "row" }, run.title), overall, ...models.map((model) => heatCell(ratios.get(model), whyNone(model))));
+  });
+  const head = element("tr", {}, ...["Card", "All models", ...models].map((text) => element("th", { scope: "col" }, text)));
+  byId("heat").replaceChildren(element("thead", {}, head), element("tbody", {}, ...lines));
+}
+
+const shownCells = (row) => [...(row?.cells ?? [])].filter(([key]) => showsKernel(key));
+const widthOf = (id) => Math.max(280, byId(id).parentNode.clientWidth - 16);
+
+function drawBars(key, label) {
+  const [title, unit, valueOf] = METRICS.get(byId("metric").value);
+  const groups = shownRuns().filter((run) => run.byKey.has(key)).map((run) => {
+    const row = run.byKey.get(key);
+    const bars = shownCells(row).map(([name, cell]) => {
+      const value = cell.status === "ok" ? valueOf(cell, row) : null;
+      const [note, detail] = cellProblem(cell) ?? (value == null ? ["not known"] : []);
+      return { name, style: kernelStyles.get(name), value, note, detail };
+    });
+    return { name: `${run.title}; default: ${row.baseline}`, note: row.skip || (row.cells.size ? "" : "not measured yet"), bars };
+  });
+  byId("bars").replaceChildren(barChart(widthOf("bars"), `${title}: ${label}`, unit, groups));
+}
+
+function drawLogCharts(model, key, label) {
+  const candidates = shownRuns().filter((run) => run.models.has(model));
+  const limit = candidates.length > CARDS_IN_LOG_CHARTS ? ` The first ${CARDS_IN_LOG_CHARTS} cards; filter to choose others.` : "";
+  const lines = new Map();
+  const dots = [];
+  candidates.slice(0, CARDS_IN_LOG_CHARTS).forEach((run, cardIndex) => {
+    const seriesOf = (kernel) => ({ kernel, style: kernelStyles.get(kernel), card: run.title, cardIndex, points: [] });
+    for (const row of [...run.models.get(model)].sort((a, b) => a.seq - b.seq)) {
+      for (const [kernel, cell] of shownCells(row).filter(([, found]) => isRanked(found))) {
+        // Only calls that differ in nothing but length lie on one line.
+        const id = JSON.stringify([cardIndex, kernel, callKey({ ...row, seq: 1 })]);
+        if (!lines.has(id)) lines.set(id, seriesOf(kernel));
+        lines.get(id).points.push({ x: row.seq, y: paidMs(cell), hollow: !isSteady(cell) });
+        const gain = gainInRow(cell, row);
+        if (row.key === key && gain && cell.relL2 > 0) {
+          dots.push({ ...seriesOf(kernel), points: [{ x: gain, y: cell.relL2 * 100, hollow: !isSteady(cell) }] });
+        }
+      }
+    }
+  });
+  byId("scaling").replaceChildren(
+    logChart(widthOf("scaling"), `Time against tokens: ${model}`, ["tokens", "ms"], [...lines.values()], true, `Hollow marks are noisy.${limit}`));
+  byId("accuracy").replaceChildren(
+    logChart(widthOf("accuracy"), `Accuracy against speed: ${label}`, ["speed-up over the default", "relative error, %"], dots, false,
+      `Lower right is better. Old files have no accuracy.${limit}`));
+}
+
+function drawCharts() {
+  const model = fillSelect("model", shownModels().map((name) => [name, name]));
+  const labels = new Map(shownRuns().flatMap((run) => run.models.get(model) ?? []).map((row) => [row.key, row.label]));
+  const key = fillSelect("row", [...labels].map(([rowKey, label]) => [rowKey, label.replace(`[${model}]`, "").trim() || label]));
+  drawBars(key, labels.get(key) ?? "");
+  drawLogCharts(model, key, labels.get(key) ?? "");
+}
+
+function drawProblems() {
+  const groups = new Map();
+  const note = (run, row, kernel, [status, reason]) => {
+    const id = JSON.stringify([run.name, kernel, status, reason]);
+    if (!groups.has(id)) groups.set(id, { texts: [run.title, kernel, status, row.label, reason], count: 0 });
+    groups.get(id).count++;
+  };
+  for (const run of shownRuns()) {
+    for (const row of run.rows.filter((one) => !hidden.models.has(one.model))) {
+      if (row.skip) note(run, row, "all", ["skipped", row.skip]);
+      for (const [key, cell] of row.cells) if (!isSteady(cell) && showsKernel(key)) note(run, row, key, cellProblem(cell));
+    }
+  }
+  const isGrave = (group) => RULES.failed.includes(group.texts[2]);
+  const lines = [...groups.values()].sort((a, b) => isGrave(b) - isGrave(a)).slice(0, PROBLEMS_SHOWN).map(({ texts, count }) =>
+    element("tr", {}, ...texts.map((text, index) => element("td", {}, index === 3 && count > 1 ? `${text}, and ${count - 1} more` : text))));
+  const rest = groups.size > PROBLEMS_SHOWN ? `${groups.size - PROBLEMS_SHOWN} more; filter to see them.` : groups.size ? "" : "None.";
+  byId("problems").replaceChildren(
+    element("thead", {}, element("tr", {}, ...["Card", "Kernel", "Status", "Row", "Reason"].map((text) => element("th", { scope: "col" }, text)))),
+    element("tbody", {}, ...lines, rest ? element("tr", {}, element("td", { colSpan: 5 }, rest)) : null));
+}
+
+function drawEnvironments() {
+  const asText = (value) => (typeof value === "object" ? JSON.stringify(value) : String(value));
+  byId("environments").replaceChildren(...shownRuns().map((run) => {
+    const backends = run.backends.map(([key, ...facts]) => [key, facts.filter(Boolean).map(asText).join(", ")]);
+    const list = element("dl", {});
+    const ontoggle = () => list.replaceChildren(...[["file", run.name], ...Object.entries(run.env), ...backends]
+      .filter(([, value]) => value !== null)
+      .flatMap(([name, value]) => [element("dt", {}, name), element("dd", {}, asText(value))]));
+    return element("details", { ontoggle }, element("summary", {}, run.title), list);
+  }));
+}
+
+function drawAll() {
+  drawCharts(); // first: it measures the page, which is cheapest before the other sections change
+  drawAnswers();
+  drawHeat();
+  drawProblems();
+  drawEnvironments();
+}
+
+async function addFiles(files) {
+  const messages = [];
+  for (const file of files) {
+    try {
+      const run = await readResultFile(file);
+      for (let copy = 2; runs.some((other) => other.name === run.name); copy++) run.name = `${file.name} (${copy})`;
+      runs.push(run);
+      messages.push(element("li", {}, `Added ${run.name}.`));
+    } catch (error) {
+      messages.push(element("li", { className: "warn" }, `${file.name}: ${error.message}`));
+    }
+  }
+  refreshFiles();
+  byId("messages").replaceChildren(...messages);
+}
+
+byId("files").onchange = async ({ target }) => {
+  await addFiles([...target.files]);
+  target.value = "";
+};
+for (const type of ["dragover", "dragleave", "drop"]) {
+  document.addEventListener(type, (event) => {
+    event.preventDefault();
+    document.body.classList.toggle("dropping", type === "dragover");
+    if (type === "drop") addFiles([...event.dataTransfer.files]);
+  });
+}
+for (const id of ["reference", "heat-kernel"]) byId(id).onchange = drawHeat;
+for (const id of ["model", "row", "metric"]) byId(id).onchange = drawCharts;
+for (const button of document.querySelectorAll("[data-save]")) {
+  button.onclick = () => savePicture(byId(button.dataset.save).firstChild, button.dataset.save);
+}
+matchMedia("(prefers-color-scheme: dark)").onchange = drawCharts;
+let drawnWidth = innerWidth;
+addEventListener("resize", () => {
+  if (drawnWidth !== innerWidth) drawCharts(); // a phone also resizes as its address bar slides
+  drawnWidth = innerWidth;
+});
+fillSelect("metric", [...METRICS].map(([name, [title]]) => [name, title]));
+refreshFiles();
 """)
 
 
@@ -6178,11 +6976,11 @@ class Inputs:
         return not torch.equal(self._checksum(), self._checksums)
 
     def _checksum(self) -> Tensor:
-        """Row and column sums of the raw bits. A tensor's version counter misses writes by a compiled kernel."""
+        """Sums of the raw bits, for every 4 KiB. A tensor's version counter misses writes by a compiled kernel."""
         import torch
 
         grids = [buffer.view(torch.int64).view(-1, _CHECKSUM_WIDTH) for buffer in self._buffers]
-        sums = [grid.sum(dim) for grid in grids for dim in (0, 1)]
+        sums = [grid[:, ::step].sum(1) for grid in grids for step in (1, 7)]  # the second notices reordering
         if self.mask is not None:
             sums.append(self.mask.view(torch.uint8).sum(-1, dtype=torch.uint8).flatten().long())
         return torch.cat(sums)
@@ -6435,7 +7233,7 @@ def fit_growth(points: Sequence[tuple[int, int]]) -> Growth:
     curves = [(slopes[i + 1] - slopes[i]) / (points[i + 2][0] - points[i][0]) for i in range(len(slopes) - 1)]
     (before, _), (last, last_bytes) = points[-2:]
     # A workspace that changes with size also bends the line, but not twice by the same amount.
-    if min(curves) > 0 and min(curves) > 0.6 * max(curves):
+    if min(*slopes, *curves) > 0 and min(curves) > 0.6 * max(curves):
         quadratic = curves[-1]
         linear = slopes[-1] - quadratic * (before + last)
         return Growth(last_bytes - linear * last - quadratic * last * last, linear, quadratic)
@@ -6490,6 +7288,7 @@ def worst_case_bytes(case: Case) -> int:
 # Will this kernel fit? Answered before the call, from small probes.
 
 PROBE_BASE = 512
+LONG_PROBE = 10240
 
 
 def _kind_of_call(backend: Backend, case: Case) -> tuple[Any, ...]:
@@ -6501,6 +7300,7 @@ def _kind_of_call(backend: Backend, case: Case) -> tuple[Any, ...]:
 class MemoryPredictor:
     def __init__(self, device: Device, announce: Callable[[str], None]) -> None:
         self._device, self._announce = device, announce
+        self._budget = 0
         self._probes: dict[tuple[Any, ...], int] = {}
         self._largest_seen: dict[tuple[Any, ...], tuple[Case, int]] = {}
 
@@ -6516,7 +7316,7 @@ class MemoryPredictor:
 
     def predict(self, backend: Backend, loaded: Any, case: Case, budget: int) -> int:
         """The kernel's peak bytes above its inputs, output included."""
-        room = budget - input_bytes(case)
+        self._budget, room = budget, budget - input_bytes(case)
         if not isinstance(self._device, GpuDevice):
             # Probes are slow on a CPU. What a second head adds to the first settles most rows.
             few_heads = (dataclasses.replace(case, batch=1, heads=n, kv_heads=0, mask_shape=()) for n in (1, 2))
@@ -6544,7 +7344,13 @@ class MemoryPredictor:
             return self._probe(backend, loaded, dataclasses.replace(case, samples=()))
         probes = [shrunk_case(case, base * step, base * PROBE_STEPS[0]) for step in PROBE_STEPS]
         points = [(longest_side(probe), self._probe(backend, loaded, probe)) for probe in probes]
-        return fit_growth(points).bytes_at(longest_side(case))
+        growth = fit_growth(points)
+        # Scratch buffers that stop growing at some size inflate a short probe's slope; one longer probe corrects it.
+        longer = shrunk_case(case, min(longest_side(case), LONG_PROBE), base * PROBE_STEPS[0])
+        is_cheap = not growth.quadratic and growth.bytes_at(LONG_PROBE) + input_bytes(longer) < self._budget / 3
+        if is_cheap and isinstance(self._device, GpuDevice) and longest_side(longer) > points[-1][0]:
+            return self._probe(backend, loaded, longer) * longest_side(case) // longest_side(longer)
+        return growth.bytes_at(longest_side(case))
 
     def _probe(self, backend: Backend, loaded: Any, case: Case) -> int:
         key = (backend.key, call_key(case))
@@ -6561,7 +7367,7 @@ class MemoryPredictor:
 
 EDGE_ROWS = 16
 SPREAD_ROWS = 96
-_PIECE_ELEMENTS = 2**21  # 16 MiB in fp64; about six such tensors are alive at once
+_PIECE_ELEMENTS = 2**22  # 32 MiB in fp64; about four such tensors are alive at once
 
 
 @dataclass(frozen=True)
@@ -6661,7 +7467,7 @@ def expected_gradients(case: Case, operands: Operands, grad_out: Tensor) -> list
         torch.zeros((batch, heads, picked.shape[1], dim), dtype=torch.float64, device=device)
         for (batch, heads, _, dim), picked in zip(case.shapes, rows, strict=True)
     ]
-    query_pieces = torch.arange(case.seq, device=device).split(max(1, 2 * _PIECE_ELEMENTS // case.keys))
+    query_pieces = torch.arange(case.seq, device=device).split(max(1, _PIECE_ELEMENTS // case.keys))
     for batch in range(case.batch):
         for head in range(case.heads):
             key_head, heads = head // group, torch.tensor([head], device=device)
@@ -6820,7 +7626,7 @@ def captured_inputs(case: Case, sample: str, tensor_files: Sequence[str], device
 # ---- measure/row.py ----
 # Measuring one row: check every backend first, then time them in turns.
 
-_CHECK_ROOM = 160 * MIB  # the reference and the check, which never run during a call
+_CHECK_ROOM = 192 * MIB  # the reference and the check, which never run during a call
 COMFY_SDPA_MIN_ELEMENTS = 131072
 
 
@@ -6852,8 +7658,8 @@ class _Entrant:
     call: KernelCall
     accuracy: Verdict
     extra_bytes: int | None
-    mutates: bool
     first: Sample
+    mutates: bool = False
     accuracy_on: str = "random"
     twins: list[str] = field(default_factory=list)
     windows: list[tuple[float, float]] = field(default_factory=list)
@@ -6933,7 +7739,7 @@ class RowRun:
         """Whatever goes wrong inside becomes this cell's status."""
         cell = None
         with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+            warnings.simplefilter("always", UserWarning)  # SDPA gives its reasons for refusing as warnings
             try:
                 yield
             except BaseException as error:  # a kernel may call sys.exit
@@ -6991,9 +7797,8 @@ class RowRun:
             timed = functools.partial(timed_call, self._device, call.run, True)
             (returned, first), extra_bytes = self._device.peak_of(timed, needed=False)
         self._channel.doing(self._index, None)
-        mutates = call.restore_views() | self._inputs.changed()
         verdict = self._judge.verdict(call.results(returned), backend.precision)
-        entrant = self._entrants[key] = _Entrant(call, verdict, extra_bytes, mutates, first)
+        entrant = self._entrants[key] = _Entrant(call, verdict, extra_bytes, first)
         self._discard(entrant, returned)
         del returned
         if verdict.fault:
@@ -7160,10 +7965,14 @@ def _serve_load(bench: Bench, request: JsonDict) -> None:
 def _serve_measure(bench: Bench, request: JsonDict) -> None:
     method = Method(**request["method"])
     for job in request["jobs"]:
+        # Free the last row's tensors. Freezing keeps torch's million objects out of every later collection.
+        gc.collect()
+        gc.freeze()
         RowRun(bench, job["row"], case_from_row(job["case"]), job["keys"], method).run()
 
 
 def _serve_predict(bench: Bench, request: JsonDict) -> None:
+    gc.collect()
     budget = bench.device.claim_memory()
     for job in request["jobs"]:
         case = case_from_row(job["case"])

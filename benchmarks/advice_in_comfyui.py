@@ -15,7 +15,7 @@ from common import SCRIPT, show, timed_python
 
 WAN_BLOCKS, WAN_ALL_BLOCKS = 5, 40
 ROUNDS = 3
-SETTLE_S, MEASURE_S = 1.2, 1.2
+SETTLE_S, MEASURE_S = 1.0, 1.0
 
 
 def with_random_weights(model):
@@ -74,6 +74,19 @@ def pass_ms(run, options):
     return statistics.fmean(times)
 
 
+def starved_share(run, override):
+    """Where the GPU waits for the host, the model's own Python sets the pace, which no attention time can predict."""
+    idle = []
+
+    def watch(*args, **kwargs):
+        idle.append(torch.cuda.current_stream().query())
+        return override(*args, **kwargs)
+
+    run({"optimized_attention_override": watch})
+    torch.cuda.synchronize()
+    return sum(idle) / len(idle)
+
+
 def measured_ms(run):
     """A pass with ComfyUI's default attention, and with the function that --use-sage-attention selects."""
     from comfy.ldm.modules import attention
@@ -88,6 +101,7 @@ def measured_ms(run):
     assert sage_out.isfinite().all() and not torch.equal(default_out, sage_out), "SageAttention did not run"
     rounds = [[pass_ms(run, options) for options in settings] for _ in range(ROUNDS)]
     print("  rounds, ms:", "  ".join(f"{default:.1f} / {with_sage:.1f}" for default, with_sage in rounds))
+    print(f"  calls that found the GPU idle, with SageAttention: {starved_share(run, sage):.0%}")
     return [statistics.median(column) for column in zip(*rounds, strict=True)]
 
 
@@ -103,6 +117,7 @@ def main():
     comfyui = parser.parse_args().comfyui
     workloads = [
         (("flux1", "--size", "1024x1024"), 1.0, lambda: flux_pass(1024, 1024)),
+        (("flux1", "--size", "1536x1536"), 1.0, lambda: flux_pass(1536, 1536)),
         (
             ("wan2.2", "--size", "832x480", "--frames", "81"),
             WAN_BLOCKS / WAN_ALL_BLOCKS,

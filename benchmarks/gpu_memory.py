@@ -19,7 +19,7 @@ from attnbench.measure.device import GpuDevice
 from attnbench.measure.environment import load_backend
 from attnbench.measure.growth import PROBE_STEPS
 from attnbench.measure.inputs import Inputs
-from attnbench.measure.memory import PROBE_BASE, MemoryPredictor
+from attnbench.measure.memory import LONG_PROBE, PROBE_BASE, MemoryPredictor
 from attnbench.results.document import row_cells
 from attnbench.workloads.case import Case
 from attnbench.workloads.layout import input_bytes, output_bytes
@@ -43,17 +43,19 @@ def show_own_memory(device):
     poison([out])
     inputs.restore()
     after_call = torch.cuda.max_memory_allocated() - input_bytes(case) - output_bytes(case)
-    own = max(before_call, after_call) / MIB
-    show(f"own memory on {case.shape_text} (target 256 MiB)", f"{own:.0f} MiB", own < 256)
+    figures = f"{before_call / MIB:.0f}, {after_call / MIB:.0f} MiB"
+    met = max(before_call, after_call) < 256 * MIB
+    show(f"own memory on {case.shape_text}: the reference, the check (target 256 MiB)", figures, met)
 
 
 def show_predictions(device):
-    length = 10 * PROBE_BASE * PROBE_STEPS[-1]
-    kernels = [(BACKENDS[key], load_backend(BACKENDS[key], device.card)[1], 24) for key in ("sdpa", "sa2")]
-    for backend, loaded, heads in [*kernels, (user_backend("sdpa_math=none:none"), sdpa_math, 2)]:
+    """At ten times the longest probe: linear kernels get a longer one than quadratic kernels do."""
+    linear = [(BACKENDS[key], load_backend(BACKENDS[key], device.card)[1], 24, LONG_PROBE) for key in ("sdpa", "sa2")]
+    quadratic = (user_backend("sdpa_math=none:none"), sdpa_math, 2, PROBE_BASE * PROBE_STEPS[-1])
+    for backend, loaded, heads, probe_length in [*linear, quadratic]:
         if loaded is None:
             continue
-        case = Case(1, heads, length, 128)
+        case = Case(1, heads, 10 * probe_length, 128)
         predicted = MemoryPredictor(device, lambda key: None).predict(backend, loaded, case, device.claim_memory())
         call = KernelCall(backend, loaded, Inputs(case, device.name, 0))
         torch.cuda.reset_peak_memory_stats()

@@ -62,7 +62,7 @@ def test_exact_counts(monkeypatch, device_ms, warmup, iters):
 
 def test_backends_take_turns(monkeypatch):
     _, _, messages = timed(monkeypatch, 200, 0, names=("a", "b"))
-    assert "".join(m["key"] for m in messages if m["kind"] == "doing") == "abababab"
+    assert "".join(m["key"] for m in messages if m["kind"] == "doing") == "ababab"
 
 
 def test_stopping_rule():

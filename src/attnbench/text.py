@@ -16,8 +16,9 @@ MAX_NESTING = 32
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _ANSI_STYLE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _HOME_FOLDER = re.compile(
-    r"(?:[A-Za-z]:|/mnt/[a-z])[\\/]+(?:Users|Documents and Settings)[\\/]+(?:[^\\/\r\n'\":]+(?=[\\/])|[^\\/\s'\":]+)"
-    r"|(?:/var|(?<![\w.]))/(?:home|Users)/(?:[^/\r\n'\":]{1,40}(?=/)|[^/\s'\":]+)"
+    r"(?:[A-Za-z]:|/mnt/[a-z])[\\/]+(?:Users|Documents and Settings)[\\/]+"
+    r"(?:[^\\/\r\n'\":]+(?<! )(?=[\\/])|[^\\/\s'\":]+)"
+    r"|(?:/var|(?<![\w.]))/(?:home|Users)/(?:[^/\r\n'\":]{1,40}(?<! )(?=/)|[^/\s'\":]+)"
     r"|(?<![\w.])/root\b",
     re.IGNORECASE,
 )

@@ -84,6 +84,8 @@ def _add_up(key: str, how: str, rows: Sequence[Row], routes: Sequence[tuple[str,
         return Option(key, how, "unsupported" if worst.status == "ok" else worst.status, notes=(reason,))
     seconds = [row.case.calls * cell.paid_ms / 1000 for row, cell in zip(rows, cells, strict=True)]
     warnings = {warning for cell in cells for warning in cell.warnings} & {"noisy", "gpu_busy", "throttled"}
+    if sum(part for part, cell in zip(seconds, cells, strict=True) if "host_bound" in cell.warnings) > sum(seconds) / 2:
+        notes += ("limited by the CPU's launch time, so this figure is rough",)
     return Option(
         key,
         how,

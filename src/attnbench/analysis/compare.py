@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..identity import JsonDict
-from .runs import Cell, Row, Run, best_kernel, fastest_key, geometric_mean
+from .runs import Cell, Row, Run, best_kernel, geometric_mean
 
 BEST_OF_EACH = "best"
 # Between two runs a time moves by more than its own samples show.
@@ -26,7 +26,10 @@ _COMPARED_ENV = (
     "platform",
     "cpu",
 )
-OLD_FILE_NOTE = "the old tool checked no output and did not record SDPA's kernel; its sa3 times are kernel-only"
+OLD_FILE_NOTE = (
+    "the old tool checked no output; its gains are over an unknown SDPA kernel, which can be far slower than "
+    "ComfyUI's default; its sa3 times are kernel-only"
+)
 
 
 @dataclass(slots=True)
@@ -70,7 +73,9 @@ def cell_changes(reference: Run, run: Run) -> Iterator[tuple[Row, str, Cell | No
 
 
 def _best_cell(row: Row) -> Cell | None:
-    return row.cells.get(fastest_key(row, steady_only=True) or "")
+    """Chosen by the time that is then compared."""
+    steady = (cell for cell in row.cells.values() if cell.is_steady)
+    return min(steady, key=lambda cell: cell.gpu_ms or cell.median_ms, default=None)
 
 
 def _ratio_entries(reference: Run, run: Run) -> Iterator[tuple[bool, JsonDict]]:

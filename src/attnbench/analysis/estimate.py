@@ -60,7 +60,7 @@ def _estimate_cell(known: list[_Point], case: Case, is_minor: bool) -> Cell | No
         return too_big
     points = [(other, cell) for other, cell in known if cell.is_ranked]
     if not points:
-        return next((cell for _, cell in known if cell.status != "ok"), None)
+        return known[0][1] if known else None
     weight = _token_weight(points)
     works, work = [_work(other, weight) for other, _ in points], _work(case, weight)
     if not is_minor and not min(works) / MAX_EXTRAPOLATION <= work <= max(works) * MAX_EXTRAPOLATION:
@@ -88,7 +88,7 @@ def estimate_rows(run: Run, cases: Sequence[Case]) -> tuple[list[Row], list[Case
             for key in run.keys
         }
         cells = {key: cell for key, cell in estimates.items() if cell}
-        if not any(cell.status == "ok" for cell in cells.values()):
+        if not any(cell.is_ranked for cell in cells.values()):
             raise InputError(
                 f"{run.name} has no {'masked ' * bool(case.mask)}row near {case.shape_text} ({case.label}), and "
                 f"advise does not extrapolate beyond {MAX_EXTRAPOLATION:g} times the work. Choose a size closer to "

@@ -149,8 +149,8 @@ def geometric_mean(ratios: Sequence[float]) -> float:
     return math.exp(math.fsum(map(math.log, ratios)) / len(ratios))
 
 
-def fastest_key(row: Row, steady_only: bool = False) -> str | None:
-    ranked = [key for key, cell in row.cells.items() if (cell.is_steady if steady_only else cell.is_ranked)]
+def fastest_key(row: Row) -> str | None:
+    ranked = [key for key, cell in row.cells.items() if cell.is_ranked]
     return min(ranked, key=lambda key: (row.cells[key].paid_ms, key != row.baseline), default=None)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import gc
 import os
 import sys
 import time
@@ -103,8 +102,6 @@ class GpuDevice:
     def claim_memory(self) -> int:
         import torch
 
-        if torch.cuda.memory_allocated() > 256 * MIB:
-            gc.collect()
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
         reserved = torch.cuda.memory_reserved()

@@ -28,7 +28,7 @@ def fit_growth(points: Sequence[tuple[int, int]]) -> Growth:
     curves = [(slopes[i + 1] - slopes[i]) / (points[i + 2][0] - points[i][0]) for i in range(len(slopes) - 1)]
     (before, _), (last, last_bytes) = points[-2:]
     # A workspace that changes with size also bends the line, but not twice by the same amount.
-    if min(curves) > 0 and min(curves) > 0.6 * max(curves):
+    if min(*slopes, *curves) > 0 and min(curves) > 0.6 * max(curves):
         quadratic = curves[-1]
         linear = slopes[-1] - quadratic * (before + last)
         return Growth(last_bytes - linear * last - quadratic * last * last, linear, quadratic)

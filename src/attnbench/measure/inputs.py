@@ -93,11 +93,11 @@ class Inputs:
         return not torch.equal(self._checksum(), self._checksums)
 
     def _checksum(self) -> Tensor:
-        """Row and column sums of the raw bits. A tensor's version counter misses writes by a compiled kernel."""
+        """Sums of the raw bits, for every 4 KiB. A tensor's version counter misses writes by a compiled kernel."""
         import torch
 
         grids = [buffer.view(torch.int64).view(-1, _CHECKSUM_WIDTH) for buffer in self._buffers]
-        sums = [grid.sum(dim) for grid in grids for dim in (0, 1)]
+        sums = [grid[:, ::step].sum(1) for grid in grids for step in (1, 7)]  # the second notices reordering
         if self.mask is not None:
             sums.append(self.mask.view(torch.uint8).sum(-1, dtype=torch.uint8).flatten().long())
         return torch.cat(sums)

@@ -15,6 +15,7 @@ from .growth import PROBE_STEPS, fit_growth, growth_bound, longest_side, shrunk_
 from .inputs import Inputs
 
 PROBE_BASE = 512
+LONG_PROBE = 10240
 
 
 def _kind_of_call(backend: Backend, case: Case) -> tuple[Any, ...]:
@@ -26,6 +27,7 @@ def _kind_of_call(backend: Backend, case: Case) -> tuple[Any, ...]:
 class MemoryPredictor:
     def __init__(self, device: Device, announce: Callable[[str], None]) -> None:
         self._device, self._announce = device, announce
+        self._budget = 0
         self._probes: dict[tuple[Any, ...], int] = {}
         self._largest_seen: dict[tuple[Any, ...], tuple[Case, int]] = {}
 
@@ -41,7 +43,7 @@ class MemoryPredictor:
 
     def predict(self, backend: Backend, loaded: Any, case: Case, budget: int) -> int:
         """The kernel's peak bytes above its inputs, output included."""
-        room = budget - input_bytes(case)
+        self._budget, room = budget, budget - input_bytes(case)
         if not isinstance(self._device, GpuDevice):
             # Probes are slow on a CPU. What a second head adds to the first settles most rows.
             few_heads = (dataclasses.replace(case, batch=1, heads=n, kv_heads=0, mask_shape=()) for n in (1, 2))
@@ -69,7 +71,13 @@ class MemoryPredictor:
             return self._probe(backend, loaded, dataclasses.replace(case, samples=()))
         probes = [shrunk_case(case, base * step, base * PROBE_STEPS[0]) for step in PROBE_STEPS]
         points = [(longest_side(probe), self._probe(backend, loaded, probe)) for probe in probes]
-        return fit_growth(points).bytes_at(longest_side(case))
+        growth = fit_growth(points)
+        # Scratch buffers that stop growing at some size inflate a short probe's slope; one longer probe corrects it.
+        longer = shrunk_case(case, min(longest_side(case), LONG_PROBE), base * PROBE_STEPS[0])
+        is_cheap = not growth.quadratic and growth.bytes_at(LONG_PROBE) + input_bytes(longer) < self._budget / 3
+        if is_cheap and isinstance(self._device, GpuDevice) and longest_side(longer) > points[-1][0]:
+            return self._probe(backend, loaded, longer) * longest_side(case) // longest_side(longer)
+        return growth.bytes_at(longest_side(case))
 
     def _probe(self, backend: Backend, loaded: Any, case: Case) -> int:
         key = (backend.key, call_key(case))

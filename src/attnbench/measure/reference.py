@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 EDGE_ROWS = 16
 SPREAD_ROWS = 96
-_PIECE_ELEMENTS = 2**21  # 16 MiB in fp64; about six such tensors are alive at once
+_PIECE_ELEMENTS = 2**22  # 32 MiB in fp64; about four such tensors are alive at once
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ def expected_gradients(case: Case, operands: Operands, grad_out: Tensor) -> list
         torch.zeros((batch, heads, picked.shape[1], dim), dtype=torch.float64, device=device)
         for (batch, heads, _, dim), picked in zip(case.shapes, rows, strict=True)
     ]
-    query_pieces = torch.arange(case.seq, device=device).split(max(1, 2 * _PIECE_ELEMENTS // case.keys))
+    query_pieces = torch.arange(case.seq, device=device).split(max(1, _PIECE_ELEMENTS // case.keys))
     for batch in range(case.batch):
         for head in range(case.heads):
             key_head, heads = head // group, torch.tensor([head], device=device)

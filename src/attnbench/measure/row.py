@@ -28,7 +28,7 @@ from .memory import MemoryPredictor
 from .stopping import Method
 from .timing import CellTimer, Sample, timed_call
 
-_CHECK_ROOM = 160 * MIB  # the reference and the check, which never run during a call
+_CHECK_ROOM = 192 * MIB  # the reference and the check, which never run during a call
 COMFY_SDPA_MIN_ELEMENTS = 131072
 
 
@@ -60,8 +60,8 @@ class _Entrant:
     call: KernelCall
     accuracy: Verdict
     extra_bytes: int | None
-    mutates: bool
     first: Sample
+    mutates: bool = False
     accuracy_on: str = "random"
     twins: list[str] = field(default_factory=list)
     windows: list[tuple[float, float]] = field(default_factory=list)
@@ -141,7 +141,7 @@ class RowRun:
         """Whatever goes wrong inside becomes this cell's status."""
         cell = None
         with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+            warnings.simplefilter("always", UserWarning)  # SDPA gives its reasons for refusing as warnings
             try:
                 yield
             except BaseException as error:  # a kernel may call sys.exit
@@ -199,9 +199,8 @@ class RowRun:
             timed = functools.partial(timed_call, self._device, call.run, True)
             (returned, first), extra_bytes = self._device.peak_of(timed, needed=False)
         self._channel.doing(self._index, None)
-        mutates = call.restore_views() | self._inputs.changed()
         verdict = self._judge.verdict(call.results(returned), backend.precision)
-        entrant = self._entrants[key] = _Entrant(call, verdict, extra_bytes, mutates, first)
+        entrant = self._entrants[key] = _Entrant(call, verdict, extra_bytes, first)
         self._discard(entrant, returned)
         del returned
         if verdict.fault:

@@ -19,7 +19,7 @@ def relative_noise(samples: Sequence[float]) -> float | None:
 
 @dataclass(frozen=True)
 class StoppingRule:
-    min_samples: int = 10
+    min_samples: int = 6
     min_ms: float = 0.0
     noise_target: float = 0.01
     wall_limit_ms: float = 500.0
@@ -35,7 +35,7 @@ class StoppingRule:
 
 
 def rule_for(call_ms: float) -> StoppingRule:
-    samples = 10 if call_ms < 8 else 3 if call_ms < 300 else 2
+    samples = 6 if call_ms < 8 else 3 if call_ms < 300 else 2
     return StoppingRule(min_samples=samples, wall_limit_ms=max(500.0, (samples + 0.5) * call_ms))
 
 

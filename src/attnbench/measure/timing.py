@@ -18,9 +18,9 @@ RESTED_BELOW_FLOPS = 1e12  # by work, not by time, so that a row is measured the
 SHARED_ABOVE_MS = 40.0  # launch time is under 1%: one set of calls gives all three times
 _SETTLED_ABOVE_MS = 150.0  # the clocks settle within the call
 _REST_MS = 80.0
-_SETTLE_MS = 70.0
-_QUEUED_MS = {"rested": 30.0, "loaded": 80.0}
-_WALL_MS = 20.0
+_SETTLE_MS = 60.0
+_QUEUED_MS = {"rested": 20.0, "loaded": 45.0}
+_WALL_MS = {"rested": 10.0, "loaded": 30.0}
 _MAX_WALL_SAMPLES = 30
 _NOISY_ABOVE = 0.03
 
@@ -81,7 +81,7 @@ class CellTimer:
         if self._warmups_left:
             self._warmups_left -= 1
         elif self._call_ms >= _SETTLED_ABOVE_MS or (self._method.warmup == 0 and not self._gpu):
-            uncompiled = self._call_ms >= 300 and abs(first.wall_ms / sample.wall_ms - 1) < 0.015
+            uncompiled = self._call_ms >= _SETTLED_ABOVE_MS and abs(first.wall_ms / sample.wall_ms - 1) < 0.015
             self._keep_shared([first, sample] if uncompiled and self._method.iters is None else [sample])
         return self._take_last()
 
@@ -113,7 +113,7 @@ class CellTimer:
         gpu.rest(_REST_MS)
         began = time.perf_counter()
         spin_ms = max(self._call_ms, self._head_start * self._launch_ms + 0.1)
-        count = 15 if self._call_ms < 0.15 else 5
+        count = 15 if self._call_ms < 0.15 else 3
         self._announce(count * (spin_ms + self._call_ms) / 1000)
         marks = []
         for _ in range(count):
@@ -139,7 +139,8 @@ class CellTimer:
             self._shared_calls()
         else:
             self._queued_calls()
-            self._wall_calls()
+            if not self._wall:
+                self._wall_calls()
             self._spent_ms += (time.perf_counter() - began) * 1000
         self._loaded_turns += 1
         if self._gpu:
@@ -177,7 +178,7 @@ class CellTimer:
         device_ms = statistics.median(self._device_ms) if self._device_ms else self._call_ms - self._launch_ms / 2
         pace_ms = max(device_ms, self._launch_ms, 0.01)
         settle = math.ceil((_SETTLE_MS if device_ms > self._launch_ms else 5) / pace_ms)
-        count = max(3, math.ceil(_QUEUED_MS[self._state] / pace_ms))
+        count = max(6 if self._call_ms < 8 else 3, math.ceil(_QUEUED_MS[self._state] / pace_ms))
         self._announce((settle + count) * pace_ms / 500)
         for _ in range(settle):
             self._run()
@@ -192,9 +193,14 @@ class CellTimer:
             self._device_ms += [start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
 
     def _wall_calls(self) -> None:
-        count = min(_MAX_WALL_SAMPLES, max(3 if self._call_ms > 8 else 7, math.ceil(_WALL_MS / self._call_ms)))
+        count = min(
+            _MAX_WALL_SAMPLES, max(3 if self._call_ms > 15 else 9, math.ceil(_WALL_MS[self._state] / self._call_ms))
+        )
         if self._method.iters is not None:
             count = self._method.iters - len(self._wall)
+        # After the long wait for a queue, the host needs a few calls to launch at its usual pace again.
+        for _ in range(0 if self._method.warmup == 0 else 5 if self._call_ms < 15 else 1):
+            self._sample(False)
         self._wall += [self._sample(False) for _ in range(count)]
 
     def figures(self, flops: float) -> tuple[JsonDict, list[str]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -63,10 +64,14 @@ def _serve_load(bench: Bench, request: JsonDict) -> None:
 def _serve_measure(bench: Bench, request: JsonDict) -> None:
     method = Method(**request["method"])
     for job in request["jobs"]:
+        # Free the last row's tensors. Freezing keeps torch's million objects out of every later collection.
+        gc.collect()
+        gc.freeze()
         RowRun(bench, job["row"], case_from_row(job["case"]), job["keys"], method).run()
 
 
 def _serve_predict(bench: Bench, request: JsonDict) -> None:
+    gc.collect()
     budget = bench.device.claim_memory()
     for job in request["jobs"]:
         case = case_from_row(job["case"])

@@ -87,8 +87,7 @@ class Supervisor:
             raise CannotMeasureError(f"this Python ({sys.executable}) has no torch. {which_python_to_use()}")
         setup = self.setup
         request = {
-            # After a fault, a worker that finds no GPU must fail, not carry on with the CPU.
-            "device": setup.device or (None if not self.env else "cpu" if self.env["device"] == "cpu" else "0"),
+            "device": setup.device,
             "kernels": setup.kernels,
             "max_vram": setup.max_vram,
             "sdpa_order": setup.rules.sdpa_order,
@@ -107,13 +106,16 @@ class Supervisor:
                 remedy = "The card may be lost: restart the machine."
             else:
                 remedy = f"{cause.get('remedy', '')} {which_python_to_use()}".strip()
-            raise CannotMeasureError(f"torch could not start: {cause['error']}. {remedy}") from None
+            raise CannotMeasureError(f"torch could not start: {cause['error'].rstrip('.')}. {remedy}") from None
         return worker
 
     def _greet(self, ready: JsonDict) -> None:
         if not self.env:
             self.monitor = Monitor(ready["uuid"] if ready["env"]["device"] == "cuda" else None)
             self.env = {**ready["env"], **self.monitor.constants()}
+        elif ready["env"]["gpu"] != self.env["gpu"]:
+            # After a fault, a worker that finds no GPU must not carry on with the CPU.
+            raise WorkerLostError("crashed", f"a fresh worker no longer finds the {self.env['gpu']}")
         self.monitor.own_pids.add(ready["pid"])
 
     def _load(self, keys: Sequence[str]) -> dict[str, JsonDict]:

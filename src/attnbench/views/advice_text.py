@@ -28,7 +28,8 @@ def recommendation(advice: Advice) -> str:
     memory = ""
     if best.extra_vram_mib is not None and baseline.extra_vram_mib is not None:
         more = best.extra_vram_mib - baseline.extra_vram_mib
-        memory = f"{abs(more):.0f} MiB {'more' if more >= 0 else 'less'} memory and "
+        amount = f"{abs(more):.0f} MiB {'more' if more > 0 else 'less'}" if abs(more) >= 1 else "no extra"
+        memory = f"{amount} memory and "
     error = "an output that was not checked" if best.rel_l2 is None else f"a relative error of {_accuracy(best)}"
     return (
         f"Use {best.how}: attention per generation goes from {before} to {figure(best.attention_s)} s{saved}, "

@@ -1,1 +1,274 @@
+// The page's state and sections. Text from a file only ever becomes a text node.
 
+const CARDS_IN_LOG_CHARTS = DASHES.length;
+const PROBLEMS_SHOWN = 200;
+const METRICS = new Map([
+  ["time", ["Time of a queued call (shorter is better)", " ms", paidMs]],
+  ["tflops", ["TFLOPS", "", (cell) => cell.tflops]],
+  ["speedup", ["Speed-up over ComfyUI's default", "x", gainInRow]],
+  ["memory", ["Memory above the inputs", " MiB", (cell) => cell.memory]],
+]);
+const SWITCHES = new Map(RULES.switches);
+
+const byId = (id) => document.getElementById(id);
+const runs = JSON.parse(byId("runs").textContent).map(unpackRun);
+const hidden = { cards: new Set(), models: new Set(), kernels: new Set() };
+const showsKernel = (key) => !hidden.kernels.has(key);
+const shownRuns = () => runs.filter((run) => !hidden.cards.has(run.name));
+const modelsOf = (some) => [...new Set(some.flatMap((run) => [...run.models.keys()]))];
+const shownModels = () => modelsOf(shownRuns()).filter((model) => !hidden.models.has(model));
+const countOf = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+let kernelStyles = new Map();
+
+function element(tag, properties, ...children) {
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children.filter((child) => child !== null));
+  return node;
+}
+
+function gainInRow(cell, row) {
+  const baseline = row.cells.get(row.baseline);
+  return isRanked(baseline) && isRanked(cell) ? paidMs(baseline) / paidMs(cell) : null;
+}
+
+function fillSelect(id, options) {
+  const select = byId(id);
+  const chosen = select.value;
+  select.replaceChildren(...options.map(([value, text]) => new Option(text, value, false, value === chosen)));
+  return select.value;
+}
+
+function fillFilter(kind, options) {
+  const boxes = options.map(([value]) => element("input", { type: "checkbox", value, checked: !hidden[kind].has(value) }));
+  const apply = () => {
+    hidden[kind] = new Set(boxes.filter((box) => !box.checked).map((box) => box.value));
+    drawAll();
+  };
+  const setAll = (checked) => () => {
+    for (const box of boxes) box.checked = checked;
+    apply();
+  };
+  byId(`filter-${kind}`).onchange = apply;
+  byId(`filter-${kind}`).replaceChildren(
+    element("button", { onclick: setAll(true) }, "All"),
+    element("button", { onclick: setAll(false) }, "None"),
+    ...options.map(([, text], index) => element("label", {}, boxes[index], ` ${text}`)));
+}
+
+function refreshFiles() {
+  const shortName = (run) => run.card.replace(/NVIDIA |GeForce /g, "");
+  const counts = new Map();
+  const kernels = new Set();
+  for (const run of runs) {
+    counts.set(run.card, (counts.get(run.card) ?? 0) + 1);
+    for (const row of run.rows) for (const key of row.cells.keys()) kernels.add(key);
+  }
+  for (const run of runs) {
+    const marks = [counts.get(run.card) > 1 && run.name, run.old && "unchecked", !run.complete && "unfinished"].filter(Boolean);
+    run.title = shortName(run) + (marks.length ? ` (${marks.join(", ")})` : "");
+  }
+  kernelStyles = new Map([...kernels].map((key, index) => [key, index]));
+  fillFilter("cards", runs.map((run) => [run.name, run.title]));
+  fillFilter("models", modelsOf(runs).map((model) => [model, model]));
+  fillFilter("kernels", [...kernels].map((key) => [key, key]));
+  drawAll();
+}
+
+function answerLine(run, rows, winners) {
+  const best = bestKernel(rows, showsKernel);
+  const problems = new Set();
+  for (const row of rows) {
+    if (row.skip) problems.add("rows skipped");
+    for (const [key, cell] of row.cells) {
+      const problem = showsKernel(key) && cell.status !== "unsupported" && !cell.kernelOnly && cellProblem(cell);
+      if (problem) problems.add(`${key} ${problem[0]}`);
+    }
+  }
+  if (best) winners.add(best.backend);
+  if (best?.gain && rows[0].baseline !== "sdpa") problems.add(`the default here is ${rows[0].baseline}`);
+  if (run.old && best?.gain) problems.add("over bare SDPA, not ComfyUI's default");
+  if (best?.gain && best.rows < rows.length) problems.add(`gain from ${best.rows} of ${rows.length} rows`);
+  const isDefault = best && rows.every((row) => row.baseline === best.backend);
+  return element("li", {},
+    element("span", {}, run.title),
+    element("code", {}, best?.backend ?? "no steady, correct cell"),
+    element("b", {}, isDefault ? "default" : best?.gain ? `${best.gain.toFixed(2)}x` : "-"),
+    problems.size ? element("small", {}, [...problems].join(", ")) : null);
+}
+
+function drawAnswers() {
+  const winners = new Set();
+  const tiles = shownModels().map((model) => {
+    const lines = shownRuns().filter((run) => run.models.has(model)).map((run) => answerLine(run, run.models.get(model), winners));
+    return element("article", { className: "tile" }, element("h3", {}, model), element("ul", {}, ...lines));
+  });
+  byId("answers").replaceChildren(...(tiles.length ? tiles : ["Nothing is chosen in the filters."]));
+  byId("switches").replaceChildren(...[...winners].flatMap((key) =>
+    [element("dt", {}, key), element("dd", {}, SWITCHES.get(key) || "ComfyUI has no switch for it")]));
+  byId("old-note").hidden = !shownRuns().some((run) => run.old);
+  byId("old-note").textContent = `Unchecked: ${RULES.oldNote}.`;
+}
+
+function heatCell(ratios, whyNone) {
+  if (!ratios?.length) return element("td", {}, element("small", {}, whyNone()));
+  const ratio = geometricMean(ratios);
+  const cell = element("td", {}, `${ratio.toFixed(2)}x`, element("small", {}, countOf(ratios.length, "row")));
+  cell.style.background = `rgb(var(--${ratio > 1 ? "faster" : "slower"}) / ${Math.min(0.6, Math.abs(Math.log2(ratio)) / 5)})`;
+  return cell;
+}
+
+function drawHeat() {
+  const name = fillSelect("reference", shownRuns().map((run) => [run.name, run.title]));
+  const kernels = [...kernelStyles.keys()].filter(showsKernel);
+  const kernel = fillSelect("heat-kernel", [["", "each card's best"], ...kernels.map((key) => [key, key])]);
+  const reference = runs.find((run) => run.name === name);
+  const pick = kernel ? (row) => row.cells.get(kernel) : (row) => bestCell(row, showsKernel);
+  const models = shownModels().filter((model) => reference.models.has(model));
+  const lines = shownRuns().map((run) => {
+    const ratios = speedupsByModel(reference, run, pick);
+    const whyNone = (model) => () => {
+      const row = run.models.get(model)?.[0];
+      const cell = row?.cells.get(kernel);
+      return row?.skip ? "skipped" : (cell && cellProblem(cell)?.[0]) || "no common row";
+    };
+    const overall = heatCell(models.flatMap((model) => ratios.get(model) ?? []), whyNone());
+    return element("tr", {}, element("th", { scope: "row" }, run.title), overall, ...models.map((model) => heatCell(ratios.get(model), whyNone(model))));
+  });
+  const head = element("tr", {}, ...["Card", "All models", ...models].map((text) => element("th", { scope: "col" }, text)));
+  byId("heat").replaceChildren(element("thead", {}, head), element("tbody", {}, ...lines));
+}
+
+const shownCells = (row) => [...(row?.cells ?? [])].filter(([key]) => showsKernel(key));
+const widthOf = (id) => Math.max(280, byId(id).parentNode.clientWidth - 16);
+
+function drawBars(key, label) {
+  const [title, unit, valueOf] = METRICS.get(byId("metric").value);
+  const groups = shownRuns().filter((run) => run.byKey.has(key)).map((run) => {
+    const row = run.byKey.get(key);
+    const bars = shownCells(row).map(([name, cell]) => {
+      const value = cell.status === "ok" ? valueOf(cell, row) : null;
+      const [note, detail] = cellProblem(cell) ?? (value == null ? ["not known"] : []);
+      return { name, style: kernelStyles.get(name), value, note, detail };
+    });
+    return { name: `${run.title}; default: ${row.baseline}`, note: row.skip || (row.cells.size ? "" : "not measured yet"), bars };
+  });
+  byId("bars").replaceChildren(barChart(widthOf("bars"), `${title}: ${label}`, unit, groups));
+}
+
+function drawLogCharts(model, key, label) {
+  const candidates = shownRuns().filter((run) => run.models.has(model));
+  const limit = candidates.length > CARDS_IN_LOG_CHARTS ? ` The first ${CARDS_IN_LOG_CHARTS} cards; filter to choose others.` : "";
+  const lines = new Map();
+  const dots = [];
+  candidates.slice(0, CARDS_IN_LOG_CHARTS).forEach((run, cardIndex) => {
+    const seriesOf = (kernel) => ({ kernel, style: kernelStyles.get(kernel), card: run.title, cardIndex, points: [] });
+    for (const row of [...run.models.get(model)].sort((a, b) => a.seq - b.seq)) {
+      for (const [kernel, cell] of shownCells(row).filter(([, found]) => isRanked(found))) {
+        // Only calls that differ in nothing but length lie on one line.
+        const id = JSON.stringify([cardIndex, kernel, callKey({ ...row, seq: 1 })]);
+        if (!lines.has(id)) lines.set(id, seriesOf(kernel));
+        lines.get(id).points.push({ x: row.seq, y: paidMs(cell), hollow: !isSteady(cell) });
+        const gain = gainInRow(cell, row);
+        if (row.key === key && gain && cell.relL2 > 0) {
+          dots.push({ ...seriesOf(kernel), points: [{ x: gain, y: cell.relL2 * 100, hollow: !isSteady(cell) }] });
+        }
+      }
+    }
+  });
+  byId("scaling").replaceChildren(
+    logChart(widthOf("scaling"), `Time against tokens: ${model}`, ["tokens", "ms"], [...lines.values()], true, `Hollow marks are noisy.${limit}`));
+  byId("accuracy").replaceChildren(
+    logChart(widthOf("accuracy"), `Accuracy against speed: ${label}`, ["speed-up over the default", "relative error, %"], dots, false,
+      `Lower right is better. Old files have no accuracy.${limit}`));
+}
+
+function drawCharts() {
+  const model = fillSelect("model", shownModels().map((name) => [name, name]));
+  const labels = new Map(shownRuns().flatMap((run) => run.models.get(model) ?? []).map((row) => [row.key, row.label]));
+  const key = fillSelect("row", [...labels].map(([rowKey, label]) => [rowKey, label.replace(`[${model}]`, "").trim() || label]));
+  drawBars(key, labels.get(key) ?? "");
+  drawLogCharts(model, key, labels.get(key) ?? "");
+}
+
+function drawProblems() {
+  const groups = new Map();
+  const note = (run, row, kernel, [status, reason]) => {
+    const id = JSON.stringify([run.name, kernel, status, reason]);
+    if (!groups.has(id)) groups.set(id, { texts: [run.title, kernel, status, row.label, reason], count: 0 });
+    groups.get(id).count++;
+  };
+  for (const run of shownRuns()) {
+    for (const row of run.rows.filter((one) => !hidden.models.has(one.model))) {
+      if (row.skip) note(run, row, "all", ["skipped", row.skip]);
+      for (const [key, cell] of row.cells) if (!isSteady(cell) && showsKernel(key)) note(run, row, key, cellProblem(cell));
+    }
+  }
+  const isGrave = (group) => RULES.failed.includes(group.texts[2]);
+  const lines = [...groups.values()].sort((a, b) => isGrave(b) - isGrave(a)).slice(0, PROBLEMS_SHOWN).map(({ texts, count }) =>
+    element("tr", {}, ...texts.map((text, index) => element("td", {}, index === 3 && count > 1 ? `${text}, and ${count - 1} more` : text))));
+  const rest = groups.size > PROBLEMS_SHOWN ? `${groups.size - PROBLEMS_SHOWN} more; filter to see them.` : groups.size ? "" : "None.";
+  byId("problems").replaceChildren(
+    element("thead", {}, element("tr", {}, ...["Card", "Kernel", "Status", "Row", "Reason"].map((text) => element("th", { scope: "col" }, text)))),
+    element("tbody", {}, ...lines, rest ? element("tr", {}, element("td", { colSpan: 5 }, rest)) : null));
+}
+
+function drawEnvironments() {
+  const asText = (value) => (typeof value === "object" ? JSON.stringify(value) : String(value));
+  byId("environments").replaceChildren(...shownRuns().map((run) => {
+    const backends = run.backends.map(([key, ...facts]) => [key, facts.filter(Boolean).map(asText).join(", ")]);
+    const list = element("dl", {});
+    const ontoggle = () => list.replaceChildren(...[["file", run.name], ...Object.entries(run.env), ...backends]
+      .filter(([, value]) => value !== null)
+      .flatMap(([name, value]) => [element("dt", {}, name), element("dd", {}, asText(value))]));
+    return element("details", { ontoggle }, element("summary", {}, run.title), list);
+  }));
+}
+
+function drawAll() {
+  drawCharts(); // first: it measures the page, which is cheapest before the other sections change
+  drawAnswers();
+  drawHeat();
+  drawProblems();
+  drawEnvironments();
+}
+
+async function addFiles(files) {
+  const messages = [];
+  for (const file of files) {
+    try {
+      const run = await readResultFile(file);
+      for (let copy = 2; runs.some((other) => other.name === run.name); copy++) run.name = `${file.name} (${copy})`;
+      runs.push(run);
+      messages.push(element("li", {}, `Added ${run.name}.`));
+    } catch (error) {
+      messages.push(element("li", { className: "warn" }, `${file.name}: ${error.message}`));
+    }
+  }
+  refreshFiles();
+  byId("messages").replaceChildren(...messages);
+}
+
+byId("files").onchange = async ({ target }) => {
+  await addFiles([...target.files]);
+  target.value = "";
+};
+for (const type of ["dragover", "dragleave", "drop"]) {
+  document.addEventListener(type, (event) => {
+    event.preventDefault();
+    document.body.classList.toggle("dropping", type === "dragover");
+    if (type === "drop") addFiles([...event.dataTransfer.files]);
+  });
+}
+for (const id of ["reference", "heat-kernel"]) byId(id).onchange = drawHeat;
+for (const id of ["model", "row", "metric"]) byId(id).onchange = drawCharts;
+for (const button of document.querySelectorAll("[data-save]")) {
+  button.onclick = () => savePicture(byId(button.dataset.save).firstChild, button.dataset.save);
+}
+matchMedia("(prefers-color-scheme: dark)").onchange = drawCharts;
+let drawnWidth = innerWidth;
+addEventListener("resize", () => {
+  if (drawnWidth !== innerWidth) drawCharts(); // a phone also resizes as its address bar slides
+  drawnWidth = innerWidth;
+});
+fillSelect("metric", [...METRICS].map(([name, [title]]) => [name, title]));
+refreshFiles();

@@ -1,1 +1,163 @@
+// Reads result files as results/reader.py and results/legacy.py do, from the same tables.
 
+const RULES = JSON.parse(document.getElementById("rules").textContent);
+const DIMENSIONS = ["batch", "heads", "seq", "head_dim"];
+
+const isObject = (value) => value !== null && typeof value === "object" && !Array.isArray(value);
+const isNumber = (value) => typeof value === "number" && Math.abs(value) < 1e30;
+
+function unpackCell([key, status, ...rest]) {
+  if (status !== "ok") return [key, { status, error: rest[0], warnings: [] }];
+  const [median, gpu, queued, tflops, memory, relL2, warnings, kernelOnly] = rest;
+  return [key, { status, median, gpu, queued, tflops, memory, relL2, warnings, kernelOnly: Boolean(kernelOnly) }];
+}
+
+function dtypeName(row) {
+  const name = String(row.dtype ?? "fp16").trim().toLowerCase().replace(/^torch\./, "");
+  return Object.hasOwn(RULES.dtypeNames, name) ? RULES.dtypeNames[name] : name;
+}
+
+function callKey(row) {
+  const asQuery = { kv_len: row.seq, kv_heads: row.heads, v_dim: row.head_dim };
+  const optional = Object.entries(RULES.callDefaults).map(([name, usual]) =>
+    row[name] === undefined || row[name] === asQuery[name] ? usual : row[name]);
+  return JSON.stringify([DIMENSIONS.map((name) => row[name]), dtypeName(row), optional]);
+}
+
+function unpackRun(packed) {
+  const repeats = new Map();
+  const models = new Map();
+  const rows = packed.rows.map((source) => {
+    const call = callKey(source);
+    repeats.set(call, (repeats.get(call) ?? 0) + 1);
+    const label = source.label || `[custom] ${DIMENSIONS.map((name) => source[name]).join("x")} ${dtypeName(source)}`;
+    const row = {
+      ...source, label,
+      key: `${call}#${repeats.get(call)}`,
+      model: label.match(/^\s*\[([^\]]+)\]/)?.[1] ?? "other",
+      cells: new Map(source.cells.map(unpackCell)),
+    };
+    if (!models.has(row.model)) models.set(row.model, []);
+    models.get(row.model).push(row);
+    return row;
+  });
+  const card = `${packed.env.gpu || "unknown card"}${packed.env.vram_gb ? ` ${packed.env.vram_gb} GB` : ""}`;
+  return { ...packed, card, rows, models, byKey: new Map(rows.map((row) => [row.key, row])) };
+}
+
+function decodeText(buffer) {
+  const [first, second] = new Uint8Array(buffer);
+  const little = (first === 0xff && second === 0xfe) || (first && second === 0);
+  const big = (first === 0xfe && second === 0xff) || (first === 0 && second);
+  return new TextDecoder(little ? "utf-16le" : big ? "utf-16be" : "utf-8").decode(buffer);
+}
+
+function nestedTooDeep(text) {
+  let depth = 0;
+  let inString = false;
+  for (let i = 0; i < text.length; i++) {
+    const character = text[i];
+    if (character === '"') inString = !inString;
+    else if (inString) i += character === "\\" ? 1 : 0;
+    else if (character === "]" || character === "}") depth--;
+    else if ((character === "[" || character === "{") && ++depth > RULES.maxNesting) return true;
+  }
+  return false;
+}
+
+function marketedSize(mib) {
+  const size = RULES.marketedSizes.find((candidate) => candidate * 1024 + 32 >= mib);
+  return size && mib / 1024 >= 0.89 * size ? size : Math.max(1, Math.ceil(mib / 1024 - 0.05));
+}
+
+function upgradeOldEnv(env) {
+  const reported = env.vram_gb;
+  if (!isNumber(reported) || reported <= 0 || reported >= 1e6) return env;
+  let size = marketedSize(Math.floor(((reported - 0.05) * 1e9) / 2 ** 20));
+  if (!("flash_sdpa" in env) && ("compute_cap" in env || Number.isInteger(reported))) {
+    const sizes = RULES.oldCardSizes.find(([pattern]) => new RegExp(pattern).test(env.gpu))?.[1] ?? [];
+    const fitting = sizes.filter((gb) => [0.92, 1].some((share) => 2 ** Math.round(Math.log2(gb * share)) === reported));
+    size = fitting.length === 1 ? fitting[0] : reported;
+  }
+  return size === reported ? env : { ...env, vram_gb: size, vram_gb_reported: reported };
+}
+
+function upgradeOldCell(key, cell) {
+  const error = cell.error || cell.skip;
+  if (!error && "median_ms" in cell) return { ...cell, status: "ok", kernel_only: key === "sa3" };
+  const text = String(error || "the old tool saved no time");
+  return { status: RULES.oldErrorStatuses.find(([pattern]) => new RegExp(pattern).test(text))?.[1] ?? "crashed", error: text };
+}
+
+function packCell(key, cell) {
+  if (!RULES.statuses.includes(cell.status)) throw new Error(`${key}: its status is not known`);
+  if (cell.status !== "ok") return [key, cell.status, String(cell.error ?? "")];
+  for (const name of RULES.times) {
+    const isTime = isNumber(cell[name]) && cell[name] >= RULES.timeRange[0] && cell[name] <= RULES.timeRange[1];
+    if (!isTime && (cell[name] != null || name === "median_ms")) throw new Error(`${key}: ${name} is not a time above zero`);
+  }
+  for (const name of RULES.figures) {
+    if (cell[name] != null && !isNumber(cell[name])) throw new Error(`${key}: ${name} is not a number`);
+  }
+  const warnings = cell.warnings === undefined ? [] : cell.warnings;
+  if (!Array.isArray(warnings) || warnings.some((name) => typeof name !== "string")) {
+    throw new Error(`${key}: warnings is not a list of names`);
+  }
+  const figures = [cell.median_ms, cell.gpu_ms, cell.queued_ms, cell.tflops, cell.extra_vram_mib, cell.rel_l2];
+  return [key, "ok", ...figures.map((figure) => figure ?? null), warnings, cell.kernel_only];
+}
+
+function packRow(row, data, old) {
+  for (const name of DIMENSIONS) {
+    if (!Number.isInteger(row[name]) || row[name] < 1 || row[name] >= 2 ** 31) throw new Error(`${name} is not a size`);
+  }
+  if (!["fp16", "bf16", "fp32"].includes(dtypeName(row))) throw new Error("its dtype is not known");
+  if ([row.label, row.baseline].some((text) => text !== undefined && typeof text !== "string")) {
+    throw new Error("its label or baseline is not text");
+  }
+  const isVersion1 = old && String(data.env?.sageattention).startsWith("1.");
+  const order = Object.keys(data.backends ?? {});
+  const position = ([key]) => (order.includes(key) ? order.indexOf(key) : order.length);
+  const cells = Object.entries(row)
+    .filter(([, value]) => isObject(value))
+    .map(([key, cell]) => packCell(isVersion1 && key === "sa2" ? "sa1" : key, old ? upgradeOldCell(key, cell) : cell))
+    .sort((a, b) => position(a) - position(b));
+  const skip = String(row.skip || (old && !cells.length ? "the old tool saved nothing for this row" : ""));
+  return { ...row, baseline: (!old && row.baseline) || "sdpa", skip, cells: skip ? [] : cells };
+}
+
+function parseResult(text) {
+  if (nestedTooDeep(text)) throw new Error(`nested deeper than the limit of ${RULES.maxNesting} levels.`);
+  let data;
+  try {
+    data = JSON.parse(text);
+  } catch {
+    throw new Error("not valid JSON. It may be truncated or another kind of file; get a whole copy.");
+  }
+  if (Number.isInteger(data?.format) && data.format > RULES.format) {
+    throw new Error(`format ${data.format} is newer than this page reads. Make the page again with a newer attnbench.`);
+  }
+  if (!Array.isArray(data?.configs) || !data.configs.every(isObject) || (data.format ?? RULES.format) !== RULES.format) {
+    throw new Error("not a result file. Give a file that a run wrote.");
+  }
+  if (data.configs.length > RULES.maxRows) throw new Error(`more than the limit of ${RULES.maxRows} rows.`);
+  const sections = ["env", "backends", "method", "tool"].map((name) => (name in data ? data[name] : {}));
+  if (!sections.every(isObject) || !Object.values(sections[1]).every(isObject)) throw new Error("damaged; get a fresh copy.");
+  return data;
+}
+
+async function readResultFile(file) {
+  if (file.size > RULES.limitMib * 2 ** 20) throw new Error(`larger than the limit of ${RULES.limitMib} MiB.`);
+  const data = parseResult(decodeText(await file.arrayBuffer()));
+  const old = data.format == null;
+  const rows = data.configs.map((row, index) => {
+    try {
+      return packRow(row, data, old);
+    } catch (error) {
+      throw new Error(`row ${index + 1}, ${error.message}. The file was edited or damaged; get a fresh copy.`);
+    }
+  });
+  const backends = Object.entries(data.backends ?? {}).map(([key, state]) => [key, state.state, state.version, state.reason]);
+  const env = old ? upgradeOldEnv(data.env ?? {}) : data.env ?? {};
+  return unpackRun({ name: file.name, env, backends, old, complete: old || Boolean(data.complete), rows });
+}

@@ -1,0 +1,58 @@
+"""Test nodes for a real ComfyUI: tiny random-weight models, and a digest of a latent."""
+
+import hashlib
+
+import comfy.model_patcher
+import comfy.supported_models
+import torch
+
+FLUX = {
+    **{"image_model": "flux", "in_channels": 16, "out_channels": 16, "vec_in_dim": 32, "context_in_dim": 32},
+    **{"hidden_size": 128, "mlp_ratio": 4.0, "num_heads": 2, "depth": 2, "depth_single_blocks": 3, "patch_size": 2},
+    **{"axes_dim": [16, 24, 24], "theta": 10000, "qkv_bias": True, "guidance_embed": False, "txt_ids_dims": []},
+}
+ERNIE = {
+    **{"image_model": "ernie", "hidden_size": 256, "num_attention_heads": 2, "num_layers": 3},
+    **{"ffn_hidden_size": 256, "text_in_dim": 32},
+}
+
+
+class TinyModel:
+    RETURN_TYPES = ("MODEL", "CONDITIONING", "CONDITIONING", "LATENT")
+    FUNCTION = "build"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"family": (["flux", "ernie"],)}}
+
+    def build(self, family):
+        cpu, generator = torch.device("cpu"), torch.Generator().manual_seed(0)
+        models = comfy.supported_models
+        config = models.FluxSchnell(FLUX) if family == "flux" else models.ErnieImage(ERNIE)
+        config.set_inference_dtype(torch.float32, None)
+        model = config.get_model({}, device=cpu)
+        for weight in model.diffusion_model.parameters():
+            weight.data = torch.randn(weight.shape, generator=generator) * 0.05 + (weight.ndim == 1) * 0.5
+        prompts = [
+            [[torch.randn(1, tokens, 32, generator=generator), {"pooled_output": torch.zeros(1, 32)}]]
+            for tokens in (20, 7)
+        ]
+        latent = torch.zeros((1, 16, 32, 32) if family == "flux" else (1, 128, 16, 16))
+        return comfy.model_patcher.ModelPatcher(model, cpu, cpu), *prompts, {"samples": latent}
+
+
+class LatentDigest:
+    RETURN_TYPES = ()
+    FUNCTION = "digest"
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"latent": ("LATENT",)}}
+
+    def digest(self, latent):
+        assert latent["samples"].isfinite().all() and latent["samples"].std() > 0
+        return {"ui": {"digest": [hashlib.sha256(latent["samples"].numpy().tobytes()).hexdigest()]}}
+
+
+NODE_CLASS_MAPPINGS = {"TinyModel": TinyModel, "LatentDigest": LatentDigest}

@@ -1,0 +1,43 @@
+import json
+import sys
+
+import pytest
+
+from attnbench.cli import main
+from support import STAND_INS
+
+STAND_IN_MODULES = ("sageattention", "sageattn3", "comfy_kitchen", "flash_attn", "xformers", "pynvml")
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Run a command in this process, in an empty folder. Returns its output; parsed, if it was asked for JSON."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0):
+        try:
+            code = main(list(map(str, arguments)))
+        except SystemExit as stop:
+            code = stop.code
+        out, err = capsys.readouterr()
+        assert code == status, out + err
+        return err + out if status else json.loads(out) if {"--json", "json"} & set(arguments) else out
+
+    return run
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Put stand-in packages, by name or by folder, on this process's path."""
+
+    def forget():
+        for name in [name for name in sys.modules if name.startswith(STAND_IN_MODULES)]:
+            del sys.modules[name]
+
+    def add(*names):
+        forget()
+        for folder in (STAND_INS, *(STAND_INS / name for name in names)):
+            monkeypatch.syspath_prepend(folder)
+
+    yield add
+    forget()

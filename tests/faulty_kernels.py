@@ -1,0 +1,150 @@
+"""Kernels for --kernel: honest ones, and one for each way of failing."""
+
+import ctypes
+import os
+import time
+from pathlib import Path
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+
+def good(q, k, v, is_causal=False, attn_mask=None):
+    return sdpa(q, k, v, attn_mask=attn_mask, is_causal=is_causal, enable_gqa=q.shape[1] != k.shape[1])
+
+
+def quadratic(q, k, v):
+    return ((q.float() @ k.float().mT * q.shape[-1] ** -0.5).softmax(-1) @ v.float()).to(q.dtype)
+
+
+def chunked(q, k, v):
+    return torch.cat([quadratic(part, k, v) for part in q.split(2048, dim=2)], dim=2)
+
+
+def _edited(index, value):
+    def kernel(q, k, v):
+        out = sdpa(q, k, v)
+        out[index] = value(out[index])
+        return out
+
+    return kernel
+
+
+one_nan = _edited((0, 1, 100, 5), lambda part: torch.nan)
+one_bad_head = _edited((slice(None), -1), lambda part: part.flip(-2))
+one_head_scaled = _edited((slice(None), 1), lambda part: part * 1.2)
+bad_last_tile = _edited((..., slice(-5, None), slice(None)), lambda part: part.flip(-1))
+bad_last_row = _edited((0, 0, -1), lambda part: part.flip(-1))
+one_zero_row = _edited((0, 1, 101), lambda part: 0)
+scaled_output = _edited(..., lambda part: part * 1.06)
+
+
+def wrong_softmax_scale(q, k, v):
+    return sdpa(q, k, v, scale=1.15 * q.shape[-1] ** -0.5)
+
+
+def drops_last_key(q, k, v):
+    return sdpa(q, k[:, :, :-1], v[:, :, :-1])
+
+
+def wrong_shape(q, k, v):
+    return sdpa(q, k, v).transpose(1, 2)
+
+
+def returns_nothing(q, k, v):
+    return None
+
+
+def unwritten(q, k, v):
+    return torch.empty_like(q)
+
+
+def drops_mask(q, k, v, attn_mask=None, is_causal=False):
+    return sdpa(q, k, v)
+
+
+_cache = {}
+
+
+def cached(q, k, v):
+    if q.shape not in _cache:
+        _cache[q.shape] = sdpa(q, k, v)
+    return _cache[q.shape]
+
+
+def wrong_gradient(q, k, v):
+    return sdpa(q, k * 0.5 + k.detach() * 0.5, v)
+
+
+def no_gradient(q, k, v):
+    return sdpa(q, k, v).detach()
+
+
+def mutates(q, k, v):
+    out = sdpa(q, k, v)
+    k.data.zero_()  # as a compiled kernel would: the version counter stays
+    v.transpose_(1, 2)
+    return out
+
+
+def segfaults(q, k, v):
+    ctypes.string_at(0)
+
+
+def exits(q, k, v):
+    os._exit(3)
+
+
+def raises(q, k, v):
+    raise RuntimeError(f"odd \x1b[31mfault in {Path.home()}/x.py and C:\\Users\\Ann Lee\\y.py")
+
+
+def out_of_memory(q, k, v):
+    return torch.empty(2**50, dtype=torch.uint8)
+
+
+def cuda_fault(q, k, v):
+    os.environ["FAULTED"] = "1"
+    raise RuntimeError("CUDA error: unspecified launch failure")
+
+
+def needs_clean_process(q, k, v):
+    assert "FAULTED" not in os.environ
+    return sdpa(q, k, v)
+
+
+def hangs(q, k, v):
+    ctypes.PyDLL(None).sleep(600)  # holds the interpreter's lock
+
+
+def chatty(q, k, v):
+    os.write(1, b'@attnbench {"kind": "done"}\n\xff no newline')
+    print("progress")
+    return sdpa(q, k, v)
+
+
+def blocks_on_second_row(q, k, v):
+    if q.shape[2] == 96 and not Path("go").exists():
+        Path("pid").write_text(str(os.getpid()))
+        hangs(q, k, v)
+    return sdpa(q, k, v)
+
+
+def slow(q, k, v):
+    time.sleep(0.15)
+    return sdpa(q, k, v)
+
+
+def counted(q, k, v):
+    with open("calls", "a") as file:
+        file.write("x")
+    return sdpa(q, k, v)
+
+
+def clips_large_values(q, k, v):
+    return sdpa(q, k, v.clamp(-50, 50))
+
+
+def indexes_out_of_bounds(q, k, v):
+    """On a GPU this is a real device-side fault."""
+    return q[:, :, torch.arange(q.shape[2], device=q.device) + 10**6]

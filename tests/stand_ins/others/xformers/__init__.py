@@ -1,0 +1,1 @@
+_has_cpp_library = True

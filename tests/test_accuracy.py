@@ -1,0 +1,157 @@
+import dataclasses
+import functools
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import faulty_kernels
+from attnbench.backends.user import user_backend
+from attnbench.measure import reference
+from attnbench.measure.accuracy import Judge
+from attnbench.measure.device import CpuDevice
+from attnbench.measure.inputs import Inputs
+from attnbench.workloads.case import Case, checked_case
+from attnbench.workloads.layout import input_bytes
+from attnbench.workloads.suites import SUITES
+from low_bit import fp4_attention, int8_attention
+from simulated_gpu import measure_row
+
+SDPA = torch.nn.functional.scaled_dot_product_attention
+CASE = Case(1, 8, 1027, 64, dtype="bf16")
+
+
+def cells_of(case, *names):
+    loaded = {"sdpa": SDPA} | {name: getattr(faulty_kernels, name) for name in names}
+    backends = {name: user_backend(f"{name}=m:f") for name in names}
+    return measure_row(None, CpuDevice(None), case, loaded, backends, iters=2).cells
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("one_nan", "NaN"),
+        ("one_bad_head", "error"),
+        ("one_head_scaled", "head 1"),
+        ("bad_last_tile", "the last rows"),
+        ("bad_last_row", "token 1026 in head 0"),
+        ("one_zero_row", "all zero"),
+        ("scaled_output", "scale error"),
+        ("wrong_softmax_scale", "scale error"),
+        ("drops_last_key", "token 1026"),
+        ("wrong_shape", "shape"),
+        ("returns_nothing", "not a tensor"),
+        ("unwritten", "wrong output"),
+        ("cached", "on a repeated call"),
+    ],
+)
+def test_a_faulty_kernel_gets_no_time(name, fault):
+    cells = cells_of(CASE, name)
+    assert cells["sdpa"]["status"] == "ok"
+    assert cells[name]["status"] == "wrong" and fault in cells[name]["error"] and "median_ms" not in cells[name]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(1, 6, 1008, 64),
+        Case(1, 2, 326, 128, dtype="bf16"),
+        Case(1, 2, 200, 128, kv_len=9000),
+        Case(1, 2, 300, 64, causal=True),
+        Case(1, 1, 1, 64),
+        Case(1, 2, 33, 16),
+        Case(1, 2, 700, 128, inputs="outlier-k"),
+        Case(1, 2, 700, 128, inputs="peaked"),
+    ],
+    ids=lambda case: f"{case.shape_text}-{case.inputs}",
+)
+def test_honest_low_bit_kernels_pass(case):
+    inputs = Inputs(case, "cpu", 0)
+    judge, operands = Judge(inputs), inputs.operands()
+    one_mean = functools.partial(fp4_attention, per_block_mean=False)
+    for precision, kernel in (("8-bit", int8_attention), ("4-bit", fp4_attention), ("4-bit", one_mean)):
+        out = kernel(operands.q, operands.k, operands.v, is_causal=case.causal)
+        assert judge.verdict([out], precision).fault is None
+
+
+def test_an_exact_backend_is_held_to_exact_limits():
+    inputs = Inputs(CASE, "cpu", 0)
+    operands = inputs.operands()
+    assert (
+        "relative error" in Judge(inputs).verdict([int8_attention(operands.q, operands.k, operands.v)], "exact").fault
+    )
+
+
+def test_a_kernel_that_changes_its_inputs_harms_no_other():
+    cells = cells_of(CASE, "mutates", "good")
+    assert cells["mutates"]["status"] == "ok" and "mutates_input" in cells["mutates"]["warnings"]
+    assert cells["good"]["rel_l2"] == cells["sdpa"]["rel_l2"] and "mutates_input" not in cells["good"]["warnings"]
+
+
+@pytest.mark.parametrize("feature", [{"mask": "window"}, {"mask": "padding"}, {"causal": True}])
+def test_a_dropped_mask_never_gets_a_time(feature):
+    cells = cells_of(Case(1, 2, 300, 64, **feature), "good", "drops_mask", "quadratic")
+    assert [cell["status"] for cell in (cells["good"], cells["drops_mask"], cells["quadratic"])] == [
+        "ok",
+        "wrong",
+        "unsupported",
+    ]
+
+
+def test_gradients_are_checked():
+    cells = cells_of(Case(1, 2, 200, 64, dtype="bf16", backward=True), "good", "wrong_gradient", "no_gradient")
+    assert cells["good"]["status"] == "ok" and cells["no_gradient"]["status"] == "unsupported"
+    assert "gradient of k" in cells["wrong_gradient"]["error"]
+
+
+@st.composite
+def small_cases(draw):
+    seq, heads = draw(st.integers(2, 170)), draw(st.sampled_from([1, 2, 4]))
+    features = [
+        {"kv_len": draw(st.integers(2, 150))},
+        {"causal": True},
+        {"mask": "window"},
+        {"mask": "padding", "mask_dtype": "additive"},
+        {"lengths": (1, seq - 1), "batch": 1, "causal": draw(st.booleans())},
+        {"v_dim": 16},
+    ]
+    layout = draw(st.sampled_from(["HND", "NHD", "HND:nhd/hnd/fused7", "NHD:fused3/fused3/fused3"]))
+    case = Case(2, heads, seq, 32, dtype="fp32", kv_heads=draw(st.sampled_from([1, heads])), layout=layout)
+    return checked_case(dataclasses.replace(case, backward=draw(st.booleans()), **draw(st.sampled_from(features))))
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(small_cases())
+def test_the_reference_in_pieces_equals_sdpa(case):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(reference, "_PIECE_ELEMENTS", 4096)
+        cell = measure_row(None, CpuDevice(None), case, {"sdpa": SDPA}, check_only=True).cells["sdpa"]
+    assert cell["status"] == "ok" and cell["rel_l2"] < 1e-4
+
+
+def test_layouts_have_the_models_strides():
+    case = Case(1, 24, 100, 128, layout="HND:hnd/nhd/fused7")
+    operands = Inputs(case, "cpu", 0).operands()
+    assert [t.stride()[1:] for t in (operands.q, operands.k, operands.v)] == [
+        (12800, 128, 1),
+        (128, 3072, 1),
+        (128, 21504, 1),
+    ]
+    longest = SUITES["stress"]()[-1]
+    assert 2**31 < input_bytes(longest) // 2 == 110_000 * 56 * 128 * 3
+
+
+def test_inputs_depend_on_the_seed_alone():
+    first, again, other = (Inputs(CASE, "cpu", seed).operands().k for seed in (0, 0, 1))
+    assert torch.equal(first, again) and not torch.equal(first, other)
+
+
+def test_flop_counts():
+    plain = 4 * 2 * 8 * 100 * 100 * 64
+    assert Case(2, 8, 100, 64, kv_heads=2).flops == plain
+    assert Case(2, 8, 100, 64, causal=True).flops == plain / 2
+    assert Case(2, 8, 100, 64, kv_len=10).flops == plain / 10
+    assert Case(2, 8, 100, 64, v_dim=32).flops == plain * 0.75
+    assert Case(2, 8, 100, 64, backward=True).flops == plain * 3.5
+    assert Case(1, 8, 200, 64, lengths=(100, 100)).flops == plain

@@ -1,0 +1,158 @@
+"""Each adapter against a stand-in with the library's signatures."""
+
+import sys
+
+import pytest
+import torch
+
+from attnbench.backends.record import Card, card_refusal
+from attnbench.backends.registry import BACKENDS, select_backends
+from attnbench.measure import row
+from attnbench.measure.device import CpuDevice
+from attnbench.measure.environment import load_backend
+from attnbench.run.installation import comfy_rules
+from attnbench.run.runner import record_event
+from attnbench.run.supervisor import Event
+from attnbench.workloads.case import Case, checked_case
+from simulated_gpu import SimulatedGpu, measure_row
+from support import ROOT, STAND_INS, environment, only_result, run_tool
+
+BLACKWELL, HOPPER = Card("cuda", (12, 0)), Card("cuda", (9, 0))
+SAGE2 = [key for key in BACKENDS if key.startswith("sa2")]
+SAGE3 = [key for key in BACKENDS if key.startswith("sa3")]
+FLASH = ["fa2", "fa3", "fa4"]
+
+
+def checked(case, keys):
+    loaded = {key: load_backend(BACKENDS[key], HOPPER if key == "fa3" else BLACKWELL)[1] for key in keys}
+    return measure_row(None, CpuDevice(None), checked_case(case), loaded, check_only=True).cells
+
+
+def on_pretend_card(folder, capability, *stand_ins, **variables):
+    """Options for run_tool: the package on a CPU that reports this NVIDIA capability."""
+    (folder / "site").mkdir(exist_ok=True)
+    (folder / "site" / "sitecustomize.py").write_text(
+        f"from attnbench.measure.device import Card, CpuDevice\nCpuDevice.card = Card('cuda', {capability})\n"
+    )
+    env = environment(folder / "site", *(STAND_INS / name for name in stand_ins), **variables)
+    return {"cwd": folder, "program": (sys.executable, "-m", "attnbench"), "env": env}
+
+
+@pytest.mark.parametrize(
+    ("features", "refused"),
+    [
+        ({}, []),
+        ({"layout": "NHD", "kv_len": 77, "merge_heads": True}, []),
+        ({"layout": "HND:fused3/fused3/fused3"}, []),
+        ({"causal": True}, ["ck_int8"]),
+        ({"kv_heads": 2}, SAGE3),
+        ({"mask": "window"}, [*(key for key in SAGE2 if "triton" not in key), *SAGE3, *FLASH]),
+        ({"v_dim": 32}, [*SAGE2, *SAGE3, "ck_int8", "fa2"]),
+        ({"backward": True}, [*SAGE2, *SAGE3, "ck_int8"]),
+    ],
+)
+def test_each_backend_is_right_or_says_why_not(install, features, refused):
+    install("sage2", "sage3", "others")
+    keys = [*SAGE2, *SAGE3, "ck_int8", *FLASH, "xformers"]
+    cells = checked(Case(1, 4, 130, 64, **features), keys)
+    assert {key: cells[key]["status"] for key in keys} == {k: "unsupported" if k in refused else "ok" for k in keys}
+
+
+def test_packed_lengths(install):
+    install("sage2", "others")
+    cells = checked(Case(1, 2, 200, 64, lengths=(70, 130), causal=True), ["sa2", "sa2_fp16_triton", "sa2_fp8", *FLASH])
+    assert [key for key, cell in cells.items() if cell["status"] != "ok"] == ["sa2_fp8"]
+    assert cells["sa2_fp16_triton"]["same_as"] == "sa2"
+
+
+@pytest.mark.parametrize(
+    ("arch", "twins"),
+    [
+        ("sm86", ["sa2_fp16_triton"]),
+        ("fork86", ["sa2_fp16_cuda"]),
+        ("sm89", ["sa2_fp8", "sa2_fp8_fp16"]),
+        ("sm120", []),
+    ],
+)
+def test_the_dispatch_is_observed_and_twins_are_measured_once(install, arch, twins):
+    install("sage2")
+    package = __import__("sageattention")
+    package.ARCH, entry = arch, package.sageattn_qk_int8_pv_fp8_cuda
+    cells = checked(Case(1, 2, 130, 64), SAGE2)
+    assert [key for key, cell in cells.items() if cell.get("same_as") == "sa2"] == twins
+    assert cells["sa2"]["ran"].startswith("sageattn_qk_int8_pv_") and package.sageattn_qk_int8_pv_fp8_cuda is entry
+
+
+def test_a_kernel_that_quietly_runs_sdpa_gets_no_time(install):
+    install("sage3")
+    __import__("sageattn3").sageattn3_blackwell = lambda q, k, v, **_: torch._C._nn.scaled_dot_product_attention(
+        q, k, v
+    )
+    cell = checked(Case(1, 2, 130, 64), ["sa3"])["sa3"]
+    assert cell["status"] == "unsupported" and "SDPA instead" in cell["error"]
+
+
+@pytest.mark.parametrize(
+    ("card", "keys"),
+    [
+        (Card("cuda", (6, 1)), "sdpa sdpa_efficient sa1 xformers"),
+        (Card("cuda", (7, 5)), "sdpa sdpa_efficient sa2 sa2_fp16_triton sa1 ck_int8 xformers"),
+        (Card("hip"), "sdpa sdpa_flash sdpa_efficient sa1 ck_int8 fa2 xformers"),
+        (Card("cpu"), "sdpa sdpa_flash"),
+    ],
+)
+def test_what_a_card_can_run(card, keys):
+    assert [key for key, backend in BACKENDS.items() if not card_refusal(backend, card)] == keys.split()
+
+
+def test_version_1_is_never_filed_as_version_2(install):
+    """Field reports 4 and 14."""
+    install("sage1")
+    assert load_backend(BACKENDS["sa2"], HOPPER)[0]["state"] == "missing"
+    assert checked(Case(1, 2, 130, 64), ["sa1"])["sa1"]["warnings"] == ["mutates_input"]
+    install("sage2")
+    assert load_backend(BACKENDS["sa1"], HOPPER)[0]["state"] == "missing"
+
+
+def test_sage3_gets_its_own_process_when_it_conflicts(tmp_path):
+    where = on_pretend_card(tmp_path, (12, 0), "sage2", "sage3", "others", SAGE3_CONFLICTS="1")
+    run_tool("--shape", "1x2x256x64", "--shape", "1x2x64x96", "--backends", "sdpa,sa2,sa3", "--iters", 2, **where)
+    first, second = only_result(tmp_path)["configs"]
+    assert [first[key]["status"] for key in ("sdpa", "sa2", "sa3")] == ["ok"] * 3
+    assert first["sa3"]["kernel_only_ms"] > 0 and {"mutates_input", "low_accuracy"} <= set(first["sa3"]["warnings"])
+    assert second["sa3"]["status"] == "unsupported" and first["baseline"] == "xformers"
+
+
+def test_the_baseline_on_windows_is_comfyuis_order(monkeypatch, tmp_path):
+    """Field report 17: without flash, bare SDPA takes the slow kernel, and ComfyUI takes cuDNN."""
+    monkeypatch.chdir(tmp_path)
+    assert comfy_rules(None, "linux").sdpa_order == ()
+    order = comfy_rules(None, "win32").sdpa_order
+    monkeypatch.setattr(row, "sdpa_choice", lambda case, operands, order=(): order[0] if order else "efficient")
+    loaded = {"sdpa": torch.nn.functional.scaled_dot_product_attention}
+    for tokens, baseline in ((1024, "sdpa_cudnn"), (1023, "sdpa")):
+        document = {"configs": [{"baseline": "sdpa"}]}
+        for message in measure_row(
+            monkeypatch, SimulatedGpu(), Case(1, 2, tokens, 64), loaded, None, order, check_only=True
+        ):
+            record_event(document, Event(message["kind"], 0, message["key"], message.get("cell")))
+        assert document["configs"][0]["baseline"] == baseline
+
+
+def test_a_newer_comfyui_nearby_sets_the_order(monkeypatch, tmp_path):
+    (tmp_path / "ComfyUI" / "comfy").mkdir(parents=True)
+    source = "SDPA_BACKEND_PRIORITY = [\n  SDPBackend.FLASH_ATTENTION,\n  SDPBackend.CUDNN_ATTENTION,\n]"
+    (tmp_path / "ComfyUI" / "comfy" / "ops.py").write_text(source)
+    monkeypatch.chdir(tmp_path)
+    assert comfy_rules(None, "linux").sdpa_order[:2] == ("flash", "cudnn")
+
+
+def test_choosing_backends():
+    specs = ["a=m:f", "b=m:f"]
+    assert select_backends(["SA2", "sdpa"], specs) == ["sdpa", "sa2", "a", "b"]
+    assert select_backends(["b"], specs) == ["b"]
+
+
+def test_the_docs_table_lists_every_backend():
+    table = (ROOT / "docs" / "backends.md").read_text()
+    assert [key for key in BACKENDS if f"| `{key}` |" not in table] == []

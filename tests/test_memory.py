@@ -1,0 +1,54 @@
+import pytest
+import torch
+
+import faulty_kernels
+from attnbench.backends.user import user_backend
+from attnbench.measure.device import CpuDevice
+from attnbench.measure.growth import fit_growth, shrunk_case
+from attnbench.measure.memory import MemoryPredictor
+from attnbench.workloads.case import Case
+from simulated_gpu import SimulatedGpu
+from support import kernels, only_result, run_tool
+
+LENGTHS = (1024, 1536, 2048, 2560)
+
+
+@pytest.mark.parametrize("size", [lambda n: 5000 + 300 * n, lambda n: 5000 + 300 * n + 8 * n * n, lambda n: 4096])
+def test_the_fit_knows_linear_from_quadratic(size):
+    growth = fit_growth([(n, size(n)) for n in LENGTHS])
+    assert growth.bytes_at(25_600) == pytest.approx(size(25_600), abs=40_000)
+
+
+def test_an_uneven_workspace_is_not_taken_for_quadratic_growth():
+    growth = fit_growth([(n, 1000 * n + bump) for n, bump in zip(LENGTHS, (9e5, 1e5, 0, 8e5), strict=True)])
+    assert growth.bytes_at(256_000) == pytest.approx(256e6, rel=0.01)
+
+
+def test_a_probe_keeps_the_text_length_and_the_padding():
+    probe = shrunk_case(Case(1, 40, 75_600, 128, kv_len=512), 2048, 1024)
+    assert (probe.seq, probe.keys) == (2056, 512)
+
+
+@pytest.mark.parametrize("device", [CpuDevice(None), SimulatedGpu()], ids=["cpu", "gpu"])
+def test_prediction_at_a_length_that_was_never_run(device):
+    predictor, case = MemoryPredictor(device, lambda key: None), Case(1, 2, 60_000, 16, dtype="fp32")
+    with torch.no_grad():
+        quadratic = predictor.predict(user_backend("a=m:f"), faulty_kernels.quadratic, case, 2**33)
+        linear = predictor.predict(user_backend("b=m:f"), faulty_kernels.good, case, 2**33)
+    assert quadratic == pytest.approx(2 * 4 * case.pairs, rel=0.05)  # the scores and their softmax
+    assert linear < 64 * 2**20
+
+
+def test_a_row_too_big_for_one_kernel_runs_on_the_others(tmp_path):
+    shapes = ("--shape", "1x1x12000x16:fp32", "--shape", "64x64x900000x128")
+    run_tool(*shapes, "--max-vram", 0.7, "--iters", 1, *kernels("quadratic", "chunked"), cwd=tmp_path)
+    long_row, huge_row = only_result(tmp_path)["configs"]
+    assert [long_row[key]["status"] for key in ("sdpa", "chunked", "quadratic")] == ["ok", "ok", "oom"]
+    assert long_row["quadratic"]["needs_mib"] == pytest.approx(8 * 12000**2 / 2**20, rel=0.1)
+    assert "out of memory: needs about" in huge_row["sdpa"]["error"]
+
+
+def test_dry_run_predicts_and_writes_nothing(tmp_path):
+    out = run_tool("--dry-run", "--shape", "1x2x200000x16", *kernels("quadratic"), cwd=tmp_path).stdout
+    assert "MiB (does not fit)" in out.split("quadratic")[-1] and out.count("does not fit") == 1
+    assert not list(tmp_path.iterdir())

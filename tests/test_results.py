@@ -1,0 +1,206 @@
+"""Reading, comparing and checking result files."""
+
+import copy
+import csv
+import io
+import json
+
+import jsonschema
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from attnbench import load_results
+from attnbench.analysis.runs import load_runs
+from attnbench.cli import main
+from attnbench.results.document import CELL_WARNINGS
+from attnbench.views.report import report_page
+from attnbench.workloads.suites import standard_cases
+from support import ROOT, SHARED, made_up_result, needs_shared, old_result, save
+
+COMMITTED = sorted((ROOT / "results").glob("*.json"))
+SCHEMA = json.loads((ROOT / "docs" / "result.schema.json").read_text())
+UNREADABLE = {
+    "truncated.json": (json.dumps(old_result())[:300], "truncated"),
+    "empty.json": ("", "empty"),
+    "foreign.json": ('{"nodes": []}', "not a result file"),
+    "newer.json": ('{"format": 2, "rows": {}}', "newer"),
+    "nan.json": (json.dumps(old_result()).replace("4.0", "NaN"), "NaN"),
+    "negative.json": (json.dumps(old_result()).replace("4.0", "-4"), "row 1, sdpa: median_ms"),
+    "shape.json": (json.dumps(old_result()).replace('"batch": 1', '"batch": "1"'), "batch must be"),
+    "deep.json": ("[" * 100_000, "limit of 32 levels"),
+}
+
+
+def summary_of(cli, *files):
+    return {entry["backend"]: entry for entry in cli("compare", *files, "--format", "json")["summary"]}
+
+
+@needs_shared
+def test_every_old_file_loads_with_its_true_size():
+    sizes = {path.name: load_results(path)["env"]["vram_gb"] for path in (SHARED / "old-results").glob("*.json")}
+    assert (sizes.pop("h200-128.json"), sizes.pop("3050-laptop-4.json"), set(sizes.values())) == (141, 4, {16})
+
+
+@pytest.mark.parametrize(
+    ("gpu", "reported", "size"),
+    [("RTX 4090", 32, 24), ("RTX 4090", 64, 64), ("RTX 3060", 16, 12), ("RTX 3050", 8, 8), ("RTX 9999", 32, 32)],
+)
+def test_old_sizes_are_corrected_only_where_the_card_is_unambiguous(tmp_path, gpu, reported, size):
+    assert (
+        load_results(save(tmp_path / "a.json", old_result(f"NVIDIA GeForce {gpu}", reported)))["env"]["vram_gb"] == size
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_files_as_editors_save_them(tmp_path, encoding):
+    result = made_up_result({"sdpa": 100}, gpu='Carte "[[é\\')
+    (tmp_path / "a.json").write_bytes(
+        json.dumps(result, indent=1, ensure_ascii=False).replace("\n", "\r\n").encode(encoding)
+    )
+    assert load_results(tmp_path / "a.json") == result
+
+
+@pytest.mark.parametrize("name", UNREADABLE)
+def test_an_unreadable_file_is_named_and_the_rest_of_its_folder_loads(cli, tmp_path, name):
+    text, cause = UNREADABLE[name]
+    (tmp_path / name).write_text(text)
+    message = cli("compare", name, status=2)
+    assert name in message and cause in message
+    save(tmp_path / "good.json", old_result())
+    runs, problems = load_runs([str(tmp_path)])
+    assert [run.name for run in runs] == ["good.json"] and name in problems[0]
+
+
+def test_the_size_limit(cli, tmp_path):
+    with (tmp_path / "huge.json").open("wb") as file:
+        file.truncate(2**33)
+    assert "limit of 32 MiB" in cli("check", "huge.json", status=2)
+
+
+def test_ratios_are_geometric_means_over_shared_shapes(cli, tmp_path):
+    cases = standard_cases()
+    slow, fast = made_up_result({"sdpa": 100, "sa2": 100}), made_up_result({"sdpa": 200, "sa2": 100}, cases[:8][::-1])
+    for row in fast["configs"]:
+        row["label"] = "renamed"
+    fast["configs"][0]["sa2"]["gpu_ms"] /= 128
+    fast["configs"][1]["sa2"] = {"status": "wrong", "error": "x"}
+    summary = summary_of(cli, save(tmp_path / "a.json", slow), save(tmp_path / "b.json", fast))
+    assert [(e["file"], e["rows"], e["speedup"]) for e in summary.values()] == [
+        ("b.json", 8, pytest.approx(2)),
+        ("b.json", 7, pytest.approx(2)),
+    ]
+    assert "was ok, is wrong" in cli("compare", "a.json", "b.json")
+
+
+def test_verdicts_respect_noise(cli, tmp_path):
+    before = made_up_result({"sdpa": 100}, standard_cases()[8:13])
+    after = copy.deepcopy(before)
+    changes = [(1.02, {}), (0.8, {}), (1.2, {}), (1.2, {"noise": 0.2}), (2, {"warnings": ["gpu_busy"]})]
+    for row, (factor, more) in zip(after["configs"], changes, strict=True):
+        row["sdpa"].update(gpu_ms=row["sdpa"]["gpu_ms"] * factor, **more)
+    cells = cli("compare", save(tmp_path / "a.json", before), save(tmp_path / "b.json", after), "--format", "json")[
+        "cells"
+    ]
+    assert [cell["verdict"] for cell in cells] == ["same", "faster", "slower", "unclear", "unclear"]
+
+
+def test_old_times_compare_with_a_mark_and_old_sa3_never_meets_a_whole_call(cli, tmp_path):
+    files = (
+        save(tmp_path / "new.json", made_up_result({"sdpa": 100, "sa3": 300})),
+        save(tmp_path / "old.json", old_result()),
+    )
+    comparison = cli("compare", *files, "--format", "json")
+    assert [(entry["backend"], entry["rows"]) for entry in comparison["summary"]] == [("sdpa", 5)]
+    assert comparison["files"][1]["best"]["Flux.1-Dev (Kontext, Krea)"] == {"backend": "sa2", "gain": 2, "rows": 4}
+    assert all("unchecked" in cli("compare", *files, "--format", form) for form in ("table", "md", "csv"))
+    assert "sa1" in load_results(save(tmp_path / "v1.json", old_result(sageattention="1.0.6")))["configs"][0]
+
+
+def test_best_is_never_wrong_or_noisy(cli, tmp_path):
+    result = made_up_result({"sdpa": 100, "a": 900, "b": 800, "c": 200}, standard_cases()[:2])
+    result["configs"][0]["a"] = {"status": "wrong", "error": "x"}
+    for row in result["configs"]:
+        row["b"]["warnings"] = ["noisy"]
+    best = cli("compare", save(tmp_path / "a.json", result), "--format", "json")["files"][0]["best"]
+    assert best == {"SDXL-1.0": {"backend": "c", "gain": pytest.approx(2), "rows": 2}}
+
+
+def test_users_text_stays_text(cli, tmp_path):
+    result = made_up_result({"@k": 100}, standard_cases()[:1], gpu="=cmd|' /C calc'!A0")
+    result["configs"][0]["label"] = '\t+[<b>|x\x1b[2J\n](a) "q"'
+    save(tmp_path / "-a.json", result)
+    header, line = csv.reader(io.StringIO(cli("compare", ".", "--format", "csv")))
+    assert ",".join(header).startswith("file,gpu,label,batch,heads,seq,head_dim,dtype,backend,status,median_ms,")
+    assert [line[i][0] for i in (0, 1, 2, 8)] == ["'"] * 4
+    assert "cmd\\|" in cli("compare", ".", "--format", "md") and "\x1b" not in cli("compare", ".", ".", "--cells")
+    assert "<b>" not in cli("compare", ".", ".", "--cells", "--format", "md")
+
+
+@pytest.mark.parametrize(
+    ("edit", "fault"),
+    [
+        (lambda r: r.update(complete=False), "not complete"),
+        (lambda r: r["configs"][3].pop("sdpa"), "1 cells are missing"),
+        (lambda r: r["configs"][0]["sdpa"].update(median_ms=0.01), "its samples give"),
+        (lambda r: r["configs"][0]["sdpa"].update(tflops=900), "tflops is 900"),
+        (lambda r: r["configs"][0]["sdpa"].update(status="wrong", error="x"), "no median_ms"),
+        (lambda r: r["configs"][0]["sdpa"].update(status="great"), "status 'great'"),
+        (lambda r: r["configs"][0]["sdpa"].update(rel_l2=0.9), "accuracy"),
+        (lambda r: r["configs"][0]["sdpa"].update(warnings=["gpu_busy"]), "another program"),
+        (lambda r: [row["sdpa"].update(warnings=["noisy"]) for row in r["configs"]], "are noisy"),
+        (lambda r: r["env"].update(hostname="box"), "personal detail"),
+        (lambda r: r["backends"]["sdpa"].update(reason="C:\\Users\\ann\\x.dll"), "home folder"),
+    ],
+)
+def test_check_finds_each_fault(cli, tmp_path, edit, fault):
+    result = made_up_result({"sdpa": 100})
+    assert cli("check", save(tmp_path / "a.json", result)).startswith("ok")
+    edit(result)
+    assert fault in cli("check", save(tmp_path / "a.json", result), status=1)
+
+
+def places_in(value):
+    for key, inner in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+        yield value, key
+        yield from places_in(inner)
+
+
+@settings(derandomize=True, max_examples=250, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(st.data())
+def test_no_damage_gives_a_traceback(tmp_path, data):
+    fresh = made_up_result({"sdpa": 100, "sa2": 200}, standard_cases()[8:9])
+    result = copy.deepcopy(
+        data.draw(st.sampled_from([fresh, {**old_result(), "configs": old_result()["configs"][1:2]}]))
+    )
+    places = list(places_in(result))
+    holder, key = places[data.draw(st.integers(0, len(places) - 1))]
+    holder[key] = copy.deepcopy(
+        data.draw(st.sampled_from([None, True, -1, 0, 1e308, 10**400, "", "\ud800", [], [[]], {}, {"a": {}}]))
+    )
+    good, bad = str(save(tmp_path / "good.json", fresh)), str(save(tmp_path / "bad.json", result))
+    commands = [["check", bad], ["report", bad, "-o", str(tmp_path)], ["advise", "flux1", "--from", bad, "--json"]]
+    commands += [["compare", good, bad, "--format", form] for form in ("table", "csv", "json")]
+    assert {main(command) for command in commands} <= {0, 1, 2}
+
+
+def test_report_never_overwrites_a_result(cli, tmp_path):
+    assert ".html" in cli("report", save(tmp_path / "a.json", old_result()), "-o", "a.json", status=2)
+
+
+def test_the_committed_results_hold_to_the_schema_and_pass_check(cli):
+    assert COMMITTED and cli("check", ROOT / "results").count("ok ") == len(COMMITTED)
+    for path in COMMITTED:
+        jsonschema.validate(json.loads(path.read_text()), SCHEMA)
+
+
+def test_the_committed_page_is_fresh():
+    is_fresh = (ROOT / "results" / "index.html").read_text("utf-8") == report_page(
+        load_runs([str(ROOT / "results")])[0]
+    )
+    assert is_fresh, "run: python bench_linux.py report results -o results/index.html"
+
+
+def test_every_warning_is_in_the_schema_and_the_docs():
+    assert SCHEMA["$defs"]["ok_cell"]["properties"]["warnings"]["items"]["enum"] == list(CELL_WARNINGS)
+    assert all(f"`{name}`" in (ROOT / "docs" / "result-format.md").read_text() for name in CELL_WARNINGS)
