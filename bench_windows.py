@@ -175,7 +175,7 @@ def own_command() -> str:
     if not STANDALONE:
         return "attnbench"
     script = sys.argv[0] if Path(sys.argv[0]).name == own_path().name else own_path()
-    return f"{quote_path(sys.executable)} {quote_path(script)}"
+    return f"{quote_path(sys.executable)}{' -s' * sys.flags.no_user_site} {quote_path(script)}"
 
 
 def worker_command() -> list[str]:
@@ -3033,6 +3033,16 @@ _Result = TypeVar("_Result")
 _DRIVER_MARGIN = 128 * MIB  # kernels and libraries that the driver loads later
 
 
+@contextlib.contextmanager
+def _collection_paused() -> Iterator[None]:
+    """Older garbage freed in the middle of a call would hide that much of the call's own memory."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 def system_memory() -> tuple[int, int]:
     """Available and total bytes."""
     if sys.platform == "win32":
@@ -3071,7 +3081,7 @@ class CpuDevice:
 
         if not needed:
             return function(), None
-        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        with _collection_paused(), torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
             result = function()
         changes = [(e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]"]
         held = peak = 0
@@ -3138,10 +3148,11 @@ class GpuDevice:
             # The cudaMallocAsync allocator leaves the exact counter at zero.
             return int(stats["requested_bytes"]["all"][name] or stats["allocated_bytes"]["all"][name])
 
-        torch.cuda.reset_peak_memory_stats()
-        before = counter("current")
-        result = function()
-        return result, counter("peak") - before
+        with _collection_paused():
+            torch.cuda.reset_peak_memory_stats()
+            before = counter("current")
+            result = function()
+            return result, counter("peak") - before
 
     def poison_free_memory(self, output_bytes: int) -> None:
         import torch
@@ -5634,7 +5645,8 @@ def _cell_faults(cell: JsonDict, case: Case, iters: object) -> Iterator[str]:
             yield f"{name} is {cell[name]}, but its samples give {value:.5g}"
     if iters is not None and len(samples) != iters:
         yield f"{len(samples)} samples, but the method says {iters}"
-    if cell["gpu_ms"] and not 0.5 < cell["gpu_ms"] / cell["median_ms"] < 2 and cell["median_ms"] > 20:
+    least_share = 0 if "host_bound" in cell["warnings"] else 0.5
+    if cell["gpu_ms"] and cell["median_ms"] > 20 and not least_share < cell["gpu_ms"] / cell["median_ms"] < 2:
         yield f"gpu_ms is {cell['gpu_ms']}, far from the {cell['median_ms']} ms of its samples"
     loosest = ACCURACY_LIMITS["4-bit"].rel_l2 * max(LIMIT_SLACK.values())
     if cell["rel_l2"] is None or cell["cosine"] is None or cell["rel_l2"] > loosest or cell["cosine"] < 0.8:
@@ -7093,6 +7105,11 @@ class KernelCall:
         with self.bound.watch_dispatch(), guard:
             yield
 
+    def run_afresh(self) -> Any:
+        """For a kernel that changes its inputs: queued calls cannot wait for new values, but need their shapes."""
+        self.restore_views()
+        return self.run()
+
     def restore_views(self) -> bool:
         """Undo any in-place reshaping of q, k and v, and say whether there was any."""
         changed = False
@@ -7355,6 +7372,7 @@ class MemoryPredictor:
     def _probe(self, backend: Backend, loaded: Any, case: Case) -> int:
         key = (backend.key, call_key(case))
         if key not in self._probes:
+            gc.collect()  # a bound call can refer to itself, and so keep the last probe's inputs
             call = KernelCall(backend, loaded, Inputs(case, self._device.name, 0))
             self._announce(backend.key)
             self._probes[key] = self._device.peak_of(call.run)[1] or 0
@@ -7695,12 +7713,13 @@ class RowRun:
         self._bench, self._index, self._case, self._method = bench, index, case, method
         self._device, self._channel = bench.device, bench.channel
         self._open = list(keys)
+        self._budget = 0
         self._entrants: dict[str, _Entrant] = {}
         self._finished: dict[str, tuple[str, JsonDict]] = {}  # by the name of the code that ran
 
     def run(self) -> None:
         self._channel.doing(self._index, None)
-        budget = self._device.claim_memory()
+        budget = self._budget = self._device.claim_memory()
         for key in list(self._open):
             with self._cell_of(key):
                 self._admit(key, budget)
@@ -7708,6 +7727,8 @@ class RowRun:
             return
         try:
             self._channel.doing(self._index, None)
+            gc.collect()
+            self._device.claim_memory()  # inputs carved from a probe's cached blocks would pin all of them
             self._inputs = Inputs(self._case, self._device.name, self._method.seed)
             self._judge = Judge(self._inputs)
             self._report_comfy_sdpa()
@@ -7791,6 +7812,7 @@ class RowRun:
         call = KernelCall(backend, self._bench.loaded[key], self._inputs)
         if self._joins_twin(key, call.bound.ran):
             return
+        self._make_room()
         self._device.poison_free_memory(output_bytes(self._case))
         self._channel.doing(self._index, key)
         with call.watched(), self._nvtx_range(key):
@@ -7806,6 +7828,11 @@ class RowRun:
         if extra_bytes is not None:
             self._bench.predictor.remember(backend, self._case, extra_bytes)
         self._check_on_captured(key, entrant)
+
+    def _make_room(self) -> None:
+        """On a nearly full card, measure what is free again: the driver's share grows as kernels load."""
+        if 4 * input_bytes(self._case) > self._budget:
+            self._device.claim_memory()
 
     def _nvtx_range(self, key: str) -> Any:
         import torch
@@ -7852,7 +7879,9 @@ class RowRun:
             for key, entrant in list(self._entrants.items()):
                 self._close(key, self._ok_cell(entrant, {}, []))
         for key, entrant in list(self._entrants.items()):
-            entrant.timer = self._new_timer(key, entrant, entrant.call.run)
+            entrant.timer = self._new_timer(
+                key, entrant, entrant.call.run_afresh if entrant.mutates else entrant.call.run
+            )
             self._turn(key, functools.partial(entrant.timer.start, entrant.first))
         for wants, take in (
             (CellTimer.wants_rested_turn, CellTimer.rested_turn),
@@ -8176,9 +8205,9 @@ def _dispatch(arguments: list[str]) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
+    prepare_streams()
     if arguments == ["_worker"]:
         return worker_main()
-    prepare_streams()
     with contextlib.suppress(ValueError):  # only the main thread may set handlers
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

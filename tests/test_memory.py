@@ -1,13 +1,16 @@
+import gc
+import weakref
+
 import pytest
 import torch
 
 import faulty_kernels
 from attnbench.backends.user import user_backend
-from attnbench.measure.device import CpuDevice
+from attnbench.measure.device import CpuDevice, GpuDevice
 from attnbench.measure.growth import fit_growth, shrunk_case
 from attnbench.measure.memory import MemoryPredictor
 from attnbench.workloads.case import Case
-from simulated_gpu import SimulatedGpu
+from simulated_gpu import SimulatedGpu, measure_row
 from support import kernels, only_result, run_tool
 
 LENGTHS = (1024, 1536, 2048, 2560)
@@ -46,6 +49,46 @@ def test_a_row_too_big_for_one_kernel_runs_on_the_others(tmp_path):
     assert [long_row[key]["status"] for key in ("sdpa", "chunked", "quadratic")] == ["ok", "ok", "oom"]
     assert long_row["quadratic"]["needs_mib"] == pytest.approx(8 * 12000**2 / 2**20, rel=0.1)
     assert "out of memory: needs about" in huge_row["sdpa"]["error"]
+
+
+def test_garbage_freed_during_a_call_does_not_hide_its_memory(monkeypatch):
+    counter = {"current": 0, "peak": 0}
+
+    def allocate(size):
+        counter["current"] += size
+        counter["peak"] = max(counter["peak"], counter["current"])
+
+    class Garbage:
+        def __del__(self):
+            allocate(-1000)
+
+    def kernel():
+        garbage.clear()
+        _enough_objects_for_a_collection = [[] for _ in range(300_000)]
+        allocate(3000)
+
+    gc.collect()
+    garbage = [Garbage()]
+    garbage[0].itself = garbage[0]
+    allocate(1000)
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)
+    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", lambda: {"requested_bytes": {"all": counter}})
+    assert GpuDevice.peak_of(None, kernel)[1] == 3000
+
+
+def test_no_probe_still_holds_memory_when_the_row_is_measured(monkeypatch):
+    probes, alive = weakref.WeakSet(), []
+
+    def kernel(q, k, v):
+        if q.shape[2] < 3000:
+            probes.add(q)
+        else:
+            alive.append(len(probes))
+        return faulty_kernels.good(q, k, v)
+
+    case, backends = Case(1, 1, 3000, 16, dtype="fp32", merge_heads=True), {"a": user_backend("a=m:f")}
+    measure_row(monkeypatch, SimulatedGpu(budget=2**27), case, {"a": kernel}, backends, check_only=True)
+    assert alive == [0]
 
 
 def test_dry_run_predicts_and_writes_nothing(tmp_path):

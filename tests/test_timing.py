@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+import faulty_kernels
 from attnbench.backends.user import user_backend
 from attnbench.measure import timing
 from attnbench.measure.stopping import StoppingRule, relative_noise, rule_for
@@ -63,6 +64,17 @@ def test_exact_counts(monkeypatch, device_ms, warmup, iters):
 def test_backends_take_turns(monkeypatch):
     _, _, messages = timed(monkeypatch, 200, 0, names=("a", "b"))
     assert "".join(m["key"] for m in messages if m["kind"] == "doing") == "ababab"
+
+
+def test_a_kernel_that_reshapes_its_inputs_can_be_queued(monkeypatch):
+    gpu = SimulatedGpu()
+
+    def kernel(q, k, v):
+        gpu.work(3, 0.1)
+        return faulty_kernels.mutates(q, k, v)
+
+    cell = measure_row(monkeypatch, gpu, Case(1, 2, 64, 32), {"a": kernel}, {"a": user_backend("a=m:f")}).cells["a"]
+    assert (cell["gpu_ms"], cell["warnings"]) == (3, ["mutates_input"])
 
 
 def test_stopping_rule():

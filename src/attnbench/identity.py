@@ -37,7 +37,7 @@ def own_command() -> str:
     if not STANDALONE:
         return "attnbench"
     script = sys.argv[0] if Path(sys.argv[0]).name == own_path().name else own_path()
-    return f"{quote_path(sys.executable)} {quote_path(script)}"
+    return f"{quote_path(sys.executable)}{' -s' * sys.flags.no_user_site} {quote_path(script)}"
 
 
 def worker_command() -> list[str]:

@@ -62,7 +62,8 @@ def _cell_faults(cell: JsonDict, case: Case, iters: object) -> Iterator[str]:
             yield f"{name} is {cell[name]}, but its samples give {value:.5g}"
     if iters is not None and len(samples) != iters:
         yield f"{len(samples)} samples, but the method says {iters}"
-    if cell["gpu_ms"] and not 0.5 < cell["gpu_ms"] / cell["median_ms"] < 2 and cell["median_ms"] > 20:
+    least_share = 0 if "host_bound" in cell["warnings"] else 0.5
+    if cell["gpu_ms"] and cell["median_ms"] > 20 and not least_share < cell["gpu_ms"] / cell["median_ms"] < 2:
         yield f"gpu_ms is {cell['gpu_ms']}, far from the {cell['median_ms']} ms of its samples"
     loosest = ACCURACY_LIMITS["4-bit"].rel_l2 * max(LIMIT_SLACK.values())
     if cell["rel_l2"] is None or cell["cosine"] is None or cell["rel_l2"] > loosest or cell["cosine"] < 0.8:

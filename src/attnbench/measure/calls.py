@@ -74,6 +74,11 @@ class KernelCall:
         with self.bound.watch_dispatch(), guard:
             yield
 
+    def run_afresh(self) -> Any:
+        """For a kernel that changes its inputs: queued calls cannot wait for new values, but need their shapes."""
+        self.restore_views()
+        return self.run()
+
     def restore_views(self) -> bool:
         """Undo any in-place reshaping of q, k and v, and say whether there was any."""
         changed = False

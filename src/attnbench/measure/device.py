@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -20,6 +21,16 @@ if TYPE_CHECKING:
 
 _Result = TypeVar("_Result")
 _DRIVER_MARGIN = 128 * MIB  # kernels and libraries that the driver loads later
+
+
+@contextlib.contextmanager
+def _collection_paused() -> Iterator[None]:
+    """Older garbage freed in the middle of a call would hide that much of the call's own memory."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def system_memory() -> tuple[int, int]:
@@ -60,7 +71,7 @@ class CpuDevice:
 
         if not needed:
             return function(), None
-        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        with _collection_paused(), torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
             result = function()
         changes = [(e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]"]
         held = peak = 0
@@ -127,10 +138,11 @@ class GpuDevice:
             # The cudaMallocAsync allocator leaves the exact counter at zero.
             return int(stats["requested_bytes"]["all"][name] or stats["allocated_bytes"]["all"][name])
 
-        torch.cuda.reset_peak_memory_stats()
-        before = counter("current")
-        result = function()
-        return result, counter("peak") - before
+        with _collection_paused():
+            torch.cuda.reset_peak_memory_stats()
+            before = counter("current")
+            result = function()
+            return result, counter("peak") - before
 
     def poison_free_memory(self, output_bytes: int) -> None:
         import torch

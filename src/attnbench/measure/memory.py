@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -82,6 +83,7 @@ class MemoryPredictor:
     def _probe(self, backend: Backend, loaded: Any, case: Case) -> int:
         key = (backend.key, call_key(case))
         if key not in self._probes:
+            gc.collect()  # a bound call can refer to itself, and so keep the last probe's inputs
             call = KernelCall(backend, loaded, Inputs(case, self._device.name, 0))
             self._announce(backend.key)
             self._probes[key] = self._device.peak_of(call.run)[1] or 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import statistics
 import time
 import warnings
@@ -97,12 +98,13 @@ class RowRun:
         self._bench, self._index, self._case, self._method = bench, index, case, method
         self._device, self._channel = bench.device, bench.channel
         self._open = list(keys)
+        self._budget = 0
         self._entrants: dict[str, _Entrant] = {}
         self._finished: dict[str, tuple[str, JsonDict]] = {}  # by the name of the code that ran
 
     def run(self) -> None:
         self._channel.doing(self._index, None)
-        budget = self._device.claim_memory()
+        budget = self._budget = self._device.claim_memory()
         for key in list(self._open):
             with self._cell_of(key):
                 self._admit(key, budget)
@@ -110,6 +112,8 @@ class RowRun:
             return
         try:
             self._channel.doing(self._index, None)
+            gc.collect()
+            self._device.claim_memory()  # inputs carved from a probe's cached blocks would pin all of them
             self._inputs = Inputs(self._case, self._device.name, self._method.seed)
             self._judge = Judge(self._inputs)
             self._report_comfy_sdpa()
@@ -193,6 +197,7 @@ class RowRun:
         call = KernelCall(backend, self._bench.loaded[key], self._inputs)
         if self._joins_twin(key, call.bound.ran):
             return
+        self._make_room()
         self._device.poison_free_memory(output_bytes(self._case))
         self._channel.doing(self._index, key)
         with call.watched(), self._nvtx_range(key):
@@ -208,6 +213,11 @@ class RowRun:
         if extra_bytes is not None:
             self._bench.predictor.remember(backend, self._case, extra_bytes)
         self._check_on_captured(key, entrant)
+
+    def _make_room(self) -> None:
+        """On a nearly full card, measure what is free again: the driver's share grows as kernels load."""
+        if 4 * input_bytes(self._case) > self._budget:
+            self._device.claim_memory()
 
     def _nvtx_range(self, key: str) -> Any:
         import torch
@@ -254,7 +264,9 @@ class RowRun:
             for key, entrant in list(self._entrants.items()):
                 self._close(key, self._ok_cell(entrant, {}, []))
         for key, entrant in list(self._entrants.items()):
-            entrant.timer = self._new_timer(key, entrant, entrant.call.run)
+            entrant.timer = self._new_timer(
+                key, entrant, entrant.call.run_afresh if entrant.mutates else entrant.call.run
+            )
             self._turn(key, functools.partial(entrant.timer.start, entrant.first))
         for wants, take in (
             (CellTimer.wants_rested_turn, CellTimer.rested_turn),
