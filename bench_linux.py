@@ -295,6 +295,7 @@ OPTIONAL_CALL_DEFAULTS = {
 }
 
 
+@functools.lru_cache(maxsize=4096)
 def call_key(case: Case) -> tuple[Any, ...]:
     """Equal for two cases that make the same call, whatever their labels."""
     return tuple(getattr(case, name) for name in CASE_FIELDS if name not in DESCRIPTIVE_FIELDS)
@@ -396,12 +397,20 @@ def case_to_row(case: Case) -> JsonDict:
     return row
 
 
+_KNOWN_CASES: dict[str, Case] = {}  # hundreds of files repeat the same few rows
+
+
 def case_from_row(row: JsonDict) -> Case:
     missing = [name for name in ("batch", "heads", "seq", "head_dim") if name not in row]
     if missing:
         raise InputError(f"{', '.join(missing)} missing")
     given: JsonDict = {k: tuple(v) if isinstance(v, list) else v for k, v in row.items() if k in _CASE_DEFAULTS}
-    return checked_case(Case(**given))
+    spelling = repr(given)  # unlike the values, it tells 1 from true and from 1.0
+    if spelling not in _KNOWN_CASES:
+        if len(_KNOWN_CASES) > 4096:
+            _KNOWN_CASES.clear()
+        _KNOWN_CASES[spelling] = checked_case(Case(**given))
+    return _KNOWN_CASES[spelling]
 
 
 def parse_shape(text: str) -> Case:
@@ -1491,14 +1500,16 @@ MAX_ROWS = 10_000
 CELL_TIMES = ("median_ms", "gpu_ms", "queued_ms")
 CELL_FIGURES = ("tflops", "extra_vram_mib", "peak_vram_mib", "rel_l2", "cosine", "noise", "stdev_ms", "kernel_only_ms")
 TIME_RANGE_MS = (1e-6, 1e12)
+_SAMPLES = re.compile(r'"samples_ms": \[[0-9., ]*\]')
+_NUMBER_TYPES = (float, int)
 
 
 class InvalidResultError(InputError):
     """A result file whose content breaks the format."""
 
 
-def is_number(value: object) -> bool:
-    return type(value) in (int, float) and -1e30 < value < 1e30  # type: ignore[operator]
+def is_number(value: Any) -> bool:
+    return type(value) in _NUMBER_TYPES and -1e30 < value < 1e30
 
 
 def _check_cell(cell: JsonDict) -> None:
@@ -1506,30 +1517,34 @@ def _check_cell(cell: JsonDict) -> None:
         raise InputError(f"status {str(cell.get('status'))[:40]!r} is not one of {', '.join(CELL_STATUSES)}")
     if cell["status"] != "ok":
         return
+    # This runs for every cell of every file, so is_number is written out.
+    shortest, longest = TIME_RANGE_MS
     for name in CELL_TIMES:
-        value = cell.get(name)
-        is_time = value is not None and is_number(value) and TIME_RANGE_MS[0] <= value <= TIME_RANGE_MS[1]
-        if not is_time and (value is not None or name == "median_ms"):
+        value: Any = cell.get(name)
+        if not (type(value) in _NUMBER_TYPES and shortest <= value <= longest) and (
+            value is not None or name == "median_ms"
+        ):
             raise InputError(f"{name} is {repr(value)[:40]}, not a time above zero")
     for name in CELL_FIGURES:
-        if cell.get(name) is not None and not is_number(cell[name]):
-            raise InputError(f"{name} is {repr(cell[name])[:40]}, not a number")
+        value = cell.get(name)
+        if value is not None and not (type(value) in _NUMBER_TYPES and -1e30 < value < 1e30):
+            raise InputError(f"{name} is {repr(value)[:40]}, not a number")
     warnings = cell.get("warnings", [])
-    if not isinstance(warnings, list) or not all(isinstance(warning, str) for warning in warnings):
+    if type(warnings) is not list or (warnings and not all(isinstance(warning, str) for warning in warnings)):
         raise InputError("warnings is not a list of names")
 
 
 def _check_rows(rows: list[JsonDict]) -> None:
     for number, row in enumerate(rows, 1):
-        where = f"row {number}"
+        key = ""
         try:
             case_from_row(row)
             if not all(isinstance(row.get(name, ""), str) for name in ("baseline", "comfy_sdpa")):
                 raise InputError("baseline is not a backend's key")
-            for key, cell in row_cells(row):
-                where = f"row {number}, {key[:40]}"
-                _check_cell(cell)
+            for key in dict(row_cells(row)):
+                _check_cell(row[key])
         except InputError as error:
+            where = f"row {number}, {key[:40]}" if key else f"row {number}"
             raise InvalidResultError(f"{where}: {error}. The file was edited or damaged; get a fresh copy.") from None
 
 
@@ -1562,7 +1577,20 @@ def load_results(path: str | os.PathLike[str]) -> JsonDict:
     Raises ValueError, with the file's name and the cause, if it cannot be read.
     """
     file = Path(path)
-    data = parse_json(read_text_file(file, RESULT_LIMIT_MIB), file)
+    return _parse_result(read_text_file(file, RESULT_LIMIT_MIB), file)
+
+
+def load_without_samples(file: Path) -> JsonDict:
+    """For comparing many files: samples are half of the parsing, and none of the answer."""
+    text = read_text_file(file, RESULT_LIMIT_MIB)
+    try:
+        return _parse_result(_SAMPLES.sub('"samples_ms": []', text), file)
+    except InputError:
+        return _parse_result(text, file)  # so that the message points into the file as it is
+
+
+def _parse_result(text: str, file: Path) -> JsonDict:
+    data = parse_json(text, file)
     try:
         return _as_document(data)
     except InputError as error:
@@ -1592,6 +1620,8 @@ def expand_result_paths(arguments: Sequence[str]) -> Iterator[tuple[Path, bool]]
 # A result reduced to what analysis needs, small enough to hold hundreds.
 
 UNSTEADY_WARNINGS = ("noisy", "gpu_busy")
+CLEAR_LEAD = 1.02  # a smaller gain is a tie, which the default or the earlier kernel keeps
+_UNSTEADY = frozenset(UNSTEADY_WARNINGS)
 
 
 @dataclass(slots=True)
@@ -1615,7 +1645,7 @@ class Cell:
 
     @property
     def is_steady(self) -> bool:
-        return self.is_ranked and not any(warning in UNSTEADY_WARNINGS for warning in self.warnings)
+        return self.is_ranked and _UNSTEADY.isdisjoint(self.warnings)
 
     @property
     def paid_ms(self) -> float:
@@ -1664,10 +1694,8 @@ def _slim_cell(cell: JsonDict) -> Cell:
     if cell["status"] != "ok":
         return Cell(sys.intern(cell["status"]), error=str(cell.get("error") or ""))
     noise = cell.get("noise")
-    if noise is None and cell.get("stdev_ms") is not None:
-        samples = cell.get("samples_ms")
-        count = len(samples) if isinstance(samples, list) and samples else 50  # the old tool's default
-        noise = 1.25 * cell["stdev_ms"] / cell["median_ms"] / math.sqrt(count) if count > 1 else None
+    if "noise" not in cell and cell.get("stdev_ms") is not None:
+        noise = 1.25 * cell["stdev_ms"] / cell["median_ms"] / math.sqrt(50)  # the old tool's default count
     return Cell(
         "ok",
         cell["median_ms"],
@@ -1712,12 +1740,16 @@ def load_runs(arguments: Sequence[str]) -> tuple[list[Run], list[str]]:
         # Never the whole path: these names end up on shared pages.
         name = path.name if names[path.name] == 1 or not path.parent.name else f"{path.parent.name}/{path.name}"
         uses[name] += 1
+        gc.freeze()  # the runs read so far all stay, and each collection would walk them again
         try:
-            runs.append(run_from_document(name if uses[name] == 1 else f"{name} ({uses[name]})", load_results(path)))
+            runs.append(
+                run_from_document(name if uses[name] == 1 else f"{name} ({uses[name]})", load_without_samples(path))
+            )
         except InputError as error:
             if not in_folder:
                 raise
             problems.append(str(error))
+    gc.unfreeze()
     if not runs:
         raise InputError("no file could be read.\n" + "\n".join(problems))
     return runs, problems
@@ -1732,8 +1764,16 @@ def fastest_key(row: Row) -> str | None:
     return min(ranked, key=lambda key: (row.cells[key].paid_ms, key != row.baseline), default=None)
 
 
-def _steady_gains(pairs: Iterable[tuple[Cell | None, Cell | None]]) -> list[float]:
-    return [old.paid_ms / new.paid_ms for old, new in pairs if old and new and old.is_steady and new.is_steady]
+def _steady_gain(rows: Sequence[Row], old_key: str | None, new_key: str) -> tuple[float | None, int]:
+    """The gain over `old_key` (None for the baseline) on the rows that both ran steadily, and their number."""
+    pairs = ((row.case.calls, row.cells.get(old_key or row.baseline), row.cells.get(new_key)) for row in rows)
+    times = [(n, old.paid_ms, new.paid_ms) for n, old, new in pairs if old and new and old.is_steady and new.is_steady]
+    if not times:
+        return None, 0
+    # Rows with counts are parts of one pass: a short text call must not outvote a long video call.
+    if all(calls for calls, _, _ in times):
+        return sum(calls * old for calls, old, _ in times) / sum(calls * new for calls, _, new in times), len(times)
+    return geometric_mean([old / new for _, old, new in times]), len(times)
 
 
 @dataclass(frozen=True)
@@ -1751,13 +1791,9 @@ def best_kernel(rows: Sequence[Row]) -> Best | None:
         cells = [row.cells[key] for row in rows if key in row.cells]
         if any(cell.status in FAILED_STATUSES for cell in cells) or not any(cell.is_steady for cell in cells):
             continue
-        gains = _steady_gains((row.cells.get(champion or key), row.cells.get(key)) for row in rows)
-        if champion is None or (gains and geometric_mean(gains) > 1):
+        if champion is None or (_steady_gain(rows, champion, key)[0] or 0) > CLEAR_LEAD:
             champion = key
-    if champion is None:
-        return None
-    gains = _steady_gains((row.cells.get(row.baseline), row.cells.get(champion)) for row in rows)
-    return Best(champion, geometric_mean(gains) if gains else None, len(gains))
+    return None if champion is None else Best(champion, *_steady_gain(rows, None, champion))
 
 
 # ---- analysis/advice.py ----
@@ -1954,8 +1990,10 @@ def _estimate_cell(known: list[_Point], case: Case, is_minor: bool) -> Cell | No
     if not is_minor and not min(works) / MAX_EXTRAPOLATION <= work <= max(works) * MAX_EXTRAPOLATION:
         return None
     time_ms = _measure_of(points, lambda c: _work(c, weight), lambda cell: cell.paid_ms, case)
-    memory = _measure_of(points, lambda c: c.tokens * c.head_dim, lambda cell: cell.extra_vram_mib, case)
-    nearest = min(points, key=lambda point: abs(math.log(_work(point[0], weight) / work)))[1]
+    # Memory depends on the copies that a layout causes, and rounding on the dtype.
+    same_copies = [p for p in points if (p[0].layout, bool(p[0].kv_len)) == (case.layout, bool(case.kv_len))]
+    memory = _measure_of(same_copies or points, lambda c: c.tokens * c.head_dim, lambda cell: cell.extra_vram_mib, case)
+    nearest = min(points, key=lambda p: (p[0].dtype != case.dtype, abs(math.log(_work(p[0], weight) / work))))[1]
     return dataclasses.replace(nearest, median_ms=time_ms or 0.0, queued_ms=time_ms, extra_vram_mib=memory)
 
 
@@ -2010,7 +2048,7 @@ _COLUMN_ALIASES = {
     "name": "label",
     "role": "label",
 }
-_IGNORED_COLUMNS = ("note", "notes", "comment", "comments")
+_IGNORED_COLUMNS = ("note", "notes", "comment", "comments", "remark", "remarks")
 _YES = ("true", "yes", "y", "1", "x", "wahr", "vrai", "verdadero")
 _NO = ("false", "no", "n", "0", "none", "falsch", "faux", "falso")
 
@@ -2067,6 +2105,8 @@ def _case_from_record(names: list[str], values: list[Any]) -> Case:
         if not name:
             raise InputError(f"{str(value)[:40]!r} has no column; quote any value that holds the separator")
         row[name] = _field_value(name, value)
+    if row.get("label", "").lower() in ("total", "sum"):
+        raise InputError("this looks like a row of totals; delete it, or give it another label")
     if "lengths" in row:
         row.setdefault("seq", sum(row["lengths"]))
     return case_from_row(row)
@@ -2910,7 +2950,7 @@ def model_id_of(case: Case) -> str:
 # Which rows a run measures.
 
 CPU_BUDGET_S = 45.0
-CPU_SKIP_REASON = "skipped on the CPU: it does not fit in a run of about a minute; use a GPU, or give it with --shape"
+CPU_SKIP_REASON = "skipped on the CPU, to keep the run to about a minute; use a GPU, or name a row with --shape"
 
 
 @dataclass(frozen=True)
@@ -5750,7 +5790,10 @@ def compare_cells(reference: Cell | None, cell: Cell | None) -> Change | None:
         basis, speedup = "median_ms", reference.median_ms / cell.median_ms
         jitter = min(0.4, _HOST_JITTER_MS / min(reference.median_ms, cell.median_ms))
     # A single sample says nothing of its noise; assume plenty.
-    doubt = 2 * math.hypot(*(0.1 if c.noise is None else c.noise for c in (reference, cell))) + jitter
+    doubt = (
+        2 * math.hypot(0.1 if reference.noise is None else reference.noise, 0.1 if cell.noise is None else cell.noise)
+        + jitter
+    )
     if "gpu_busy" in reference.warnings + cell.warnings:
         doubt = math.inf
     gap, margin = abs(math.log(speedup)), _SAME_WITHIN[basis]
@@ -5856,7 +5899,8 @@ _CSV_HEADER = (
 _Section = tuple[str, list[list[str]]]  # a heading, and a table whose first row is its header
 
 
-def _spreadsheet_text(value: object) -> str:
+@functools.lru_cache(maxsize=4096)
+def _spreadsheet_text(value: str) -> str:
     text = one_line(value)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
@@ -5867,7 +5911,7 @@ def comparison_csv(runs: Sequence[Run]) -> Iterator[str]:
         buffer = io.StringIO()
         # Quoted throughout, so that a spreadsheet which splits on semicolons finds no formula inside a label.
         writer = csv.writer(buffer, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-        source = [_spreadsheet_text(run.name), _spreadsheet_text(run.env.get("gpu") or "")]
+        source = [_spreadsheet_text(run.name), _spreadsheet_text(str(run.env.get("gpu") or ""))]
         for row, key, _, change in cell_changes(runs[0], run):
             case, cell = row.case, row.cells[key]
             marks = [*cell.warnings, *["unchecked"] * cell.unchecked, *["kernel_only"] * cell.kernel_only]
@@ -5891,13 +5935,11 @@ def comparison_json(runs: Sequence[Run], comparison: JsonDict) -> Iterator[str]:
         text = "[\n" + ",\n".join(map(json.dumps, value)) + "\n]" if isinstance(value, list) else json.dumps(value)
         yield f'"{name}": {text},\n'
     yield '"cells": ['
-    separator = "\n"
+    separator, quoted = "\n", functools.cache(json.dumps)
     for run in runs[1:]:
         cells = [
-            json.dumps(
-                {"file": run.name, "label": row.case.label, "backend": key}
-                | {"speedup": change.speedup, "basis": change.basis, "verdict": change.verdict}
-            )
+            f'{{"file": {quoted(run.name)}, "label": {quoted(row.case.label)}, "backend": {quoted(key)}, '
+            f'"speedup": {change.speedup}, "basis": "{change.basis}", "verdict": "{change.verdict}"}}'
             for row, key, _, change in cell_changes(runs[0], run)
             if change
         ]
@@ -6092,18 +6134,18 @@ fieldset button { margin: 0 .4rem .3rem 0; }
 .tile ul { max-height: 16rem; margin: 0; padding: 0; overflow: auto; list-style: none; }
 .tile li {
   display: grid; grid-template-columns: 1fr auto auto; gap: 0 .6rem; align-items: baseline; padding: .2rem 0;
-  border-top: 1px solid var(--line); content-visibility: auto; contain-intrinsic-size: auto 1.8rem;
+  border-top: 1px solid var(--line);
 }
 .tile li > span:first-child { color: var(--faint); font-size: .85rem; }
 .tile li small { grid-column: 1 / -1; color: var(--warn); }
 .tile b { color: var(--accent); font-variant-numeric: tabular-nums; }
 .scroll { max-height: 80vh; overflow: auto; }
-.scroll, .pair { content-visibility: auto; contain-intrinsic-size: auto 20rem; }
 table { border-collapse: collapse; font-size: .88rem; }
 th, td { padding: .3rem .5rem; border: 1px solid var(--line); text-align: left; overflow-wrap: normal; }
 #heat td { min-width: 4.2rem; text-align: center; font-variant-numeric: tabular-nums; }
+#heat td[colspan] { text-align: left; }
 #heat td small { display: block; color: inherit; }
-#heat tr > :first-child { position: sticky; left: 0; min-width: 8rem; background: var(--paper); overflow-wrap: anywhere; }
+#heat tr > :first-child { position: sticky; left: 0; min-width: 9.5rem; background: var(--paper); overflow-wrap: anywhere; }
 #problems { width: 100%; }
 #problems td:last-child { min-width: 16rem; }
 figure { min-width: 0; margin: .8rem 0; }
@@ -6283,14 +6325,17 @@ const isSteady = (cell) => isRanked(cell) && !cell.warnings.some((name) => RULES
 const paidMs = (cell) => cell.queued || cell.median;
 const geometricMean = (ratios) => Math.exp(ratios.reduce((sum, ratio) => sum + Math.log(ratio), 0) / ratios.length);
 
-function steadyGains(rows, oldKey, newKey) {
-  const gains = [];
+function steadyGain(rows, oldKey, newKey) {
+  const times = [];
   for (const row of rows) {
     const before = row.cells.get(oldKey ?? row.baseline);
     const after = row.cells.get(newKey);
-    if (isSteady(before) && isSteady(after)) gains.push(paidMs(before) / paidMs(after));
+    if (isSteady(before) && isSteady(after)) times.push([row.calls, paidMs(before), paidMs(after)]);
   }
-  return gains;
+  if (!times.length) return { gain: null, rows: 0 };
+  const total = (side) => times.reduce((sum, time) => sum + time[0] * time[side], 0);
+  const gain = times.every(([calls]) => calls) ? total(1) / total(2) : geometricMean(times.map(([, old, now]) => old / now));
+  return { gain, rows: times.length };
 }
 
 function bestKernel(rows, shows) {
@@ -6300,12 +6345,9 @@ function bestKernel(rows, shows) {
   for (const key of keys) {
     const cells = rows.map((row) => row.cells.get(key));
     if (!shows(key) || cells.some((cell) => RULES.failed.includes(cell?.status)) || !cells.some(isSteady)) continue;
-    const gains = steadyGains(rows, champion ?? key, key);
-    if (champion === null || (gains.length && geometricMean(gains) > 1)) champion = key;
+    if (champion === null || steadyGain(rows, champion, key).gain > RULES.clearLead) champion = key;
   }
-  if (champion === null) return null;
-  const gains = steadyGains(rows, null, champion);
-  return { backend: champion, gain: gains.length ? geometricMean(gains) : null, rows: gains.length };
+  return champion === null ? null : { backend: champion, ...steadyGain(rows, null, champion) };
 }
 
 function bestCell(row, shows) {
@@ -6400,12 +6442,13 @@ class Chart {
 }
 
 // groups: [{ name, note, bars: [{ name, style, value, note, detail }] }]
-function barChart(width, title, unit, groups) {
+// The axis spans all of them, though only the first `count` are drawn.
+function barChart(width, title, unit, groups, count) {
   const chart = new Chart(width, title);
   const largest = groups.reduce((most, group) => Math.max(most, ...group.bars.map((bar) => bar.value ?? 0)), 0) || 1;
   const left = Math.min(130, width * 0.34);
   const span = width - left - Math.min(170, width * 0.3);
-  for (const group of groups) {
+  for (const group of groups.slice(0, count)) {
     chart.y += 6;
     chart.paragraph(group.name, { fill: chart.faint, "font-weight": 600 });
     if (group.note) chart.paragraph(group.note, { fill: chart.warn });
@@ -6450,7 +6493,11 @@ function logChart(width, title, [xName, yName], series, joined, note) {
   const [top, bottom] = [chart.y + 10, chart.y + 270];
   const x = logAxis(points.map((point) => point.x), 50, width - 20);
   const y = logAxis(points.map((point) => point.y), bottom, top);
+  let labelEnd = 0;
   for (const tick of x.ticks) {
+    const half = (formatFigure(tick).length * CHARACTER_WIDTH) / 2 + 5;
+    if (x.at(tick) - half < labelEnd) continue;
+    labelEnd = x.at(tick) + half;
     chart.add("path", { d: `M${x.at(tick)},${top}V${bottom}`, stroke: chart.line });
     chart.add("text", { x: x.at(tick), y: bottom + 15, "text-anchor": "middle" }, formatFigure(tick));
   }
@@ -6502,6 +6549,7 @@ async function savePicture(svg, name) {
 """, r"""// The page's state and sections. Text from a file only ever becomes a text node.
 
 const CARDS_IN_LOG_CHARTS = DASHES.length;
+const CARDS_AT_ONCE = 24;
 const PROBLEMS_SHOWN = 200;
 const METRICS = new Map([
   ["time", ["Time of a queued call (shorter is better)", " ms", paidMs]],
@@ -6519,12 +6567,23 @@ const shownRuns = () => runs.filter((run) => !hidden.cards.has(run.name));
 const modelsOf = (some) => [...new Set(some.flatMap((run) => [...run.models.keys()]))];
 const shownModels = () => modelsOf(shownRuns()).filter((model) => !hidden.models.has(model));
 const countOf = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+const isNearEnd = (node) => node.scrollTop + 2 * node.clientHeight > node.scrollHeight;
+let drawAllBars;
 let kernelStyles = new Map();
 
 function element(tag, properties, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
   node.append(...children.filter((child) => child !== null));
   return node;
+}
+
+// With hundreds of cards, only those scrolled to are drawn.
+function appendOnScroll(list, scroller, items, make) {
+  let drawn = 0;
+  const more = () => list.append(...items.slice(drawn, (drawn += CARDS_AT_ONCE)).map(make));
+  scroller.onscroll = () => isNearEnd(scroller) && more();
+  more();
+  return list;
 }
 
 function gainInRow(cell, row) {
@@ -6558,6 +6617,7 @@ function fillFilter(kind, options) {
 
 function refreshFiles() {
   const shortName = (run) => run.card.replace(/NVIDIA |GeForce /g, "");
+  const ownPart = (name) => name.replace(/\.json$/i, "").replace(/^[^_/]*-\d+_(?=\D)/, ""); // h200-141_stress gives stress
   const counts = new Map();
   const kernels = new Set();
   for (const run of runs) {
@@ -6565,7 +6625,7 @@ function refreshFiles() {
     for (const row of run.rows) for (const key of row.cells.keys()) kernels.add(key);
   }
   for (const run of runs) {
-    const marks = [counts.get(run.card) > 1 && run.name, run.old && "unchecked", !run.complete && "unfinished"].filter(Boolean);
+    const marks = [counts.get(run.card) > 1 && ownPart(run.name), run.old && "unchecked", !run.complete && "unfinished"].filter(Boolean);
     run.title = shortName(run) + (marks.length ? ` (${marks.join(", ")})` : "");
   }
   kernelStyles = new Map([...kernels].map((key, index) => [key, index]));
@@ -6575,7 +6635,7 @@ function refreshFiles() {
   drawAll();
 }
 
-function answerLine(run, rows, winners) {
+function answerLine(run, rows) {
   const best = bestKernel(rows, showsKernel);
   const problems = new Set();
   for (const row of rows) {
@@ -6585,7 +6645,6 @@ function answerLine(run, rows, winners) {
       if (problem) problems.add(`${key} ${problem[0]}`);
     }
   }
-  if (best) winners.add(best.backend);
   if (best?.gain && rows[0].baseline !== "sdpa") problems.add(`the default here is ${rows[0].baseline}`);
   if (run.old && best?.gain) problems.add("over bare SDPA, not ComfyUI's default");
   if (best?.gain && best.rows < rows.length) problems.add(`gain from ${best.rows} of ${rows.length} rows`);
@@ -6598,13 +6657,13 @@ function answerLine(run, rows, winners) {
 }
 
 function drawAnswers() {
-  const winners = new Set();
   const tiles = shownModels().map((model) => {
-    const lines = shownRuns().filter((run) => run.models.has(model)).map((run) => answerLine(run, run.models.get(model), winners));
-    return element("article", { className: "tile" }, element("h3", {}, model), element("ul", {}, ...lines));
+    const list = element("ul", {});
+    appendOnScroll(list, list, shownRuns().filter((run) => run.models.has(model)), (run) => answerLine(run, run.models.get(model)));
+    return element("article", { className: "tile" }, element("h3", {}, model), list);
   });
   byId("answers").replaceChildren(...(tiles.length ? tiles : ["Nothing is chosen in the filters."]));
-  byId("switches").replaceChildren(...[...winners].flatMap((key) =>
+  byId("switches").replaceChildren(...[...kernelStyles.keys()].filter(showsKernel).flatMap((key) =>
     [element("dt", {}, key), element("dd", {}, SWITCHES.get(key) || "ComfyUI has no switch for it")]));
   byId("old-note").hidden = !shownRuns().some((run) => run.old);
   byId("old-note").textContent = `Unchecked: ${RULES.oldNote}.`;
@@ -6625,18 +6684,22 @@ function drawHeat() {
   const reference = runs.find((run) => run.name === name);
   const pick = kernel ? (row) => row.cells.get(kernel) : (row) => bestCell(row, showsKernel);
   const models = shownModels().filter((model) => reference.models.has(model));
-  const lines = shownRuns().map((run) => {
+  const line = (run) => {
     const ratios = speedupsByModel(reference, run, pick);
     const whyNone = (model) => () => {
       const row = run.models.get(model)?.[0];
       const cell = row?.cells.get(kernel);
       return row?.skip ? "skipped" : (cell && cellProblem(cell)?.[0]) || "no common row";
     };
+    if (!models.some((model) => run.models.get(model)?.some((row) => reference.byKey.has(row.key))) && !ratios.size) {
+      const none = element("td", { colSpan: models.length + 1 }, element("small", {}, "no row in common with the reference"));
+      return element("tr", {}, element("th", { scope: "row" }, run.title), none);
+    }
     const overall = heatCell(models.flatMap((model) => ratios.get(model) ?? []), whyNone());
     return element("tr", {}, element("th", { scope: "row" }, run.title), overall, ...models.map((model) => heatCell(ratios.get(model), whyNone(model))));
-  });
+  };
   const head = element("tr", {}, ...["Card", "All models", ...models].map((text) => element("th", { scope: "col" }, text)));
-  byId("heat").replaceChildren(element("thead", {}, head), element("tbody", {}, ...lines));
+  byId("heat").replaceChildren(element("thead", {}, head), appendOnScroll(element("tbody", {}), byId("heat").parentNode, shownRuns(), line));
 }
 
 const shownCells = (row) => [...(row?.cells ?? [])].filter(([key]) => showsKernel(key));
@@ -6653,7 +6716,13 @@ function drawBars(key, label) {
     });
     return { name: `${run.title}; default: ${row.baseline}`, note: row.skip || (row.cells.size ? "" : "not measured yet"), bars };
   });
-  byId("bars").replaceChildren(barChart(widthOf("bars"), `${title}: ${label}`, unit, groups));
+  let drawn = 0;
+  const draw = (count) => {
+    if (count > drawn) byId("bars").replaceChildren(barChart(widthOf("bars"), `${title}: ${label}`, unit, groups, (drawn = count)));
+  };
+  drawAllBars = () => draw(groups.length);
+  byId("bars").onscroll = () => isNearEnd(byId("bars")) && draw(Math.min(2 * drawn, groups.length));
+  draw(CARDS_AT_ONCE);
 }
 
 function drawLogCharts(model, key, label) {
@@ -6694,12 +6763,13 @@ function drawCharts() {
 function drawProblems() {
   const groups = new Map();
   const note = (run, row, kernel, [status, reason]) => {
-    const id = JSON.stringify([run.name, kernel, status, reason]);
+    const id = `${run.name}\0${kernel}\0${status}\0${reason}`;
     if (!groups.has(id)) groups.set(id, { texts: [run.title, kernel, status, row.label, reason], count: 0 });
     groups.get(id).count++;
   };
   for (const run of shownRuns()) {
-    for (const row of run.rows.filter((one) => !hidden.models.has(one.model))) {
+    run.troubledRows ??= run.rows.filter((row) => row.skip || ![...row.cells.values()].every(isSteady));
+    for (const row of run.troubledRows.filter((one) => !hidden.models.has(one.model))) {
       if (row.skip) note(run, row, "all", ["skipped", row.skip]);
       for (const [key, cell] of row.cells) if (!isSteady(cell) && showsKernel(key)) note(run, row, key, cellProblem(cell));
     }
@@ -6763,7 +6833,10 @@ for (const type of ["dragover", "dragleave", "drop"]) {
 for (const id of ["reference", "heat-kernel"]) byId(id).onchange = drawHeat;
 for (const id of ["model", "row", "metric"]) byId(id).onchange = drawCharts;
 for (const button of document.querySelectorAll("[data-save]")) {
-  button.onclick = () => savePicture(byId(button.dataset.save).firstChild, button.dataset.save);
+  button.onclick = () => {
+    if (button.dataset.save === "bars") drawAllBars();
+    savePicture(byId(button.dataset.save).firstChild, button.dataset.save);
+  };
 }
 matchMedia("(prefers-color-scheme: dark)").onchange = drawCharts;
 let drawnWidth = innerWidth;
@@ -6792,6 +6865,7 @@ def _shared_rules() -> JsonDict:
         "statuses": CELL_STATUSES,
         "failed": FAILED_STATUSES,
         "unsteady": UNSTEADY_WARNINGS,
+        "clearLead": CLEAR_LEAD,
         "warnings": CELL_WARNINGS,
         "callDefaults": OPTIONAL_CALL_DEFAULTS,
         "dtypeNames": DTYPE_NAMES,
@@ -7554,9 +7628,12 @@ def _compare(got: Tensor, want: Expected, needles: list[int], precision: str, sl
     error, size, product, own_size = ordinary.sum((1, 2)).tolist()
     parts = torch.cat([ordinary.sum(2), ordinary[:, :, -EDGE_ROWS:].sum((1, 2))[:, None]], dim=1)
     part_errors, part_gains = (parts[0] / parts[1]).sqrt(), (parts[2] / parts[1] - 1).abs()
+    # Over few rows, coarse rounding moves the gain by chance; a pure scale error has no such excuse.
+    gain = abs(product / size - 1)
+    by_chance = 2 * (max(0.0, error / size - gain**2) / rows.numel()) ** 0.5
     found = Deviation(
         (error / size) ** 0.5,
-        abs(product / size - 1),
+        max(0.0, gain - by_chance),
         part_errors.max().item(),
         part_gains.max().item(),
         row_errors.max().item(),

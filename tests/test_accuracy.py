@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import itertools
 
 import pytest
 import torch
@@ -73,6 +74,14 @@ def test_honest_low_bit_kernels_pass(case):
     for precision, kernel in (("8-bit", int8_attention), ("4-bit", fp4_attention), ("4-bit", one_mean)):
         out = kernel(operands.q, operands.k, operands.v, is_causal=case.causal)
         assert judge.verdict([out], precision).fault is None
+
+
+def test_fp4_passes_on_outputs_too_small_to_average_its_noise():
+    for tokens, seed in itertools.product((64, 65, 100, 129), range(10)):
+        inputs = Inputs(Case(1, 1, tokens, 32), "cpu", seed)
+        operands, judge = inputs.operands(), Judge(inputs)
+        assert judge.verdict([fp4_attention(operands.q, operands.k, operands.v)], "4-bit").fault is None
+        assert "scale error" in judge.verdict([SDPA(operands.q, operands.k, operands.v) * 1.05], "4-bit").fault
 
 
 def test_an_exact_backend_is_held_to_exact_limits():

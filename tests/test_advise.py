@@ -5,7 +5,7 @@ import pytest
 from attnbench.workloads.generation import model_cases
 from attnbench.workloads.models import MODELS
 from attnbench.workloads.suites import SUITES, large_value_case
-from support import kernels, made_up_result, old_result, run_tool, save
+from support import ROOT, kernels, made_up_result, old_result, run_tool, save
 
 WAN = ("wan2.2", "--size", "1280x720", "--frames", 81)
 WAN_FLOPS = 40 * 40 * 4 * 40 * 128 * 75600 * (75600 + 512)  # passes x blocks x self and cross
@@ -83,6 +83,14 @@ def test_the_large_value_warning(advise):
     result["configs"][-1]["sa2"] = {"status": "wrong", "error": "NaN"}
     answer, _ = advise(result, "flux1")
     assert answer["best"] == "sa2" and "sa2 failed the large-value" in answer["notes"][0]
+
+
+@pytest.mark.parametrize("name", ["h200-141.json", "h200-141_comfyui.json"])
+def test_interpolation_comes_close_to_a_measured_answer(cli, name):
+    """On that H200, advise measured 331 s and 738 MiB for sdpa, and 234 to 240 s and 3330 MiB for sa2."""
+    answer = cli("advise", *WAN, "--from", ROOT / "results" / name, "--json")
+    found = {o["backend"]: (o["attention_s"], o["extra_vram_mib"]) for o in answer["options"]}
+    assert (found["sdpa"], found["sa2"]) == (pytest.approx((331, 738), rel=0.05), pytest.approx((237, 3330), rel=0.05))
 
 
 def test_far_extrapolation_is_refused(cli, tmp_path):

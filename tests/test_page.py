@@ -126,6 +126,15 @@ def test_bars_share_one_axis_and_save_as_a_picture(open_page, two_cards):
     assert picture.startswith(b"\x89PNG") and len(picture) > 5000
 
 
+def test_scrolling_reaches_every_card(open_page, tmp_path):
+    page = open_page(
+        *(save(tmp_path / f"{n}.json", made_up_result({"sdpa": 100 + n}, gpu=f"Card {n}")) for n in range(40))
+    )
+    for scroller in (page.locator(".tile ul").first, page.locator("#bars"), page.locator(":has(> #heat)")):
+        scroller.evaluate("node => node.scrollTop = node.scrollHeight")
+        expect(scroller).to_contain_text("Card 39")
+
+
 def test_both_readers_agree(open_page, two_cards, tmp_path):
     wide = tmp_path / "wide.json"
     wide.write_text(json.dumps(old_result("NVIDIA GeForce RTX 3060", 16, sageattention="1.0.6")), "utf-16")

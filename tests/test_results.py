@@ -15,6 +15,8 @@ from attnbench.analysis.runs import load_runs
 from attnbench.cli import main
 from attnbench.results.document import CELL_WARNINGS
 from attnbench.views.report import report_page
+from attnbench.workloads.generation import model_cases
+from attnbench.workloads.models import MODELS
 from attnbench.workloads.suites import standard_cases
 from support import ROOT, SHARED, made_up_result, needs_shared, old_result, save
 
@@ -124,6 +126,15 @@ def test_best_is_never_wrong_or_noisy(cli, tmp_path):
         row["b"]["warnings"] = ["noisy"]
     best = cli("compare", save(tmp_path / "a.json", result), "--format", "json")["files"][0]["best"]
     assert best == {"SDXL-1.0": {"backend": "c", "gain": pytest.approx(2), "rows": 2}}
+
+
+def test_best_weighs_a_models_calls_by_their_time(cli, tmp_path):
+    wan = MODELS["wan2.2"]
+    result = made_up_result({"sdpa": 100, "sa2": 150, "twin": 151}, model_cases(wan, wan.default))
+    for key in ("sa2", "twin"):
+        result["configs"][1][key]["queued_ms"] *= 6  # cross-attention, 1.5% of the work
+    best = cli("compare", save(tmp_path / "a.json", result), "--format", "json")["files"][0]["best"]["Wan2.2"]
+    assert (best["backend"], best["gain"]) == ("sa2", pytest.approx(1.5 * 34112 / (33600 + 6 * 512)))
 
 
 def test_users_text_stays_text(cli, tmp_path):

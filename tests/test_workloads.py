@@ -139,6 +139,7 @@ def test_case_files_as_people_save_them(tmp_path, data):
         ("heads,seq,head_dim,lengths\n8,64,64,30 30", "add up to 60"),
         ('heads,seq,head_dim,label\n8,64,64,"a\n8,32,64,b\n', "quote"),
         ('[{"heads": true, "seq": 8, "head_dim": 8}]', "case 1: heads"),
+        ("label,heads,seq,head_dim\na,8,64,64\nTotal,8,64,64", "line 3: this looks like a row of totals"),
         ("8,64,64", "no header line"),
         ("heads,seq,head_dim", "no cases"),
         pytest.param("heads,seq,head_dim\n" + "1,1,1\n" * 2001, "limit of 2000", id="many"),

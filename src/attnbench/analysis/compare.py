@@ -51,7 +51,10 @@ def compare_cells(reference: Cell | None, cell: Cell | None) -> Change | None:
         basis, speedup = "median_ms", reference.median_ms / cell.median_ms
         jitter = min(0.4, _HOST_JITTER_MS / min(reference.median_ms, cell.median_ms))
     # A single sample says nothing of its noise; assume plenty.
-    doubt = 2 * math.hypot(*(0.1 if c.noise is None else c.noise for c in (reference, cell))) + jitter
+    doubt = (
+        2 * math.hypot(0.1 if reference.noise is None else reference.noise, 0.1 if cell.noise is None else cell.noise)
+        + jitter
+    )
     if "gpu_busy" in reference.warnings + cell.warnings:
         doubt = math.inf
     gap, margin = abs(math.log(speedup)), _SAME_WITHIN[basis]

@@ -66,8 +66,10 @@ def _estimate_cell(known: list[_Point], case: Case, is_minor: bool) -> Cell | No
     if not is_minor and not min(works) / MAX_EXTRAPOLATION <= work <= max(works) * MAX_EXTRAPOLATION:
         return None
     time_ms = _measure_of(points, lambda c: _work(c, weight), lambda cell: cell.paid_ms, case)
-    memory = _measure_of(points, lambda c: c.tokens * c.head_dim, lambda cell: cell.extra_vram_mib, case)
-    nearest = min(points, key=lambda point: abs(math.log(_work(point[0], weight) / work)))[1]
+    # Memory depends on the copies that a layout causes, and rounding on the dtype.
+    same_copies = [p for p in points if (p[0].layout, bool(p[0].kv_len)) == (case.layout, bool(case.kv_len))]
+    memory = _measure_of(same_copies or points, lambda c: c.tokens * c.head_dim, lambda cell: cell.extra_vram_mib, case)
+    nearest = min(points, key=lambda p: (p[0].dtype != case.dtype, abs(math.log(_work(p[0], weight) / work))))[1]
     return dataclasses.replace(nearest, median_ms=time_ms or 0.0, queued_ms=time_ms, extra_vram_mib=memory)
 
 

@@ -1,19 +1,22 @@
 """A result reduced to what analysis needs, small enough to hold hundreds."""
 
 import collections
+import gc
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..errors import InputError
 from ..identity import JsonDict
 from ..results.document import FAILED_STATUSES, row_cells
-from ..results.reader import expand_result_paths, load_results
+from ..results.reader import expand_result_paths, load_without_samples
 from ..workloads.case import Case, call_key, case_from_row, label_group
 
 UNSTEADY_WARNINGS = ("noisy", "gpu_busy")
+CLEAR_LEAD = 1.02  # a smaller gain is a tie, which the default or the earlier kernel keeps
+_UNSTEADY = frozenset(UNSTEADY_WARNINGS)
 
 
 @dataclass(slots=True)
@@ -37,7 +40,7 @@ class Cell:
 
     @property
     def is_steady(self) -> bool:
-        return self.is_ranked and not any(warning in UNSTEADY_WARNINGS for warning in self.warnings)
+        return self.is_ranked and _UNSTEADY.isdisjoint(self.warnings)
 
     @property
     def paid_ms(self) -> float:
@@ -86,10 +89,8 @@ def _slim_cell(cell: JsonDict) -> Cell:
     if cell["status"] != "ok":
         return Cell(sys.intern(cell["status"]), error=str(cell.get("error") or ""))
     noise = cell.get("noise")
-    if noise is None and cell.get("stdev_ms") is not None:
-        samples = cell.get("samples_ms")
-        count = len(samples) if isinstance(samples, list) and samples else 50  # the old tool's default
-        noise = 1.25 * cell["stdev_ms"] / cell["median_ms"] / math.sqrt(count) if count > 1 else None
+    if "noise" not in cell and cell.get("stdev_ms") is not None:
+        noise = 1.25 * cell["stdev_ms"] / cell["median_ms"] / math.sqrt(50)  # the old tool's default count
     return Cell(
         "ok",
         cell["median_ms"],
@@ -134,12 +135,16 @@ def load_runs(arguments: Sequence[str]) -> tuple[list[Run], list[str]]:
         # Never the whole path: these names end up on shared pages.
         name = path.name if names[path.name] == 1 or not path.parent.name else f"{path.parent.name}/{path.name}"
         uses[name] += 1
+        gc.freeze()  # the runs read so far all stay, and each collection would walk them again
         try:
-            runs.append(run_from_document(name if uses[name] == 1 else f"{name} ({uses[name]})", load_results(path)))
+            runs.append(
+                run_from_document(name if uses[name] == 1 else f"{name} ({uses[name]})", load_without_samples(path))
+            )
         except InputError as error:
             if not in_folder:
                 raise
             problems.append(str(error))
+    gc.unfreeze()
     if not runs:
         raise InputError("no file could be read.\n" + "\n".join(problems))
     return runs, problems
@@ -154,8 +159,16 @@ def fastest_key(row: Row) -> str | None:
     return min(ranked, key=lambda key: (row.cells[key].paid_ms, key != row.baseline), default=None)
 
 
-def _steady_gains(pairs: Iterable[tuple[Cell | None, Cell | None]]) -> list[float]:
-    return [old.paid_ms / new.paid_ms for old, new in pairs if old and new and old.is_steady and new.is_steady]
+def _steady_gain(rows: Sequence[Row], old_key: str | None, new_key: str) -> tuple[float | None, int]:
+    """The gain over `old_key` (None for the baseline) on the rows that both ran steadily, and their number."""
+    pairs = ((row.case.calls, row.cells.get(old_key or row.baseline), row.cells.get(new_key)) for row in rows)
+    times = [(n, old.paid_ms, new.paid_ms) for n, old, new in pairs if old and new and old.is_steady and new.is_steady]
+    if not times:
+        return None, 0
+    # Rows with counts are parts of one pass: a short text call must not outvote a long video call.
+    if all(calls for calls, _, _ in times):
+        return sum(calls * old for calls, old, _ in times) / sum(calls * new for calls, _, new in times), len(times)
+    return geometric_mean([old / new for _, old, new in times]), len(times)
 
 
 @dataclass(frozen=True)
@@ -173,10 +186,6 @@ def best_kernel(rows: Sequence[Row]) -> Best | None:
         cells = [row.cells[key] for row in rows if key in row.cells]
         if any(cell.status in FAILED_STATUSES for cell in cells) or not any(cell.is_steady for cell in cells):
             continue
-        gains = _steady_gains((row.cells.get(champion or key), row.cells.get(key)) for row in rows)
-        if champion is None or (gains and geometric_mean(gains) > 1):
+        if champion is None or (_steady_gain(rows, champion, key)[0] or 0) > CLEAR_LEAD:
             champion = key
-    if champion is None:
-        return None
-    gains = _steady_gains((row.cells.get(row.baseline), row.cells.get(champion)) for row in rows)
-    return Best(champion, geometric_mean(gains) if gains else None, len(gains))
+    return None if champion is None else Best(champion, *_steady_gain(rows, None, champion))

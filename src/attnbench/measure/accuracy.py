@@ -58,9 +58,12 @@ def _compare(got: Tensor, want: Expected, needles: list[int], precision: str, sl
     error, size, product, own_size = ordinary.sum((1, 2)).tolist()
     parts = torch.cat([ordinary.sum(2), ordinary[:, :, -EDGE_ROWS:].sum((1, 2))[:, None]], dim=1)
     part_errors, part_gains = (parts[0] / parts[1]).sqrt(), (parts[2] / parts[1] - 1).abs()
+    # Over few rows, coarse rounding moves the gain by chance; a pure scale error has no such excuse.
+    gain = abs(product / size - 1)
+    by_chance = 2 * (max(0.0, error / size - gain**2) / rows.numel()) ** 0.5
     found = Deviation(
         (error / size) ** 0.5,
-        abs(product / size - 1),
+        max(0.0, gain - by_chance),
         part_errors.max().item(),
         part_gains.max().item(),
         row_errors.max().item(),

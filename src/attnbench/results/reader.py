@@ -1,6 +1,7 @@
 """Reading result files: ours and the old tool's."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,14 +18,16 @@ MAX_ROWS = 10_000
 CELL_TIMES = ("median_ms", "gpu_ms", "queued_ms")
 CELL_FIGURES = ("tflops", "extra_vram_mib", "peak_vram_mib", "rel_l2", "cosine", "noise", "stdev_ms", "kernel_only_ms")
 TIME_RANGE_MS = (1e-6, 1e12)
+_SAMPLES = re.compile(r'"samples_ms": \[[0-9., ]*\]')
+_NUMBER_TYPES = (float, int)
 
 
 class InvalidResultError(InputError):
     """A result file whose content breaks the format."""
 
 
-def is_number(value: object) -> bool:
-    return type(value) in (int, float) and -1e30 < value < 1e30  # type: ignore[operator]
+def is_number(value: Any) -> bool:
+    return type(value) in _NUMBER_TYPES and -1e30 < value < 1e30
 
 
 def _check_cell(cell: JsonDict) -> None:
@@ -32,30 +35,34 @@ def _check_cell(cell: JsonDict) -> None:
         raise InputError(f"status {str(cell.get('status'))[:40]!r} is not one of {', '.join(CELL_STATUSES)}")
     if cell["status"] != "ok":
         return
+    # This runs for every cell of every file, so is_number is written out.
+    shortest, longest = TIME_RANGE_MS
     for name in CELL_TIMES:
-        value = cell.get(name)
-        is_time = value is not None and is_number(value) and TIME_RANGE_MS[0] <= value <= TIME_RANGE_MS[1]
-        if not is_time and (value is not None or name == "median_ms"):
+        value: Any = cell.get(name)
+        if not (type(value) in _NUMBER_TYPES and shortest <= value <= longest) and (
+            value is not None or name == "median_ms"
+        ):
             raise InputError(f"{name} is {repr(value)[:40]}, not a time above zero")
     for name in CELL_FIGURES:
-        if cell.get(name) is not None and not is_number(cell[name]):
-            raise InputError(f"{name} is {repr(cell[name])[:40]}, not a number")
+        value = cell.get(name)
+        if value is not None and not (type(value) in _NUMBER_TYPES and -1e30 < value < 1e30):
+            raise InputError(f"{name} is {repr(value)[:40]}, not a number")
     warnings = cell.get("warnings", [])
-    if not isinstance(warnings, list) or not all(isinstance(warning, str) for warning in warnings):
+    if type(warnings) is not list or (warnings and not all(isinstance(warning, str) for warning in warnings)):
         raise InputError("warnings is not a list of names")
 
 
 def _check_rows(rows: list[JsonDict]) -> None:
     for number, row in enumerate(rows, 1):
-        where = f"row {number}"
+        key = ""
         try:
             case_from_row(row)
             if not all(isinstance(row.get(name, ""), str) for name in ("baseline", "comfy_sdpa")):
                 raise InputError("baseline is not a backend's key")
-            for key, cell in row_cells(row):
-                where = f"row {number}, {key[:40]}"
-                _check_cell(cell)
+            for key in dict(row_cells(row)):
+                _check_cell(row[key])
         except InputError as error:
+            where = f"row {number}, {key[:40]}" if key else f"row {number}"
             raise InvalidResultError(f"{where}: {error}. The file was edited or damaged; get a fresh copy.") from None
 
 
@@ -88,7 +95,20 @@ def load_results(path: str | os.PathLike[str]) -> JsonDict:
     Raises ValueError, with the file's name and the cause, if it cannot be read.
     """
     file = Path(path)
-    data = parse_json(read_text_file(file, RESULT_LIMIT_MIB), file)
+    return _parse_result(read_text_file(file, RESULT_LIMIT_MIB), file)
+
+
+def load_without_samples(file: Path) -> JsonDict:
+    """For comparing many files: samples are half of the parsing, and none of the answer."""
+    text = read_text_file(file, RESULT_LIMIT_MIB)
+    try:
+        return _parse_result(_SAMPLES.sub('"samples_ms": []', text), file)
+    except InputError:
+        return _parse_result(text, file)  # so that the message points into the file as it is
+
+
+def _parse_result(text: str, file: Path) -> JsonDict:
+    data = parse_json(text, file)
     try:
         return _as_document(data)
     except InputError as error:

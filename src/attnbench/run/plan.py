@@ -14,7 +14,7 @@ from ..workloads.models import MODELS
 from ..workloads.suites import SUITES, model_id_of
 
 CPU_BUDGET_S = 45.0
-CPU_SKIP_REASON = "skipped on the CPU: it does not fit in a run of about a minute; use a GPU, or give it with --shape"
+CPU_SKIP_REASON = "skipped on the CPU, to keep the run to about a minute; use a GPU, or name a row with --shape"
 
 
 @dataclass(frozen=True)

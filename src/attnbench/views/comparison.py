@@ -1,6 +1,7 @@
 """A comparison as a terminal table, Markdown, CSV or JSON."""
 
 import csv
+import functools
 import io
 import json
 import re
@@ -19,7 +20,8 @@ _CSV_HEADER = (
 _Section = tuple[str, list[list[str]]]  # a heading, and a table whose first row is its header
 
 
-def _spreadsheet_text(value: object) -> str:
+@functools.lru_cache(maxsize=4096)
+def _spreadsheet_text(value: str) -> str:
     text = one_line(value)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
@@ -30,7 +32,7 @@ def comparison_csv(runs: Sequence[Run]) -> Iterator[str]:
         buffer = io.StringIO()
         # Quoted throughout, so that a spreadsheet which splits on semicolons finds no formula inside a label.
         writer = csv.writer(buffer, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-        source = [_spreadsheet_text(run.name), _spreadsheet_text(run.env.get("gpu") or "")]
+        source = [_spreadsheet_text(run.name), _spreadsheet_text(str(run.env.get("gpu") or ""))]
         for row, key, _, change in cell_changes(runs[0], run):
             case, cell = row.case, row.cells[key]
             marks = [*cell.warnings, *["unchecked"] * cell.unchecked, *["kernel_only"] * cell.kernel_only]
@@ -54,13 +56,11 @@ def comparison_json(runs: Sequence[Run], comparison: JsonDict) -> Iterator[str]:
         text = "[\n" + ",\n".join(map(json.dumps, value)) + "\n]" if isinstance(value, list) else json.dumps(value)
         yield f'"{name}": {text},\n'
     yield '"cells": ['
-    separator = "\n"
+    separator, quoted = "\n", functools.cache(json.dumps)
     for run in runs[1:]:
         cells = [
-            json.dumps(
-                {"file": run.name, "label": row.case.label, "backend": key}
-                | {"speedup": change.speedup, "basis": change.basis, "verdict": change.verdict}
-            )
+            f'{{"file": {quoted(run.name)}, "label": {quoted(row.case.label)}, "backend": {quoted(key)}, '
+            f'"speedup": {change.speedup}, "basis": "{change.basis}", "verdict": "{change.verdict}"}}'
             for row, key, _, change in cell_changes(runs[0], run)
             if change
         ]

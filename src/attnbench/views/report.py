@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 
 from ..analysis.compare import OLD_FILE_NOTE
-from ..analysis.runs import UNSTEADY_WARNINGS, Cell, Run
+from ..analysis.runs import CLEAR_LEAD, UNSTEADY_WARNINGS, Cell, Run
 from ..backends.registry import BACKENDS
 from ..identity import JsonDict
 from ..results.document import CELL_STATUSES, CELL_WARNINGS, FAILED_STATUSES, RESULT_FORMAT
@@ -32,6 +32,7 @@ def _shared_rules() -> JsonDict:
         "statuses": CELL_STATUSES,
         "failed": FAILED_STATUSES,
         "unsteady": UNSTEADY_WARNINGS,
+        "clearLead": CLEAR_LEAD,
         "warnings": CELL_WARNINGS,
         "callDefaults": OPTIONAL_CALL_DEFAULTS,
         "dtypeNames": DTYPE_NAMES,

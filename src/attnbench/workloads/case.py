@@ -1,6 +1,7 @@
 """One attention call, described without tensors."""
 
 import dataclasses
+import functools
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -109,6 +110,7 @@ OPTIONAL_CALL_DEFAULTS = {
 }
 
 
+@functools.lru_cache(maxsize=4096)
 def call_key(case: Case) -> tuple[Any, ...]:
     """Equal for two cases that make the same call, whatever their labels."""
     return tuple(getattr(case, name) for name in CASE_FIELDS if name not in DESCRIPTIVE_FIELDS)
@@ -210,12 +212,20 @@ def case_to_row(case: Case) -> JsonDict:
     return row
 
 
+_KNOWN_CASES: dict[str, Case] = {}  # hundreds of files repeat the same few rows
+
+
 def case_from_row(row: JsonDict) -> Case:
     missing = [name for name in ("batch", "heads", "seq", "head_dim") if name not in row]
     if missing:
         raise InputError(f"{', '.join(missing)} missing")
     given: JsonDict = {k: tuple(v) if isinstance(v, list) else v for k, v in row.items() if k in _CASE_DEFAULTS}
-    return checked_case(Case(**given))
+    spelling = repr(given)  # unlike the values, it tells 1 from true and from 1.0
+    if spelling not in _KNOWN_CASES:
+        if len(_KNOWN_CASES) > 4096:
+            _KNOWN_CASES.clear()
+        _KNOWN_CASES[spelling] = checked_case(Case(**given))
+    return _KNOWN_CASES[spelling]
 
 
 def parse_shape(text: str) -> Case:

@@ -31,7 +31,7 @@ _COLUMN_ALIASES = {
     "name": "label",
     "role": "label",
 }
-_IGNORED_COLUMNS = ("note", "notes", "comment", "comments")
+_IGNORED_COLUMNS = ("note", "notes", "comment", "comments", "remark", "remarks")
 _YES = ("true", "yes", "y", "1", "x", "wahr", "vrai", "verdadero")
 _NO = ("false", "no", "n", "0", "none", "falsch", "faux", "falso")
 
@@ -88,6 +88,8 @@ def _case_from_record(names: list[str], values: list[Any]) -> Case:
         if not name:
             raise InputError(f"{str(value)[:40]!r} has no column; quote any value that holds the separator")
         row[name] = _field_value(name, value)
+    if row.get("label", "").lower() in ("total", "sum"):
+        raise InputError("this looks like a row of totals; delete it, or give it another label")
     if "lengths" in row:
         row.setdefault("seq", sum(row["lengths"]))
     return case_from_row(row)

@@ -5,14 +5,17 @@ const isSteady = (cell) => isRanked(cell) && !cell.warnings.some((name) => RULES
 const paidMs = (cell) => cell.queued || cell.median;
 const geometricMean = (ratios) => Math.exp(ratios.reduce((sum, ratio) => sum + Math.log(ratio), 0) / ratios.length);
 
-function steadyGains(rows, oldKey, newKey) {
-  const gains = [];
+function steadyGain(rows, oldKey, newKey) {
+  const times = [];
   for (const row of rows) {
     const before = row.cells.get(oldKey ?? row.baseline);
     const after = row.cells.get(newKey);
-    if (isSteady(before) && isSteady(after)) gains.push(paidMs(before) / paidMs(after));
+    if (isSteady(before) && isSteady(after)) times.push([row.calls, paidMs(before), paidMs(after)]);
   }
-  return gains;
+  if (!times.length) return { gain: null, rows: 0 };
+  const total = (side) => times.reduce((sum, time) => sum + time[0] * time[side], 0);
+  const gain = times.every(([calls]) => calls) ? total(1) / total(2) : geometricMean(times.map(([, old, now]) => old / now));
+  return { gain, rows: times.length };
 }
 
 function bestKernel(rows, shows) {
@@ -22,12 +25,9 @@ function bestKernel(rows, shows) {
   for (const key of keys) {
     const cells = rows.map((row) => row.cells.get(key));
     if (!shows(key) || cells.some((cell) => RULES.failed.includes(cell?.status)) || !cells.some(isSteady)) continue;
-    const gains = steadyGains(rows, champion ?? key, key);
-    if (champion === null || (gains.length && geometricMean(gains) > 1)) champion = key;
+    if (champion === null || steadyGain(rows, champion, key).gain > RULES.clearLead) champion = key;
   }
-  if (champion === null) return null;
-  const gains = steadyGains(rows, null, champion);
-  return { backend: champion, gain: gains.length ? geometricMean(gains) : null, rows: gains.length };
+  return champion === null ? null : { backend: champion, ...steadyGain(rows, null, champion) };
 }
 
 function bestCell(row, shows) {

@@ -1,6 +1,7 @@
 // The page's state and sections. Text from a file only ever becomes a text node.
 
 const CARDS_IN_LOG_CHARTS = DASHES.length;
+const CARDS_AT_ONCE = 24;
 const PROBLEMS_SHOWN = 200;
 const METRICS = new Map([
   ["time", ["Time of a queued call (shorter is better)", " ms", paidMs]],
@@ -18,12 +19,23 @@ const shownRuns = () => runs.filter((run) => !hidden.cards.has(run.name));
 const modelsOf = (some) => [...new Set(some.flatMap((run) => [...run.models.keys()]))];
 const shownModels = () => modelsOf(shownRuns()).filter((model) => !hidden.models.has(model));
 const countOf = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+const isNearEnd = (node) => node.scrollTop + 2 * node.clientHeight > node.scrollHeight;
+let drawAllBars;
 let kernelStyles = new Map();
 
 function element(tag, properties, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
   node.append(...children.filter((child) => child !== null));
   return node;
+}
+
+// With hundreds of cards, only those scrolled to are drawn.
+function appendOnScroll(list, scroller, items, make) {
+  let drawn = 0;
+  const more = () => list.append(...items.slice(drawn, (drawn += CARDS_AT_ONCE)).map(make));
+  scroller.onscroll = () => isNearEnd(scroller) && more();
+  more();
+  return list;
 }
 
 function gainInRow(cell, row) {
@@ -57,6 +69,7 @@ function fillFilter(kind, options) {
 
 function refreshFiles() {
   const shortName = (run) => run.card.replace(/NVIDIA |GeForce /g, "");
+  const ownPart = (name) => name.replace(/\.json$/i, "").replace(/^[^_/]*-\d+_(?=\D)/, ""); // h200-141_stress gives stress
   const counts = new Map();
   const kernels = new Set();
   for (const run of runs) {
@@ -64,7 +77,7 @@ function refreshFiles() {
     for (const row of run.rows) for (const key of row.cells.keys()) kernels.add(key);
   }
   for (const run of runs) {
-    const marks = [counts.get(run.card) > 1 && run.name, run.old && "unchecked", !run.complete && "unfinished"].filter(Boolean);
+    const marks = [counts.get(run.card) > 1 && ownPart(run.name), run.old && "unchecked", !run.complete && "unfinished"].filter(Boolean);
     run.title = shortName(run) + (marks.length ? ` (${marks.join(", ")})` : "");
   }
   kernelStyles = new Map([...kernels].map((key, index) => [key, index]));
@@ -74,7 +87,7 @@ function refreshFiles() {
   drawAll();
 }
 
-function answerLine(run, rows, winners) {
+function answerLine(run, rows) {
   const best = bestKernel(rows, showsKernel);
   const problems = new Set();
   for (const row of rows) {
@@ -84,7 +97,6 @@ function answerLine(run, rows, winners) {
       if (problem) problems.add(`${key} ${problem[0]}`);
     }
   }
-  if (best) winners.add(best.backend);
   if (best?.gain && rows[0].baseline !== "sdpa") problems.add(`the default here is ${rows[0].baseline}`);
   if (run.old && best?.gain) problems.add("over bare SDPA, not ComfyUI's default");
   if (best?.gain && best.rows < rows.length) problems.add(`gain from ${best.rows} of ${rows.length} rows`);
@@ -97,13 +109,13 @@ function answerLine(run, rows, winners) {
 }
 
 function drawAnswers() {
-  const winners = new Set();
   const tiles = shownModels().map((model) => {
-    const lines = shownRuns().filter((run) => run.models.has(model)).map((run) => answerLine(run, run.models.get(model), winners));
-    return element("article", { className: "tile" }, element("h3", {}, model), element("ul", {}, ...lines));
+    const list = element("ul", {});
+    appendOnScroll(list, list, shownRuns().filter((run) => run.models.has(model)), (run) => answerLine(run, run.models.get(model)));
+    return element("article", { className: "tile" }, element("h3", {}, model), list);
   });
   byId("answers").replaceChildren(...(tiles.length ? tiles : ["Nothing is chosen in the filters."]));
-  byId("switches").replaceChildren(...[...winners].flatMap((key) =>
+  byId("switches").replaceChildren(...[...kernelStyles.keys()].filter(showsKernel).flatMap((key) =>
     [element("dt", {}, key), element("dd", {}, SWITCHES.get(key) || "ComfyUI has no switch for it")]));
   byId("old-note").hidden = !shownRuns().some((run) => run.old);
   byId("old-note").textContent = `Unchecked: ${RULES.oldNote}.`;
@@ -124,18 +136,22 @@ function drawHeat() {
   const reference = runs.find((run) => run.name === name);
   const pick = kernel ? (row) => row.cells.get(kernel) : (row) => bestCell(row, showsKernel);
   const models = shownModels().filter((model) => reference.models.has(model));
-  const lines = shownRuns().map((run) => {
+  const line = (run) => {
     const ratios = speedupsByModel(reference, run, pick);
     const whyNone = (model) => () => {
       const row = run.models.get(model)?.[0];
       const cell = row?.cells.get(kernel);
       return row?.skip ? "skipped" : (cell && cellProblem(cell)?.[0]) || "no common row";
     };
+    if (!models.some((model) => run.models.get(model)?.some((row) => reference.byKey.has(row.key))) && !ratios.size) {
+      const none = element("td", { colSpan: models.length + 1 }, element("small", {}, "no row in common with the reference"));
+      return element("tr", {}, element("th", { scope: "row" }, run.title), none);
+    }
     const overall = heatCell(models.flatMap((model) => ratios.get(model) ?? []), whyNone());
     return element("tr", {}, element("th", { scope: "row" }, run.title), overall, ...models.map((model) => heatCell(ratios.get(model), whyNone(model))));
-  });
+  };
   const head = element("tr", {}, ...["Card", "All models", ...models].map((text) => element("th", { scope: "col" }, text)));
-  byId("heat").replaceChildren(element("thead", {}, head), element("tbody", {}, ...lines));
+  byId("heat").replaceChildren(element("thead", {}, head), appendOnScroll(element("tbody", {}), byId("heat").parentNode, shownRuns(), line));
 }
 
 const shownCells = (row) => [...(row?.cells ?? [])].filter(([key]) => showsKernel(key));
@@ -152,7 +168,13 @@ function drawBars(key, label) {
     });
     return { name: `${run.title}; default: ${row.baseline}`, note: row.skip || (row.cells.size ? "" : "not measured yet"), bars };
   });
-  byId("bars").replaceChildren(barChart(widthOf("bars"), `${title}: ${label}`, unit, groups));
+  let drawn = 0;
+  const draw = (count) => {
+    if (count > drawn) byId("bars").replaceChildren(barChart(widthOf("bars"), `${title}: ${label}`, unit, groups, (drawn = count)));
+  };
+  drawAllBars = () => draw(groups.length);
+  byId("bars").onscroll = () => isNearEnd(byId("bars")) && draw(Math.min(2 * drawn, groups.length));
+  draw(CARDS_AT_ONCE);
 }
 
 function drawLogCharts(model, key, label) {
@@ -193,12 +215,13 @@ function drawCharts() {
 function drawProblems() {
   const groups = new Map();
   const note = (run, row, kernel, [status, reason]) => {
-    const id = JSON.stringify([run.name, kernel, status, reason]);
+    const id = `${run.name}\0${kernel}\0${status}\0${reason}`;
     if (!groups.has(id)) groups.set(id, { texts: [run.title, kernel, status, row.label, reason], count: 0 });
     groups.get(id).count++;
   };
   for (const run of shownRuns()) {
-    for (const row of run.rows.filter((one) => !hidden.models.has(one.model))) {
+    run.troubledRows ??= run.rows.filter((row) => row.skip || ![...row.cells.values()].every(isSteady));
+    for (const row of run.troubledRows.filter((one) => !hidden.models.has(one.model))) {
       if (row.skip) note(run, row, "all", ["skipped", row.skip]);
       for (const [key, cell] of row.cells) if (!isSteady(cell) && showsKernel(key)) note(run, row, key, cellProblem(cell));
     }
@@ -262,7 +285,10 @@ for (const type of ["dragover", "dragleave", "drop"]) {
 for (const id of ["reference", "heat-kernel"]) byId(id).onchange = drawHeat;
 for (const id of ["model", "row", "metric"]) byId(id).onchange = drawCharts;
 for (const button of document.querySelectorAll("[data-save]")) {
-  button.onclick = () => savePicture(byId(button.dataset.save).firstChild, button.dataset.save);
+  button.onclick = () => {
+    if (button.dataset.save === "bars") drawAllBars();
+    savePicture(byId(button.dataset.save).firstChild, button.dataset.save);
+  };
 }
 matchMedia("(prefers-color-scheme: dark)").onchange = drawCharts;
 let drawnWidth = innerWidth;

@@ -56,12 +56,13 @@ class Chart {
 }
 
 // groups: [{ name, note, bars: [{ name, style, value, note, detail }] }]
-function barChart(width, title, unit, groups) {
+// The axis spans all of them, though only the first `count` are drawn.
+function barChart(width, title, unit, groups, count) {
   const chart = new Chart(width, title);
   const largest = groups.reduce((most, group) => Math.max(most, ...group.bars.map((bar) => bar.value ?? 0)), 0) || 1;
   const left = Math.min(130, width * 0.34);
   const span = width - left - Math.min(170, width * 0.3);
-  for (const group of groups) {
+  for (const group of groups.slice(0, count)) {
     chart.y += 6;
     chart.paragraph(group.name, { fill: chart.faint, "font-weight": 600 });
     if (group.note) chart.paragraph(group.note, { fill: chart.warn });
@@ -106,7 +107,11 @@ function logChart(width, title, [xName, yName], series, joined, note) {
   const [top, bottom] = [chart.y + 10, chart.y + 270];
   const x = logAxis(points.map((point) => point.x), 50, width - 20);
   const y = logAxis(points.map((point) => point.y), bottom, top);
+  let labelEnd = 0;
   for (const tick of x.ticks) {
+    const half = (formatFigure(tick).length * CHARACTER_WIDTH) / 2 + 5;
+    if (x.at(tick) - half < labelEnd) continue;
+    labelEnd = x.at(tick) + half;
     chart.add("path", { d: `M${x.at(tick)},${top}V${bottom}`, stroke: chart.line });
     chart.add("text", { x: x.at(tick), y: bottom + 15, "text-anchor": "middle" }, formatFigure(tick));
   }
