@@ -733,7 +733,7 @@ def _load_sage2(
     entry: str, extensions: Callable[[Card], tuple[str, ...]], runs_on: Callable[[Card], bool], card: Card
 ) -> Any:
     package = importlib.import_module("sageattention")
-    if hasattr(package, "sageattn") and not _is_sage2(package):
+    if hasattr(package, "sageattn") and not (_is_sage2(package) or _has_sage2_files()):
         raise NotInstalledError("the installed SageAttention is version 1, which is all that PyPI has")
     # The package swallows these modules' import errors, and later blames the card.
     for extension in extensions(card):
@@ -2722,7 +2722,7 @@ def relative_noise(samples: Sequence[float]) -> float | None:
 @dataclass(frozen=True)
 class StoppingRule:
     min_samples: int = 6
-    min_ms: float = 0.0
+    min_ms: float = 2.0
     noise_target: float = 0.01
     wall_limit_ms: float = 500.0
 
@@ -4791,7 +4791,9 @@ def recommendation(advice: Advice) -> str:
             f"Keep ComfyUI's default ({figure(best.attention_s)} s of attention per generation): another setting "
             "makes no difference beyond noise, or is slower."
         )
-    before = f"{figure(baseline.attention_s)} s" if baseline.attention_s else f"the default's {baseline.status}"
+    before = (
+        f"{figure(baseline.attention_s)} s" if baseline.attention_s else f"no time for the default ({baseline.status})"
+    )
     saved = f" ({figure(best.saved_s)} s saved)" if best.saved_s else ""
     memory = ""
     if best.extra_vram_mib is not None and baseline.extra_vram_mib is not None:

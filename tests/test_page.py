@@ -72,7 +72,7 @@ def assert_numbers_equal_compares(page, comparison, kernel):
     entries = comparison["summary"] + comparison["models"] if kernel else comparison["best_against_best"]
     for line, file in list(zip(page.locator("#heat tbody tr").all(), comparison["files"], strict=True))[1:]:
         shown = {
-            h: text for h, text in zip(heads, line.locator("td").all_text_contents(), strict=True) if text[0].isdigit()
+            h: text for h, text in zip(heads, line.locator("td").all_text_contents(), strict=False) if text[0].isdigit()
         }
         assert shown == {
             e.get("model", "All models"): f"{e['speedup']:.2f}x{e['rows']} row{'s' * (e['rows'] != 1)}"

@@ -79,7 +79,7 @@ def _load_sage2(
     entry: str, extensions: Callable[[Card], tuple[str, ...]], runs_on: Callable[[Card], bool], card: Card
 ) -> Any:
     package = importlib.import_module("sageattention")
-    if hasattr(package, "sageattn") and not _is_sage2(package):
+    if hasattr(package, "sageattn") and not (_is_sage2(package) or _has_sage2_files()):
         raise NotInstalledError("the installed SageAttention is version 1, which is all that PyPI has")
     # The package swallows these modules' import errors, and later blames the card.
     for extension in extensions(card):

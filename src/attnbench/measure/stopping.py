@@ -20,7 +20,7 @@ def relative_noise(samples: Sequence[float]) -> float | None:
 @dataclass(frozen=True)
 class StoppingRule:
     min_samples: int = 6
-    min_ms: float = 0.0
+    min_ms: float = 2.0
     noise_target: float = 0.01
     wall_limit_ms: float = 500.0
 

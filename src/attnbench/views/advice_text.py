@@ -23,7 +23,9 @@ def recommendation(advice: Advice) -> str:
             f"Keep ComfyUI's default ({figure(best.attention_s)} s of attention per generation): another setting "
             "makes no difference beyond noise, or is slower."
         )
-    before = f"{figure(baseline.attention_s)} s" if baseline.attention_s else f"the default's {baseline.status}"
+    before = (
+        f"{figure(baseline.attention_s)} s" if baseline.attention_s else f"no time for the default ({baseline.status})"
+    )
     saved = f" ({figure(best.saved_s)} s saved)" if best.saved_s else ""
     memory = ""
     if best.extra_vram_mib is not None and baseline.extra_vram_mib is not None:
