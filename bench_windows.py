@@ -3722,7 +3722,7 @@ UNKNOWN_REMEDY = "This error is unknown to attnbench. Search for its text, or re
 # From an error's text to its cause and remedy.
 
 _MAX_LINE = 2000
-_ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception)\b:|Error running|\bERROR\b|Exception during processing")
+_ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception)\b:|Error running|\bERROR[:\]]|Exception during processing")
 _WHERE_TO_GET = {
     "sageattention": "on Windows from a wheel at github.com/woct0rdho/SageAttention, on Linux from the source at "
     "github.com/thu-ml/SageAttention (PyPI has version 1 only)",
@@ -8063,6 +8063,12 @@ def _open_bench(channel: Channel, setup: JsonDict) -> Bench:
     return Bench(device, channel, with_user_kernels(setup["kernels"]), tuple(setup["sdpa_order"]), predictor)
 
 
+def _collect_and_freeze() -> None:
+    """Free the last row's tensors. Freezing keeps torch's own objects out of every later collection."""
+    gc.collect()
+    gc.freeze()
+
+
 def _serve_load(bench: Bench, request: JsonDict) -> None:
     for key in request["keys"]:
         bench.channel.doing(None, key)
@@ -8073,16 +8079,15 @@ def _serve_load(bench: Bench, request: JsonDict) -> None:
 def _serve_measure(bench: Bench, request: JsonDict) -> None:
     method = Method(**request["method"])
     for job in request["jobs"]:
-        # Free the last row's tensors. Freezing keeps torch's million objects out of every later collection.
-        gc.collect()
-        gc.freeze()
+        _collect_and_freeze()
         RowRun(bench, job["row"], case_from_row(job["case"]), job["keys"], method).run()
 
 
 def _serve_predict(bench: Bench, request: JsonDict) -> None:
-    gc.collect()
+    _collect_and_freeze()
     budget = bench.device.claim_memory()
     for job in request["jobs"]:
+        _collect_and_freeze()
         case = case_from_row(job["case"])
         for key in job["keys"]:
             bench.channel.doing(job["row"], None)

@@ -10,7 +10,7 @@ from ..text import one_line, shareable
 from .rules import FALLBACK_RULE, RULES, UNKNOWN_REMEDY, Rule
 
 _MAX_LINE = 2000
-_ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception)\b:|Error running|\bERROR\b|Exception during processing")
+_ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception)\b:|Error running|\bERROR[:\]]|Exception during processing")
 _WHERE_TO_GET = {
     "sageattention": "on Windows from a wheel at github.com/woct0rdho/SageAttention, on Linux from the source at "
     "github.com/thu-ml/SageAttention (PyPI has version 1 only)",
