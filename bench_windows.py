@@ -2950,6 +2950,7 @@ def model_id_of(case: Case) -> str:
 # Which rows a run measures.
 
 CPU_BUDGET_S = 45.0
+_FP64_FLOPS_PER_S = 1e10  # of the reference for gradients, which visits every pair
 CPU_SKIP_REASON = "skipped on the CPU, to keep the run to about a minute; use a GPU, or name a row with --shape"
 
 
@@ -3012,7 +3013,8 @@ def make_plan(selection: Selection) -> Plan:
 def cpu_seconds(case: Case, flops_per_s: dict[str, float], method: Method) -> float:
     call_s = case.flops / flops_per_s[case.dtype]
     calls = 1 if method.check_only else 1 + (method.warmup or 1) + (method.iters or (2 if call_s > 0.3 else 4))
-    return calls * call_s + 0.2
+    reference_s = case.flops / _FP64_FLOPS_PER_S if case.backward else 0.2
+    return calls * call_s + reference_s
 
 
 def rows_too_slow_for_cpu(cases: Sequence[Case], flops_per_s: dict[str, float], method: Method) -> set[int]:
@@ -3722,6 +3724,7 @@ UNKNOWN_REMEDY = "This error is unknown to attnbench. Search for its text, or re
 # From an error's text to its cause and remedy.
 
 _MAX_LINE = 2000
+_NO_DIGITS = str.maketrans("", "", "0123456789")
 _ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception)\b:|Error running|\bERROR[:\]]|Exception during processing")
 _WHERE_TO_GET = {
     "sageattention": "on Windows from a wheel at github.com/woct0rdho/SageAttention, on Linux from the source at "
@@ -3864,9 +3867,15 @@ def explain_log(log: str) -> list[Finding]:
     system = System.from_log("\n".join(lines))
     anything = re.compile("|".join(rule.pattern for rule in (*RULES, FALLBACK_RULE)), re.IGNORECASE)
     findings: dict[tuple[str, str], Finding] = {}
+    harmless: set[str] = set()
     for line, number in _first_lines(lines).items():
+        # Most of a long log is progress lines that differ only in their numbers.
+        form = line if "rror" in line else line.translate(_NO_DIGITS)
+        if form in harmless or not (anything.search(line) or _ERROR_LINE.search(line)):
+            harmless.add(form)
+            continue
         is_source = number and lines[number - 1].startswith('File "') and not _ERROR_LINE.match(line)
-        if is_source or line.startswith('File "') or not (anything.search(line) or _ERROR_LINE.search(line)):
+        if is_source or line.startswith('File "'):
             continue
         cause = find_cause(line, system)
         is_error = bool(_ERROR_LINE.search(line))
@@ -4534,10 +4543,12 @@ class Supervisor:
     def keep_only(self, keys: Sequence[str]) -> None:
         self.states = {key: self.states[key] for key in keys}
 
-    def speeds(self, dtypes: Sequence[str]) -> dict[str, float]:
+    def speeds(self, cases: Sequence[Case]) -> dict[str, float]:
+        """FLOPs a second by dtype. On a CPU a half-precision backward pass can be a hundred times slower."""
+        request = {"kind": "speed", "dtypes": sorted({case.dtype for case in cases}), "backward": cases[0].backward}
         worker = self._worker or self._start_worker()
         try:
-            messages = list(worker.request({"kind": "speed", "dtypes": dtypes}, lambda doing: START_LIMIT_S))
+            messages = list(worker.request(request, lambda doing: START_LIMIT_S))
         except WorkerLostError as lost:
             raise CannotMeasureError(f"SDPA failed on a small input: {lost}. Run doctor to see why.") from None
         return {message["dtype"]: message["flops_per_s"] for message in messages}
@@ -4651,7 +4662,7 @@ def new_document(plan: Plan, method: Method, supervisor: Supervisor) -> JsonDict
     rows = [{**case_to_row(case), "baseline": baseline} for case in plan.cases]
     built_in = plan.cases[: plan.built_in_rows]
     if supervisor.env["device"] == "cpu" and built_in:
-        speeds = supervisor.speeds(sorted({case.dtype for case in built_in}))
+        speeds = supervisor.speeds(built_in)
         for index in rows_too_slow_for_cpu(built_in, speeds, method):
             rows[index]["skip"] = CPU_SKIP_REASON
     return {
@@ -5203,7 +5214,7 @@ def _from_file(path: Path, generation: Generation) -> tuple[Advice, str, list[st
 
 
 def _refuse_slow_cpu(generation: Generation, supervisor: Supervisor) -> None:
-    speeds = supervisor.speeds(sorted({case.dtype for case in generation.cases}))
+    speeds = supervisor.speeds(generation.cases)
     seconds = sum(cpu_seconds(case, speeds, Method()) for case in generation.cases)
     if seconds > _CPU_LIMIT_S:
         raise CannotMeasureError(
@@ -8107,7 +8118,11 @@ def _serve_speed(bench: Bench, request: JsonDict) -> None:
     """SDPA's rate here, from which the supervisor picks the rows that a CPU has time for."""
     sdpa = bench.backends["sdpa"]
     for dtype in request["dtypes"]:
-        case = Case(1, 4, 768, 128, dtype=dtype)
+        case = (
+            Case(1, 2, 512, 128, dtype=dtype, backward=True)
+            if request["backward"]
+            else Case(1, 4, 768, 128, dtype=dtype)
+        )
         call = KernelCall(sdpa, sdpa.load(bench.device.card), Inputs(case, bench.device.name, 0))
         fastest_ms = min(timed_call(bench.device, call.run, False)[1].wall_ms for _ in range(3))
         bench.channel.send("speed", dtype=dtype, flops_per_s=case.flops / fastest_ms * 1000)

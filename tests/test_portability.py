@@ -105,6 +105,11 @@ def test_a_cpu_marks_the_rows_that_it_skips(cli, tmp_path, monkeypatch):
     assert len(rows) == 52 and "skip" in rows[44] and rows[45]["sdpa"]["gpu_ms"] is None
 
 
+def test_a_cpus_budget_counts_the_backward_pass(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("attnbench.run.plan.CPU_BUDGET_S", 5)
+    assert "10 of 10 rows were skipped" in cli("--device", "cpu", "--suite", "kernels", "--backward", status=1)
+
+
 def test_windows_workers_join_a_job_that_ends_with_the_supervisor(monkeypatch):
     calls = {}
 

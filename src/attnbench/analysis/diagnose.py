@@ -10,6 +10,7 @@ from ..text import one_line, shareable
 from .rules import FALLBACK_RULE, RULES, UNKNOWN_REMEDY, Rule
 
 _MAX_LINE = 2000
+_NO_DIGITS = str.maketrans("", "", "0123456789")
 _ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception)\b:|Error running|\bERROR[:\]]|Exception during processing")
 _WHERE_TO_GET = {
     "sageattention": "on Windows from a wheel at github.com/woct0rdho/SageAttention, on Linux from the source at "
@@ -152,9 +153,15 @@ def explain_log(log: str) -> list[Finding]:
     system = System.from_log("\n".join(lines))
     anything = re.compile("|".join(rule.pattern for rule in (*RULES, FALLBACK_RULE)), re.IGNORECASE)
     findings: dict[tuple[str, str], Finding] = {}
+    harmless: set[str] = set()
     for line, number in _first_lines(lines).items():
+        # Most of a long log is progress lines that differ only in their numbers.
+        form = line if "rror" in line else line.translate(_NO_DIGITS)
+        if form in harmless or not (anything.search(line) or _ERROR_LINE.search(line)):
+            harmless.add(form)
+            continue
         is_source = number and lines[number - 1].startswith('File "') and not _ERROR_LINE.match(line)
-        if is_source or line.startswith('File "') or not (anything.search(line) or _ERROR_LINE.search(line)):
+        if is_source or line.startswith('File "'):
             continue
         cause = find_cause(line, system)
         is_error = bool(_ERROR_LINE.search(line))

@@ -78,7 +78,7 @@ def _from_file(path: Path, generation: Generation) -> tuple[Advice, str, list[st
 
 
 def _refuse_slow_cpu(generation: Generation, supervisor: Supervisor) -> None:
-    speeds = supervisor.speeds(sorted({case.dtype for case in generation.cases}))
+    speeds = supervisor.speeds(generation.cases)
     seconds = sum(cpu_seconds(case, speeds, Method()) for case in generation.cases)
     if seconds > _CPU_LIMIT_S:
         raise CannotMeasureError(

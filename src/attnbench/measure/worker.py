@@ -98,7 +98,11 @@ def _serve_speed(bench: Bench, request: JsonDict) -> None:
     """SDPA's rate here, from which the supervisor picks the rows that a CPU has time for."""
     sdpa = bench.backends["sdpa"]
     for dtype in request["dtypes"]:
-        case = Case(1, 4, 768, 128, dtype=dtype)
+        case = (
+            Case(1, 2, 512, 128, dtype=dtype, backward=True)
+            if request["backward"]
+            else Case(1, 4, 768, 128, dtype=dtype)
+        )
         call = KernelCall(sdpa, sdpa.load(bench.device.card), Inputs(case, bench.device.name, 0))
         fastest_ms = min(timed_call(bench.device, call.run, False)[1].wall_ms for _ in range(3))
         bench.channel.send("speed", dtype=dtype, flops_per_s=case.flops / fastest_ms * 1000)

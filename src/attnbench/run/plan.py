@@ -14,6 +14,7 @@ from ..workloads.models import MODELS
 from ..workloads.suites import SUITES, model_id_of
 
 CPU_BUDGET_S = 45.0
+_FP64_FLOPS_PER_S = 1e10  # of the reference for gradients, which visits every pair
 CPU_SKIP_REASON = "skipped on the CPU, to keep the run to about a minute; use a GPU, or name a row with --shape"
 
 
@@ -76,7 +77,8 @@ def make_plan(selection: Selection) -> Plan:
 def cpu_seconds(case: Case, flops_per_s: dict[str, float], method: Method) -> float:
     call_s = case.flops / flops_per_s[case.dtype]
     calls = 1 if method.check_only else 1 + (method.warmup or 1) + (method.iters or (2 if call_s > 0.3 else 4))
-    return calls * call_s + 0.2
+    reference_s = case.flops / _FP64_FLOPS_PER_S if case.backward else 0.2
+    return calls * call_s + reference_s
 
 
 def rows_too_slow_for_cpu(cases: Sequence[Case], flops_per_s: dict[str, float], method: Method) -> set[int]:

@@ -45,7 +45,7 @@ def new_document(plan: Plan, method: Method, supervisor: Supervisor) -> JsonDict
     rows = [{**case_to_row(case), "baseline": baseline} for case in plan.cases]
     built_in = plan.cases[: plan.built_in_rows]
     if supervisor.env["device"] == "cpu" and built_in:
-        speeds = supervisor.speeds(sorted({case.dtype for case in built_in}))
+        speeds = supervisor.speeds(built_in)
         for index in rows_too_slow_for_cpu(built_in, speeds, method):
             rows[index]["skip"] = CPU_SKIP_REASON
     return {

@@ -163,10 +163,12 @@ class Supervisor:
     def keep_only(self, keys: Sequence[str]) -> None:
         self.states = {key: self.states[key] for key in keys}
 
-    def speeds(self, dtypes: Sequence[str]) -> dict[str, float]:
+    def speeds(self, cases: Sequence[Case]) -> dict[str, float]:
+        """FLOPs a second by dtype. On a CPU a half-precision backward pass can be a hundred times slower."""
+        request = {"kind": "speed", "dtypes": sorted({case.dtype for case in cases}), "backward": cases[0].backward}
         worker = self._worker or self._start_worker()
         try:
-            messages = list(worker.request({"kind": "speed", "dtypes": dtypes}, lambda doing: START_LIMIT_S))
+            messages = list(worker.request(request, lambda doing: START_LIMIT_S))
         except WorkerLostError as lost:
             raise CannotMeasureError(f"SDPA failed on a small input: {lost}. Run doctor to see why.") from None
         return {message["dtype"]: message["flops_per_s"] for message in messages}
