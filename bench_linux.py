@@ -1619,9 +1619,8 @@ def expand_result_paths(arguments: Sequence[str]) -> Iterator[tuple[Path, bool]]
 # ---- analysis/runs.py ----
 # A result reduced to what analysis needs, small enough to hold hundreds.
 
-UNSTEADY_WARNINGS = ("noisy", "gpu_busy")
+UNSTEADY_WARNINGS = frozenset(("noisy", "gpu_busy"))
 CLEAR_LEAD = 1.02  # a smaller gain is a tie, which the default or the earlier kernel keeps
-_UNSTEADY = frozenset(UNSTEADY_WARNINGS)
 
 
 @dataclass(slots=True)
@@ -1645,7 +1644,7 @@ class Cell:
 
     @property
     def is_steady(self) -> bool:
-        return self.is_ranked and _UNSTEADY.isdisjoint(self.warnings)
+        return self.is_ranked and UNSTEADY_WARNINGS.isdisjoint(self.warnings)
 
     @property
     def paid_ms(self) -> float:
@@ -3422,7 +3421,7 @@ class CellTimer:
         device_ms = statistics.median(self._device_ms) if self._device_ms else self._call_ms - self._launch_ms / 2
         pace_ms = max(device_ms, self._launch_ms, 0.01)
         settle = math.ceil((_SETTLE_MS if device_ms > self._launch_ms else 5) / pace_ms)
-        count = max(6 if self._call_ms < 8 else 3, math.ceil(_QUEUED_MS[self._state] / pace_ms))
+        count = max(rule_for(self._call_ms).min_samples, math.ceil(_QUEUED_MS[self._state] / pace_ms))
         self._announce((settle + count) * pace_ms / 500)
         for _ in range(settle):
             self._run()
@@ -6281,7 +6280,7 @@ function packRow(row, data, old) {
   for (const name of DIMENSIONS) {
     if (!Number.isInteger(row[name]) || row[name] < 1 || row[name] >= 2 ** 31) throw new Error(`${name} is not a size`);
   }
-  if (!["fp16", "bf16", "fp32"].includes(dtypeName(row))) throw new Error("its dtype is not known");
+  if (!RULES.dtypes.includes(dtypeName(row))) throw new Error("its dtype is not known");
   if ([row.label, row.baseline].some((text) => text !== undefined && typeof text !== "string")) {
     throw new Error("its label or baseline is not text");
   }
@@ -6677,7 +6676,7 @@ function drawAnswers() {
   });
   byId("answers").replaceChildren(...(tiles.length ? tiles : ["Nothing is chosen in the filters."]));
   byId("switches").replaceChildren(...[...kernelStyles.keys()].filter(showsKernel).flatMap((key) =>
-    [element("dt", {}, key), element("dd", {}, SWITCHES.get(key) || "ComfyUI has no switch for it")]));
+    [element("dt", {}, key), element("dd", {}, SWITCHES.get(key) || RULES.noSwitch)]));
   byId("old-note").hidden = !shownRuns().some((run) => run.old);
   byId("old-note").textContent = `Unchecked: ${RULES.oldNote}.`;
 }
@@ -6877,15 +6876,17 @@ def _shared_rules() -> JsonDict:
         "figures": CELL_FIGURES,
         "statuses": CELL_STATUSES,
         "failed": FAILED_STATUSES,
-        "unsteady": UNSTEADY_WARNINGS,
+        "unsteady": sorted(UNSTEADY_WARNINGS, reverse=True),
         "clearLead": CLEAR_LEAD,
         "warnings": CELL_WARNINGS,
         "callDefaults": OPTIONAL_CALL_DEFAULTS,
+        "dtypes": list(DTYPE_BYTES),
         "dtypeNames": DTYPE_NAMES,
         "marketedSizes": MARKETED_SIZES,
         "oldCardSizes": OLD_CARD_SIZES,
         "oldErrorStatuses": OLD_ERROR_STATUSES,
         "oldNote": OLD_FILE_NOTE,
+        "noSwitch": NO_SWITCH,
         "switches": [[key, backend.switch and backend.switch.how] for key, backend in BACKENDS.items()],
     }
 
@@ -7404,7 +7405,6 @@ def _kind_of_call(backend: Backend, case: Case) -> tuple[Any, ...]:
 class MemoryPredictor:
     def __init__(self, device: Device, announce: Callable[[str], None]) -> None:
         self._device, self._announce = device, announce
-        self._budget = 0
         self._probes: dict[tuple[Any, ...], int] = {}
         self._largest_seen: dict[tuple[Any, ...], tuple[Case, int]] = {}
 
@@ -7420,11 +7420,11 @@ class MemoryPredictor:
 
     def predict(self, backend: Backend, loaded: Any, case: Case, budget: int) -> int:
         """The kernel's peak bytes above its inputs, output included."""
-        self._budget, room = budget, budget - input_bytes(case)
+        room = budget - input_bytes(case)
         if not isinstance(self._device, GpuDevice):
             # Probes are slow on a CPU. What a second head adds to the first settles most rows.
             few_heads = (dataclasses.replace(case, batch=1, heads=n, kv_heads=0, mask_shape=()) for n in (1, 2))
-            one, two = (self._fit(backend, loaded, few, PROBE_BASE // 2) for few in few_heads)
+            one, two = (self._fit(backend, loaded, few, PROBE_BASE // 2, budget) for few in few_heads)
             estimate = one + max(two - one, output_bytes(case) // (case.batch * case.heads)) * (
                 case.batch * case.heads - 1
             )
@@ -7433,17 +7433,17 @@ class MemoryPredictor:
         base = PROBE_BASE
         while base > 128 and worst_case_bytes(shrunk_case(case, base * PROBE_STEPS[-1], 0)) > 2 * budget:
             base //= 2
-        estimate = self._fit(backend, loaded, case, base)
+        estimate = self._fit(backend, loaded, case, base, budget)
         # A chunked kernel is quadratic only up to its chunk: before refusing a cell, look at longer probes.
         while estimate > room and 2 * base * PROBE_STEPS[-1] <= longest_side(case) / 2:
             longest_probe = shrunk_case(case, base * PROBE_STEPS[-1], base * PROBE_STEPS[0])
             if 4 * self._probe(backend, loaded, longest_probe) > min(budget / 4, 2**31):
                 break
             base *= 2
-            estimate = self._fit(backend, loaded, case, base)
+            estimate = self._fit(backend, loaded, case, base, budget)
         return estimate
 
-    def _fit(self, backend: Backend, loaded: Any, case: Case, base: int) -> int:
+    def _fit(self, backend: Backend, loaded: Any, case: Case, base: int, budget: int) -> int:
         if longest_side(case) <= base * PROBE_STEPS[-1]:
             return self._probe(backend, loaded, dataclasses.replace(case, samples=()))
         probes = [shrunk_case(case, base * step, base * PROBE_STEPS[0]) for step in PROBE_STEPS]
@@ -7451,7 +7451,7 @@ class MemoryPredictor:
         growth = fit_growth(points)
         # Scratch buffers that stop growing at some size inflate a short probe's slope; one longer probe corrects it.
         longer = shrunk_case(case, min(longest_side(case), LONG_PROBE), base * PROBE_STEPS[0])
-        is_cheap = not growth.quadratic and growth.bytes_at(LONG_PROBE) + input_bytes(longer) < self._budget / 3
+        is_cheap = not growth.quadratic and growth.bytes_at(LONG_PROBE) + input_bytes(longer) < budget / 3
         if is_cheap and isinstance(self._device, GpuDevice) and longest_side(longer) > points[-1][0]:
             return self._probe(backend, loaded, longer) * longest_side(case) // longest_side(longer)
         return growth.bytes_at(longest_side(case))
@@ -7969,9 +7969,7 @@ class RowRun:
             for key, entrant in list(self._entrants.items()):
                 self._close(key, self._ok_cell(entrant, {}, []))
         for key, entrant in list(self._entrants.items()):
-            entrant.timer = self._new_timer(
-                key, entrant, entrant.call.run_afresh if entrant.mutates else entrant.call.run
-            )
+            entrant.timer = self._new_timer(key, entrant)
             self._turn(key, functools.partial(entrant.timer.start, entrant.first))
         for wants, take in (
             (CellTimer.wants_rested_turn, CellTimer.rested_turn),
@@ -7981,7 +7979,7 @@ class RowRun:
                 for key, timer in waiting:
                     self._turn(key, functools.partial(take, timer))
 
-    def _new_timer(self, key: str, entrant: _Entrant, run: Callable[[], Any]) -> CellTimer:
+    def _new_timer(self, key: str, entrant: _Entrant) -> CellTimer:
         def between_calls(returned: Any) -> None:
             if returned is not None and not isinstance(self._device, GpuDevice):
                 poison(entrant.call.results(returned))
@@ -7989,6 +7987,7 @@ class RowRun:
                 entrant.call.restore_views()
                 self._inputs.restore()
 
+        run = entrant.call.run_afresh if entrant.mutates else entrant.call.run
         announce = functools.partial(self._channel.doing, self._index, key)
         return CellTimer(self._device, run, self._case.flops, self._method, announce, between_calls)
 

@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parents[1]
 SCRIPT = ROOT / "bench_linux.py"
 STAND_INS = ROOT / "tests" / "stand_ins"
 SHARED = ROOT.parent / "shared" / "data"
+COMMITTED = sorted((ROOT / "results").glob("*.json"))
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the reference data in ../shared/data is not here")
 
 
@@ -32,6 +33,16 @@ def run_tool(*arguments, cwd, program=(sys.executable, SCRIPT), env=None, status
     assert "Traceback" not in done.stderr
     assert done.returncode == status, done.stdout + done.stderr
     return done
+
+
+def on_pretend_card(folder, capability, *stand_ins, **variables):
+    """Options for run_tool: the package on a CPU that reports this NVIDIA capability."""
+    (folder / "site").mkdir(exist_ok=True)
+    (folder / "site" / "sitecustomize.py").write_text(
+        f"from attnbench.measure.device import Card, CpuDevice\nCpuDevice.card = Card('cuda', {capability})\n"
+    )
+    env = environment(folder / "site", *(STAND_INS / name for name in stand_ins), **variables)
+    return {"cwd": folder, "program": (sys.executable, "-m", "attnbench"), "env": env}
 
 
 def wait_for(condition):
@@ -91,3 +102,15 @@ def old_result(gpu="NVIDIA GeForce RTX 4090", vram_gb=32, **env):
 def save(path, document):
     path.write_text(json.dumps(document))
     return path
+
+
+UNREADABLE = {
+    "truncated.json": (json.dumps(old_result())[:300], "truncated"),
+    "empty.json": ("", "empty"),
+    "foreign.json": ('{"nodes": []}', "not a result file"),
+    "newer.json": ('{"format": 2, "rows": {}}', "newer"),
+    "nan.json": (json.dumps(old_result()).replace("4.0", "NaN"), "NaN"),
+    "negative.json": (json.dumps(old_result()).replace("4.0", "-4"), "row 1, sdpa: median_ms"),
+    "shape.json": (json.dumps(old_result()).replace('"batch": 1', '"batch": "1"'), "batch must be"),
+    "deep.json": ("[" * 100_000, "limit of 32 levels"),
+}

@@ -1,7 +1,5 @@
 """Each adapter against a stand-in with the library's signatures."""
 
-import sys
-
 import pytest
 import torch
 
@@ -15,7 +13,7 @@ from attnbench.run.runner import record_event
 from attnbench.run.supervisor import Event
 from attnbench.workloads.case import Case, checked_case
 from simulated_gpu import SimulatedGpu, measure_row
-from support import ROOT, STAND_INS, environment, only_result, run_tool
+from support import ROOT, on_pretend_card, only_result, run_tool
 
 BLACKWELL, HOPPER = Card("cuda", (12, 0)), Card("cuda", (9, 0))
 SAGE2 = [key for key in BACKENDS if key.startswith("sa2")]
@@ -26,16 +24,6 @@ FLASH = ["fa2", "fa3", "fa4"]
 def checked(case, keys):
     loaded = {key: load_backend(BACKENDS[key], HOPPER if key == "fa3" else BLACKWELL)[1] for key in keys}
     return measure_row(None, CpuDevice(None), checked_case(case), loaded, check_only=True).cells
-
-
-def on_pretend_card(folder, capability, *stand_ins, **variables):
-    """Options for run_tool: the package on a CPU that reports this NVIDIA capability."""
-    (folder / "site").mkdir(exist_ok=True)
-    (folder / "site" / "sitecustomize.py").write_text(
-        f"from attnbench.measure.device import Card, CpuDevice\nCpuDevice.card = Card('cuda', {capability})\n"
-    )
-    env = environment(folder / "site", *(STAND_INS / name for name in stand_ins), **variables)
-    return {"cwd": folder, "program": (sys.executable, "-m", "attnbench"), "env": env}
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,7 @@ from attnbench.measure.environment import load_backend
 from attnbench.text import without_personal_details
 from attnbench.workloads.case import Case
 from simulated_gpu import SimulatedGpu, measure_row
-from support import SCRIPT, STAND_INS, environment, kernels, run_tool
-from test_backends import on_pretend_card
+from support import SCRIPT, STAND_INS, environment, kernels, on_pretend_card, run_tool
 
 WINDOWS = System("3.12.10", "2.8.0+cu129", "12.9", "8.9", windows=True)
 TAGS = "torch 2.8.0+cu129, CUDA 12.9 (cu129) and Python 3.12 (cp312)"

@@ -9,8 +9,7 @@ from playwright.sync_api import expect
 from attnbench.analysis.runs import load_runs
 from attnbench.workloads.suites import standard_cases
 from browser import CHROMIUM, chromium
-from support import SHARED, made_up_result, old_result, save
-from test_results import COMMITTED, UNREADABLE
+from support import COMMITTED, SHARED, UNREADABLE, made_up_result, old_result, save
 
 pytestmark = pytest.mark.skipif(
     not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium on the PATH, or in ATTNBENCH_CHROMIUM"

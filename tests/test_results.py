@@ -18,20 +18,9 @@ from attnbench.views.report import report_page
 from attnbench.workloads.generation import model_cases
 from attnbench.workloads.models import MODELS
 from attnbench.workloads.suites import standard_cases
-from support import ROOT, SHARED, made_up_result, needs_shared, old_result, save
+from support import COMMITTED, ROOT, SHARED, UNREADABLE, made_up_result, needs_shared, old_result, save
 
-COMMITTED = sorted((ROOT / "results").glob("*.json"))
 SCHEMA = json.loads((ROOT / "docs" / "result.schema.json").read_text())
-UNREADABLE = {
-    "truncated.json": (json.dumps(old_result())[:300], "truncated"),
-    "empty.json": ("", "empty"),
-    "foreign.json": ('{"nodes": []}', "not a result file"),
-    "newer.json": ('{"format": 2, "rows": {}}', "newer"),
-    "nan.json": (json.dumps(old_result()).replace("4.0", "NaN"), "NaN"),
-    "negative.json": (json.dumps(old_result()).replace("4.0", "-4"), "row 1, sdpa: median_ms"),
-    "shape.json": (json.dumps(old_result()).replace('"batch": 1', '"batch": "1"'), "batch must be"),
-    "deep.json": ("[" * 100_000, "limit of 32 levels"),
-}
 
 
 def summary_of(cli, *files):

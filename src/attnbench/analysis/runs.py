@@ -14,9 +14,8 @@ from ..results.document import FAILED_STATUSES, row_cells
 from ..results.reader import expand_result_paths, load_without_samples
 from ..workloads.case import Case, call_key, case_from_row, label_group
 
-UNSTEADY_WARNINGS = ("noisy", "gpu_busy")
+UNSTEADY_WARNINGS = frozenset(("noisy", "gpu_busy"))
 CLEAR_LEAD = 1.02  # a smaller gain is a tie, which the default or the earlier kernel keeps
-_UNSTEADY = frozenset(UNSTEADY_WARNINGS)
 
 
 @dataclass(slots=True)
@@ -40,7 +39,7 @@ class Cell:
 
     @property
     def is_steady(self) -> bool:
-        return self.is_ranked and _UNSTEADY.isdisjoint(self.warnings)
+        return self.is_ranked and UNSTEADY_WARNINGS.isdisjoint(self.warnings)
 
     @property
     def paid_ms(self) -> float:

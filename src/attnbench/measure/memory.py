@@ -28,7 +28,6 @@ def _kind_of_call(backend: Backend, case: Case) -> tuple[Any, ...]:
 class MemoryPredictor:
     def __init__(self, device: Device, announce: Callable[[str], None]) -> None:
         self._device, self._announce = device, announce
-        self._budget = 0
         self._probes: dict[tuple[Any, ...], int] = {}
         self._largest_seen: dict[tuple[Any, ...], tuple[Case, int]] = {}
 
@@ -44,11 +43,11 @@ class MemoryPredictor:
 
     def predict(self, backend: Backend, loaded: Any, case: Case, budget: int) -> int:
         """The kernel's peak bytes above its inputs, output included."""
-        self._budget, room = budget, budget - input_bytes(case)
+        room = budget - input_bytes(case)
         if not isinstance(self._device, GpuDevice):
             # Probes are slow on a CPU. What a second head adds to the first settles most rows.
             few_heads = (dataclasses.replace(case, batch=1, heads=n, kv_heads=0, mask_shape=()) for n in (1, 2))
-            one, two = (self._fit(backend, loaded, few, PROBE_BASE // 2) for few in few_heads)
+            one, two = (self._fit(backend, loaded, few, PROBE_BASE // 2, budget) for few in few_heads)
             estimate = one + max(two - one, output_bytes(case) // (case.batch * case.heads)) * (
                 case.batch * case.heads - 1
             )
@@ -57,17 +56,17 @@ class MemoryPredictor:
         base = PROBE_BASE
         while base > 128 and worst_case_bytes(shrunk_case(case, base * PROBE_STEPS[-1], 0)) > 2 * budget:
             base //= 2
-        estimate = self._fit(backend, loaded, case, base)
+        estimate = self._fit(backend, loaded, case, base, budget)
         # A chunked kernel is quadratic only up to its chunk: before refusing a cell, look at longer probes.
         while estimate > room and 2 * base * PROBE_STEPS[-1] <= longest_side(case) / 2:
             longest_probe = shrunk_case(case, base * PROBE_STEPS[-1], base * PROBE_STEPS[0])
             if 4 * self._probe(backend, loaded, longest_probe) > min(budget / 4, 2**31):
                 break
             base *= 2
-            estimate = self._fit(backend, loaded, case, base)
+            estimate = self._fit(backend, loaded, case, base, budget)
         return estimate
 
-    def _fit(self, backend: Backend, loaded: Any, case: Case, base: int) -> int:
+    def _fit(self, backend: Backend, loaded: Any, case: Case, base: int, budget: int) -> int:
         if longest_side(case) <= base * PROBE_STEPS[-1]:
             return self._probe(backend, loaded, dataclasses.replace(case, samples=()))
         probes = [shrunk_case(case, base * step, base * PROBE_STEPS[0]) for step in PROBE_STEPS]
@@ -75,7 +74,7 @@ class MemoryPredictor:
         growth = fit_growth(points)
         # Scratch buffers that stop growing at some size inflate a short probe's slope; one longer probe corrects it.
         longer = shrunk_case(case, min(longest_side(case), LONG_PROBE), base * PROBE_STEPS[0])
-        is_cheap = not growth.quadratic and growth.bytes_at(LONG_PROBE) + input_bytes(longer) < self._budget / 3
+        is_cheap = not growth.quadratic and growth.bytes_at(LONG_PROBE) + input_bytes(longer) < budget / 3
         if is_cheap and isinstance(self._device, GpuDevice) and longest_side(longer) > points[-1][0]:
             return self._probe(backend, loaded, longer) * longest_side(case) // longest_side(longer)
         return growth.bytes_at(longest_side(case))

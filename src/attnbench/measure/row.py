@@ -264,9 +264,7 @@ class RowRun:
             for key, entrant in list(self._entrants.items()):
                 self._close(key, self._ok_cell(entrant, {}, []))
         for key, entrant in list(self._entrants.items()):
-            entrant.timer = self._new_timer(
-                key, entrant, entrant.call.run_afresh if entrant.mutates else entrant.call.run
-            )
+            entrant.timer = self._new_timer(key, entrant)
             self._turn(key, functools.partial(entrant.timer.start, entrant.first))
         for wants, take in (
             (CellTimer.wants_rested_turn, CellTimer.rested_turn),
@@ -276,7 +274,7 @@ class RowRun:
                 for key, timer in waiting:
                     self._turn(key, functools.partial(take, timer))
 
-    def _new_timer(self, key: str, entrant: _Entrant, run: Callable[[], Any]) -> CellTimer:
+    def _new_timer(self, key: str, entrant: _Entrant) -> CellTimer:
         def between_calls(returned: Any) -> None:
             if returned is not None and not isinstance(self._device, GpuDevice):
                 poison(entrant.call.results(returned))
@@ -284,6 +282,7 @@ class RowRun:
                 entrant.call.restore_views()
                 self._inputs.restore()
 
+        run = entrant.call.run_afresh if entrant.mutates else entrant.call.run
         announce = functools.partial(self._channel.doing, self._index, key)
         return CellTimer(self._device, run, self._case.flops, self._method, announce, between_calls)
 

@@ -178,7 +178,7 @@ class CellTimer:
         device_ms = statistics.median(self._device_ms) if self._device_ms else self._call_ms - self._launch_ms / 2
         pace_ms = max(device_ms, self._launch_ms, 0.01)
         settle = math.ceil((_SETTLE_MS if device_ms > self._launch_ms else 5) / pace_ms)
-        count = max(6 if self._call_ms < 8 else 3, math.ceil(_QUEUED_MS[self._state] / pace_ms))
+        count = max(rule_for(self._call_ms).min_samples, math.ceil(_QUEUED_MS[self._state] / pace_ms))
         self._announce((settle + count) * pace_ms / 500)
         for _ in range(settle):
             self._run()

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Sequence
 
+from ..analysis.advice import NO_SWITCH
 from ..analysis.compare import OLD_FILE_NOTE
 from ..analysis.runs import CLEAR_LEAD, UNSTEADY_WARNINGS, Cell, Run
 from ..backends.registry import BACKENDS
@@ -15,7 +16,7 @@ from ..results.legacy import OLD_CARD_SIZES, OLD_ERROR_STATUSES
 from ..results.naming import MARKETED_SIZES
 from ..results.reader import CELL_FIGURES, CELL_TIMES, MAX_ROWS, RESULT_LIMIT_MIB, TIME_RANGE_MS
 from ..text import MAX_NESTING
-from ..workloads.case import DTYPE_NAMES, OPTIONAL_CALL_DEFAULTS, case_to_row
+from ..workloads.case import DTYPE_BYTES, DTYPE_NAMES, OPTIONAL_CALL_DEFAULTS, case_to_row
 from .assets import PAGE_SCRIPTS, PAGE_STYLE, PAGE_TEMPLATE
 
 
@@ -31,15 +32,17 @@ def _shared_rules() -> JsonDict:
         "figures": CELL_FIGURES,
         "statuses": CELL_STATUSES,
         "failed": FAILED_STATUSES,
-        "unsteady": UNSTEADY_WARNINGS,
+        "unsteady": sorted(UNSTEADY_WARNINGS, reverse=True),
         "clearLead": CLEAR_LEAD,
         "warnings": CELL_WARNINGS,
         "callDefaults": OPTIONAL_CALL_DEFAULTS,
+        "dtypes": list(DTYPE_BYTES),
         "dtypeNames": DTYPE_NAMES,
         "marketedSizes": MARKETED_SIZES,
         "oldCardSizes": OLD_CARD_SIZES,
         "oldErrorStatuses": OLD_ERROR_STATUSES,
         "oldNote": OLD_FILE_NOTE,
+        "noSwitch": NO_SWITCH,
         "switches": [[key, backend.switch and backend.switch.how] for key, backend in BACKENDS.items()],
     }
 

@@ -116,7 +116,7 @@ function drawAnswers() {
   });
   byId("answers").replaceChildren(...(tiles.length ? tiles : ["Nothing is chosen in the filters."]));
   byId("switches").replaceChildren(...[...kernelStyles.keys()].filter(showsKernel).flatMap((key) =>
-    [element("dt", {}, key), element("dd", {}, SWITCHES.get(key) || "ComfyUI has no switch for it")]));
+    [element("dt", {}, key), element("dd", {}, SWITCHES.get(key) || RULES.noSwitch)]));
   byId("old-note").hidden = !shownRuns().some((run) => run.old);
   byId("old-note").textContent = `Unchecked: ${RULES.oldNote}.`;
 }

@@ -111,7 +111,7 @@ function packRow(row, data, old) {
   for (const name of DIMENSIONS) {
     if (!Number.isInteger(row[name]) || row[name] < 1 || row[name] >= 2 ** 31) throw new Error(`${name} is not a size`);
   }
-  if (!["fp16", "bf16", "fp32"].includes(dtypeName(row))) throw new Error("its dtype is not known");
+  if (!RULES.dtypes.includes(dtypeName(row))) throw new Error("its dtype is not known");
   if ([row.label, row.baseline].some((text) => text !== undefined && typeof text !== "string")) {
     throw new Error("its label or baseline is not text");
   }
