@@ -16,6 +16,7 @@ from attnbench.workloads.suites import standard_cases
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPT = ROOT / "bench_linux.py"
 STAND_INS = ROOT / "tests" / "stand_ins"
+RELEASED = ROOT / "tests" / "data" / "release-1.0"
 SHARED = ROOT.parent / "shared" / "data"
 COMMITTED = sorted((ROOT / "results").glob("*.json"))
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the reference data in ../shared/data is not here")

@@ -216,5 +216,5 @@ def test_the_old_loggers_lines(tmp_path):
 
 
 def test_a_format_1_capture_from_a_real_comfyui_still_opens():
-    generation, _ = read_replay([ROOT / "tests" / "data" / "capture-format-1.json"])
+    generation, _ = read_replay([ROOT / "tests" / "data" / "release-1.0" / "capture.json"])
     assert (generation.steps, [case.calls for case in generation.cases]) == (4, [8, 12, 8, 12])
