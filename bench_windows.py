@@ -140,55 +140,118 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
     return InputError(f"unknown {kind} {name[:60]!r}.{hint} Choose from: {', '.join(choices)}")
 
 
-# ---- identity.py ----
-# What this program is, and how to start it again.
+# ---- units.py ----
+# Sizes in bytes.
 
-VERSION = "1.0.0"
-STANDALONE = True
-
-JsonDict = dict[str, Any]
 MIB = 2**20
 GIB = 2**30
 
 
-def own_path() -> Path:
-    """The script, or the package's folder."""
-    here = Path(__file__).resolve()
-    return here if STANDALONE else here.parent
+# ---- text.py ----
+# Users' text: reading it from files, and making it safe to show and share.
+
+JsonDict = dict[str, Any]
+MAX_NESTING = 32
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_ANSI_STYLE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_HOME_FOLDER = re.compile(
+    r"(?:[A-Za-z]:|/mnt/[a-z])[\\/]+(?:Users|Documents and Settings)[\\/]+"
+    r"(?:[^\\/\r\n'\":]+(?<! )(?=[\\/])|[^\\/\s'\":]+)"
+    r"|(?:/var|(?<![\w.]))/(?:home|Users)/(?:[^/\r\n'\":]{1,40}(?<! )(?=/)|[^/\s'\":]+)"
+    r"|(?<![\w.])/root\b",
+    re.IGNORECASE,
+)
+# Account and host names that identify nobody, and that error messages use as plain words.
+_COMMON_NAME = re.compile(
+    "root|user|admin|administrator|localhost|ubuntu|debian|linux|windows|python|torch|cuda|gpu|nvidia"
+    "|comfy|comfyui|test|runner|sandbox|docker|default|home|host|main|app|dev|.{0,2}",
+    re.IGNORECASE,
+)
+_NOT_BRACKET = bytes(set(range(256)) - set(b'[]{}"'))
 
 
-def tool_record() -> JsonDict:
-    files = [own_path()] if STANDALONE else sorted(own_path().rglob("*.py"))
-    digest = hashlib.sha256()
-    for file in files:
-        digest.update(file.read_bytes())
-    return {"name": "attnbench", "version": VERSION, "sha256": digest.hexdigest()}
+def read_text_file(path: Path, limit_mib: int) -> str:
+    """A file's text, in UTF-8 or UTF-16 with or without a byte-order mark."""
+    try:
+        with path.open("rb") as file:
+            too_big = path.stat().st_size > limit_mib * MIB
+            data = b"" if too_big else file.read(limit_mib * MIB + 1)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: cannot be read ({os_reason(error)}). Check the path.") from None
+    if too_big or len(data) > limit_mib * MIB:
+        raise InputError(f"{path}: larger than the limit of {limit_mib} MiB. Give a smaller file.")
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
-def quote_path(path: object) -> str:
-    text = str(path)
-    return text if all(c.isalnum() or c in "/\\._-:" for c in text) else f'"{text}"'
+def os_reason(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)
 
 
-def own_command() -> str:
-    """What a user types to run this program."""
-    if not STANDALONE:
-        return "attnbench"
-    script = sys.argv[0] if Path(sys.argv[0]).name == own_path().name else own_path()
-    return f"{quote_path(sys.executable)}{' -s' * sys.flags.no_user_site} {quote_path(script)}"
+def _nested_too_deep(text: str) -> bool:
+    """Count brackets before parsing: the parser recurses, and can overflow its stack."""
+    unescaped = text.encode("utf-8", "replace").replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = unescaped.translate(None, _NOT_BRACKET).replace(b'""', b"")
+    depth = 0
+    for bracket in b"".join(marks.split(b'"')[::2]):
+        depth += 1 if bracket in b"[{" else -1
+        if depth > MAX_NESTING:
+            return True
+    return False
 
 
-def worker_command() -> list[str]:
-    """Start a worker that sees the same packages as this process, even under a ._pth file."""
-    flags = {"-s": sys.flags.no_user_site, "-E": sys.flags.ignore_environment, "-I": sys.flags.isolated}
-    python = [sys.executable, *(flag for flag, is_set in flags.items() if is_set)]
-    if STANDALONE:
-        return [*python, str(own_path()), "_worker"]
-    bootstrap = (
-        "import sys; sys.path[:] = [p for p in sys.path if p] + [sys.argv[1]]; "
-        "from attnbench.cli import main; main(['_worker'])"
-    )
-    return [*python, "-c", bootstrap, str(own_path().parent)]
+def parse_json(text: str, path: Path) -> Any:
+    def refuse(constant: str) -> None:
+        raise ValueError(f"{constant} is not a JSON number")
+
+    if not text.strip():
+        raise InputError(f"{path}: the file is empty. Copy or download it again.")
+    if _nested_too_deep(text):
+        raise InputError(f"{path}: nested deeper than the limit of {MAX_NESTING} levels. Is it the right file?")
+    try:
+        return json.loads(text, parse_constant=refuse)
+    except ValueError as error:
+        raise InputError(
+            f"{path}: not valid JSON ({error}). It may be truncated or another kind of file; get a whole copy."
+        ) from None
+
+
+def one_line(value: object, limit: int = 2000) -> str:
+    """Text that cannot move a terminal's cursor or break a table's row."""
+    text = _CONTROL.sub(" ", _ANSI_STYLE.sub("", str(value))).rstrip()
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def _own_names() -> list[str]:
+    names = {platform.node(), platform.node().split(".")[0]}
+    with contextlib.suppress(Exception):  # an account without a name raises a different error on each system
+        names.add(getpass.getuser())
+    return sorted((n for n in names if not _COMMON_NAME.fullmatch(n)), key=len, reverse=True)
+
+
+def has_home_folder(text: str) -> bool:
+    return _HOME_FOLDER.search(text) is not None
+
+
+def without_personal_details(text: str) -> str:
+    """Remove home folders, and the user and host names of this machine and of those folders."""
+    names = _own_names()
+    for folder in _HOME_FOLDER.findall(text):
+        owner = re.split(r"[\\/]", folder)[-1]
+        if not _COMMON_NAME.fullmatch(owner):
+            names.append(owner)
+    with contextlib.suppress(RuntimeError):
+        home = Path.home()
+        if len(home.parts) > 1:
+            text = re.sub(re.escape(str(home)) + r"(?!\w)", "~", text)
+    text = _HOME_FOLDER.sub("~", text)
+    for name in names:
+        text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", "<name>", text, flags=re.IGNORECASE)
+    return text
+
+
+def shareable(value: object, limit: int = 2000) -> str:
+    return one_line(without_personal_details(str(value)).strip(), limit)
 
 
 # ---- workloads/case.py ----
@@ -239,7 +302,7 @@ class Case:
     samples: tuple[str, ...] = ()  # names of captured tensors to judge accuracy on
 
     @property
-    def keys(self) -> int:
+    def key_len(self) -> int:
         return self.kv_len or self.seq
 
     @property
@@ -260,20 +323,20 @@ class Case:
         """Of q, k and v, as (batch, heads, tokens, dim)."""
         return [
             (self.batch, self.heads, self.seq, self.head_dim),
-            (self.batch, self.key_heads, self.keys, self.head_dim),
-            (self.batch, self.key_heads, self.keys, self.value_dim),
+            (self.batch, self.key_heads, self.key_len, self.head_dim),
+            (self.batch, self.key_heads, self.key_len, self.value_dim),
         ]
 
     @property
     def pairs(self) -> int:
         """Query-key pairs over all heads."""
-        per_head = sum(n * n for n in self.lengths) if self.lengths else self.seq * self.keys
+        per_head = sum(n * n for n in self.lengths) if self.lengths else self.seq * self.key_len
         return self.batch * self.heads * per_head
 
     @property
     def tokens(self) -> int:
         """Query and key rows over all heads."""
-        return self.batch * (self.heads * self.seq + self.key_heads * self.keys)
+        return self.batch * (self.heads * self.seq + self.key_heads * self.key_len)
 
     @property
     def flops(self) -> float:
@@ -284,7 +347,7 @@ class Case:
 
     @property
     def shape_text(self) -> str:
-        length = f"{self.seq}" if self.keys == self.seq else f"{self.seq}/{self.keys}"
+        length = f"{self.seq}" if self.key_len == self.seq else f"{self.seq}/{self.key_len}"
         return f"{self.batch}x{self.heads}x{length}x{self.head_dim}"
 
 
@@ -335,7 +398,7 @@ def _check_field_types(case: Case) -> None:
 
 
 def _check_consistency(case: Case) -> None:
-    full_mask = (case.batch, case.heads, case.seq, case.keys)
+    full_mask = (case.batch, case.heads, case.seq, case.key_len)
     mask_fits = len(case.mask_shape) == 4 and all(n in (1, m) for n, m in zip(case.mask_shape, full_mask, strict=True))
     faults = (
         (case.heads % case.key_heads, f"heads ({case.heads}) must be a multiple of kv_heads ({case.key_heads})"),
@@ -345,12 +408,12 @@ def _check_consistency(case: Case) -> None:
         (case.inputs not in INPUT_KINDS, f"inputs must be one of {', '.join(INPUT_KINDS)}"),
         (not _LAYOUT.fullmatch(case.layout), "layout must be HND, NHD or a form like HND:hnd/nhd/fused3"),
         (len(case.strides) not in (0, 9), "strides must hold nine numbers"),
-        (case.causal and case.keys != case.seq, "causal needs equal query and key lengths; drop kv_len"),
+        (case.causal and case.key_len != case.seq, "causal needs equal query and key lengths; drop kv_len"),
         (case.causal and case.mask, "a case is causal or masked, not both"),
         (len(case.lengths) > MAX_PACKED_SEQUENCES, f"lengths holds more than {MAX_PACKED_SEQUENCES} sequences"),
         (case.lengths and sum(case.lengths) != case.seq, f"lengths add up to {sum(case.lengths)}, but seq is not that"),
         (
-            case.lengths and (case.batch > 1 or case.mask or case.keys != case.seq),
+            case.lengths and (case.batch > 1 or case.mask or case.key_len != case.seq),
             "packed lengths need batch 1, no mask and no kv_len",
         ),
     )
@@ -829,7 +892,7 @@ def _sage3_kernel_only(case: Case, operands: Operands, per_block_mean: bool) -> 
     q, k, v, delta_s = api.preprocess_qkv(operands.q, operands.k, operands.v, per_block_mean)
     packed = api.scale_and_quant_fp4(q), api.scale_and_quant_fp4_permute(k), api.scale_and_quant_fp4_transpose(v)
     return functools.partial(
-        api.blockscaled_fp4_attn, *packed, delta_s, case.keys, case.causal, per_block_mean, case.dtype == "bf16"
+        api.blockscaled_fp4_attn, *packed, delta_s, case.key_len, case.causal, per_block_mean, case.dtype == "bf16"
     )
 
 
@@ -1142,7 +1205,7 @@ def _aligned_bias(mask: Tensor, case: Case, like: Tensor) -> Tensor:
     """Rows must start at multiples of 8; ComfyUI pays for this copy on every call."""
     import torch
 
-    bias = like.new_empty((*mask.shape[:2], case.seq, case.keys + 8 - case.keys % 8))[..., : case.keys]
+    bias = like.new_empty((*mask.shape[:2], case.seq, case.key_len + 8 - case.key_len % 8))[..., : case.key_len]
     bias.copy_(torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask)
     return bias.expand(case.batch, case.heads, -1, -1)
 
@@ -1245,112 +1308,6 @@ def pending_keys(document: JsonDict, row: JsonDict) -> list[str]:
     if row.get("skip"):
         return []
     return [key for key, backend in document["backends"].items() if backend["state"] == "ok" and key not in row]
-
-
-# ---- text.py ----
-# Users' text: reading it from files, and making it safe to show and share.
-
-MAX_NESTING = 32
-
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_ANSI_STYLE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_HOME_FOLDER = re.compile(
-    r"(?:[A-Za-z]:|/mnt/[a-z])[\\/]+(?:Users|Documents and Settings)[\\/]+"
-    r"(?:[^\\/\r\n'\":]+(?<! )(?=[\\/])|[^\\/\s'\":]+)"
-    r"|(?:/var|(?<![\w.]))/(?:home|Users)/(?:[^/\r\n'\":]{1,40}(?<! )(?=/)|[^/\s'\":]+)"
-    r"|(?<![\w.])/root\b",
-    re.IGNORECASE,
-)
-# Account and host names that identify nobody, and that error messages use as plain words.
-_COMMON_NAME = re.compile(
-    "root|user|admin|administrator|localhost|ubuntu|debian|linux|windows|python|torch|cuda|gpu|nvidia"
-    "|comfy|comfyui|test|runner|sandbox|docker|default|home|host|main|app|dev|.{0,2}",
-    re.IGNORECASE,
-)
-_NOT_BRACKET = bytes(set(range(256)) - set(b'[]{}"'))
-
-
-def read_text_file(path: Path, limit_mib: int) -> str:
-    """A file's text, in UTF-8 or UTF-16 with or without a byte-order mark."""
-    try:
-        with path.open("rb") as file:
-            too_big = path.stat().st_size > limit_mib * MIB
-            data = b"" if too_big else file.read(limit_mib * MIB + 1)
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path}: cannot be read ({os_reason(error)}). Check the path.") from None
-    if too_big or len(data) > limit_mib * MIB:
-        raise InputError(f"{path}: larger than the limit of {limit_mib} MiB. Give a smaller file.")
-    return data.decode(json.detect_encoding(data), errors="replace")
-
-
-def os_reason(error: Exception) -> str:
-    return getattr(error, "strerror", None) or str(error)
-
-
-def _nested_too_deep(text: str) -> bool:
-    """Count brackets before parsing: the parser recurses, and can overflow its stack."""
-    unescaped = text.encode("utf-8", "replace").replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = unescaped.translate(None, _NOT_BRACKET).replace(b'""', b"")
-    depth = 0
-    for bracket in b"".join(marks.split(b'"')[::2]):
-        depth += 1 if bracket in b"[{" else -1
-        if depth > MAX_NESTING:
-            return True
-    return False
-
-
-def parse_json(text: str, path: Path) -> Any:
-    def refuse(constant: str) -> None:
-        raise ValueError(f"{constant} is not a JSON number")
-
-    if not text.strip():
-        raise InputError(f"{path}: the file is empty. Copy or download it again.")
-    if _nested_too_deep(text):
-        raise InputError(f"{path}: nested deeper than the limit of {MAX_NESTING} levels. Is it the right file?")
-    try:
-        return json.loads(text, parse_constant=refuse)
-    except ValueError as error:
-        raise InputError(
-            f"{path}: not valid JSON ({error}). It may be truncated or another kind of file; get a whole copy."
-        ) from None
-
-
-def one_line(value: object, limit: int = 2000) -> str:
-    """Text that cannot move a terminal's cursor or break a table's row."""
-    text = _CONTROL.sub(" ", _ANSI_STYLE.sub("", str(value))).rstrip()
-    return text if len(text) <= limit else text[: limit - 3] + "..."
-
-
-def _own_names() -> list[str]:
-    names = {platform.node(), platform.node().split(".")[0]}
-    with contextlib.suppress(Exception):  # an account without a name raises a different error on each system
-        names.add(getpass.getuser())
-    return sorted((n for n in names if not _COMMON_NAME.fullmatch(n)), key=len, reverse=True)
-
-
-def has_home_folder(text: str) -> bool:
-    return _HOME_FOLDER.search(text) is not None
-
-
-def without_personal_details(text: str) -> str:
-    """Remove home folders, and the user and host names of this machine and of those folders."""
-    names = _own_names()
-    for folder in _HOME_FOLDER.findall(text):
-        owner = re.split(r"[\\/]", folder)[-1]
-        if not _COMMON_NAME.fullmatch(owner):
-            names.append(owner)
-    with contextlib.suppress(RuntimeError):
-        home = Path.home()
-        if len(home.parts) > 1:
-            text = re.sub(re.escape(str(home)) + r"(?!\w)", "~", text)
-    text = _HOME_FOLDER.sub("~", text)
-    for name in names:
-        text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", "<name>", text, flags=re.IGNORECASE)
-    return text
-
-
-def shareable(value: object, limit: int = 2000) -> str:
-    return one_line(without_personal_details(str(value)).strip(), limit)
 
 
 # ---- results/naming.py ----
@@ -1679,7 +1636,7 @@ class Run:
         return f"{self.env.get('gpu') or 'unknown card'}" + (f" {size} GB" if size else "")
 
     @property
-    def keys(self) -> list[str]:
+    def backend_keys(self) -> list[str]:
         return list(dict.fromkeys(key for row in self.rows for key in row.cells))
 
     def by_model(self) -> dict[str, list[Row]]:
@@ -2010,7 +1967,7 @@ def estimate_rows(run: Run, cases: Sequence[Case]) -> tuple[list[Row], list[Case
         alike = [row for row in comparable if row.case.head_dim == case.head_dim] or (comparable if is_minor else [])
         estimates = {
             key: _estimate_cell([(row.case, row.cells[key]) for row in alike if key in row.cells], case, is_minor)
-            for key in run.keys
+            for key in run.backend_keys
         }
         cells = {key: cell for key, cell in estimates.items() if cell}
         if not any(cell.is_ranked for cell in cells.values()):
@@ -2023,6 +1980,173 @@ def estimate_rows(run: Run, cases: Sequence[Case]) -> tuple[list[Row], list[Case
         rows.append(dataclasses.replace(nearest, case=case, cells=cells))
         interpolated.append(case)
     return rows, interpolated
+
+
+# ---- measure/stopping.py ----
+# When a cell has enough samples, and the method that a run uses.
+
+def relative_noise(samples: Sequence[float]) -> float | None:
+    """The standard error of the median, as a share of it; None for a single sample."""
+    if len(samples) < 2:
+        return None
+    median = statistics.median(samples)
+    deviations = sorted(abs(sample - median) for sample in samples)
+    # With an odd count one deviation is the median's own zero, which would flatter a short series.
+    spread = statistics.median(deviations[len(samples) % 2 :])
+    return 1.858 * spread / math.sqrt(len(samples)) / median if median > 0 else 0.0
+
+
+@dataclass(frozen=True)
+class StoppingRule:
+    min_samples: int = 6
+    min_ms: float = 2.0
+    noise_target: float = 0.01
+    wall_limit_ms: float = 500.0
+
+    def stop_reason(self, samples: Sequence[float], spent_ms: float) -> str | None:
+        """None while more samples are wanted. The floors come first: no limit leaves a cell without them."""
+        if len(samples) < self.min_samples or spent_ms < self.min_ms:
+            return None
+        noise = relative_noise(samples)
+        if noise is not None and noise <= self.noise_target:
+            return "steady"
+        return "time_limit" if spent_ms >= self.wall_limit_ms else None
+
+
+def rule_for(call_ms: float) -> StoppingRule:
+    samples = 6 if call_ms < 8 else 3 if call_ms < 300 else 2
+    return StoppingRule(min_samples=samples, wall_limit_ms=max(500.0, (samples + 0.5) * call_ms))
+
+
+@dataclass(frozen=True)
+class Method:
+    warmup: int | None = None
+    iters: int | None = None
+    seed: int = 0
+    loaded_turns: int = 1  # at least this many turns under load; advice takes more
+    check_only: bool = False
+    nvtx: bool = False
+    tensor_files: tuple[str, ...] = ()
+
+
+# ---- results/store.py ----
+# Saving a result so that the file is whole at every moment, and no earlier file is lost.
+
+def _staging_path(path: Path) -> Path:
+    return path.with_name(f".{path.name[:80]}.tmp")
+
+
+def _write_staged(staging: Path, data: bytes) -> None:
+    with staging.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())  # a lost GPU ends in a hard reset
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    staging = _staging_path(path)
+    try:
+        _write_staged(staging, data)
+        for tries_left in range(20, -1, -1):
+            try:
+                os.replace(staging, path)
+                return
+            except PermissionError:  # on Windows, while a virus scanner or a viewer has it open
+                if not tries_left:
+                    raise
+                time.sleep(0.1)
+    finally:
+        with contextlib.suppress(OSError):
+            staging.unlink()
+
+
+def numbered_siblings(path: Path) -> Iterator[Path]:
+    yield path
+    for number in itertools.count(2):
+        yield path.with_name(f"{path.stem}_{number}{path.suffix}")
+
+
+def create_file(wanted: Path, data: bytes) -> Path:
+    """Write under the first free name, even while another run does the same."""
+    staging = wanted.with_name(f".attnbench-{os.getpid()}.tmp")
+    try:
+        _write_staged(staging, data)
+        for path in numbered_siblings(wanted):
+            try:
+                try:
+                    os.link(staging, path)
+                except OSError:  # taken, or a file system without hard links
+                    path.touch(exist_ok=False)
+                    os.replace(staging, path)
+            except FileExistsError:
+                continue
+            return path
+        raise AssertionError("the siblings never end")
+    finally:
+        with contextlib.suppress(OSError):
+            staging.unlink()
+
+
+@dataclass(frozen=True)
+class Destination:
+    folder: Path
+    file_name: str | None
+
+    def path(self, default_name: str) -> Path:
+        return self.folder / (self.file_name or default_name)
+
+
+def parse_destination(out: str | None) -> Destination:
+    path = Path(os.path.expanduser(out or "."))
+    names_folder = os.path.isdir(path) or (out or "").endswith(("/", os.sep))
+    if names_folder or not (path.suffix or os.path.lexists(path)):
+        return Destination(path, None)
+    return Destination(path.parent, path.name)
+
+
+def ensure_writable(destination: Destination) -> None:
+    trial = destination.folder / f".attnbench-{os.getpid()}.tmp"
+    try:
+        destination.folder.mkdir(parents=True, exist_ok=True)
+        trial.write_bytes(b"{}")
+        trial.unlink()
+        with contextlib.suppress(FileNotFoundError):
+            destination.path("result.json").lstat()  # fails on a name that this system cannot hold
+    except (OSError, ValueError) as error:
+        where = destination.path("")
+        raise InputError(f"cannot write to {where} ({os_reason(error)}). Choose another place with --out.") from None
+
+
+def _compact_json(value: object) -> str:
+    return json.dumps(value, allow_nan=False)
+
+
+def _object_lines(mapping: JsonDict, indent: str) -> str:
+    lines = [f"{indent}  {_compact_json(key)}: {_compact_json(value)}" for key, value in mapping.items()]
+    return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+
+
+class ResultStore:
+    """One cell a line. Rows are kept as text, since the file is written again after every cell."""
+
+    def __init__(self, document: JsonDict, path: Path, exists: bool) -> None:
+        self.document = document
+        self._rows = [_object_lines(row, "    ") for row in document["configs"]]
+        self.path = path if exists else create_file(path, self._text())
+
+    def _text(self) -> bytes:
+        head = [
+            f"  {_compact_json(key)}: {_object_lines(value, '  ') if isinstance(value, dict) else _compact_json(value)}"
+            for key, value in self.document.items()
+            if key != "configs"
+        ]
+        rows = '  "configs": [\n    ' + ",\n    ".join(self._rows) + "\n  ]"
+        return ("{\n" + ",\n".join([*head, rows]) + "\n}\n").encode("ascii")
+
+    def save(self, changed_row: int | None = None) -> None:
+        if changed_row is not None:
+            self._rows[changed_row] = _object_lines(self.document["configs"][changed_row], "    ")
+        replace_file(self.path, self._text())
 
 
 # ---- workloads/case_files.py ----
@@ -2526,7 +2650,7 @@ def plan_generation(
     return Generation(title, cases, total_steps, notes)
 
 
-# ---- comfyui/tensor_file.py ----
+# ---- workloads/tensor_file.py ----
 # The index of a safetensors file. Only its JSON header is parsed; nothing in the file is executed.
 
 _SAFETENSORS_DTYPES = {"F16": "fp16", "BF16": "bf16", "F32": "fp32"}
@@ -2596,7 +2720,7 @@ def sample_case(case: Case, name: str, index: dict[str, TensorEntry]) -> Case:
     return checked_case(sample)
 
 
-# ---- comfyui/replay.py ----
+# ---- workloads/replay.py ----
 # Reading a capture, or the old logger's console lines, as the calls of a generation.
 
 CAPTURE_KIND = "attnbench-capture"
@@ -2702,173 +2826,6 @@ def read_replay(paths: Sequence[Path]) -> tuple[Generation, tuple[str, ...]]:
     notes = list(dict.fromkeys(note for part in parts for note in part.notes))
     title = " + ".join(part.title for part in parts)
     return Generation(title, list(merged.values()), sum(part.steps for part in parts), notes), tuple(tensor_files)
-
-
-# ---- measure/stopping.py ----
-# When a cell has enough samples, and the method that a run uses.
-
-def relative_noise(samples: Sequence[float]) -> float | None:
-    """The standard error of the median, as a share of it; None for a single sample."""
-    if len(samples) < 2:
-        return None
-    median = statistics.median(samples)
-    deviations = sorted(abs(sample - median) for sample in samples)
-    # With an odd count one deviation is the median's own zero, which would flatter a short series.
-    spread = statistics.median(deviations[len(samples) % 2 :])
-    return 1.858 * spread / math.sqrt(len(samples)) / median if median > 0 else 0.0
-
-
-@dataclass(frozen=True)
-class StoppingRule:
-    min_samples: int = 6
-    min_ms: float = 2.0
-    noise_target: float = 0.01
-    wall_limit_ms: float = 500.0
-
-    def stop_reason(self, samples: Sequence[float], spent_ms: float) -> str | None:
-        """None while more samples are wanted. The floors come first: no limit leaves a cell without them."""
-        if len(samples) < self.min_samples or spent_ms < self.min_ms:
-            return None
-        noise = relative_noise(samples)
-        if noise is not None and noise <= self.noise_target:
-            return "steady"
-        return "time_limit" if spent_ms >= self.wall_limit_ms else None
-
-
-def rule_for(call_ms: float) -> StoppingRule:
-    samples = 6 if call_ms < 8 else 3 if call_ms < 300 else 2
-    return StoppingRule(min_samples=samples, wall_limit_ms=max(500.0, (samples + 0.5) * call_ms))
-
-
-@dataclass(frozen=True)
-class Method:
-    warmup: int | None = None
-    iters: int | None = None
-    seed: int = 0
-    loaded_turns: int = 1  # at least this many turns under load; advice takes more
-    check_only: bool = False
-    nvtx: bool = False
-    tensor_files: tuple[str, ...] = ()
-
-
-# ---- results/store.py ----
-# Saving a result so that the file is whole at every moment, and no earlier file is lost.
-
-def _staging_path(path: Path) -> Path:
-    return path.with_name(f".{path.name[:80]}.tmp")
-
-
-def _write_staged(staging: Path, data: bytes) -> None:
-    with staging.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())  # a lost GPU ends in a hard reset
-
-
-def replace_file(path: Path, data: bytes) -> None:
-    staging = _staging_path(path)
-    try:
-        _write_staged(staging, data)
-        for tries_left in range(20, -1, -1):
-            try:
-                os.replace(staging, path)
-                return
-            except PermissionError:  # on Windows, while a virus scanner or a viewer has it open
-                if not tries_left:
-                    raise
-                time.sleep(0.1)
-    finally:
-        with contextlib.suppress(OSError):
-            staging.unlink()
-
-
-def numbered_siblings(path: Path) -> Iterator[Path]:
-    yield path
-    for number in itertools.count(2):
-        yield path.with_name(f"{path.stem}_{number}{path.suffix}")
-
-
-def create_file(wanted: Path, data: bytes) -> Path:
-    """Write under the first free name, even while another run does the same."""
-    staging = wanted.with_name(f".attnbench-{os.getpid()}.tmp")
-    try:
-        _write_staged(staging, data)
-        for path in numbered_siblings(wanted):
-            try:
-                try:
-                    os.link(staging, path)
-                except OSError:  # taken, or a file system without hard links
-                    path.touch(exist_ok=False)
-                    os.replace(staging, path)
-            except FileExistsError:
-                continue
-            return path
-        raise AssertionError("the siblings never end")
-    finally:
-        with contextlib.suppress(OSError):
-            staging.unlink()
-
-
-@dataclass(frozen=True)
-class Destination:
-    folder: Path
-    file_name: str | None
-
-    def path(self, default_name: str) -> Path:
-        return self.folder / (self.file_name or default_name)
-
-
-def parse_destination(out: str | None) -> Destination:
-    path = Path(os.path.expanduser(out or "."))
-    names_folder = os.path.isdir(path) or (out or "").endswith(("/", os.sep))
-    if names_folder or not (path.suffix or os.path.lexists(path)):
-        return Destination(path, None)
-    return Destination(path.parent, path.name)
-
-
-def ensure_writable(destination: Destination) -> None:
-    trial = destination.folder / f".attnbench-{os.getpid()}.tmp"
-    try:
-        destination.folder.mkdir(parents=True, exist_ok=True)
-        trial.write_bytes(b"{}")
-        trial.unlink()
-        with contextlib.suppress(FileNotFoundError):
-            destination.path("result.json").lstat()  # fails on a name that this system cannot hold
-    except (OSError, ValueError) as error:
-        where = destination.path("")
-        raise InputError(f"cannot write to {where} ({os_reason(error)}). Choose another place with --out.") from None
-
-
-def _compact_json(value: object) -> str:
-    return json.dumps(value, allow_nan=False)
-
-
-def _object_lines(mapping: JsonDict, indent: str) -> str:
-    lines = [f"{indent}  {_compact_json(key)}: {_compact_json(value)}" for key, value in mapping.items()]
-    return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
-
-
-class ResultStore:
-    """One cell a line. Rows are kept as text, since the file is written again after every cell."""
-
-    def __init__(self, document: JsonDict, path: Path, exists: bool) -> None:
-        self.document = document
-        self._rows = [_object_lines(row, "    ") for row in document["configs"]]
-        self.path = path if exists else create_file(path, self._text())
-
-    def _text(self) -> bytes:
-        head = [
-            f"  {_compact_json(key)}: {_object_lines(value, '  ') if isinstance(value, dict) else _compact_json(value)}"
-            for key, value in self.document.items()
-            if key != "configs"
-        ]
-        rows = '  "configs": [\n    ' + ",\n    ".join(self._rows) + "\n  ]"
-        return ("{\n" + ",\n".join([*head, rows]) + "\n}\n").encode("ascii")
-
-    def save(self, changed_row: int | None = None) -> None:
-        if changed_row is not None:
-            self._rows[changed_row] = _object_lines(self.document["configs"][changed_row], "    ")
-        replace_file(self.path, self._text())
 
 
 # ---- workloads/suites.py ----
@@ -3025,6 +2982,53 @@ def rows_too_slow_for_cpu(cases: Sequence[Case], flops_per_s: dict[str, float], 
         if spent > CPU_BUDGET_S:
             skipped.add(row)
     return skipped
+
+
+# ---- identity.py ----
+# What this program is, and how to start it again.
+
+VERSION = "1.0.0"
+STANDALONE = True
+
+
+def own_path() -> Path:
+    """The script, or the package's folder."""
+    here = Path(__file__).resolve()
+    return here if STANDALONE else here.parent
+
+
+def tool_record() -> dict[str, str]:
+    files = [own_path()] if STANDALONE else sorted(own_path().rglob("*.py"))
+    digest = hashlib.sha256()
+    for file in files:
+        digest.update(file.read_bytes())
+    return {"name": "attnbench", "version": VERSION, "sha256": digest.hexdigest()}
+
+
+def quote_path(path: object) -> str:
+    text = str(path)
+    return text if all(c.isalnum() or c in "/\\._-:" for c in text) else f'"{text}"'
+
+
+def own_command() -> str:
+    """What a user types to run this program."""
+    if not STANDALONE:
+        return "attnbench"
+    script = sys.argv[0] if Path(sys.argv[0]).name == own_path().name else own_path()
+    return f"{quote_path(sys.executable)}{' -s' * sys.flags.no_user_site} {quote_path(script)}"
+
+
+def worker_command() -> list[str]:
+    """Start a worker that sees the same packages as this process, even under a ._pth file."""
+    flags = {"-s": sys.flags.no_user_site, "-E": sys.flags.ignore_environment, "-I": sys.flags.isolated}
+    python = [sys.executable, *(flag for flag, is_set in flags.items() if is_set)]
+    if STANDALONE:
+        return [*python, str(own_path()), "_worker"]
+    bootstrap = (
+        "import sys; sys.path[:] = [p for p in sys.path if p] + [sys.argv[1]]; "
+        "from attnbench.cli import main; main(['_worker'])"
+    )
+    return [*python, "-c", bootstrap, str(own_path().parent)]
 
 
 # ---- measure/limits.py ----
@@ -3469,7 +3473,7 @@ class CellTimer:
         return cell, [name for name, applies in warnings.items() if applies]
 
 
-# ---- analysis/rules.py ----
+# ---- diagnosis/rules.py ----
 # The one table of known faults. It serves doctor, --explain and a run's failed cells.
 
 @dataclass(frozen=True)
@@ -3719,7 +3723,7 @@ FALLBACK_RULE = Rule(
 UNKNOWN_REMEDY = "This error is unknown to attnbench. Search for its text, or report it with the output of doctor."
 
 
-# ---- analysis/diagnose.py ----
+# ---- diagnosis/explain.py ----
 # From an error's text to its cause and remedy.
 
 _MAX_LINE = 2000
@@ -4972,7 +4976,7 @@ def place_inputs(case: Case) -> tuple[list[int], list[Placement]]:
 def mask_dimensions(case: Case) -> tuple[int, ...]:
     if case.mask_shape:
         return case.mask_shape
-    return (1, 1, case.seq, case.keys) if case.mask == "window" else (case.batch, 1, 1, case.keys)
+    return (1, 1, case.seq, case.key_len) if case.mask == "window" else (case.batch, 1, 1, case.key_len)
 
 
 def output_bytes(case: Case) -> int:
@@ -5069,7 +5073,7 @@ def _warning_lines(run: Run) -> list[str]:
 def _stress_lines(run: Run) -> list[str]:
     rows = [row for row in run.rows if row.model == "stress" and row.cells]
     lines = []
-    for key in run.keys if rows else ():
+    for key in run.backend_keys if rows else ():
         statuses = [
             (row.cells[key].status, row.case.label.removeprefix("[stress] ")) for row in rows if key in row.cells
         ]
@@ -5085,7 +5089,7 @@ def _weighted_lines(run: Run) -> list[str]:
     if any(not row.case.calls or row.case.model for row in run.rows):
         return []
     totals = []
-    for key in run.keys:
+    for key in run.backend_keys:
         if all(key in row.cells and row.cells[key].is_ranked for row in run.rows):
             totals.append((sum(row.case.calls * row.cells[key].paid_ms for row in run.rows) / 1000, key))
     table = text_table([(key, figure(seconds, " s")) for seconds, key in sorted(totals)], right=[1])
@@ -5243,7 +5247,9 @@ def _measured(
         )
         run = run_from_document("", document)
         advice = advise(run.rows, _NOISE_FLOORS["cpu" if on_cpu else "gpu"], supervisor.setup.rules.name == "newer")
-        supervisor.keep_only([o.backend for o in advice.options if o.status in ("ok", "oom") and o.backend in run.keys])
+        supervisor.keep_only(
+            [o.backend for o in advice.options if o.status in ("ok", "oom") and o.backend in run.backend_keys]
+        )
         largest = max(cases, key=lambda case: case.pairs)
         predicted = {
             k: c["extra_bytes"] / MIB for k, c in supervisor.predict([largest])[0].items() if c["status"] == "ok"
@@ -5934,7 +5940,7 @@ def comparison_csv(runs: Sequence[Run]) -> Iterator[str]:
                     *(_spreadsheet_text(key), cell.status, cell.median_ms or None, cell.gpu_ms, cell.queued_ms),
                     *(cell.tflops, cell.extra_vram_mib, cell.rel_l2),
                     *((round(change.speedup, 4), change.verdict) if change else (None, None)),
-                    *(case.keys, case.layout, _spreadsheet_text(" ".join(marks)), _spreadsheet_text(cell.error)),
+                    *(case.key_len, case.layout, _spreadsheet_text(" ".join(marks)), _spreadsheet_text(cell.error)),
                 ]
             )
         yield buffer.getvalue()
@@ -7018,7 +7024,7 @@ def needle_rows(case: Case) -> list[int]:
     Among thousands of random keys, losing the last few changes the output less than 4-bit rounding does.
     In a needle's row it changes everything.
     """
-    if min(case.seq, case.keys) < 64 or case.backward or case.strides or case.head_dim < 32:
+    if min(case.seq, case.key_len) < 64 or case.backward or case.strides or case.head_dim < 32:
         return []
     return [*range(8, 16), case.seq - 1]
 
@@ -7104,11 +7110,11 @@ class Inputs:
         case = self.case
         heads = torch.arange(case.heads)[:, None]
         spread = torch.arange(len(rows)) * case.heads + heads
-        keys = spread * case.keys // (len(rows) * case.heads)
-        keys[:, 0], keys[:, -1] = 0, case.keys - 1
+        keys = spread * case.key_len // (len(rows) * case.heads)
+        keys[:, 0], keys[:, -1] = 0, case.key_len - 1
         found = views.k[:, (heads // (case.heads // case.key_heads)).to(self.device), keys.to(self.device)].float()
         # A score that outweighs all the other keys together.
-        score = math.log(case.keys) + 3
+        score = math.log(case.key_len) + 3
         views.q[:, :, rows] = (found * (score * math.sqrt(case.head_dim) / found.square().sum(-1, True))).to(views.q)
 
     def _fill_mask(self, mask: Tensor) -> None:
@@ -7348,7 +7354,7 @@ def fit_growth(points: Sequence[tuple[int, int]]) -> Growth:
 
 
 def longest_side(case: Case) -> int:
-    return max(case.seq, case.keys)
+    return max(case.seq, case.key_len)
 
 
 def shrunk_case(case: Case, length: int, keep_below: int) -> Case:
@@ -7510,7 +7516,7 @@ def _masked(
     import torch
 
     if operands.mask is not None:
-        mask = operands.mask.expand(case.batch, case.heads, case.seq, case.keys)[batch, :, :, keys][
+        mask = operands.mask.expand(case.batch, case.heads, case.seq, case.key_len)[batch, :, :, keys][
             heads[:, None], rows
         ]
         scores = scores.masked_fill_(~mask, -math.inf) if mask.dtype == torch.bool else scores.add_(mask)
@@ -7532,7 +7538,7 @@ def _attend(case: Case, operands: Operands, batch: int, heads: Tensor, rows: Ten
     key_heads = heads // (case.heads // case.key_heads)
     highest = q.new_full((*rows.shape, 1), -1e300)
     total, weighted = q.new_zeros((*rows.shape, 1)), q.new_zeros((*rows.shape, case.value_dim))
-    for start in range(0, case.keys, key_step):
+    for start in range(0, case.key_len, key_step):
         keys = slice(start, start + key_step)
         scores = _masked(
             q @ operands.k[batch, :, keys][key_heads].double().mT, case, operands, batch, heads, rows, keys
@@ -7549,7 +7555,7 @@ def expected_output(case: Case, operands: Operands) -> Expected:
 
     rows = sample_rows(case.heads, case.seq, str(operands.q.device))
     width = max(case.head_dim, case.value_dim, rows.shape[1])
-    key_step = max(1, min(case.keys, _PIECE_ELEMENTS // width))
+    key_step = max(1, min(case.key_len, _PIECE_ELEMENTS // width))
     head_groups = torch.arange(case.heads, device=rows.device).split(
         max(1, _PIECE_ELEMENTS // width // max(key_step, width))
     )
@@ -7572,7 +7578,7 @@ def expected_gradients(case: Case, operands: Operands, grad_out: Tensor) -> list
         torch.zeros((batch, heads, picked.shape[1], dim), dtype=torch.float64, device=device)
         for (batch, heads, _, dim), picked in zip(case.shapes, rows, strict=True)
     ]
-    query_pieces = torch.arange(case.seq, device=device).split(max(1, _PIECE_ELEMENTS // case.keys))
+    query_pieces = torch.arange(case.seq, device=device).split(max(1, _PIECE_ELEMENTS // case.key_len))
     for batch in range(case.batch):
         for head in range(case.heads):
             key_head, heads = head // group, torch.tensor([head], device=device)
@@ -7678,7 +7684,7 @@ class Judge:
         self._device, self._dtype = operands.q.device, operands.q.dtype
         self._needles = [] if captured else needle_rows(case)
         self._zero_rows_are_faults = not captured and case.value_dim >= 16
-        is_tiny = min(case.seq, case.keys) < 64 or min(case.head_dim, case.value_dim) < 32
+        is_tiny = min(case.seq, case.key_len) < 64 or min(case.head_dim, case.value_dim) < 32
         kind = "captured" if captured else "tiny" if is_tiny else case.inputs
         self._slack = LIMIT_SLACK.get(kind, 1.0)
 
@@ -8321,7 +8327,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
-# ---- comfyui/describe.py ----
+# ---- nodes/describe.py ----
 # From the arguments of ComfyUI's attention function to a case.
 
 _ATTENTION_PARAMETERS = ("q", "k", "v", "heads", "mask", "attn_precision", "skip_reshape", "skip_output_reshape")
@@ -8385,7 +8391,7 @@ def describe_call(args: tuple[Any, ...], kwargs: JsonDict, patchable: bool) -> t
     return checked_case(case), tensors
 
 
-# ---- comfyui/samples.py ----
+# ---- nodes/samples.py ----
 # Choosing which real tensors to keep, under a size cap.
 
 _STAGES = 4  # of the sampling; each gives one sample of each call, from ever deeper layers
@@ -8454,9 +8460,11 @@ class SampleKeeper:
         """Two heads if they fit, else one, else windows of tokens around the given ones."""
         row_bytes = max(case.head_dim, case.value_dim) * tensors[0].element_size()
         rows = (self._cap_bytes // _SAMPLES_THAT_MUST_FIT - _HEADER_BYTES) // row_bytes
-        heads = [head, (head + 1) % case.heads] if case.heads > 1 and 2 * (case.seq + 2 * case.keys) <= rows else [head]
-        queries = max(1, min(case.seq, max(rows - 2 * case.keys, rows // 8)))
-        keys = _window(case.keys, max(1, min(case.keys, (rows - queries) // 2)), key)
+        heads = (
+            [head, (head + 1) % case.heads] if case.heads > 1 and 2 * (case.seq + 2 * case.key_len) <= rows else [head]
+        )
+        queries = max(1, min(case.seq, max(rows - 2 * case.key_len, rows // 8)))
+        keys = _window(case.key_len, max(1, min(case.key_len, (rows - queries) // 2)), key)
         key_heads = [head // (case.heads // case.key_heads) for head in heads]
         picks = ((heads, _window(case.seq, queries, query)), (key_heads, keys), (key_heads, keys))
         return [
@@ -8465,7 +8473,7 @@ class SampleKeeper:
         ]
 
 
-# ---- comfyui/recorder.py ----
+# ---- nodes/recorder.py ----
 # Counting the attention calls of one sampling, and writing them down.
 
 class Recorder:
@@ -8546,10 +8554,10 @@ class Recorder:
             case, label=f"[{model}] {' '.join(details)}", calls=self.counts[case], samples=samples
         )
         strides = {name: list(place.strides) for name, place in zip("qkv", place_inputs(case)[1], strict=True)}
-        return {**case_to_row(counted), "kv_len": case.keys, "tensor_strides": strides}
+        return {**case_to_row(counted), "kv_len": case.key_len, "tensor_strides": strides}
 
 
-# ---- comfyui/node.py ----
+# ---- nodes/capture.py ----
 # The Attention Capture node.
 
 _OVERRIDE = "optimized_attention_override"

@@ -13,7 +13,6 @@ from common import OLD_BACKENDS, SCRIPT, show, timed_python
 from attnbench import load_results
 from attnbench.backends.registry import BACKENDS
 from attnbench.backends.user import user_backend
-from attnbench.identity import MIB
 from attnbench.measure.accuracy import Judge
 from attnbench.measure.calls import KernelCall, poison
 from attnbench.measure.device import GpuDevice
@@ -22,6 +21,7 @@ from attnbench.measure.growth import PROBE_STEPS
 from attnbench.measure.inputs import Inputs
 from attnbench.measure.memory import LONG_PROBE, PROBE_BASE, MemoryPredictor
 from attnbench.results.document import row_cells
+from attnbench.units import MIB
 from attnbench.workloads.case import Case
 from attnbench.workloads.layout import input_bytes, output_bytes
 from attnbench.workloads.suites import standard_cases

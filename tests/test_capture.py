@@ -11,9 +11,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from attnbench.comfyui.node import AttentionCapture
-from attnbench.comfyui.replay import read_replay
 from attnbench.measure.inputs import Inputs
+from attnbench.nodes.capture import AttentionCapture
+from attnbench.workloads.replay import read_replay
 from support import ROOT, kernels, only_result, run_tool
 
 OVERRIDE = "optimized_attention_override"
@@ -95,7 +95,7 @@ def test_every_call_is_recorded_and_the_latent_is_untouched(comfy, caplog):
         True,
         "fp32",
     )
-    assert (cross.calls, cross.keys, cross.layout, cross.mask_shape) == (STEPS * LAYERS, 9, "NHD", (1, 1, 1, 9))
+    assert (cross.calls, cross.key_len, cross.layout, cross.mask_shape) == (STEPS * LAYERS, 9, "NHD", (1, 1, 1, 9))
     assert not cross.patchable and not cross.low_precision and f"advise --replay {path}" in caplog.text
 
 

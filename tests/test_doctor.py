@@ -8,10 +8,10 @@ import types
 import pytest
 import torch
 
-from attnbench.analysis.diagnose import System, explain_backend, explain_cell
 from attnbench.backends.record import Card
 from attnbench.backends.registry import BACKENDS
 from attnbench.backends.user import user_backend
+from attnbench.diagnosis.explain import System, explain_backend, explain_cell
 from attnbench.measure.device import GpuDevice
 from attnbench.measure.environment import load_backend
 from attnbench.text import without_personal_details

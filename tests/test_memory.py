@@ -29,7 +29,7 @@ def test_an_uneven_workspace_is_not_taken_for_quadratic_growth():
 
 def test_a_probe_keeps_the_text_length_and_the_padding():
     probe = shrunk_case(Case(1, 40, 75_600, 128, kv_len=512), 2048, 1024)
-    assert (probe.seq, probe.keys) == (2056, 512)
+    assert (probe.seq, probe.key_len) == (2056, 512)
 
 
 @pytest.mark.parametrize("device", [CpuDevice(None), SimulatedGpu()], ids=["cpu", "gpu"])

@@ -3,14 +3,9 @@
 import hashlib
 import sys
 from pathlib import Path
-from typing import Any
 
 VERSION = "1.0.0"
 STANDALONE = False  # True in the generated scripts
-
-JsonDict = dict[str, Any]
-MIB = 2**20
-GIB = 2**30
 
 
 def own_path() -> Path:
@@ -19,7 +14,7 @@ def own_path() -> Path:
     return here if STANDALONE else here.parent
 
 
-def tool_record() -> JsonDict:
+def tool_record() -> dict[str, str]:
     files = [own_path()] if STANDALONE else sorted(own_path().rglob("*.py"))
     digest = hashlib.sha256()
     for file in files:

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from .errors import InputError
-from .identity import MIB
+from .units import MIB
 
+JsonDict = dict[str, Any]
 MAX_NESTING = 32
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

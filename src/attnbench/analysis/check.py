@@ -6,11 +6,10 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
-from ..identity import JsonDict
 from ..measure.limits import ACCURACY_LIMITS, LIMIT_SLACK
 from ..results.document import CELL_WARNINGS, row_cells
 from ..results.reader import is_number
-from ..text import has_home_folder, without_personal_details
+from ..text import JsonDict, has_home_folder, without_personal_details
 from ..workloads.case import Case, case_from_row
 
 _REQUIRED = {

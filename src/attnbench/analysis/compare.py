@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ..identity import JsonDict
+from ..text import JsonDict
 from .runs import Cell, Row, Run, best_kernel, geometric_mean
 
 BEST_OF_EACH = "best"

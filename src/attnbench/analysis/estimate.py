@@ -87,7 +87,7 @@ def estimate_rows(run: Run, cases: Sequence[Case]) -> tuple[list[Row], list[Case
         alike = [row for row in comparable if row.case.head_dim == case.head_dim] or (comparable if is_minor else [])
         estimates = {
             key: _estimate_cell([(row.case, row.cells[key]) for row in alike if key in row.cells], case, is_minor)
-            for key in run.keys
+            for key in run.backend_keys
         }
         cells = {key: cell for key, cell in estimates.items() if cell}
         if not any(cell.is_ranked for cell in cells.values()):

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import InputError
-from ..identity import JsonDict
 from ..results.document import FAILED_STATUSES, row_cells
 from ..results.reader import expand_result_paths, load_without_samples
+from ..text import JsonDict
 from ..workloads.case import Case, call_key, case_from_row, label_group
 
 UNSTEADY_WARNINGS = frozenset(("noisy", "gpu_busy"))
@@ -74,7 +74,7 @@ class Run:
         return f"{self.env.get('gpu') or 'unknown card'}" + (f" {size} GB" if size else "")
 
     @property
-    def keys(self) -> list[str]:
+    def backend_keys(self) -> list[str]:
         return list(dict.fromkeys(key for row in self.rows for key in row.cells))
 
     def by_model(self) -> dict[str, list[Row]]:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..identity import JsonDict
+from ..text import JsonDict
 from ..workloads.case import Case
 from .record import (
     Backend,
@@ -175,7 +175,7 @@ def _sage3_kernel_only(case: Case, operands: Operands, per_block_mean: bool) -> 
     q, k, v, delta_s = api.preprocess_qkv(operands.q, operands.k, operands.v, per_block_mean)
     packed = api.scale_and_quant_fp4(q), api.scale_and_quant_fp4_permute(k), api.scale_and_quant_fp4_transpose(v)
     return functools.partial(
-        api.blockscaled_fp4_attn, *packed, delta_s, case.keys, case.causal, per_block_mean, case.dtype == "bf16"
+        api.blockscaled_fp4_attn, *packed, delta_s, case.key_len, case.causal, per_block_mean, case.dtype == "bf16"
     )
 
 

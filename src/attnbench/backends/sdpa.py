@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ..identity import JsonDict
+from ..text import JsonDict
 from ..workloads.case import Case
 from .record import Backend, BoundCall, Card, Limits, Operands, Switch, token_major
 

@@ -24,7 +24,7 @@ def _aligned_bias(mask: Tensor, case: Case, like: Tensor) -> Tensor:
     """Rows must start at multiples of 8; ComfyUI pays for this copy on every call."""
     import torch
 
-    bias = like.new_empty((*mask.shape[:2], case.seq, case.keys + 8 - case.keys % 8))[..., : case.keys]
+    bias = like.new_empty((*mask.shape[:2], case.seq, case.key_len + 8 - case.key_len % 8))[..., : case.key_len]
     bias.copy_(torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask)
     return bias.expand(case.batch, case.heads, -1, -1)
 

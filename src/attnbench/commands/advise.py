@@ -9,9 +9,7 @@ from ..analysis.advice import Advice, advise, with_details
 from ..analysis.estimate import estimate_rows
 from ..analysis.runs import run_from_document
 from ..backends.registry import select_backends
-from ..comfyui.replay import read_replay
 from ..errors import CannotMeasureError, InputError
-from ..identity import MIB, JsonDict
 from ..measure.stopping import Method
 from ..results.document import row_cells
 from ..results.naming import result_file_name
@@ -20,11 +18,14 @@ from ..results.store import ResultStore, ensure_writable, parse_destination
 from ..run.plan import Plan, cpu_seconds
 from ..run.runner import measure_document, new_document, pending_cells, require_a_backend
 from ..run.supervisor import Supervisor
+from ..text import JsonDict
+from ..units import MIB
 from ..views.advice_text import advice_json, advice_lines, step_prediction
 from ..views.console import duration, say, say_json
 from ..views.progress import Progress
 from ..workloads.generation import Generation, plan_generation, resolve_workload
 from ..workloads.models import find_model
+from ..workloads.replay import read_replay
 from ..workloads.suites import large_value_case
 from .options import setup_from, show_system
 
@@ -108,7 +109,9 @@ def _measured(
         )
         run = run_from_document("", document)
         advice = advise(run.rows, _NOISE_FLOORS["cpu" if on_cpu else "gpu"], supervisor.setup.rules.name == "newer")
-        supervisor.keep_only([o.backend for o in advice.options if o.status in ("ok", "oom") and o.backend in run.keys])
+        supervisor.keep_only(
+            [o.backend for o in advice.options if o.status in ("ok", "oom") and o.backend in run.backend_keys]
+        )
         largest = max(cases, key=lambda case: case.pairs)
         predicted = {
             k: c["extra_bytes"] / MIB for k, c in supervisor.predict([largest])[0].items() if c["status"] == "ok"

@@ -6,13 +6,13 @@ import platform
 import sys
 from pathlib import Path
 
-from ..analysis.diagnose import explain_log, find_cause
 from ..backends.registry import BACKENDS, select_backends
+from ..diagnosis.explain import explain_log, find_cause
 from ..errors import CannotMeasureError
-from ..identity import VERSION, JsonDict
+from ..identity import VERSION
 from ..measure.stopping import Method
 from ..run.supervisor import Supervisor, torch_is_installed
-from ..text import read_text_file, shareable, without_personal_details
+from ..text import JsonDict, read_text_file, shareable, without_personal_details
 from ..views.console import say, say_json, wrapped
 from ..views.run_summary import environment_lines
 from ..workloads.case import Case

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..analysis.runs import run_from_document
 from ..backends.registry import BACKENDS, select_backends
 from ..errors import CannotMeasureError, InputError
-from ..identity import JsonDict, own_command, quote_path
+from ..identity import own_command, quote_path
 from ..measure.stopping import Method
 from ..results.document import row_cells
 from ..results.naming import result_file_name
@@ -19,7 +19,7 @@ from ..run.plan import Plan, Selection, make_plan
 from ..run.resume import find_resumable, require_same_machine, require_same_request
 from ..run.runner import careful_events, measure_document, new_document, pending_cells, record_event, require_a_backend
 from ..run.supervisor import Event, Supervisor
-from ..text import one_line, os_reason
+from ..text import JsonDict, one_line, os_reason
 from ..views.console import duration, say, wrapped
 from ..views.progress import Progress
 from ..views.run_summary import plan_lines, prediction_lines, summary_lines

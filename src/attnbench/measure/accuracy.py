@@ -95,7 +95,7 @@ class Judge:
         self._device, self._dtype = operands.q.device, operands.q.dtype
         self._needles = [] if captured else needle_rows(case)
         self._zero_rows_are_faults = not captured and case.value_dim >= 16
-        is_tiny = min(case.seq, case.keys) < 64 or min(case.head_dim, case.value_dim) < 32
+        is_tiny = min(case.seq, case.key_len) < 64 or min(case.head_dim, case.value_dim) < 32
         kind = "captured" if captured else "tiny" if is_tiny else case.inputs
         self._slack = LIMIT_SLACK.get(kind, 1.0)
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..comfyui.tensor_file import TensorEntry, read_tensor_index, sample_case
 from ..workloads.case import Case
+from ..workloads.tensor_file import TensorEntry, read_tensor_index, sample_case
 from .inputs import Inputs, torch_dtype
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import threading
 import time
 from typing import Any
 
-from ..identity import JsonDict
+from ..text import JsonDict
 
 MESSAGE_MARK = "@attnbench "  # start-up hooks can print before the channel is made private
 ANNOUNCE_EVERY_S = 0.05

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..backends.record import Card
 from ..errors import InputError
-from ..identity import GIB, MIB
+from ..units import GIB, MIB
 
 if TYPE_CHECKING:
     from torch import Tensor

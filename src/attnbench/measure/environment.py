@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ..backends.record import Backend, Card, NotInstalledError, UnsupportedError, card_refusal
-from ..identity import MIB, JsonDict
 from ..results.naming import marketed_gb
+from ..text import JsonDict
+from ..units import MIB
 from .device import Device, GpuDevice, system_memory
 
 

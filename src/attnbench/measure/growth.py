@@ -38,7 +38,7 @@ def fit_growth(points: Sequence[tuple[int, int]]) -> Growth:
 
 
 def longest_side(case: Case) -> int:
-    return max(case.seq, case.keys)
+    return max(case.seq, case.key_len)
 
 
 def shrunk_case(case: Case, length: int, keep_below: int) -> Case:

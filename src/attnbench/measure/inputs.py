@@ -35,7 +35,7 @@ def needle_rows(case: Case) -> list[int]:
     Among thousands of random keys, losing the last few changes the output less than 4-bit rounding does.
     In a needle's row it changes everything.
     """
-    if min(case.seq, case.keys) < 64 or case.backward or case.strides or case.head_dim < 32:
+    if min(case.seq, case.key_len) < 64 or case.backward or case.strides or case.head_dim < 32:
         return []
     return [*range(8, 16), case.seq - 1]
 
@@ -121,11 +121,11 @@ class Inputs:
         case = self.case
         heads = torch.arange(case.heads)[:, None]
         spread = torch.arange(len(rows)) * case.heads + heads
-        keys = spread * case.keys // (len(rows) * case.heads)
-        keys[:, 0], keys[:, -1] = 0, case.keys - 1
+        keys = spread * case.key_len // (len(rows) * case.heads)
+        keys[:, 0], keys[:, -1] = 0, case.key_len - 1
         found = views.k[:, (heads // (case.heads // case.key_heads)).to(self.device), keys.to(self.device)].float()
         # A score that outweighs all the other keys together.
-        score = math.log(case.keys) + 3
+        score = math.log(case.key_len) + 3
         views.q[:, :, rows] = (found * (score * math.sqrt(case.head_dim) / found.square().sum(-1, True))).to(views.q)
 
     def _fill_mask(self, mask: Tensor) -> None:

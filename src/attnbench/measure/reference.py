@@ -52,7 +52,7 @@ def _masked(
     import torch
 
     if operands.mask is not None:
-        mask = operands.mask.expand(case.batch, case.heads, case.seq, case.keys)[batch, :, :, keys][
+        mask = operands.mask.expand(case.batch, case.heads, case.seq, case.key_len)[batch, :, :, keys][
             heads[:, None], rows
         ]
         scores = scores.masked_fill_(~mask, -math.inf) if mask.dtype == torch.bool else scores.add_(mask)
@@ -74,7 +74,7 @@ def _attend(case: Case, operands: Operands, batch: int, heads: Tensor, rows: Ten
     key_heads = heads // (case.heads // case.key_heads)
     highest = q.new_full((*rows.shape, 1), -1e300)
     total, weighted = q.new_zeros((*rows.shape, 1)), q.new_zeros((*rows.shape, case.value_dim))
-    for start in range(0, case.keys, key_step):
+    for start in range(0, case.key_len, key_step):
         keys = slice(start, start + key_step)
         scores = _masked(
             q @ operands.k[batch, :, keys][key_heads].double().mT, case, operands, batch, heads, rows, keys
@@ -91,7 +91,7 @@ def expected_output(case: Case, operands: Operands) -> Expected:
 
     rows = sample_rows(case.heads, case.seq, str(operands.q.device))
     width = max(case.head_dim, case.value_dim, rows.shape[1])
-    key_step = max(1, min(case.keys, _PIECE_ELEMENTS // width))
+    key_step = max(1, min(case.key_len, _PIECE_ELEMENTS // width))
     head_groups = torch.arange(case.heads, device=rows.device).split(
         max(1, _PIECE_ELEMENTS // width // max(key_step, width))
     )
@@ -114,7 +114,7 @@ def expected_gradients(case: Case, operands: Operands, grad_out: Tensor) -> list
         torch.zeros((batch, heads, picked.shape[1], dim), dtype=torch.float64, device=device)
         for (batch, heads, _, dim), picked in zip(case.shapes, rows, strict=True)
     ]
-    query_pieces = torch.arange(case.seq, device=device).split(max(1, _PIECE_ELEMENTS // case.keys))
+    query_pieces = torch.arange(case.seq, device=device).split(max(1, _PIECE_ELEMENTS // case.key_len))
     for batch in range(case.batch):
         for head in range(case.heads):
             key_head, heads = head // group, torch.tensor([head], device=device)

@@ -14,7 +14,8 @@ from typing import Any
 
 from ..backends.record import Backend, UnsupportedError, refusal
 from ..backends.sdpa import sdpa_choice
-from ..identity import GIB, MIB, JsonDict
+from ..text import JsonDict
+from ..units import GIB, MIB
 from ..workloads.case import Case
 from ..workloads.layout import input_bytes, output_bytes
 from .accuracy import Judge, Verdict

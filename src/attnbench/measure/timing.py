@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..identity import JsonDict
+from ..text import JsonDict
 from .device import Device, GpuDevice
 from .stopping import Method, relative_noise, rule_for
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from ..backends.record import refusal
 from ..backends.registry import with_user_kernels
 from ..errors import InputError
-from ..identity import JsonDict
+from ..text import JsonDict
 from ..workloads.case import Case, case_from_row
 from .calls import KernelCall
 from .channel import Channel

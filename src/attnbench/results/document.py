@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..identity import JsonDict
+from ..text import JsonDict
 
 RESULT_FORMAT = 1
 CELL_STATUSES = ("ok", "wrong", "unsupported", "oom", "crashed", "timeout")

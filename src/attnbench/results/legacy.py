@@ -3,7 +3,7 @@
 import math
 import re
 
-from ..identity import JsonDict
+from ..text import JsonDict
 from .document import row_cells
 from .naming import marketed_gb
 

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..identity import JsonDict
-from ..text import os_reason, parse_json, read_text_file
+from ..text import JsonDict, os_reason, parse_json, read_text_file
 from ..workloads.case import case_from_row
 from .document import CELL_STATUSES, RESULT_FORMAT, row_cells
 from .legacy import upgrade_old_result

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import InputError
-from ..identity import JsonDict
-from ..text import os_reason
+from ..text import JsonDict, os_reason
 
 
 def _staging_path(path: Path) -> Path:

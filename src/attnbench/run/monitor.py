@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Sequence
 
-from ..identity import JsonDict
+from ..text import JsonDict
 from .sensors import BUSY_PERCENT, NvmlSensor, Reading, SmiSensor
 
 THROTTLE_REASONS = {

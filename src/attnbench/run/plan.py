@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..comfyui.replay import read_replay
 from ..errors import InputError, unknown_name
 from ..measure.stopping import Method
 from ..workloads.case import Case, parse_shape
 from ..workloads.case_files import read_case_file
 from ..workloads.models import MODELS
+from ..workloads.replay import read_replay
 from ..workloads.suites import SUITES, model_id_of
 
 CPU_BUDGET_S = 45.0

@@ -15,8 +15,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from ..identity import JsonDict, worker_command
+from ..identity import worker_command
 from ..measure.channel import ANNOUNCE_EVERY_S, MESSAGE_MARK
+from ..text import JsonDict
 
 _WINDOWS_EXITS = {0xC0000005: "access violation", 0xC00000FD: "stack overflow", 0xC0000409: "abort"}
 

@@ -5,8 +5,9 @@ import re
 from pathlib import Path
 
 from ..errors import InputError
-from ..identity import VERSION, JsonDict
+from ..identity import VERSION
 from ..results.reader import load_results
+from ..text import JsonDict
 from ..workloads.case import Case, case_from_row, case_to_row, is_count
 from .supervisor import Supervisor
 

@@ -6,11 +6,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from ..errors import CannotMeasureError
-from ..identity import JsonDict, tool_record
+from ..identity import tool_record
 from ..measure.limits import ACCURACY_LIMITS, LIMIT_SLACK
 from ..measure.stopping import Method, StoppingRule
 from ..measure.timing import RESTED_BELOW_FLOPS
 from ..results.document import RESULT_FORMAT, pending_keys
+from ..text import JsonDict
 from ..workloads.case import Case, case_to_row
 from .plan import CPU_SKIP_REASON, Plan, rows_too_slow_for_cpu
 from .supervisor import Event, Supervisor

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..identity import MIB, JsonDict
+from ..text import JsonDict
+from ..units import MIB
 from .process import kill_child, start_child
 
 BUSY_PERCENT = 20

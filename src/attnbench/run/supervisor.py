@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import TracebackType
 
-from ..analysis.diagnose import System, explain_backend, explain_cell
 from ..backends.registry import BACKENDS
+from ..diagnosis.explain import System, explain_backend, explain_cell
 from ..errors import CannotMeasureError, InputError
-from ..identity import JsonDict
 from ..measure.stopping import Method
-from ..text import shareable
+from ..text import JsonDict, shareable
 from ..workloads.case import Case, case_to_row
 from .installation import ComfyRules, which_python_to_use
 from .monitor import Monitor

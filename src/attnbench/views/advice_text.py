@@ -3,8 +3,7 @@
 import dataclasses
 
 from ..analysis.advice import Advice, Option
-from ..identity import JsonDict
-from ..text import one_line
+from ..text import JsonDict, one_line
 from .console import figure, text_table, wrapped
 
 _ONLY_PART = "Attention is only part of a step: the rest of the model takes as long as before."

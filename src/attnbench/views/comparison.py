@@ -9,8 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from ..analysis.compare import OLD_FILE_NOTE, cell_changes
 from ..analysis.runs import Run
-from ..identity import JsonDict
-from ..text import one_line
+from ..text import JsonDict, one_line
 from .console import text_table
 
 _CSV_HEADER = (
@@ -43,7 +42,7 @@ def comparison_csv(runs: Sequence[Run]) -> Iterator[str]:
                     *(_spreadsheet_text(key), cell.status, cell.median_ms or None, cell.gpu_ms, cell.queued_ms),
                     *(cell.tflops, cell.extra_vram_mib, cell.rel_l2),
                     *((round(change.speedup, 4), change.verdict) if change else (None, None)),
-                    *(case.keys, case.layout, _spreadsheet_text(" ".join(marks)), _spreadsheet_text(cell.error)),
+                    *(case.key_len, case.layout, _spreadsheet_text(" ".join(marks)), _spreadsheet_text(cell.error)),
                 ]
             )
         yield buffer.getvalue()

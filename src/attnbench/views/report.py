@@ -10,12 +10,11 @@ from ..analysis.advice import NO_SWITCH
 from ..analysis.compare import OLD_FILE_NOTE
 from ..analysis.runs import CLEAR_LEAD, UNSTEADY_WARNINGS, Cell, Run
 from ..backends.registry import BACKENDS
-from ..identity import JsonDict
 from ..results.document import CELL_STATUSES, CELL_WARNINGS, FAILED_STATUSES, RESULT_FORMAT
 from ..results.legacy import OLD_CARD_SIZES, OLD_ERROR_STATUSES
 from ..results.naming import MARKETED_SIZES
 from ..results.reader import CELL_FIGURES, CELL_TIMES, MAX_ROWS, RESULT_LIMIT_MIB, TIME_RANGE_MS
-from ..text import MAX_NESTING
+from ..text import MAX_NESTING, JsonDict
 from ..workloads.case import DTYPE_BYTES, DTYPE_NAMES, OPTIONAL_CALL_DEFAULTS, case_to_row
 from .assets import PAGE_SCRIPTS, PAGE_STYLE, PAGE_TEMPLATE
 

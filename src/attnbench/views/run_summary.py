@@ -4,9 +4,9 @@ import collections
 from collections.abc import Sequence
 
 from ..analysis.runs import Row, Run, fastest_key
-from ..identity import MIB, JsonDict
 from ..results.document import CELL_WARNINGS, row_cells
-from ..text import one_line
+from ..text import JsonDict, one_line
+from ..units import MIB
 from ..workloads.case import Case
 from ..workloads.layout import input_bytes
 from .console import figure, text_table, wrapped
@@ -91,7 +91,7 @@ def _warning_lines(run: Run) -> list[str]:
 def _stress_lines(run: Run) -> list[str]:
     rows = [row for row in run.rows if row.model == "stress" and row.cells]
     lines = []
-    for key in run.keys if rows else ():
+    for key in run.backend_keys if rows else ():
         statuses = [
             (row.cells[key].status, row.case.label.removeprefix("[stress] ")) for row in rows if key in row.cells
         ]
@@ -107,7 +107,7 @@ def _weighted_lines(run: Run) -> list[str]:
     if any(not row.case.calls or row.case.model for row in run.rows):
         return []
     totals = []
-    for key in run.keys:
+    for key in run.backend_keys:
         if all(key in row.cells and row.cells[key].is_ranked for row in run.rows):
             totals.append((sum(row.case.calls * row.cells[key].paid_ms for row in run.rows) / 1000, key))
     table = text_table([(key, figure(seconds, " s")) for seconds, key in sorted(totals)], right=[1])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import InputError
-from ..identity import JsonDict
+from ..text import JsonDict
 
 DTYPE_BYTES = {"fp16": 2, "bf16": 2, "fp32": 4}
 MASK_KINDS = ("window", "padding")
@@ -54,7 +54,7 @@ class Case:
     samples: tuple[str, ...] = ()  # names of captured tensors to judge accuracy on
 
     @property
-    def keys(self) -> int:
+    def key_len(self) -> int:
         return self.kv_len or self.seq
 
     @property
@@ -75,20 +75,20 @@ class Case:
         """Of q, k and v, as (batch, heads, tokens, dim)."""
         return [
             (self.batch, self.heads, self.seq, self.head_dim),
-            (self.batch, self.key_heads, self.keys, self.head_dim),
-            (self.batch, self.key_heads, self.keys, self.value_dim),
+            (self.batch, self.key_heads, self.key_len, self.head_dim),
+            (self.batch, self.key_heads, self.key_len, self.value_dim),
         ]
 
     @property
     def pairs(self) -> int:
         """Query-key pairs over all heads."""
-        per_head = sum(n * n for n in self.lengths) if self.lengths else self.seq * self.keys
+        per_head = sum(n * n for n in self.lengths) if self.lengths else self.seq * self.key_len
         return self.batch * self.heads * per_head
 
     @property
     def tokens(self) -> int:
         """Query and key rows over all heads."""
-        return self.batch * (self.heads * self.seq + self.key_heads * self.keys)
+        return self.batch * (self.heads * self.seq + self.key_heads * self.key_len)
 
     @property
     def flops(self) -> float:
@@ -99,7 +99,7 @@ class Case:
 
     @property
     def shape_text(self) -> str:
-        length = f"{self.seq}" if self.keys == self.seq else f"{self.seq}/{self.keys}"
+        length = f"{self.seq}" if self.key_len == self.seq else f"{self.seq}/{self.key_len}"
         return f"{self.batch}x{self.heads}x{length}x{self.head_dim}"
 
 
@@ -150,7 +150,7 @@ def _check_field_types(case: Case) -> None:
 
 
 def _check_consistency(case: Case) -> None:
-    full_mask = (case.batch, case.heads, case.seq, case.keys)
+    full_mask = (case.batch, case.heads, case.seq, case.key_len)
     mask_fits = len(case.mask_shape) == 4 and all(n in (1, m) for n, m in zip(case.mask_shape, full_mask, strict=True))
     faults = (
         (case.heads % case.key_heads, f"heads ({case.heads}) must be a multiple of kv_heads ({case.key_heads})"),
@@ -160,12 +160,12 @@ def _check_consistency(case: Case) -> None:
         (case.inputs not in INPUT_KINDS, f"inputs must be one of {', '.join(INPUT_KINDS)}"),
         (not _LAYOUT.fullmatch(case.layout), "layout must be HND, NHD or a form like HND:hnd/nhd/fused3"),
         (len(case.strides) not in (0, 9), "strides must hold nine numbers"),
-        (case.causal and case.keys != case.seq, "causal needs equal query and key lengths; drop kv_len"),
+        (case.causal and case.key_len != case.seq, "causal needs equal query and key lengths; drop kv_len"),
         (case.causal and case.mask, "a case is causal or masked, not both"),
         (len(case.lengths) > MAX_PACKED_SEQUENCES, f"lengths holds more than {MAX_PACKED_SEQUENCES} sequences"),
         (case.lengths and sum(case.lengths) != case.seq, f"lengths add up to {sum(case.lengths)}, but seq is not that"),
         (
-            case.lengths and (case.batch > 1 or case.mask or case.keys != case.seq),
+            case.lengths and (case.batch > 1 or case.mask or case.key_len != case.seq),
             "packed lengths need batch 1, no mask and no kv_len",
         ),
     )

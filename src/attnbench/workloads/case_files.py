@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, unknown_name
-from ..identity import JsonDict
-from ..text import parse_json, read_text_file
+from ..text import JsonDict, parse_json, read_text_file
 from .case import Case, case_from_row
 
 CASE_FILE_LIMIT_MIB = 1

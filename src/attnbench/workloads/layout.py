@@ -51,7 +51,7 @@ def place_inputs(case: Case) -> tuple[list[int], list[Placement]]:
 def mask_dimensions(case: Case) -> tuple[int, ...]:
     if case.mask_shape:
         return case.mask_shape
-    return (1, 1, case.seq, case.keys) if case.mask == "window" else (case.batch, 1, 1, case.keys)
+    return (1, 1, case.seq, case.key_len) if case.mask == "window" else (case.batch, 1, 1, case.key_len)
 
 
 def output_bytes(case: Case) -> int:

@@ -12,7 +12,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..identity import MIB, JsonDict, own_command, quote_path
+from ..identity import own_command, quote_path
+from ..text import JsonDict
+from ..units import MIB
 from .recorder import Recorder
 
 _OVERRIDE = "optimized_attention_override"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ..identity import JsonDict
+from ..text import JsonDict
 from ..workloads.case import Case, checked_case
 from ..workloads.layout import named_strides
 

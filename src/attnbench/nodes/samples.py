@@ -76,9 +76,11 @@ class SampleKeeper:
         """Two heads if they fit, else one, else windows of tokens around the given ones."""
         row_bytes = max(case.head_dim, case.value_dim) * tensors[0].element_size()
         rows = (self._cap_bytes // _SAMPLES_THAT_MUST_FIT - _HEADER_BYTES) // row_bytes
-        heads = [head, (head + 1) % case.heads] if case.heads > 1 and 2 * (case.seq + 2 * case.keys) <= rows else [head]
-        queries = max(1, min(case.seq, max(rows - 2 * case.keys, rows // 8)))
-        keys = _window(case.keys, max(1, min(case.keys, (rows - queries) // 2)), key)
+        heads = (
+            [head, (head + 1) % case.heads] if case.heads > 1 and 2 * (case.seq + 2 * case.key_len) <= rows else [head]
+        )
+        queries = max(1, min(case.seq, max(rows - 2 * case.key_len, rows // 8)))
+        keys = _window(case.key_len, max(1, min(case.key_len, (rows - queries) // 2)), key)
         key_heads = [head // (case.heads // case.key_heads) for head in heads]
         picks = ((heads, _window(case.seq, queries, query)), (key_heads, keys), (key_heads, keys))
         return [

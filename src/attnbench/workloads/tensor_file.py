@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import InputError
-from ..identity import MIB
 from ..text import os_reason, parse_json
-from ..workloads.case import DTYPE_BYTES, Case, checked_case, is_count
+from ..units import MIB
+from .case import DTYPE_BYTES, Case, checked_case, is_count
 
 _SAFETENSORS_DTYPES = {"F16": "fp16", "BF16": "bf16", "F32": "fp32"}
 

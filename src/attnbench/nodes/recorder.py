@@ -12,12 +12,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..identity import VERSION, JsonDict
+from ..identity import VERSION
 from ..results.store import create_file, replace_file
+from ..text import JsonDict
 from ..workloads.case import Case, case_to_row
 from ..workloads.layout import place_inputs
+from ..workloads.replay import CAPTURE_FORMAT, CAPTURE_KIND
 from .describe import describe_call
-from .replay import CAPTURE_FORMAT, CAPTURE_KIND
 from .samples import SampleKeeper
 
 
@@ -99,4 +100,4 @@ class Recorder:
             case, label=f"[{model}] {' '.join(details)}", calls=self.counts[case], samples=samples
         )
         strides = {name: list(place.strides) for name, place in zip("qkv", place_inputs(case)[1], strict=True)}
-        return {**case_to_row(counted), "kv_len": case.keys, "tensor_strides": strides}
+        return {**case_to_row(counted), "kv_len": case.key_len, "tensor_strides": strides}

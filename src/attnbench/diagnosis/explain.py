@@ -5,8 +5,7 @@ import sys
 from dataclasses import dataclass
 
 from ..backends.registry import BACKENDS
-from ..identity import JsonDict
-from ..text import one_line, shareable
+from ..text import JsonDict, one_line, shareable
 from .rules import FALLBACK_RULE, RULES, UNKNOWN_REMEDY, Rule
 
 _MAX_LINE = 2000

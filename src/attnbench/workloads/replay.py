@@ -8,9 +8,9 @@ from typing import Any
 
 from ..errors import InputError
 from ..text import parse_json, read_text_file
-from ..workloads.case import Case, call_key, case_from_row, checked_case, is_count
-from ..workloads.case_files import MAX_CASES
-from ..workloads.generation import Generation
+from .case import Case, call_key, case_from_row, checked_case, is_count
+from .case_files import MAX_CASES
+from .generation import Generation
 from .tensor_file import read_tensor_index, sample_case
 
 CAPTURE_KIND = "attnbench-capture"

@@ -1,1 +1,0 @@
-"""The capture node and its file."""

@@ -1,0 +1,1 @@
+"""From an error or a console log to its cause and remedy."""
