@@ -85,6 +85,7 @@ import ctypes
 import dataclasses
 import datetime
 import difflib
+import errno
 import faulthandler
 import functools
 import gc
@@ -127,6 +128,10 @@ sys.modules.setdefault(__name__, type(sys)(__name__))
 
 class InputError(ValueError):
     """A bad argument or an unreadable file (exit status 2)."""
+
+
+class OutputError(Exception):
+    """What a command printed did not arrive (exit status 2)."""
 
 
 class CannotMeasureError(RuntimeError):
@@ -181,7 +186,11 @@ def read_text_file(path: Path, limit_mib: int) -> str:
         raise InputError(f"{path}: cannot be read ({os_reason(error)}). Check the path.") from None
     if too_big or len(data) > limit_mib * MIB:
         raise InputError(f"{path}: larger than the limit of {limit_mib} MiB. Give a smaller file.")
-    return data.decode(json.detect_encoding(data), errors="replace")
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    if "\ufffd" in text:
+        loss = f"attnbench: {path}: some characters were lost, as it is not UTF-8. Save it as UTF-8 to keep them."
+        print(one_line(loss), file=sys.stderr)
+    return text
 
 
 def os_reason(error: Exception) -> str:
@@ -460,20 +469,18 @@ def case_to_row(case: Case) -> JsonDict:
     return row
 
 
-_KNOWN_CASES: dict[str, Case] = {}  # hundreds of files repeat the same few rows
+@functools.lru_cache(maxsize=4096)  # hundreds of files repeat the same few rows
+def _case_from_text(fields: str) -> Case:
+    """Text is the key because, unlike the values, it tells 1 from true and from 1.0."""
+    given: JsonDict = {name: tuple(v) if isinstance(v, list) else v for name, v in json.loads(fields).items()}
+    return checked_case(Case(**given))
 
 
 def case_from_row(row: JsonDict) -> Case:
     missing = [name for name in ("batch", "heads", "seq", "head_dim") if name not in row]
     if missing:
         raise InputError(f"{', '.join(missing)} missing")
-    given: JsonDict = {k: tuple(v) if isinstance(v, list) else v for k, v in row.items() if k in _CASE_DEFAULTS}
-    spelling = repr(given)  # unlike the values, it tells 1 from true and from 1.0
-    if spelling not in _KNOWN_CASES:
-        if len(_KNOWN_CASES) > 4096:
-            _KNOWN_CASES.clear()
-        _KNOWN_CASES[spelling] = checked_case(Case(**given))
-    return _KNOWN_CASES[spelling]
+    return _case_from_text(json.dumps({name: value for name, value in row.items() if name in _CASE_DEFAULTS}))
 
 
 def parse_shape(text: str) -> Case:
@@ -1457,7 +1464,6 @@ MAX_ROWS = 10_000
 CELL_TIMES = ("median_ms", "gpu_ms", "queued_ms")
 CELL_FIGURES = ("tflops", "extra_vram_mib", "peak_vram_mib", "rel_l2", "cosine", "noise", "stdev_ms", "kernel_only_ms")
 TIME_RANGE_MS = (1e-6, 1e12)
-_SAMPLES = re.compile(r'"samples_ms": \[[0-9., ]*\]')
 _NUMBER_TYPES = (float, int)
 
 
@@ -1534,20 +1540,7 @@ def load_results(path: str | os.PathLike[str]) -> JsonDict:
     Raises ValueError, with the file's name and the cause, if it cannot be read.
     """
     file = Path(path)
-    return _parse_result(read_text_file(file, RESULT_LIMIT_MIB), file)
-
-
-def load_without_samples(file: Path) -> JsonDict:
-    """For comparing many files: samples are half of the parsing, and none of the answer."""
-    text = read_text_file(file, RESULT_LIMIT_MIB)
-    try:
-        return _parse_result(_SAMPLES.sub('"samples_ms": []', text), file)
-    except InputError:
-        return _parse_result(text, file)  # so that the message points into the file as it is
-
-
-def _parse_result(text: str, file: Path) -> JsonDict:
-    data = parse_json(text, file)
+    data = parse_json(read_text_file(file, RESULT_LIMIT_MIB), file)
     try:
         return _as_document(data)
     except InputError as error:
@@ -1698,9 +1691,7 @@ def load_runs(arguments: Sequence[str]) -> tuple[list[Run], list[str]]:
         uses[name] += 1
         gc.freeze()  # the runs read so far all stay, and each collection would walk them again
         try:
-            runs.append(
-                run_from_document(name if uses[name] == 1 else f"{name} ({uses[name]})", load_without_samples(path))
-            )
+            runs.append(run_from_document(name if uses[name] == 1 else f"{name} ({uses[name]})", load_results(path)))
         except InputError as error:
             if not in_folder:
                 raise
@@ -2651,7 +2642,7 @@ def plan_generation(
 
 
 # ---- workloads/tensor_file.py ----
-# The index of a safetensors file. Only its JSON header is parsed; nothing in the file is executed.
+# The shapes in a capture's safetensors file. Nothing in the file is executed.
 
 _SAFETENSORS_DTYPES = {"F16": "fp16", "BF16": "bf16", "F32": "fp32"}
 
@@ -2660,40 +2651,21 @@ _SAFETENSORS_DTYPES = {"F16": "fp16", "BF16": "bf16", "F32": "fp32"}
 class TensorEntry:
     dtype: str
     shape: tuple[int, ...]
-    start: int
-    size: int
 
 
 def read_tensor_index(path: Path) -> dict[str, TensorEntry]:
-    damaged = f"{path}: damaged, or not the safetensors file of this capture. Capture again, or delete it."
+    """Raises ImportError where the library is absent."""
+    safetensors = importlib.import_module("safetensors")
     try:
-        with path.open("rb") as file:
-            header_size, file_size = int.from_bytes(file.read(8), "little"), path.stat().st_size
-            if not 0 < header_size <= min(4 * MIB, file_size - 8):
-                raise InputError(damaged)
-            header = parse_json(file.read(header_size).decode("utf-8", "replace"), path)
-        index = {}
-        for name, entry in header.items():
-            if name == "__metadata__":
-                continue
-            dtype, shape, (start, end) = (
-                _SAFETENSORS_DTYPES[entry["dtype"]],
-                tuple(entry["shape"]),
-                entry["data_offsets"],
-            )
-            is_sound = len(shape) == 4 and all(map(is_count, shape)) and is_count(start, 0, file_size)
-            if (
-                not is_sound
-                or end - start != math.prod(shape) * DTYPE_BYTES[dtype]
-                or 8 + header_size + end > file_size
-            ):
-                raise InputError(damaged)
-            index[name] = TensorEntry(dtype, shape, 8 + header_size + start, int(end - start))
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({os_reason(error)}). Check the path.") from None
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise InputError(damaged) from None
-    return index
+        with safetensors.safe_open(path, "numpy") as file:  # "pt" would import torch into the supervisor
+            names = file.keys()
+            parts = {name: file.get_slice(name) for name in names}
+            return {
+                name: TensorEntry(_SAFETENSORS_DTYPES[part.get_dtype()], tuple(part.get_shape()))
+                for name, part in parts.items()
+            }
+    except (safetensors.SafetensorError, KeyError, OSError) as error:
+        raise InputError(f"damaged, or not the tensors of this capture ({error})") from None
 
 
 def sample_case(case: Case, name: str, index: dict[str, TensorEntry]) -> Case:
@@ -2701,6 +2673,9 @@ def sample_case(case: Case, name: str, index: dict[str, TensorEntry]) -> Case:
     if not all(f"{name}.{part}" in index for part in "qkv"):
         raise InputError(f"the tensors of sample {name[:40]!r} are missing")
     q, k, v = (index[f"{name}.{part}"] for part in "qkv")
+    mismatch = InputError(f"the tensors of sample {name[:40]!r} do not match their call")
+    if len(q.shape) != 4 or len(k.shape) != 4:
+        raise mismatch
     batch, heads, seq, _ = q.shape
     sample = dataclasses.replace(
         case,
@@ -2716,7 +2691,7 @@ def sample_case(case: Case, name: str, index: dict[str, TensorEntry]) -> Case:
         samples=(),
     )
     if sample.shapes != [q.shape, k.shape, v.shape] or {q.dtype, k.dtype, v.dtype} != {case.dtype}:
-        raise InputError(f"the tensors of sample {name[:40]!r} do not match their call")
+        raise mismatch
     return checked_case(sample)
 
 
@@ -2772,6 +2747,21 @@ def _captured_cases(data: Any) -> list[Case]:
     return cases
 
 
+def _why_tensors_are_unusable(tensors: Path, cases: Sequence[Case]) -> str | None:
+    if not tensors.is_file():
+        return f"{tensors.name} is not beside the capture"
+    try:
+        index = read_tensor_index(tensors)
+        for case in cases:
+            for sample in case.samples:
+                sample_case(case, sample, index)
+    except ImportError:
+        return "Saved tensors need the packages safetensors and numpy. ComfyUI's Python has them, and this one does not"
+    except InputError as error:
+        raise InputError(f"{tensors}: {error}. Capture again, or delete it.") from None
+    return None
+
+
 def _capture_generation(text: str, path: Path, tensor_files: list[str]) -> Generation:
     data = parse_json(text, path)
     try:
@@ -2787,18 +2777,12 @@ def _capture_generation(text: str, path: Path, tensor_files: list[str]) -> Gener
         name = data.get("tensors")
         if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]{0,200}\.safetensors", name):
             raise InputError(f"{path}: the capture is damaged: `tensors` must name a file beside it. Capture again.")
-        if (tensors := path.with_name(name)).is_file():
-            index = read_tensor_index(tensors)
-            try:
-                for case in cases:
-                    for sample in case.samples:
-                        sample_case(case, sample, index)
-            except InputError as error:
-                raise InputError(f"{tensors}: {error}. Capture again, or delete it.") from None
+        tensors = path.with_name(name)
+        if obstacle := _why_tensors_are_unusable(tensors, cases):
+            notes.append(f"{obstacle}, so accuracy is judged on random inputs only.")
+        else:
             prefix = f"{len(tensor_files)}:"
             tensor_files.append(str(tensors.resolve()))
-        else:
-            notes.append(f"{name} is not beside the capture, so accuracy is judged on random inputs only.")
     cases = [dataclasses.replace(c, samples=tuple(prefix + s for s in c.samples) if prefix else ()) for c in cases]
     return Generation(path.name, cases, data["steps"], notes)
 
@@ -4728,10 +4712,16 @@ def careful_events(
 # Printing that suits a terminal, a pipe and a legacy Windows console.
 
 LINE_WIDTH = 118
+# A pipe or a terminal that was closed (Windows says EINVAL). The run and its file go on.
+_READER_HAS_GONE = (errno.EPIPE, errno.EINVAL, errno.EIO)
 
 
 def prepare_streams() -> None:
     """Our own text is ASCII; a user's label or path that the code page lacks is escaped, not fatal."""
+    if sys.stderr is None:
+        sys.stderr = io.StringIO()
+    if sys.stdout is None:
+        raise OutputError("standard output is closed. Run it in a terminal, or send the output to a file.")
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -4742,10 +4732,13 @@ def write_text(text: str, stream: TextIO | None = None) -> None:
     try:
         target.write(text)
         target.flush()
-    except OSError:
-        # The reader of a pipe has gone; the run and its file go on.
-        with contextlib.suppress(OSError, ValueError):
+    except OSError as error:
+        with contextlib.suppress(OSError, ValueError):  # else Python fails on the same text again as it exits
             os.dup2(os.open(os.devnull, os.O_WRONLY), target.fileno())
+        if target is sys.stdout and error.errno not in _READER_HAS_GONE:
+            raise OutputError(
+                f"the output was cut short ({os_reason(error)}). Free some space, or send it to another place."
+            ) from None
 
 
 def say(lines: str | Iterable[str] = "", stream: TextIO | None = None) -> None:
@@ -5947,24 +5940,14 @@ def comparison_csv(runs: Sequence[Run]) -> Iterator[str]:
 
 
 def comparison_json(runs: Sequence[Run], comparison: JsonDict) -> Iterator[str]:
-    """Written a file at a time: the cells of hundreds of files need not be in memory together."""
-    yield "{\n"
-    for name, value in comparison.items():
-        text = "[\n" + ",\n".join(map(json.dumps, value)) + "\n]" if isinstance(value, list) else json.dumps(value)
-        yield f'"{name}": {text},\n'
-    yield '"cells": ['
-    separator, quoted = "\n", functools.cache(json.dumps)
-    for run in runs[1:]:
-        cells = [
-            f'{{"file": {quoted(run.name)}, "label": {quoted(row.case.label)}, "backend": {quoted(key)}, '
-            f'"speedup": {change.speedup}, "basis": "{change.basis}", "verdict": "{change.verdict}"}}'
-            for row, key, _, change in cell_changes(runs[0], run)
-            if change
-        ]
-        if cells:
-            yield separator + ",\n".join(cells)
-            separator = ",\n"
-    yield "\n]}\n"
+    cells = [
+        {"file": run.name, "label": row.case.label, "backend": key}
+        | {"speedup": change.speedup, "basis": change.basis, "verdict": change.verdict}
+        for run in runs[1:]
+        for row, key, _, change in cell_changes(runs[0], run)
+        if change
+    ]
+    yield json.dumps({**comparison, "cells": cells}, indent=1) + "\n"
 
 
 def _ratio(entry: JsonDict | None) -> str:
@@ -7717,21 +7700,13 @@ class Judge:
 # ---- measure/captured.py ----
 # Inputs made of the tensors that a capture saved.
 
-def _read_tensor(path: Path, entry: TensorEntry) -> Tensor:
-    import torch
-
-    with path.open("rb") as file:
-        file.seek(entry.start)
-        data = bytearray(file.read(entry.size))
-    return torch.frombuffer(data, dtype=torch_dtype(entry.dtype)).reshape(entry.shape)
-
-
 def captured_inputs(case: Case, sample: str, tensor_files: Sequence[str], device: str) -> Inputs | None:
     """`sample` is "<number of the file>:<name>". None if the model's own values were not finite already."""
     number, _, name = sample.partition(":")
     path = Path(tensor_files[int(number)])
     index = read_tensor_index(path)
-    tensors = [_read_tensor(path, index[f"{name}.{part}"]) for part in "qkv"]
+    with importlib.import_module("safetensors").safe_open(path, "pt") as file:
+        tensors = [file.get_tensor(f"{name}.{part}") for part in "qkv"]
     if not all(tensor.isfinite().all() for tensor in tensors):
         return None
     return Inputs(sample_case(case, name, index), device, 0, saved=tensors)
@@ -8309,16 +8284,17 @@ def _dispatch(arguments: list[str]) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
-    prepare_streams()
     if arguments == ["_worker"]:
+        prepare_streams()
         return worker_main()
     with contextlib.suppress(ValueError):  # only the main thread may set handlers
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
+        prepare_streams()
         return _dispatch(arguments)
-    except (InputError, CannotMeasureError) as error:
+    except (InputError, OutputError, CannotMeasureError) as error:
         say(map(one_line, f"attnbench: {error}".split("\n")), sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
+        return 1 if isinstance(error, CannotMeasureError) else 2
     except OSError as error:
         say(one_line(f"attnbench: {error.filename or 'the system refused'}: {os_reason(error)}"), sys.stderr)
         return 2

@@ -218,3 +218,10 @@ def test_the_old_loggers_lines(tmp_path):
 def test_a_format_1_capture_from_a_real_comfyui_still_opens():
     generation, _ = read_replay([ROOT / "tests" / "data" / "release-1.0" / "capture.json"])
     assert (generation.steps, [case.calls for case in generation.cases]) == (4, [8, 12, 8, 12])
+
+
+def test_saved_tensors_need_their_library(comfy, monkeypatch):
+    _, path = comfy.capture(save_tensors=True)
+    monkeypatch.setitem(sys.modules, "safetensors", None)
+    generation, tensor_files = read_replay([path])
+    assert "need the packages safetensors" in generation.notes[0] and not tensor_files

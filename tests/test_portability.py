@@ -131,3 +131,35 @@ def test_windows_workers_join_a_job_that_ends_with_the_supervisor(monkeypatch):
     _, information_class, limits, size = calls["SetInformationJobObject"]
     assert (information_class, size, bytes(limits)[16:20]) == (9, 144, (0x2000).to_bytes(4, "little"))
     assert [handle.value for handle in calls["AssignProcessToJobObject"]] == [77, 5]
+
+
+@pytest.mark.parametrize(
+    ("addition", "refusal"),
+    [
+        ("MIB, X = 1000, 1", "MIB is defined by both"),
+        ("for GIB in (1,):\n    pass", "GIB is defined by both"),
+        ("if True:\n    def say(): pass", "say is defined by both"),
+        ("def late():\n    from .units import MIB", "cannot be bundled"),
+        ("def late():\n    import attnbench.units", "cannot be bundled"),
+        ("try:\n    from os import path\nexcept ImportError:\n    pass", "cannot be bundled"),
+        ("from . import units", "from .module import name"),
+    ],
+)
+def test_the_bundler_refuses_what_would_break_the_script(tmp_path, addition, refusal):
+    for folder in ("src", "tools"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    with (tmp_path / "src" / "attnbench" / "errors.py").open("a") as file:
+        file.write(f"\n{addition}\n")
+    done = run_tool(cwd=tmp_path, program=(sys.executable, "tools/bundle.py"), status=1)
+    assert refusal in done.stderr and not (tmp_path / "bench_linux.py").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sh and /dev/full")
+@pytest.mark.parametrize("command", ["compare results --format csv", "shapes --json", "check results"])
+@pytest.mark.parametrize(
+    ("redirection", "status", "message"),
+    [(">/dev/full", 2, "cut short (No space left"), (">&-", 2, "output is closed"), ("2>&- | true", 0, "")],
+)
+def test_output_that_does_not_arrive_is_an_error(command, redirection, status, message):
+    shell = ("sh", "-c", f'"$0" bench_linux.py {command} {redirection}', sys.executable)
+    assert message in run_tool(cwd=ROOT, program=shell, status=status).stderr

@@ -156,3 +156,10 @@ def test_unclear_case_files(tmp_path, text, message):
 def test_the_output_of_shapes_is_a_case_file(cli, tmp_path):
     (tmp_path / "ace.json").write_text(json.dumps(cli("shapes", "ace-step-1.5", "--json")))
     assert [case.mask for case in read_case_file(tmp_path / "ace.json")] == ["", "", "window", "", ""]
+
+
+@pytest.mark.parametrize(("encoding", "is_lost"), [("cp1251", True), ("utf-8", False), ("utf-16", False)])
+def test_lost_characters_are_reported(tmp_path, capsys, encoding, is_lost):
+    (tmp_path / "cases.csv").write_text("label,heads,seq,head_dim\n\u0416\u0443\u043a,8,64,64", encoding)
+    (case,) = read_case_file(tmp_path / "cases.csv")
+    assert (case.label != "\u0416\u0443\u043a") == ("Save it as UTF-8" in capsys.readouterr().err) == is_lost

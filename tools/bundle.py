@@ -2,6 +2,7 @@
 
 import ast
 import re
+import symtable
 import sys
 from pathlib import Path
 
@@ -32,11 +33,23 @@ AFTER_IMPORTS = "sys.modules.setdefault(__name__, type(sys)(__name__))"
 FOOTER = 'if __name__ == "__main__":\n    sys.exit(main())\n'
 
 
-def defined_names(node: ast.stmt) -> list[str]:
-    if isinstance(node, ast.FunctionDef | ast.ClassDef):
-        return [node.name]
-    targets = node.targets if isinstance(node, ast.Assign) else [node.target] if isinstance(node, ast.AnnAssign) else []
-    return [target.id for target in targets if isinstance(target, ast.Name)]
+def defined_names(source: str, path: Path) -> list[str]:
+    """Every name that a module binds at its top level, by any kind of statement but an import."""
+    symbols = symtable.symtable(source, str(path), "exec").get_symbols()
+    return [symbol.get_name() for symbol in symbols if symbol.is_assigned() and symbol.get_name()[:2] != "__"]
+
+
+def is_for_type_checking(node: ast.stmt) -> bool:
+    return isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+
+
+def refuse_inner_imports(statement: ast.stmt, path: Path) -> None:
+    """The script has no package to import from, and an import under `if` or `try` binds a name unchecked."""
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            is_own = getattr(node, "level", 0) or re.search(r"\battnbench\b", ast.unparse(node))
+            if is_own or not isinstance(statement, ast.FunctionDef | ast.ClassDef):
+                raise SystemExit(f"{path}:{node.lineno}: this import cannot be bundled; move it to the top of the file")
 
 
 def inline_asset(match: re.Match[str]) -> str:
@@ -58,8 +71,10 @@ class Bundle:
             raise SystemExit(f"{name} is defined by both {self.owners[name]} and {owner}: rename one")
 
     def add_import(self, node: ast.Import | ast.ImportFrom, path: Path) -> None:
-        if any(alias.asname for alias in node.names):
-            raise SystemExit(f"{path}:{node.lineno}: `import ... as` cannot be bundled")
+        if any(alias.asname or alias.name == "*" for alias in node.names):
+            raise SystemExit(f"{path}:{node.lineno}: `import ... as` and `import *` cannot be bundled")
+        if re.match(r"(from|import) (attnbench\b|\.+ )", ast.unparse(node)):
+            raise SystemExit(f"{path}:{node.lineno}: write this import as `from .module import name`")
         if isinstance(node, ast.Import):
             for alias in node.names:
                 self.claim(alias.name.split(".")[0], "an import")
@@ -78,15 +93,16 @@ class Bundle:
         source, name = path.read_text("utf-8"), path.relative_to(PACKAGE).as_posix()
         tree, lines = ast.parse(source), source.splitlines()
         dropped: list[ast.stmt] = [tree.body[0]]
+        for defined in defined_names(source, path):
+            self.claim(defined, name)
         for node in tree.body[1:]:
             if isinstance(node, ast.Import | ast.ImportFrom):
                 self.add_import(node, path)
-            elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-                for defined in defined_names(node):
-                    self.claim(defined, name)
-                if defined_names(node) != ["read_asset"]:
-                    continue
-            dropped.append(node)
+                dropped.append(node)
+            elif is_for_type_checking(node) or getattr(node, "name", None) == "read_asset":
+                dropped.append(node)
+            else:
+                refuse_inner_imports(node, path)
         gone = {number for node in dropped for number in range(node.lineno - 1, node.end_lineno or 0)}
         body = "\n".join(line for number, line in enumerate(lines) if number not in gone).strip()
         body = re.sub(r"^STANDALONE = False.*", "STANDALONE = True", body, flags=re.MULTILINE)

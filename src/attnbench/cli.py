@@ -12,7 +12,7 @@ from .commands.doctor import doctor_command
 from .commands.run import run_command
 from .commands.shapes import shapes_command
 from .commands.share import check_command, compare_command, report_command
-from .errors import CannotMeasureError, InputError, unknown_name
+from .errors import CannotMeasureError, InputError, OutputError, unknown_name
 from .identity import STANDALONE, VERSION
 from .measure.worker import worker_main
 from .text import one_line, os_reason
@@ -164,16 +164,17 @@ def _dispatch(arguments: list[str]) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
-    prepare_streams()
     if arguments == ["_worker"]:
+        prepare_streams()
         return worker_main()
     with contextlib.suppress(ValueError):  # only the main thread may set handlers
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
+        prepare_streams()
         return _dispatch(arguments)
-    except (InputError, CannotMeasureError) as error:
+    except (InputError, OutputError, CannotMeasureError) as error:
         say(map(one_line, f"attnbench: {error}".split("\n")), sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
+        return 1 if isinstance(error, CannotMeasureError) else 2
     except OSError as error:
         say(one_line(f"attnbench: {error.filename or 'the system refused'}: {os_reason(error)}"), sys.stderr)
         return 2

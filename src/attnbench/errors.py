@@ -8,6 +8,10 @@ class InputError(ValueError):
     """A bad argument or an unreadable file (exit status 2)."""
 
 
+class OutputError(Exception):
+    """What a command printed did not arrive (exit status 2)."""
+
+
 class CannotMeasureError(RuntimeError):
     """Nothing could be measured on this system (exit status 1)."""
 

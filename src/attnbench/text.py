@@ -5,6 +5,7 @@ import getpass
 import json
 import platform
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,11 @@ def read_text_file(path: Path, limit_mib: int) -> str:
         raise InputError(f"{path}: cannot be read ({os_reason(error)}). Check the path.") from None
     if too_big or len(data) > limit_mib * MIB:
         raise InputError(f"{path}: larger than the limit of {limit_mib} MiB. Give a smaller file.")
-    return data.decode(json.detect_encoding(data), errors="replace")
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    if "\ufffd" in text:
+        loss = f"attnbench: {path}: some characters were lost, as it is not UTF-8. Save it as UTF-8 to keep them."
+        print(one_line(loss), file=sys.stderr)
+    return text
 
 
 def os_reason(error: Exception) -> str:

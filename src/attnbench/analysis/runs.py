@@ -10,7 +10,7 @@ from typing import Any
 
 from ..errors import InputError
 from ..results.document import FAILED_STATUSES, row_cells
-from ..results.reader import expand_result_paths, load_without_samples
+from ..results.reader import expand_result_paths, load_results
 from ..text import JsonDict
 from ..workloads.case import Case, call_key, case_from_row, label_group
 
@@ -136,9 +136,7 @@ def load_runs(arguments: Sequence[str]) -> tuple[list[Run], list[str]]:
         uses[name] += 1
         gc.freeze()  # the runs read so far all stay, and each collection would walk them again
         try:
-            runs.append(
-                run_from_document(name if uses[name] == 1 else f"{name} ({uses[name]})", load_without_samples(path))
-            )
+            runs.append(run_from_document(name if uses[name] == 1 else f"{name} ({uses[name]})", load_results(path)))
         except InputError as error:
             if not in_folder:
                 raise

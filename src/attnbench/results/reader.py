@@ -1,7 +1,6 @@
 """Reading result files: ours and the old tool's."""
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,6 @@ MAX_ROWS = 10_000
 CELL_TIMES = ("median_ms", "gpu_ms", "queued_ms")
 CELL_FIGURES = ("tflops", "extra_vram_mib", "peak_vram_mib", "rel_l2", "cosine", "noise", "stdev_ms", "kernel_only_ms")
 TIME_RANGE_MS = (1e-6, 1e12)
-_SAMPLES = re.compile(r'"samples_ms": \[[0-9., ]*\]')
 _NUMBER_TYPES = (float, int)
 
 
@@ -94,20 +92,7 @@ def load_results(path: str | os.PathLike[str]) -> JsonDict:
     Raises ValueError, with the file's name and the cause, if it cannot be read.
     """
     file = Path(path)
-    return _parse_result(read_text_file(file, RESULT_LIMIT_MIB), file)
-
-
-def load_without_samples(file: Path) -> JsonDict:
-    """For comparing many files: samples are half of the parsing, and none of the answer."""
-    text = read_text_file(file, RESULT_LIMIT_MIB)
-    try:
-        return _parse_result(_SAMPLES.sub('"samples_ms": []', text), file)
-    except InputError:
-        return _parse_result(text, file)  # so that the message points into the file as it is
-
-
-def _parse_result(text: str, file: Path) -> JsonDict:
-    data = parse_json(text, file)
+    data = parse_json(read_text_file(file, RESULT_LIMIT_MIB), file)
     try:
         return _as_document(data)
     except InputError as error:

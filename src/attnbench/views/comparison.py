@@ -49,24 +49,14 @@ def comparison_csv(runs: Sequence[Run]) -> Iterator[str]:
 
 
 def comparison_json(runs: Sequence[Run], comparison: JsonDict) -> Iterator[str]:
-    """Written a file at a time: the cells of hundreds of files need not be in memory together."""
-    yield "{\n"
-    for name, value in comparison.items():
-        text = "[\n" + ",\n".join(map(json.dumps, value)) + "\n]" if isinstance(value, list) else json.dumps(value)
-        yield f'"{name}": {text},\n'
-    yield '"cells": ['
-    separator, quoted = "\n", functools.cache(json.dumps)
-    for run in runs[1:]:
-        cells = [
-            f'{{"file": {quoted(run.name)}, "label": {quoted(row.case.label)}, "backend": {quoted(key)}, '
-            f'"speedup": {change.speedup}, "basis": "{change.basis}", "verdict": "{change.verdict}"}}'
-            for row, key, _, change in cell_changes(runs[0], run)
-            if change
-        ]
-        if cells:
-            yield separator + ",\n".join(cells)
-            separator = ",\n"
-    yield "\n]}\n"
+    cells = [
+        {"file": run.name, "label": row.case.label, "backend": key}
+        | {"speedup": change.speedup, "basis": change.basis, "verdict": change.verdict}
+        for run in runs[1:]
+        for row, key, _, change in cell_changes(runs[0], run)
+        if change
+    ]
+    yield json.dumps({**comparison, "cells": cells}, indent=1) + "\n"
 
 
 def _ratio(entry: JsonDict | None) -> str:

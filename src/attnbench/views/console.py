@@ -1,6 +1,7 @@
 """Printing that suits a terminal, a pipe and a legacy Windows console."""
 
 import contextlib
+import errno
 import io
 import json
 import os
@@ -9,13 +10,20 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import TextIO
 
-from ..text import one_line
+from ..errors import OutputError
+from ..text import one_line, os_reason
 
 LINE_WIDTH = 118
+# A pipe or a terminal that was closed (Windows says EINVAL). The run and its file go on.
+_READER_HAS_GONE = (errno.EPIPE, errno.EINVAL, errno.EIO)
 
 
 def prepare_streams() -> None:
     """Our own text is ASCII; a user's label or path that the code page lacks is escaped, not fatal."""
+    if sys.stderr is None:
+        sys.stderr = io.StringIO()
+    if sys.stdout is None:
+        raise OutputError("standard output is closed. Run it in a terminal, or send the output to a file.")
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -26,10 +34,13 @@ def write_text(text: str, stream: TextIO | None = None) -> None:
     try:
         target.write(text)
         target.flush()
-    except OSError:
-        # The reader of a pipe has gone; the run and its file go on.
-        with contextlib.suppress(OSError, ValueError):
+    except OSError as error:
+        with contextlib.suppress(OSError, ValueError):  # else Python fails on the same text again as it exits
             os.dup2(os.open(os.devnull, os.O_WRONLY), target.fileno())
+        if target is sys.stdout and error.errno not in _READER_HAS_GONE:
+            raise OutputError(
+                f"the output was cut short ({os_reason(error)}). Free some space, or send it to another place."
+            ) from None
 
 
 def say(lines: str | Iterable[str] = "", stream: TextIO | None = None) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -212,20 +213,18 @@ def case_to_row(case: Case) -> JsonDict:
     return row
 
 
-_KNOWN_CASES: dict[str, Case] = {}  # hundreds of files repeat the same few rows
+@functools.lru_cache(maxsize=4096)  # hundreds of files repeat the same few rows
+def _case_from_text(fields: str) -> Case:
+    """Text is the key because, unlike the values, it tells 1 from true and from 1.0."""
+    given: JsonDict = {name: tuple(v) if isinstance(v, list) else v for name, v in json.loads(fields).items()}
+    return checked_case(Case(**given))
 
 
 def case_from_row(row: JsonDict) -> Case:
     missing = [name for name in ("batch", "heads", "seq", "head_dim") if name not in row]
     if missing:
         raise InputError(f"{', '.join(missing)} missing")
-    given: JsonDict = {k: tuple(v) if isinstance(v, list) else v for k, v in row.items() if k in _CASE_DEFAULTS}
-    spelling = repr(given)  # unlike the values, it tells 1 from true and from 1.0
-    if spelling not in _KNOWN_CASES:
-        if len(_KNOWN_CASES) > 4096:
-            _KNOWN_CASES.clear()
-        _KNOWN_CASES[spelling] = checked_case(Case(**given))
-    return _KNOWN_CASES[spelling]
+    return _case_from_text(json.dumps({name: value for name, value in row.items() if name in _CASE_DEFAULTS}))
 
 
 def parse_shape(text: str) -> Case:

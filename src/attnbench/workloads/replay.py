@@ -62,6 +62,21 @@ def _captured_cases(data: Any) -> list[Case]:
     return cases
 
 
+def _why_tensors_are_unusable(tensors: Path, cases: Sequence[Case]) -> str | None:
+    if not tensors.is_file():
+        return f"{tensors.name} is not beside the capture"
+    try:
+        index = read_tensor_index(tensors)
+        for case in cases:
+            for sample in case.samples:
+                sample_case(case, sample, index)
+    except ImportError:
+        return "Saved tensors need the packages safetensors and numpy. ComfyUI's Python has them, and this one does not"
+    except InputError as error:
+        raise InputError(f"{tensors}: {error}. Capture again, or delete it.") from None
+    return None
+
+
 def _capture_generation(text: str, path: Path, tensor_files: list[str]) -> Generation:
     data = parse_json(text, path)
     try:
@@ -77,18 +92,12 @@ def _capture_generation(text: str, path: Path, tensor_files: list[str]) -> Gener
         name = data.get("tensors")
         if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]{0,200}\.safetensors", name):
             raise InputError(f"{path}: the capture is damaged: `tensors` must name a file beside it. Capture again.")
-        if (tensors := path.with_name(name)).is_file():
-            index = read_tensor_index(tensors)
-            try:
-                for case in cases:
-                    for sample in case.samples:
-                        sample_case(case, sample, index)
-            except InputError as error:
-                raise InputError(f"{tensors}: {error}. Capture again, or delete it.") from None
+        tensors = path.with_name(name)
+        if obstacle := _why_tensors_are_unusable(tensors, cases):
+            notes.append(f"{obstacle}, so accuracy is judged on random inputs only.")
+        else:
             prefix = f"{len(tensor_files)}:"
             tensor_files.append(str(tensors.resolve()))
-        else:
-            notes.append(f"{name} is not beside the capture, so accuracy is judged on random inputs only.")
     cases = [dataclasses.replace(c, samples=tuple(prefix + s for s in c.samples) if prefix else ()) for c in cases]
     return Generation(path.name, cases, data["steps"], notes)
 

@@ -1,14 +1,12 @@
-"""The index of a safetensors file. Only its JSON header is parsed; nothing in the file is executed."""
+"""The shapes in a capture's safetensors file. Nothing in the file is executed."""
 
 import dataclasses
-import math
+import importlib
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import InputError
-from ..text import os_reason, parse_json
-from ..units import MIB
-from .case import DTYPE_BYTES, Case, checked_case, is_count
+from .case import Case, checked_case
 
 _SAFETENSORS_DTYPES = {"F16": "fp16", "BF16": "bf16", "F32": "fp32"}
 
@@ -17,40 +15,21 @@ _SAFETENSORS_DTYPES = {"F16": "fp16", "BF16": "bf16", "F32": "fp32"}
 class TensorEntry:
     dtype: str
     shape: tuple[int, ...]
-    start: int
-    size: int
 
 
 def read_tensor_index(path: Path) -> dict[str, TensorEntry]:
-    damaged = f"{path}: damaged, or not the safetensors file of this capture. Capture again, or delete it."
+    """Raises ImportError where the library is absent."""
+    safetensors = importlib.import_module("safetensors")
     try:
-        with path.open("rb") as file:
-            header_size, file_size = int.from_bytes(file.read(8), "little"), path.stat().st_size
-            if not 0 < header_size <= min(4 * MIB, file_size - 8):
-                raise InputError(damaged)
-            header = parse_json(file.read(header_size).decode("utf-8", "replace"), path)
-        index = {}
-        for name, entry in header.items():
-            if name == "__metadata__":
-                continue
-            dtype, shape, (start, end) = (
-                _SAFETENSORS_DTYPES[entry["dtype"]],
-                tuple(entry["shape"]),
-                entry["data_offsets"],
-            )
-            is_sound = len(shape) == 4 and all(map(is_count, shape)) and is_count(start, 0, file_size)
-            if (
-                not is_sound
-                or end - start != math.prod(shape) * DTYPE_BYTES[dtype]
-                or 8 + header_size + end > file_size
-            ):
-                raise InputError(damaged)
-            index[name] = TensorEntry(dtype, shape, 8 + header_size + start, int(end - start))
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({os_reason(error)}). Check the path.") from None
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise InputError(damaged) from None
-    return index
+        with safetensors.safe_open(path, "numpy") as file:  # "pt" would import torch into the supervisor
+            names = file.keys()
+            parts = {name: file.get_slice(name) for name in names}
+            return {
+                name: TensorEntry(_SAFETENSORS_DTYPES[part.get_dtype()], tuple(part.get_shape()))
+                for name, part in parts.items()
+            }
+    except (safetensors.SafetensorError, KeyError, OSError) as error:
+        raise InputError(f"damaged, or not the tensors of this capture ({error})") from None
 
 
 def sample_case(case: Case, name: str, index: dict[str, TensorEntry]) -> Case:
@@ -58,6 +37,9 @@ def sample_case(case: Case, name: str, index: dict[str, TensorEntry]) -> Case:
     if not all(f"{name}.{part}" in index for part in "qkv"):
         raise InputError(f"the tensors of sample {name[:40]!r} are missing")
     q, k, v = (index[f"{name}.{part}"] for part in "qkv")
+    mismatch = InputError(f"the tensors of sample {name[:40]!r} do not match their call")
+    if len(q.shape) != 4 or len(k.shape) != 4:
+        raise mismatch
     batch, heads, seq, _ = q.shape
     sample = dataclasses.replace(
         case,
@@ -73,5 +55,5 @@ def sample_case(case: Case, name: str, index: dict[str, TensorEntry]) -> Case:
         samples=(),
     )
     if sample.shapes != [q.shape, k.shape, v.shape] or {q.dtype, k.dtype, v.dtype} != {case.dtype}:
-        raise InputError(f"the tensors of sample {name[:40]!r} do not match their call")
+        raise mismatch
     return checked_case(sample)
