@@ -118,7 +118,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import TracebackType
-from typing import Any, IO, TYPE_CHECKING, TextIO, TypeVar
+from typing import Any, IO, Literal, TYPE_CHECKING, TextIO, TypeVar
 
 sys.modules.setdefault(__name__, type(sys)(__name__))
 
@@ -304,6 +304,7 @@ class Case:
     inputs: str = "normal"
     merge_heads: bool = False  # the call includes the model's reshape to (batch, tokens, heads * dim)
     backward: bool = False
+    scale: float = 0.0  # of the softmax; 0 means 1 / sqrt(head_dim)
     model: str = ""
     calls: int = 0
     low_precision: bool = True  # False where the model refuses low-precision kernels
@@ -321,6 +322,10 @@ class Case:
     @property
     def value_dim(self) -> int:
         return self.v_dim or self.head_dim
+
+    @property
+    def softmax_scale(self) -> float:
+        return self.scale or float(self.head_dim**-0.5)
 
     @property
     def token_major(self) -> bool:
@@ -394,6 +399,8 @@ def _check_field_types(case: Case) -> None:
             valid, expected = isinstance(value, bool), "true or false"
         elif isinstance(default, int):
             valid, expected = is_count(value, 0), "a positive whole number"
+        elif isinstance(default, float):
+            valid, expected = type(value) in (int, float) and 0 <= value < 1e6, "a positive number"
         elif isinstance(default, str):
             valid, expected = isinstance(value, str), "text"
         elif name == "samples":
@@ -454,6 +461,7 @@ def checked_case(case: Case) -> Case:
         kv_len=0 if case.kv_len == case.seq else case.kv_len,
         kv_heads=0 if case.kv_heads == case.heads else case.kv_heads,
         v_dim=0 if case.v_dim == case.head_dim else case.v_dim,
+        scale=0.0 if math.isclose(case.scale, case.head_dim**-0.5, rel_tol=1e-6) else float(case.scale),
         layout="NHD" if case.lengths else case.layout,
         label=case.label or _default_label(case),
     )
@@ -511,11 +519,27 @@ class UnsupportedError(Exception):
     """The backend cannot serve this card or this case."""
 
 
+Precision = Literal["exact", "8-bit", "4-bit"]
+Version = tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Card:
     kind: str  # "cpu", "cuda" or "hip"
     capability: tuple[int, int] = (0, 0)  # NVIDIA's; HIP reports look-alikes, so it stays (0, 0) there
     flash_built_in: bool = True
+    name: str = ""
+    architecture: str = ""  # such as sm_89 or gfx1100
+
+
+def card_from_env(env: JsonDict) -> Card:
+    """The card that a result's `env` describes. Early files of the old tool name no capability; theirs are recent."""
+    name, architecture = str(env.get("gpu")), str(env.get("compute_cap"))
+    kind = "hip" if re.search("AMD|Radeon", name) else "cuda"
+    kind = env["device"] if env.get("device") in ("cpu", "cuda", "hip") else kind
+    digits = re.fullmatch(r"sm_([0-9]{1,3})([0-9])", architecture)
+    capability = (int(digits[1]), int(digits[2])) if digits else (8, 0)
+    return Card(kind, capability if kind == "cuda" else (0, 0), name=name, architecture=architecture)
 
 
 @dataclass(frozen=True)
@@ -529,14 +553,27 @@ class Operands:
     offsets: Tensor | None = None  # where each packed sequence starts, and the last one ends
 
 
-@dataclass
-class BoundCall:
-    """A kernel with its arguments. `run` returns (batch, heads, tokens, dim)."""
+Attend = Callable[[Operands], Any]
 
-    run: Callable[[], Tensor]
-    ran: str = ""  # names the code that runs; two backends with the same name are measured once
-    watch_dispatch: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-    prepare_kernel_only: Callable[[], Callable[[], object]] | None = None
+
+@dataclass(frozen=True)
+class BoundKernel:
+    """A kernel set up for one case. It holds no tensors: `attend` takes any, and gives (batch, heads, tokens, dim)."""
+
+    attend: Attend
+    # Names the code that will run, or gives "". Two backends that run the same code are measured once.
+    identify: Callable[[Operands], str] = lambda operands: ""
+    # For a dispatcher: a context in which the names of the kernels that it calls are added to the list.
+    watch_dispatch: Callable[[list[str]], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    prepare_kernel_only: Callable[[Operands], Callable[[], object]] | None = None
+
+
+@dataclass(frozen=True)
+class CallStyle:
+    """How ComfyUI calls a kernel, where its versions differ."""
+
+    sage_smooths_keys: bool = False
+    sage_gets_repeated_keys: bool = True
 
 
 @dataclass(frozen=True)
@@ -552,33 +589,67 @@ class Limits:
     packed: bool = False
     own_value_dim: bool = False
     backward: bool = False
+    own_scale: bool = True
+
+
+@dataclass(frozen=True)
+class Package:
+    """What must be installed."""
+
+    name: str
+    modules: tuple[str, ...] = ()  # present if any of these can be found
+    distributions: tuple[str, ...] = ()
+    source: str = ""  # where to get it; empty for what every ComfyUI has
+    comes_with_comfyui: bool = False
+    version_is_in_env: bool = False  # a result's `env` has a key for it
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    setting: str
+    pack: str = ""  # empty for one of ComfyUI's own nodes
+    since: Version = ()
 
 
 @dataclass(frozen=True)
 class Switch:
     """How a ComfyUI user turns a kernel on, and what ComfyUI then does with calls that it cannot serve."""
 
-    how: str
-    is_node: bool = False
+    flag: str = ""
+    node: Node | None = None  # the only way, or another way than the flag
+    since: Version = ()
     falls_back: bool = False  # to SDPA, when the kernel raises
     mask_falls_back: bool = False
     low_precision: bool = False  # models can refuse it
-    min_tokens: int = 0
+    beats_xformers_since: Version = ()
+
+    @property
+    def how(self) -> str:
+        if self.flag or self.node is None:
+            return self.flag
+        return f'node "{self.node.name}", {self.node.setting}'
+
+
+def core_node(choice: str) -> Node:
+    return Node("ModelAttentionBackend", f"attention = {choice}", since=(0, 32))
 
 
 @dataclass(frozen=True)
 class Backend:
     key: str
     title: str
-    modules: tuple[str, ...]  # present if any of these can be found
-    distributions: tuple[str, ...]
-    precision: str  # the row of the accuracy limits
+    package: Package
+    precision: Precision  # the row of the accuracy limits
     load: Callable[[Card], Any]  # imports it, hidden extension modules too
-    bind: Callable[[Any, Case, Operands], BoundCall]
+    bind: Callable[[Any, Case, CallStyle], BoundKernel]
     needs: str  # the card, in words
     runs_on: Callable[[Card], bool]
     limits: Limits
     switch: Switch | None = None
+    memory_in_outputs: float = 1.0  # its peak above the inputs, for a file that did not measure it
+    replaced_by: str = ""  # the key of a later version, which cannot be installed beside it
+    may_change_inputs: bool = False
     may_call_sdpa: bool = False
     may_conflict: bool = False  # if its import fails beside others, it is tried in a worker of its own
 
@@ -594,6 +665,7 @@ def refusal(backend: Backend, case: Case) -> str | None:
         (case.causal and not limits.causal, "has no causal mode"),
         (case.mask and not limits.mask, "does not apply a mask"),
         (case.key_heads != case.heads and not limits.gqa, "has no grouped key heads"),
+        (case.scale and not limits.own_scale, "ignores a softmax scale"),
         (case.lengths and not limits.packed, "has no packed variable lengths"),
         (case.value_dim != case.head_dim and not limits.own_value_dim, "needs equal query and value head dims"),
     )
@@ -618,12 +690,20 @@ def first_result(result: Any) -> Any:
     return result[0] if isinstance(result, tuple) else result
 
 
-def bind_packed(function: Callable[..., Any], case: Case, operands: Operands, **options: Any) -> Callable[[], Tensor]:
+def given_scale(case: Case, parameter: str) -> JsonDict:
+    return {parameter: case.scale} if case.scale else {}
+
+
+def bind_packed(function: Callable[..., Any], case: Case, **options: Any) -> Attend:
     """The variable-length convention that SageAttention and FlashAttention share."""
-    q, k, v = (tensor[0] for tensor in token_major(operands))
-    options.update(cu_seqlens_q=operands.offsets, cu_seqlens_k=operands.offsets)
     options.update(max_seqlen_q=max(case.lengths), max_seqlen_k=max(case.lengths))
-    return lambda: first_result(function(q, k, v, **options)).unsqueeze(0).transpose(1, 2)
+
+    def attend(operands: Operands) -> Any:
+        q, k, v = (tensor[0] for tensor in token_major(operands))
+        out = function(q, k, v, cu_seqlens_q=operands.offsets, cu_seqlens_k=operands.offsets, **options)
+        return first_result(out).unsqueeze(0).transpose(1, 2)
+
+    return attend
 
 
 # ---- backends/flash.py ----
@@ -658,45 +738,52 @@ def _load_fa4(card: Card) -> Any:
         raise
 
 
-def _bind_flash(package: Any, case: Case, operands: Operands) -> BoundCall:
+def _bind_flash(package: Any, case: Case, style: CallStyle) -> BoundKernel:
+    options = {"causal": case.causal, **given_scale(case, "softmax_scale")}
     if case.lengths:
-        return BoundCall(bind_packed(package.flash_attn_varlen_func, case, operands, causal=case.causal))
-    q, k, v = token_major(operands)
-    return BoundCall(lambda: first_result(package.flash_attn_func(q, k, v, causal=case.causal)).transpose(1, 2))
+        return BoundKernel(bind_packed(package.flash_attn_varlen_func, case, **options))
+    function = package.flash_attn_func
+    return BoundKernel(lambda operands: first_result(function(*token_major(operands), **options)).transpose(1, 2))
 
 
 FLASH_BACKENDS = (
     Backend(
         key="fa2",
         title="FlashAttention 2",
-        modules=("flash_attn",),
-        distributions=("flash-attn",),
+        package=Package(
+            "FlashAttention 2", ("flash_attn",), ("flash-attn",), "see github.com/Dao-AILab/flash-attention"
+        ),
         precision="exact",
         load=_load_fa2,
         bind=_bind_flash,
         needs="NVIDIA RTX 30 or newer, or a ROCm build",
         runs_on=lambda card: card.kind == "hip" or card.capability >= (8, 0),
         limits=_FLASH_LIMITS,
-        switch=Switch("--use-flash-attention", falls_back=True, mask_falls_back=True),
+        switch=Switch("--use-flash-attention", falls_back=True, mask_falls_back=True, beats_xformers_since=(0, 23)),
     ),
     Backend(
         key="fa3",
         title="FlashAttention 3",
-        modules=("flash_attn_interface", "flash_attn_3"),
-        distributions=("flash-attn-3",),
+        package=Package(
+            "FlashAttention 3",
+            ("flash_attn_interface", "flash_attn_3"),
+            ("flash-attn-3",),
+            "the source is in github.com/Dao-AILab/flash-attention, under hopper",
+        ),
         precision="exact",
         load=_load_fa3,
         bind=_bind_flash,
         needs="NVIDIA compute capability 8.x or 9.0",
         runs_on=lambda card: card.capability[0] in (8, 9),
         limits=dataclasses.replace(_FLASH_LIMITS, own_value_dim=True),
-        switch=Switch('node "Patch Flash Attention KJ", with FlashAttention 2 not installed', is_node=True),
+        switch=Switch(node=Node("Patch Flash Attention KJ", "with FlashAttention 2 not installed", "KJNodes")),
     ),
     Backend(
         key="fa4",
         title="FlashAttention 4",
-        modules=("flash_attn",),
-        distributions=("flash-attn-4",),
+        package=Package(
+            "FlashAttention 4", ("flash_attn",), ("flash-attn-4",), "python -m pip install --pre flash-attn-4"
+        ),
         precision="exact",
         load=_load_fa4,
         bind=_bind_flash,
@@ -726,24 +813,31 @@ def _load_kitchen(card: Card) -> Any:
     return package
 
 
-def _bind_kitchen(package: Any, case: Case, operands: Operands) -> BoundCall:
-    return BoundCall(
-        functools.partial(package.int8_attention, operands.q, operands.k, operands.v, attn_mask=operands.mask)
+def _bind_kitchen(package: Any, case: Case, style: CallStyle) -> BoundKernel:
+    function, scale = package.int8_attention, case.scale or None
+    return BoundKernel(
+        lambda operands: function(operands.q, operands.k, operands.v, scale=scale, attn_mask=operands.mask)
     )
 
 
 KITCHEN_BACKEND = Backend(
     key="ck_int8",
-    title="comfy-kitchen int8",
-    modules=("comfy_kitchen",),
-    distributions=("comfy-kitchen",),
+    title="Comfy Kitchen int8",
+    package=Package(
+        "comfy-kitchen",
+        ("comfy_kitchen",),
+        ("comfy-kitchen",),
+        "python -m pip install --upgrade comfy-kitchen",
+        comes_with_comfyui=True,
+    ),
     precision="8-bit",
     load=_load_kitchen,
     bind=_bind_kitchen,
     needs="NVIDIA RTX 20 or newer, or AMD RDNA3 or newer",
     runs_on=_kitchen_runs_on,
     limits=Limits(fp32=True, causal=False, mask=True),
-    switch=Switch("--use-ck-attention (ComfyUI newer than v0.19)"),
+    switch=Switch("--use-ck-attention", core_node("comfy kitchen attention"), since=(0, 32)),
+    memory_in_outputs=3.0,
 )
 
 
@@ -753,12 +847,34 @@ KITCHEN_BACKEND = Backend(
 _SAGE_FP8 = "sageattn_qk_int8_pv_fp8_cuda"
 _SAGE_FP16 = "sageattn_qk_int8_pv_fp16_cuda"
 _SAGE_TRITON = "sageattn_qk_int8_pv_fp16_triton"
-_SAGE_FLAG = Switch("--use-sage-attention", falls_back=True, low_precision=True)
 _SAGE_MODE_ARGUMENTS = ("pv_accum_dtype", "qk_quant_gran", "quantization_backend", "smooth_k", "smooth_v")
+_SAGE1 = Package(
+    "SageAttention 1",
+    ("sageattention",),
+    ("sageattention",),
+    "python -m pip install sageattention (version 2 is quicker, where the card can run it)",
+    version_is_in_env=True,
+)
+_SAGE2 = dataclasses.replace(
+    _SAGE1,
+    name="SageAttention 2",
+    source="on Windows from a wheel at github.com/woct0rdho/SageAttention, with triton-windows; on Linux from the "
+    "source at github.com/thu-ml/SageAttention (PyPI has version 1 only)",
+)
+_SAGE3 = Package(
+    "SageAttention 3",
+    ("sageattn3",),
+    ("sageattn3",),
+    "the source is in github.com/thu-ml/SageAttention, under sageattention3_blackwell",
+    version_is_in_env=True,
+)
 
 
 def _sage_node(value: str) -> Switch:
-    return Switch(f'node "Patch Sage Attention KJ", sage_attention = {value}', is_node=True, low_precision=True)
+    return Switch(node=Node("Patch Sage Attention KJ", f"sage_attention = {value}", "KJNodes"), low_precision=True)
+
+
+_SAGE_FLAG = dataclasses.replace(_sage_node("auto"), flag="--use-sage-attention", falls_back=True)
 
 
 def _is_sage2(package: Any) -> bool:
@@ -825,13 +941,13 @@ def _describe_sage_call(name: str, function: Any, given: JsonDict) -> str:
 
 
 @contextlib.contextmanager
-def _watch_sage_dispatch(sageattn: Any, call: BoundCall) -> Iterator[None]:
+def _watch_sage_dispatch(sageattn: Any, seen: list[str]) -> Iterator[None]:
     """Note which entry `sageattn` hands the call to: forks choose differently."""
     namespace = getattr(inspect.unwrap(sageattn), "__globals__", {})
     entries = {name: value for name, value in namespace.items() if name.startswith("sageattn_qk") and callable(value)}
 
     def spy(name: str, *args: Any, **kwargs: Any) -> Any:
-        call.ran = _describe_sage_call(name, entries[name], kwargs)
+        seen.append(_describe_sage_call(name, entries[name], kwargs))
         return entries[name](*args, **kwargs)
 
     namespace.update({name: functools.partial(spy, name) for name in entries})
@@ -841,25 +957,33 @@ def _watch_sage_dispatch(sageattn: Any, call: BoundCall) -> Iterator[None]:
         namespace.update(entries)
 
 
-def _bind_sage(entry: str, mode: JsonDict, package: Any, case: Case, operands: Operands) -> BoundCall:
+def _bind_sage(entry: str, mode: JsonDict, package: Any, case: Case, style: CallStyle) -> BoundKernel:
+    options = {"is_causal": case.causal, **given_scale(case, "sm_scale")}
     if case.lengths:
-        return BoundCall(bind_packed(package.sageattn_varlen, case, operands, is_causal=case.causal), "sageattn_varlen")
-    function = getattr(package, entry)
-    options = {"is_causal": case.causal, "tensor_layout": "NHD" if case.token_major else "HND", **mode}
-    if case.mask:
-        if "attn_mask" not in inspect.signature(function).parameters:
-            raise UnsupportedError(f"{entry} accepts a mask and silently drops it")
-        options["attn_mask"] = operands.mask
-    if case.token_major:
-        q, k, v = token_major(operands)
-        call = BoundCall(lambda: function(q, k, v, **options).transpose(1, 2))
-    else:
-        call = BoundCall(functools.partial(function, operands.q, operands.k, operands.v, **options))
-    if entry == "sageattn":
-        call.watch_dispatch = functools.partial(_watch_sage_dispatch, function, call)
-    else:
-        call.ran = _describe_sage_call(entry, function, options)
-    return call
+        return BoundKernel(bind_packed(package.sageattn_varlen, case, **options), lambda operands: "sageattn_varlen")
+    function, is_flag = getattr(package, entry), entry == "sageattn"
+    options.update(mode, tensor_layout="NHD" if case.token_major else "HND")
+    if is_flag and not style.sage_smooths_keys:
+        options["smooth_k"] = False  # version 1 obeys this; version 2 ignores it
+    if case.mask and "attn_mask" not in inspect.signature(function).parameters:
+        raise UnsupportedError(f"{entry} accepts a mask and silently drops it")
+    # Only a model's call goes through ComfyUI; a bare shape keeps its grouped heads.
+    repeats = case.heads // case.key_heads if is_flag and style.sage_gets_repeated_keys and case.merge_heads else 1
+    is_nhd = case.token_major
+
+    def attend(operands: Operands) -> Any:
+        q, k, v = token_major(operands) if is_nhd else (operands.q, operands.k, operands.v)
+        if repeats > 1:
+            k, v = (tensor.repeat_interleave(repeats, 2 if is_nhd else 1) for tensor in (k, v))
+        mask = {"attn_mask": operands.mask} if case.mask else {}
+        out = function(q, k, v, **options, **mask)
+        return out.transpose(1, 2) if is_nhd else out
+
+    if not is_flag:
+        return BoundKernel(attend, lambda operands: _describe_sage_call(entry, function, options))
+    if repeats > 1:
+        return BoundKernel(attend, lambda operands: "sageattn on repeated key heads")
+    return BoundKernel(attend, watch_dispatch=functools.partial(_watch_sage_dispatch, function))
 
 
 def _sage2(key: str, title: str, entry: str, switch: Switch, **mode: str) -> Backend:
@@ -877,8 +1001,7 @@ def _sage2(key: str, title: str, entry: str, switch: Switch, **mode: str) -> Bac
     return Backend(
         key=key,
         title=title,
-        modules=("sageattention",),
-        distributions=("sageattention",),
+        package=_SAGE2,
         precision="8-bit",
         load=functools.partial(_load_sage2, entry, extensions, runs_on),
         bind=functools.partial(_bind_sage, entry, mode),
@@ -887,6 +1010,7 @@ def _sage2(key: str, title: str, entry: str, switch: Switch, **mode: str) -> Bac
         # Forks differ on masks and on head dims above 128: the call itself settles both.
         limits=Limits(mask=True, packed=not extension),
         switch=switch,
+        memory_in_outputs=4.5,
     )
 
 
@@ -894,7 +1018,7 @@ def _load_sage3(card: Card) -> Any:
     return _with_entry(importlib.import_module("sageattn3"), "sageattn3_blackwell")
 
 
-def _sage3_kernel_only(case: Case, operands: Operands, per_block_mean: bool) -> Callable[[], object]:
+def _sage3_kernel_only(case: Case, per_block_mean: bool, operands: Operands) -> Callable[[], object]:
     api = importlib.import_module("sageattn3.api")
     q, k, v, delta_s = api.preprocess_qkv(operands.q, operands.k, operands.v, per_block_mean)
     packed = api.scale_and_quant_fp4(q), api.scale_and_quant_fp4_permute(k), api.scale_and_quant_fp4_transpose(v)
@@ -903,37 +1027,36 @@ def _sage3_kernel_only(case: Case, operands: Operands, per_block_mean: bool) -> 
     )
 
 
-def _bind_sage3(mode: JsonDict, copies_nhd: bool, package: Any, case: Case, operands: Operands) -> BoundCall:
+def _bind_sage3(mode: JsonDict, copies_nhd: bool, package: Any, case: Case, style: CallStyle) -> BoundKernel:
     function = package.sageattn3_blackwell
     default = inspect.signature(function).parameters.get("per_block_mean")
     per_block_mean = mode.get("per_block_mean", default.default if default else True)
     copies = copies_nhd and case.token_major
 
-    def run() -> Any:
+    def attend(operands: Operands) -> Any:
         tensors = (operands.q, operands.k, operands.v)
         return function(*(t.contiguous() if copies else t for t in tensors), is_causal=case.causal, **mode)
 
-    return BoundCall(
-        run,
-        ran=f"sageattn3_blackwell(per_block_mean={per_block_mean})" + (" on copies" if copies else ""),
-        prepare_kernel_only=functools.partial(_sage3_kernel_only, case, operands, per_block_mean),
-    )
+    ran = f"sageattn3_blackwell(per_block_mean={per_block_mean})" + (" on copies" if copies else "")
+    kernel_only = functools.partial(_sage3_kernel_only, case, per_block_mean)
+    return BoundKernel(attend, lambda operands: ran, prepare_kernel_only=kernel_only)
 
 
 def _sage3(key: str, title: str, switch: Switch, **mode: bool) -> Backend:
     return Backend(
         key=key,
         title=title,
-        modules=("sageattn3",),
-        distributions=("sageattn3",),
+        package=_SAGE3,
         precision="4-bit",
         load=_load_sage3,
         # ComfyUI's own wrapper, which passes no mode, copies token-major inputs first.
         bind=functools.partial(_bind_sage3, mode, not mode),
         needs="NVIDIA RTX 50 (compute capability 12.0 or 12.1)",
         runs_on=lambda card: card.capability in ((12, 0), (12, 1)),
-        limits=Limits(head_dims=(64, 128), gqa=False),
+        limits=Limits(head_dims=(64, 128), gqa=False, own_scale=False),
         switch=switch,
+        memory_in_outputs=5.0,
+        may_change_inputs=True,
         may_conflict=True,
     )
 
@@ -948,8 +1071,7 @@ SAGE_BACKENDS = (
     Backend(
         key="sa1",
         title="SageAttention 1",
-        modules=("sageattention",),
-        distributions=("sageattention",),
+        package=_SAGE1,
         precision="8-bit",
         load=_load_sage1,
         bind=functools.partial(_bind_sage, "sageattn", {}),
@@ -957,18 +1079,12 @@ SAGE_BACKENDS = (
         runs_on=lambda card: card.kind != "cpu",
         limits=Limits(fp32=True, head_dims=(64, 96, 128), mask=True, packed=True),
         switch=_SAGE_FLAG,
+        memory_in_outputs=3.0,
+        replaced_by="sa2",
+        may_change_inputs=True,
     ),
-    _sage3(
-        "sa3",
-        "SageAttention 3",
-        Switch(
-            "a node that selects ComfyUI's attention function sage3",
-            is_node=True,
-            falls_back=True,
-            mask_falls_back=True,
-            min_tokens=1025,
-        ),
-    ),
+    # No node selects ComfyUI's own wrapper, but this setting runs the same kernel.
+    _sage3("sa3", "SageAttention 3", _sage_node("sageattn3_per_block_mean")),
     _sage3(
         "sa3_per_block_mean", "SageAttention 3, block mean", _sage_node("sageattn3_per_block_mean"), per_block_mean=True
     ),
@@ -985,12 +1101,13 @@ SDPA_KERNELS = {
     "efficient": "EFFICIENT_ATTENTION",
     "math": "MATH",
 }
-PYTORCH_SWITCH = Switch("--use-pytorch-cross-attention")
+PYTORCH_SWITCH = Switch("--use-pytorch-cross-attention", core_node("pytorch attention"))
+_TORCH = Package("PyTorch", ("torch",), ("torch",), comes_with_comfyui=True, version_is_in_env=True)
 _SDPA_LIMITS = Limits(fp32=True, max_head_dim=2**31, mask=True, packed=True, own_value_dim=True, backward=True)
 
 
-def _sdpa_options(case: Case, operands: Operands) -> JsonDict:
-    options: JsonDict = {"attn_mask": operands.mask, "dropout_p": 0.0, "is_causal": case.causal}
+def _sdpa_options(case: Case) -> JsonDict:
+    options: JsonDict = {"dropout_p": 0.0, "is_causal": case.causal, **given_scale(case, "scale")}
     if case.key_heads != case.heads:
         options["enable_gqa"] = True
     return options
@@ -1007,27 +1124,28 @@ def sdpa_choice(case: Case, operands: Operands, order: tuple[str, ...] = ()) -> 
         with sdpa_kernel([getattr(SDPBackend, SDPA_KERNELS[name]) for name in order], set_priority=True):
             return sdpa_choice(case, operands)
     try:
-        choice = torch._fused_sdp_choice(operands.q, operands.k, operands.v, **_sdpa_options(case, operands))
+        choice = torch._fused_sdp_choice(operands.q, operands.k, operands.v, operands.mask, **_sdpa_options(case))
     except (AttributeError, RuntimeError, TypeError):
         return ""
     return next((name for name, member in SDPA_KERNELS.items() if member == SDPBackend(choice).name), "")
 
 
-def _bind_nested(sdpa: Any, case: Case, operands: Operands) -> Callable[[], Tensor]:
+def _attend_packed(sdpa: Any, case: Case, operands: Operands) -> Any:
     import torch
 
+    options = _sdpa_options(case)
+    if operands.q.is_cpu:
+        # Nested tensors have no fused kernel on a CPU, and pad every sequence to the longest.
+        parts = zip(*(t.split(list(case.lengths), 2) for t in (operands.q, operands.k, operands.v)), strict=True)
+        return torch.cat([sdpa(*part, **options) for part in parts], dim=2)
     assert operands.offsets is not None
     offsets, shortest, longest = operands.offsets.long(), min(case.lengths), max(case.lengths)
-
-    def run() -> Any:
-        q, k, v = (
-            torch.nested.nested_tensor_from_jagged(tensor[0], offsets, min_seqlen=shortest, max_seqlen=longest)
-            for tensor in token_major(operands)
-        )
-        out = sdpa(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **_sdpa_options(case, operands))
-        return out.transpose(1, 2).values().unsqueeze(0).transpose(1, 2)
-
-    return run
+    q, k, v = (
+        torch.nested.nested_tensor_from_jagged(tensor[0], offsets, min_seqlen=shortest, max_seqlen=longest)
+        for tensor in token_major(operands)
+    )
+    out = sdpa(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options)
+    return out.transpose(1, 2).values().unsqueeze(0).transpose(1, 2)
 
 
 def _load_sdpa(card: Card) -> Any:
@@ -1036,60 +1154,43 @@ def _load_sdpa(card: Card) -> Any:
     return torch.nn.functional.scaled_dot_product_attention
 
 
-def _sdpa_call(sdpa: Any, case: Case, operands: Operands) -> Callable[[], Tensor]:
-    if case.lengths and operands.q.is_cpu:
-        import torch
-
-        # Nested tensors have no fused kernel on a CPU, and pad every sequence to the longest.
-        def one_by_one() -> Tensor:
-            parts = zip(*(t.split(list(case.lengths), 2) for t in (operands.q, operands.k, operands.v)), strict=True)
-            return torch.cat([sdpa(*part, **_sdpa_options(case, operands)) for part in parts], dim=2)
-
-        return one_by_one
+def _sdpa_call(sdpa: Any, case: Case) -> Attend:
     if case.lengths:
-        return _bind_nested(sdpa, case, operands)
-    return functools.partial(sdpa, operands.q, operands.k, operands.v, **_sdpa_options(case, operands))
+        return functools.partial(_attend_packed, sdpa, case)
+    options = _sdpa_options(case)
+    return lambda operands: sdpa(operands.q, operands.k, operands.v, attn_mask=operands.mask, **options)
 
 
-def _bind_bare_sdpa(sdpa: Any, case: Case, operands: Operands) -> BoundCall:
-    choice = sdpa_choice(case, operands)
-    return BoundCall(_sdpa_call(sdpa, case, operands), ran=f"sdpa_{choice}" if choice else "")
+def _bind_bare_sdpa(sdpa: Any, case: Case, style: CallStyle) -> BoundKernel:
+    def identify(operands: Operands) -> str:
+        choice = sdpa_choice(case, operands)
+        return choice and f"sdpa_{choice}"
+
+    return BoundKernel(_sdpa_call(sdpa, case), identify)
 
 
 def _held_sdpa(kernel: str, title: str, needs: str, runs_on: Callable[[Card], bool]) -> Backend:
-    def bind(sdpa: Any, case: Case, operands: Operands) -> BoundCall:
+    key = f"sdpa_{kernel}"
+
+    def bind(sdpa: Any, case: Case, style: CallStyle) -> BoundKernel:
         from torch.nn.attention import SDPBackend, sdpa_kernel
 
-        call, only = _sdpa_call(sdpa, case, operands), [getattr(SDPBackend, SDPA_KERNELS[kernel])]
+        call, only = _sdpa_call(sdpa, case), [getattr(SDPBackend, SDPA_KERNELS[kernel])]
 
-        def run() -> Tensor:
+        def attend(operands: Operands) -> Any:
             with sdpa_kernel(only):
-                return call()
+                return call(operands)
 
-        return BoundCall(run, ran=f"sdpa_{kernel}")
+        return BoundKernel(attend, lambda operands: key)
 
-    torch_only = ("torch",)
-    return Backend(
-        f"sdpa_{kernel}",
-        title,
-        torch_only,
-        torch_only,
-        "exact",
-        _load_sdpa,
-        bind,
-        needs,
-        runs_on,
-        _SDPA_LIMITS,
-        may_call_sdpa=True,
-    )
+    return Backend(key, title, _TORCH, "exact", _load_sdpa, bind, needs, runs_on, _SDPA_LIMITS, may_call_sdpa=True)
 
 
 SDPA_BACKENDS = (
     Backend(
         key="sdpa",
         title="PyTorch SDPA",
-        modules=("torch",),
-        distributions=("torch",),
+        package=_TORCH,
         precision="exact",
         load=_load_sdpa,
         bind=_bind_bare_sdpa,
@@ -1101,12 +1202,12 @@ SDPA_BACKENDS = (
     ),
     _held_sdpa(
         "flash",
-        "SDPA's flash kernel",
+        "PyTorch's flash kernel",
         "a torch built with flash attention (many Windows builds are not) and, on NVIDIA, RTX 30 or newer",
         lambda card: card.kind == "cpu" or (card.flash_built_in and (card.kind == "hip" or card.capability >= (8, 0))),
     ),
-    _held_sdpa("cudnn", "SDPA's cuDNN kernel", "NVIDIA RTX 30 or newer", lambda card: card.capability >= (8, 0)),
-    _held_sdpa("efficient", "SDPA's memory-efficient kernel", "a GPU", lambda card: card.kind != "cpu"),
+    _held_sdpa("cudnn", "PyTorch's cuDNN kernel", "NVIDIA RTX 30 or newer", lambda card: card.capability >= (8, 0)),
+    _held_sdpa("efficient", "PyTorch's efficient kernel", "a GPU", lambda card: card.kind != "cpu"),
 )
 
 
@@ -1164,14 +1265,17 @@ def _parameter_named(function: Any, names: tuple[str, ...]) -> str:
     return name
 
 
-def _bind_user_kernel(function: Any, case: Case, operands: Operands) -> BoundCall:
-    extras = (
-        (case.causal, ("is_causal", "causal"), True),
-        (case.mask, ("attn_mask", "mask"), operands.mask),
-        (case.lengths, ("cu_seqlens",), operands.offsets),
-    )
-    options = {_parameter_named(function, names): value for needed, names, value in extras if needed}
-    return BoundCall(functools.partial(function, operands.q, operands.k, operands.v, **options))
+def _bind_user_kernel(function: Any, case: Case, style: CallStyle) -> BoundKernel:
+    fixed = ((case.causal, ("is_causal", "causal")), (case.scale, ("scale", "sm_scale")))
+    options = {_parameter_named(function, names): value for value, names in fixed if value}
+    tensors = ((case.mask, ("attn_mask", "mask"), "mask"), (case.lengths, ("cu_seqlens",), "offsets"))
+    fields = {_parameter_named(function, names): field for is_needed, names, field in tensors if is_needed}
+
+    def attend(operands: Operands) -> Any:
+        more = {name: getattr(operands, field) for name, field in fields.items()}
+        return function(operands.q, operands.k, operands.v, **options, **more)
+
+    return BoundKernel(attend)
 
 
 def user_backend(spec: str) -> Backend:
@@ -1185,14 +1289,14 @@ def user_backend(spec: str) -> Backend:
     return Backend(
         key=name,
         title=name,
-        modules=(),
-        distributions=(),
+        package=Package(name),
         precision="4-bit",  # not known, so the coarsest honest kernel must pass
         load=functools.partial(_load_user_kernel, module, function),
         bind=_bind_user_kernel,
         needs="any device",
         runs_on=lambda card: True,
         limits=Limits(fp32=True, max_head_dim=2**31, mask=True, packed=True, own_value_dim=True, backward=True),
+        may_change_inputs=True,
         may_call_sdpa=True,
     )
 
@@ -1217,39 +1321,43 @@ def _aligned_bias(mask: Tensor, case: Case, like: Tensor) -> Tensor:
     return bias.expand(case.batch, case.heads, -1, -1)
 
 
-def _bind_xformers(ops: Any, case: Case, operands: Operands) -> BoundCall:
+def _bind_xformers(ops: Any, case: Case, style: CallStyle) -> BoundKernel:
     structure = ops.LowerTriangularMask() if case.causal else None
     if case.lengths:
         structure = ops.fmha.attn_bias.BlockDiagonalMask.from_seqlens(list(case.lengths))
         structure = structure.make_causal() if case.causal else structure
     group = case.heads // case.key_heads
+    function = functools.partial(ops.memory_efficient_attention, scale=case.scale or None)
 
-    def run() -> Any:
+    def attend(operands: Operands) -> Any:
         q, k, v = token_major(operands)
         bias = structure if operands.mask is None else _aligned_bias(operands.mask, case, q)
         if group == 1:
-            return ops.memory_efficient_attention(q, k, v, attn_bias=bias).transpose(1, 2)
+            return function(q, k, v, attn_bias=bias).transpose(1, 2)
         q = q.unflatten(2, (case.key_heads, group))
         k, v = (tensor.unsqueeze(3).expand(-1, -1, -1, group, -1) for tensor in (k, v))
         if operands.mask is not None and bias is not None:
             bias = bias.unflatten(1, (case.key_heads, group))
-        return ops.memory_efficient_attention(q, k, v, attn_bias=bias).flatten(2, 3).transpose(1, 2)
+        return function(q, k, v, attn_bias=bias).flatten(2, 3).transpose(1, 2)
 
-    return BoundCall(run)
+    return BoundKernel(attend)
 
 
 XFORMERS_BACKEND = Backend(
     key="xformers",
     title="xformers",
-    modules=("xformers",),
-    distributions=("xformers",),
+    package=Package(
+        "xformers",
+        ("xformers",),
+        ("xformers",),
+        "see github.com/facebookresearch/xformers; a plain pip install may replace your torch",
+    ),
     precision="exact",
     load=_load_xformers,
     bind=_bind_xformers,
     needs="a GPU",
     runs_on=lambda card: card.kind != "cpu",
     limits=Limits(fp32=True, max_head_dim=2**16, mask=True, packed=True, own_value_dim=True, backward=True),
-    switch=Switch("no flag: ComfyUI takes xformers when it is installed"),
 )
 
 
@@ -1782,7 +1890,7 @@ def _switch_of(key: str, rows: Sequence[Row]) -> Switch | None:
         return PYTORCH_SWITCH if key == _heaviest(rows).comfy_sdpa else None
     switch = BACKENDS[key].switch
     if switch and key == "fa2" and rows[0].baseline == "xformers":
-        return dataclasses.replace(switch, how=f"{switch.how} --disable-xformers")
+        return dataclasses.replace(switch, flag=f"{switch.how} --disable-xformers")
     return switch
 
 
@@ -1797,12 +1905,10 @@ def _route(key: str, switch: Switch | None, row: Row, checks_masks: bool) -> tup
         return key, ""
     if switch is PYTORCH_SWITCH:
         return row.comfy_sdpa, ""
-    if switch.is_node and not case.patchable:
+    if not switch.flag and not case.patchable:
         return row.baseline, "this model ignores patch nodes"
     if switch.low_precision and not case.low_precision:
         return row.comfy_sdpa, "this model refuses low precision, so it runs SDPA"
-    if case.seq < switch.min_tokens:
-        return row.comfy_sdpa, "short calls fall back to SDPA"
     if cell and cell.status == "unsupported":
         # A kernel that drops a mask raises nothing, so only a ComfyUI that looks for that falls back.
         if case.mask and (switch.mask_falls_back or (switch.falls_back and checks_masks)):
@@ -3713,16 +3819,6 @@ UNKNOWN_REMEDY = "This error is unknown to attnbench. Search for its text, or re
 _MAX_LINE = 2000
 _NO_DIGITS = str.maketrans("", "", "0123456789")
 _ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception)\b:|Error running|\bERROR[:\]]|Exception during processing")
-_WHERE_TO_GET = {
-    "sageattention": "on Windows from a wheel at github.com/woct0rdho/SageAttention, on Linux from the source at "
-    "github.com/thu-ml/SageAttention (PyPI has version 1 only)",
-    "sageattn3": "the source is in github.com/thu-ml/SageAttention, under sageattention3_blackwell",
-    "flash-attn": "see github.com/Dao-AILab/flash-attention",
-    "flash-attn-3": "the source is in github.com/Dao-AILab/flash-attention, under hopper",
-    "flash-attn-4": "python -m pip install --pre flash-attn-4",
-    "comfy-kitchen": "python -m pip install --upgrade comfy-kitchen",
-    "xformers": "see github.com/facebookresearch/xformers; a plain pip install may replace your torch",
-}
 
 
 @dataclass(frozen=True)
@@ -3822,11 +3918,10 @@ def explain_cell(cell: JsonDict, log: str, system: System) -> JsonDict:
 
 
 def _missing_remedy(key: str, reason: str, system: System) -> str:
-    if "is version 2" in reason:
-        return "None needed: version 2 replaces version 1."
-    if key == "sa1":
-        return "Prefer version 2 (sa2). For version 1, with ComfyUI's Python: python -m pip install sageattention"
-    where = _WHERE_TO_GET[BACKENDS[key].distributions[0]]
+    backend = BACKENDS[key]
+    if backend.replaced_by and reason != "not installed":
+        return f"None needed: {BACKENDS[backend.replaced_by].title} replaces it."
+    where = backend.package.source or f"get {backend.package.name} from its authors"
     return f"To use it, install it with ComfyUI's Python: {where}. A binary must be {system.wording()['wheel']}."
 
 
@@ -5863,7 +5958,7 @@ def environment_differences(reference: Run, run: Run) -> dict[str, list[object]]
             **{
                 f"{key} version": state.get("version")
                 for key, state in side.backends.items()
-                if key[:2] not in ("sd", "sa")
+                if not (key in BACKENDS and BACKENDS[key].package.version_is_in_env)
             },
             **{name: side.env.get(name) for name in _COMPARED_ENV},
         }
@@ -7076,6 +7171,8 @@ class Inputs:
 
     def _shape_values(self, views: Operands) -> None:
         kind = self.case.inputs
+        if self.case.scale:
+            views.q.div_(self.case.scale * math.sqrt(self.case.head_dim))  # scores keep their usual spread
         if kind == "peaked":
             views.q.mul_(3)
         if kind == "large-v":
@@ -7098,7 +7195,7 @@ class Inputs:
         found = views.k[:, (heads // (case.heads // case.key_heads)).to(self.device), keys.to(self.device)].float()
         # A score that outweighs all the other keys together.
         score = math.log(case.key_len) + 3
-        views.q[:, :, rows] = (found * (score * math.sqrt(case.head_dim) / found.square().sum(-1, True))).to(views.q)
+        views.q[:, :, rows] = (found * (score / case.softmax_scale / found.square().sum(-1, True))).to(views.q)
 
     def _fill_mask(self, mask: Tensor) -> None:
         import torch
@@ -7146,10 +7243,12 @@ class KernelCall:
         with self._grad_mode():
             for leaf in self._leaves:
                 leaf.requires_grad_(inputs.case.backward)
-            self.bound = backend.bind(loaded, inputs.case, self._operands)
+            self.bound = backend.bind(loaded, inputs.case, CallStyle(True, False))
+            self.ran = self.bound.identify(self._operands)
+        self._attend = functools.partial(self.bound.attend, self._operands)
         # Anything between the clock and the kernel is timed with it, so the plain call stays bare.
         case = inputs.case
-        self.run: Callable[[], Any] = self._with_gradients if case.backward else self.bound.run
+        self.run: Callable[[], Any] = self._with_gradients if case.backward else self._attend
         if case.merge_heads and not case.backward:
             self.run = self._with_merged_heads
 
@@ -7162,14 +7261,14 @@ class KernelCall:
         import torch
 
         with self._grad_mode():
-            out = self.bound.run()
+            out = self._attend()
             if not getattr(out, "requires_grad", False):
                 raise UnsupportedError(f"{self.backend.title} has no backward pass: its output carries no gradient")
             return [out.detach(), *torch.autograd.grad(out, self._leaves, self.inputs.grad_out, allow_unused=True)]
 
     def _with_merged_heads(self) -> Any:
         """The model's reshape copies the output unless it is token-major already."""
-        out = self.bound.run()
+        out = self._attend()
         return out.transpose(1, 2).contiguous().transpose(1, 2) if getattr(out, "ndim", 0) == 4 else out
 
     def results(self, returned: Any) -> list[Any]:
@@ -7179,8 +7278,10 @@ class KernelCall:
     def watched(self) -> Iterator[None]:
         """For the first call: see which code really runs."""
         guard = contextlib.nullcontext() if self.backend.may_call_sdpa else _refusing_sdpa(self.backend.title)
-        with self.bound.watch_dispatch(), guard:
+        seen: list[str] = []
+        with self.bound.watch_dispatch(seen), guard:
             yield
+        self.ran = seen[-1] if seen else self.ran
 
     def run_afresh(self) -> Any:
         """For a kernel that changes its inputs: queued calls cannot wait for new values, but need their shapes."""
@@ -7285,9 +7386,9 @@ def _source_of(loaded: Any) -> str:
 def load_backend(backend: Backend, card: Card) -> tuple[JsonDict, Any]:
     """The backend's state, and what its `bind` needs if that state is "ok"."""
     unsuitable = card_refusal(backend, card)
-    version = installed_version(*backend.distributions)
+    version = installed_version(*backend.package.distributions)
     try:
-        if backend.modules and not any(map(_is_findable, backend.modules)):
+        if backend.package.modules and not any(map(_is_findable, backend.package.modules)):
             raise NotInstalledError("not installed")
         loaded = backend.load(card)
     except NotInstalledError as error:
@@ -7517,7 +7618,7 @@ def _attend(case: Case, operands: Operands, batch: int, heads: Tensor, rows: Ten
     """Softmax over all keys, a piece at a time."""
     import torch
 
-    q = operands.q[batch][heads[:, None], rows].double() / math.sqrt(case.head_dim)
+    q = operands.q[batch][heads[:, None], rows].double() * case.softmax_scale
     key_heads = heads // (case.heads // case.key_heads)
     highest = q.new_full((*rows.shape, 1), -1e300)
     total, weighted = q.new_zeros((*rows.shape, 1)), q.new_zeros((*rows.shape, case.value_dim))
@@ -7555,7 +7656,7 @@ def expected_gradients(case: Case, operands: Operands, grad_out: Tensor) -> list
     """dq, dk and dv. A key's gradient depends on every query, so this visits all pairs."""
     import torch
 
-    device, scale, group = str(grad_out.device), 1 / math.sqrt(case.head_dim), case.heads // case.key_heads
+    device, scale, group = str(grad_out.device), case.softmax_scale, case.heads // case.key_heads
     rows = [sample_rows(heads, tokens, device) for _, heads, tokens, _ in case.shapes]
     values = [
         torch.zeros((batch, heads, picked.shape[1], dim), dtype=torch.float64, device=device)
@@ -7818,9 +7919,9 @@ class RowRun:
 
     def _close(self, key: str, cell: JsonDict) -> None:
         entrant = self._entrants.pop(key, None)
-        if entrant and entrant.call.bound.ran:
-            cell = {**cell, "ran": entrant.call.bound.ran}
-            self._finished[entrant.call.bound.ran] = (key, cell)
+        if entrant and entrant.call.ran:
+            cell = {**cell, "ran": entrant.call.ran}
+            self._finished[entrant.call.ran] = (key, cell)
         self._open.remove(key)
         self._channel.send("cell", row=self._index, key=key, cell=cell)
         for twin in entrant.twins if entrant else ():
@@ -7873,7 +7974,7 @@ class RowRun:
             twin, cell = self._finished[ran]
             self._close(key, {**cell, "same_as": twin})
             return True
-        entrant = next((e for e in self._entrants.values() if ran and e.call.bound.ran == ran), None)
+        entrant = next((e for e in self._entrants.values() if ran and e.call.ran == ran), None)
         if entrant:
             entrant.twins.append(key)
         return entrant is not None
@@ -7881,7 +7982,7 @@ class RowRun:
     def _first_call(self, key: str) -> None:
         backend = self._bench.backends[key]
         call = KernelCall(backend, self._bench.loaded[key], self._inputs)
-        if self._joins_twin(key, call.bound.ran):
+        if self._joins_twin(key, call.ran):
             return
         self._make_room()
         self._device.poison_free_memory(output_bytes(self._case))
@@ -7999,7 +8100,7 @@ class RowRun:
             return {}
         try:
             self._channel.doing(self._index, key)
-            kernel, samples = prepare(), list[float]()
+            kernel, samples = prepare(self._inputs.operands()), list[float]()
             while len(samples) < 3 or (len(samples) < 20 and sum(samples) < 50):
                 self._channel.doing(self._index, key)
                 samples.append(timed_call(self._device, kernel, False)[1].wall_ms)
@@ -8360,6 +8461,7 @@ def describe_call(args: tuple[Any, ...], kwargs: JsonDict, patchable: bool) -> t
         v_dim=v.shape[3],
         merge_heads=not given.get("skip_output_reshape"),
         low_precision=given.get("low_precision_attention") is not False,
+        scale=float(given.get("scale") or 0),
         patchable=patchable,
         **_layout_fields(tensors, "HND" if given.get("skip_reshape") else "NHD"),
         **_mask_fields(given.get("mask")),

@@ -56,7 +56,7 @@ def test_comfyuis_own_fall_backs(advise):
     result = made_up_result(rates, SUITES["comfyui"]())
     for row in result["configs"]:
         if row.get("mask"):
-            row.update({key: {"status": "unsupported", "error": "mask"} for key in ("sa2", "sa3", "fa2")})
+            row.update({key: {"status": "unsupported", "error": "mask"} for key in ("sa2", "fa2")})
     answer, options = advise(result, "ernie-image")
     assert answer["best"] == "sa2" and options["sa2_fp16_cuda"]["saved_s"] == 0
     assert not any("Interpolated" in note for note in answer["notes"])
@@ -66,10 +66,6 @@ def test_comfyuis_own_fall_backs(advise):
     unmasked = sum(case.flops * case.calls for case in model_cases(ace, ace.default, 8) if not case.mask)
     assert answer["best"] == "fa2" and options["sa2"]["saved_s"] == 0
     assert options["fa2"]["saved_s"] == pytest.approx(unmasked / 200e12)
-
-    sdxl = MODELS["sdxl"]
-    long_calls = sum(case.flops * case.calls for case in model_cases(sdxl, sdxl.default, 50) if case.seq > 1024)
-    assert advise(result, "sdxl")[1]["sa3"]["saved_s"] == pytest.approx(long_calls / 100e12 * 7 / 8)
 
 
 def test_with_xformers_the_default_is_xformers(advise):

@@ -34,6 +34,8 @@ def checked(case, keys):
         ({"layout": "HND:fused3/fused3/fused3"}, []),
         ({"causal": True}, ["ck_int8"]),
         ({"kv_heads": 2}, SAGE3),
+        ({"kv_heads": 2, "layout": "NHD", "merge_heads": True}, SAGE3),
+        ({"scale": 0.5}, SAGE3),
         ({"mask": "window"}, [*(key for key in SAGE2 if "triton" not in key), *SAGE3, *FLASH]),
         ({"v_dim": 32}, [*SAGE2, *SAGE3, "ck_int8", "fa2"]),
         ({"backward": True}, [*SAGE2, *SAGE3, "ck_int8"]),

@@ -3,9 +3,9 @@
 import torch
 
 
-def attend(q, k, v, causal=False, mask=None):
+def attend(q, k, v, causal=False, mask=None, scale=None):
     k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], dim=1).float() for t in (k, v))
-    scores = q.float() @ k.mT * q.shape[-1] ** -0.5
+    scores = q.float() @ k.mT * (scale or q.shape[-1] ** -0.5)
     if causal:
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
     if mask is not None:
@@ -13,10 +13,10 @@ def attend(q, k, v, causal=False, mask=None):
     return (scores.softmax(-1) @ v).to(q.dtype)
 
 
-def attend_in(layout, q, k, v, causal=False, mask=None):
+def attend_in(layout, q, k, v, causal=False, mask=None, scale=None):
     if layout == "HND":
-        return attend(q, k, v, causal, mask)
-    return attend(*(t.transpose(1, 2) for t in (q, k, v)), causal, mask).transpose(1, 2)
+        return attend(q, k, v, causal, mask, scale)
+    return attend(*(t.transpose(1, 2) for t in (q, k, v)), causal, mask, scale).transpose(1, 2)
 
 
 def attend_packed(q, k, v, offsets, causal):

@@ -45,7 +45,7 @@ def _switch_of(key: str, rows: Sequence[Row]) -> Switch | None:
         return PYTORCH_SWITCH if key == _heaviest(rows).comfy_sdpa else None
     switch = BACKENDS[key].switch
     if switch and key == "fa2" and rows[0].baseline == "xformers":
-        return dataclasses.replace(switch, how=f"{switch.how} --disable-xformers")
+        return dataclasses.replace(switch, flag=f"{switch.how} --disable-xformers")
     return switch
 
 
@@ -60,12 +60,10 @@ def _route(key: str, switch: Switch | None, row: Row, checks_masks: bool) -> tup
         return key, ""
     if switch is PYTORCH_SWITCH:
         return row.comfy_sdpa, ""
-    if switch.is_node and not case.patchable:
+    if not switch.flag and not case.patchable:
         return row.baseline, "this model ignores patch nodes"
     if switch.low_precision and not case.low_precision:
         return row.comfy_sdpa, "this model refuses low precision, so it runs SDPA"
-    if case.seq < switch.min_tokens:
-        return row.comfy_sdpa, "short calls fall back to SDPA"
     if cell and cell.status == "unsupported":
         # A kernel that drops a mask raises nothing, so only a ComfyUI that looks for that falls back.
         if case.mask and (switch.mask_falls_back or (switch.falls_back and checks_masks)):

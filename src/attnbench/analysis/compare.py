@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ..backends.registry import BACKENDS
 from ..text import JsonDict
 from .runs import Cell, Row, Run, best_kernel, geometric_mean
 
@@ -113,7 +114,7 @@ def environment_differences(reference: Run, run: Run) -> dict[str, list[object]]
             **{
                 f"{key} version": state.get("version")
                 for key, state in side.backends.items()
-                if key[:2] not in ("sd", "sa")
+                if not (key in BACKENDS and BACKENDS[key].package.version_is_in_env)
             },
             **{name: side.env.get(name) for name in _COMPARED_ENV},
         }

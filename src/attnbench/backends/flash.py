@@ -10,14 +10,17 @@ from typing import Any
 from ..workloads.case import Case
 from .record import (
     Backend,
-    BoundCall,
+    BoundKernel,
+    CallStyle,
     Card,
     Limits,
+    Node,
     NotInstalledError,
-    Operands,
+    Package,
     Switch,
     bind_packed,
     first_result,
+    given_scale,
     token_major,
 )
 
@@ -50,45 +53,52 @@ def _load_fa4(card: Card) -> Any:
         raise
 
 
-def _bind_flash(package: Any, case: Case, operands: Operands) -> BoundCall:
+def _bind_flash(package: Any, case: Case, style: CallStyle) -> BoundKernel:
+    options = {"causal": case.causal, **given_scale(case, "softmax_scale")}
     if case.lengths:
-        return BoundCall(bind_packed(package.flash_attn_varlen_func, case, operands, causal=case.causal))
-    q, k, v = token_major(operands)
-    return BoundCall(lambda: first_result(package.flash_attn_func(q, k, v, causal=case.causal)).transpose(1, 2))
+        return BoundKernel(bind_packed(package.flash_attn_varlen_func, case, **options))
+    function = package.flash_attn_func
+    return BoundKernel(lambda operands: first_result(function(*token_major(operands), **options)).transpose(1, 2))
 
 
 FLASH_BACKENDS = (
     Backend(
         key="fa2",
         title="FlashAttention 2",
-        modules=("flash_attn",),
-        distributions=("flash-attn",),
+        package=Package(
+            "FlashAttention 2", ("flash_attn",), ("flash-attn",), "see github.com/Dao-AILab/flash-attention"
+        ),
         precision="exact",
         load=_load_fa2,
         bind=_bind_flash,
         needs="NVIDIA RTX 30 or newer, or a ROCm build",
         runs_on=lambda card: card.kind == "hip" or card.capability >= (8, 0),
         limits=_FLASH_LIMITS,
-        switch=Switch("--use-flash-attention", falls_back=True, mask_falls_back=True),
+        switch=Switch("--use-flash-attention", falls_back=True, mask_falls_back=True, beats_xformers_since=(0, 23)),
     ),
     Backend(
         key="fa3",
         title="FlashAttention 3",
-        modules=("flash_attn_interface", "flash_attn_3"),
-        distributions=("flash-attn-3",),
+        package=Package(
+            "FlashAttention 3",
+            ("flash_attn_interface", "flash_attn_3"),
+            ("flash-attn-3",),
+            "the source is in github.com/Dao-AILab/flash-attention, under hopper",
+        ),
         precision="exact",
         load=_load_fa3,
         bind=_bind_flash,
         needs="NVIDIA compute capability 8.x or 9.0",
         runs_on=lambda card: card.capability[0] in (8, 9),
         limits=dataclasses.replace(_FLASH_LIMITS, own_value_dim=True),
-        switch=Switch('node "Patch Flash Attention KJ", with FlashAttention 2 not installed', is_node=True),
+        switch=Switch(node=Node("Patch Flash Attention KJ", "with FlashAttention 2 not installed", "KJNodes")),
     ),
     Backend(
         key="fa4",
         title="FlashAttention 4",
-        modules=("flash_attn",),
-        distributions=("flash-attn-4",),
+        package=Package(
+            "FlashAttention 4", ("flash_attn",), ("flash-attn-4",), "python -m pip install --pre flash-attn-4"
+        ),
         precision="exact",
         load=_load_fa4,
         bind=_bind_flash,

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 from typing import Any
 
 from ..workloads.case import Case
-from .record import Backend, BoundCall, Card, Limits, NotInstalledError, Operands, Switch, UnsupportedError
+from .record import (
+    Backend,
+    BoundKernel,
+    CallStyle,
+    Card,
+    Limits,
+    NotInstalledError,
+    Package,
+    Switch,
+    UnsupportedError,
+    core_node,
+)
 
 
 def _kitchen_runs_on(card: Card) -> bool:
@@ -26,22 +36,29 @@ def _load_kitchen(card: Card) -> Any:
     return package
 
 
-def _bind_kitchen(package: Any, case: Case, operands: Operands) -> BoundCall:
-    return BoundCall(
-        functools.partial(package.int8_attention, operands.q, operands.k, operands.v, attn_mask=operands.mask)
+def _bind_kitchen(package: Any, case: Case, style: CallStyle) -> BoundKernel:
+    function, scale = package.int8_attention, case.scale or None
+    return BoundKernel(
+        lambda operands: function(operands.q, operands.k, operands.v, scale=scale, attn_mask=operands.mask)
     )
 
 
 KITCHEN_BACKEND = Backend(
     key="ck_int8",
-    title="comfy-kitchen int8",
-    modules=("comfy_kitchen",),
-    distributions=("comfy-kitchen",),
+    title="Comfy Kitchen int8",
+    package=Package(
+        "comfy-kitchen",
+        ("comfy_kitchen",),
+        ("comfy-kitchen",),
+        "python -m pip install --upgrade comfy-kitchen",
+        comes_with_comfyui=True,
+    ),
     precision="8-bit",
     load=_load_kitchen,
     bind=_bind_kitchen,
     needs="NVIDIA RTX 20 or newer, or AMD RDNA3 or newer",
     runs_on=_kitchen_runs_on,
     limits=Limits(fp32=True, causal=False, mask=True),
-    switch=Switch("--use-ck-attention (ComfyUI newer than v0.19)"),
+    switch=Switch("--use-ck-attention", core_node("comfy kitchen attention"), since=(0, 32)),
+    memory_in_outputs=3.0,
 )

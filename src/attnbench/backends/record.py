@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
+from ..text import JsonDict
 from ..workloads.case import Case
 
 if TYPE_CHECKING:
@@ -21,11 +23,27 @@ class UnsupportedError(Exception):
     """The backend cannot serve this card or this case."""
 
 
+Precision = Literal["exact", "8-bit", "4-bit"]
+Version = tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Card:
     kind: str  # "cpu", "cuda" or "hip"
     capability: tuple[int, int] = (0, 0)  # NVIDIA's; HIP reports look-alikes, so it stays (0, 0) there
     flash_built_in: bool = True
+    name: str = ""
+    architecture: str = ""  # such as sm_89 or gfx1100
+
+
+def card_from_env(env: JsonDict) -> Card:
+    """The card that a result's `env` describes. Early files of the old tool name no capability; theirs are recent."""
+    name, architecture = str(env.get("gpu")), str(env.get("compute_cap"))
+    kind = "hip" if re.search("AMD|Radeon", name) else "cuda"
+    kind = env["device"] if env.get("device") in ("cpu", "cuda", "hip") else kind
+    digits = re.fullmatch(r"sm_([0-9]{1,3})([0-9])", architecture)
+    capability = (int(digits[1]), int(digits[2])) if digits else (8, 0)
+    return Card(kind, capability if kind == "cuda" else (0, 0), name=name, architecture=architecture)
 
 
 @dataclass(frozen=True)
@@ -39,14 +57,27 @@ class Operands:
     offsets: Tensor | None = None  # where each packed sequence starts, and the last one ends
 
 
-@dataclass
-class BoundCall:
-    """A kernel with its arguments. `run` returns (batch, heads, tokens, dim)."""
+Attend = Callable[[Operands], Any]
 
-    run: Callable[[], Tensor]
-    ran: str = ""  # names the code that runs; two backends with the same name are measured once
-    watch_dispatch: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-    prepare_kernel_only: Callable[[], Callable[[], object]] | None = None
+
+@dataclass(frozen=True)
+class BoundKernel:
+    """A kernel set up for one case. It holds no tensors: `attend` takes any, and gives (batch, heads, tokens, dim)."""
+
+    attend: Attend
+    # Names the code that will run, or gives "". Two backends that run the same code are measured once.
+    identify: Callable[[Operands], str] = lambda operands: ""
+    # For a dispatcher: a context in which the names of the kernels that it calls are added to the list.
+    watch_dispatch: Callable[[list[str]], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    prepare_kernel_only: Callable[[Operands], Callable[[], object]] | None = None
+
+
+@dataclass(frozen=True)
+class CallStyle:
+    """How ComfyUI calls a kernel, where its versions differ."""
+
+    sage_smooths_keys: bool = False
+    sage_gets_repeated_keys: bool = True
 
 
 @dataclass(frozen=True)
@@ -62,33 +93,67 @@ class Limits:
     packed: bool = False
     own_value_dim: bool = False
     backward: bool = False
+    own_scale: bool = True
+
+
+@dataclass(frozen=True)
+class Package:
+    """What must be installed."""
+
+    name: str
+    modules: tuple[str, ...] = ()  # present if any of these can be found
+    distributions: tuple[str, ...] = ()
+    source: str = ""  # where to get it; empty for what every ComfyUI has
+    comes_with_comfyui: bool = False
+    version_is_in_env: bool = False  # a result's `env` has a key for it
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    setting: str
+    pack: str = ""  # empty for one of ComfyUI's own nodes
+    since: Version = ()
 
 
 @dataclass(frozen=True)
 class Switch:
     """How a ComfyUI user turns a kernel on, and what ComfyUI then does with calls that it cannot serve."""
 
-    how: str
-    is_node: bool = False
+    flag: str = ""
+    node: Node | None = None  # the only way, or another way than the flag
+    since: Version = ()
     falls_back: bool = False  # to SDPA, when the kernel raises
     mask_falls_back: bool = False
     low_precision: bool = False  # models can refuse it
-    min_tokens: int = 0
+    beats_xformers_since: Version = ()
+
+    @property
+    def how(self) -> str:
+        if self.flag or self.node is None:
+            return self.flag
+        return f'node "{self.node.name}", {self.node.setting}'
+
+
+def core_node(choice: str) -> Node:
+    return Node("ModelAttentionBackend", f"attention = {choice}", since=(0, 32))
 
 
 @dataclass(frozen=True)
 class Backend:
     key: str
     title: str
-    modules: tuple[str, ...]  # present if any of these can be found
-    distributions: tuple[str, ...]
-    precision: str  # the row of the accuracy limits
+    package: Package
+    precision: Precision  # the row of the accuracy limits
     load: Callable[[Card], Any]  # imports it, hidden extension modules too
-    bind: Callable[[Any, Case, Operands], BoundCall]
+    bind: Callable[[Any, Case, CallStyle], BoundKernel]
     needs: str  # the card, in words
     runs_on: Callable[[Card], bool]
     limits: Limits
     switch: Switch | None = None
+    memory_in_outputs: float = 1.0  # its peak above the inputs, for a file that did not measure it
+    replaced_by: str = ""  # the key of a later version, which cannot be installed beside it
+    may_change_inputs: bool = False
     may_call_sdpa: bool = False
     may_conflict: bool = False  # if its import fails beside others, it is tried in a worker of its own
 
@@ -104,6 +169,7 @@ def refusal(backend: Backend, case: Case) -> str | None:
         (case.causal and not limits.causal, "has no causal mode"),
         (case.mask and not limits.mask, "does not apply a mask"),
         (case.key_heads != case.heads and not limits.gqa, "has no grouped key heads"),
+        (case.scale and not limits.own_scale, "ignores a softmax scale"),
         (case.lengths and not limits.packed, "has no packed variable lengths"),
         (case.value_dim != case.head_dim and not limits.own_value_dim, "needs equal query and value head dims"),
     )
@@ -128,9 +194,17 @@ def first_result(result: Any) -> Any:
     return result[0] if isinstance(result, tuple) else result
 
 
-def bind_packed(function: Callable[..., Any], case: Case, operands: Operands, **options: Any) -> Callable[[], Tensor]:
+def given_scale(case: Case, parameter: str) -> JsonDict:
+    return {parameter: case.scale} if case.scale else {}
+
+
+def bind_packed(function: Callable[..., Any], case: Case, **options: Any) -> Attend:
     """The variable-length convention that SageAttention and FlashAttention share."""
-    q, k, v = (tensor[0] for tensor in token_major(operands))
-    options.update(cu_seqlens_q=operands.offsets, cu_seqlens_k=operands.offsets)
     options.update(max_seqlen_q=max(case.lengths), max_seqlen_k=max(case.lengths))
-    return lambda: first_result(function(q, k, v, **options)).unsqueeze(0).transpose(1, 2)
+
+    def attend(operands: Operands) -> Any:
+        q, k, v = (tensor[0] for tensor in token_major(operands))
+        out = function(q, k, v, cu_seqlens_q=operands.offsets, cu_seqlens_k=operands.offsets, **options)
+        return first_result(out).unsqueeze(0).transpose(1, 2)
+
+    return attend

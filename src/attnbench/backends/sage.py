@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import importlib.util
@@ -15,26 +16,52 @@ from ..text import JsonDict
 from ..workloads.case import Case
 from .record import (
     Backend,
-    BoundCall,
+    BoundKernel,
+    CallStyle,
     Card,
     Limits,
+    Node,
     NotInstalledError,
     Operands,
+    Package,
     Switch,
     UnsupportedError,
     bind_packed,
+    given_scale,
     token_major,
 )
 
 _SAGE_FP8 = "sageattn_qk_int8_pv_fp8_cuda"
 _SAGE_FP16 = "sageattn_qk_int8_pv_fp16_cuda"
 _SAGE_TRITON = "sageattn_qk_int8_pv_fp16_triton"
-_SAGE_FLAG = Switch("--use-sage-attention", falls_back=True, low_precision=True)
 _SAGE_MODE_ARGUMENTS = ("pv_accum_dtype", "qk_quant_gran", "quantization_backend", "smooth_k", "smooth_v")
+_SAGE1 = Package(
+    "SageAttention 1",
+    ("sageattention",),
+    ("sageattention",),
+    "python -m pip install sageattention (version 2 is quicker, where the card can run it)",
+    version_is_in_env=True,
+)
+_SAGE2 = dataclasses.replace(
+    _SAGE1,
+    name="SageAttention 2",
+    source="on Windows from a wheel at github.com/woct0rdho/SageAttention, with triton-windows; on Linux from the "
+    "source at github.com/thu-ml/SageAttention (PyPI has version 1 only)",
+)
+_SAGE3 = Package(
+    "SageAttention 3",
+    ("sageattn3",),
+    ("sageattn3",),
+    "the source is in github.com/thu-ml/SageAttention, under sageattention3_blackwell",
+    version_is_in_env=True,
+)
 
 
 def _sage_node(value: str) -> Switch:
-    return Switch(f'node "Patch Sage Attention KJ", sage_attention = {value}', is_node=True, low_precision=True)
+    return Switch(node=Node("Patch Sage Attention KJ", f"sage_attention = {value}", "KJNodes"), low_precision=True)
+
+
+_SAGE_FLAG = dataclasses.replace(_sage_node("auto"), flag="--use-sage-attention", falls_back=True)
 
 
 def _is_sage2(package: Any) -> bool:
@@ -101,13 +128,13 @@ def _describe_sage_call(name: str, function: Any, given: JsonDict) -> str:
 
 
 @contextlib.contextmanager
-def _watch_sage_dispatch(sageattn: Any, call: BoundCall) -> Iterator[None]:
+def _watch_sage_dispatch(sageattn: Any, seen: list[str]) -> Iterator[None]:
     """Note which entry `sageattn` hands the call to: forks choose differently."""
     namespace = getattr(inspect.unwrap(sageattn), "__globals__", {})
     entries = {name: value for name, value in namespace.items() if name.startswith("sageattn_qk") and callable(value)}
 
     def spy(name: str, *args: Any, **kwargs: Any) -> Any:
-        call.ran = _describe_sage_call(name, entries[name], kwargs)
+        seen.append(_describe_sage_call(name, entries[name], kwargs))
         return entries[name](*args, **kwargs)
 
     namespace.update({name: functools.partial(spy, name) for name in entries})
@@ -117,25 +144,33 @@ def _watch_sage_dispatch(sageattn: Any, call: BoundCall) -> Iterator[None]:
         namespace.update(entries)
 
 
-def _bind_sage(entry: str, mode: JsonDict, package: Any, case: Case, operands: Operands) -> BoundCall:
+def _bind_sage(entry: str, mode: JsonDict, package: Any, case: Case, style: CallStyle) -> BoundKernel:
+    options = {"is_causal": case.causal, **given_scale(case, "sm_scale")}
     if case.lengths:
-        return BoundCall(bind_packed(package.sageattn_varlen, case, operands, is_causal=case.causal), "sageattn_varlen")
-    function = getattr(package, entry)
-    options = {"is_causal": case.causal, "tensor_layout": "NHD" if case.token_major else "HND", **mode}
-    if case.mask:
-        if "attn_mask" not in inspect.signature(function).parameters:
-            raise UnsupportedError(f"{entry} accepts a mask and silently drops it")
-        options["attn_mask"] = operands.mask
-    if case.token_major:
-        q, k, v = token_major(operands)
-        call = BoundCall(lambda: function(q, k, v, **options).transpose(1, 2))
-    else:
-        call = BoundCall(functools.partial(function, operands.q, operands.k, operands.v, **options))
-    if entry == "sageattn":
-        call.watch_dispatch = functools.partial(_watch_sage_dispatch, function, call)
-    else:
-        call.ran = _describe_sage_call(entry, function, options)
-    return call
+        return BoundKernel(bind_packed(package.sageattn_varlen, case, **options), lambda operands: "sageattn_varlen")
+    function, is_flag = getattr(package, entry), entry == "sageattn"
+    options.update(mode, tensor_layout="NHD" if case.token_major else "HND")
+    if is_flag and not style.sage_smooths_keys:
+        options["smooth_k"] = False  # version 1 obeys this; version 2 ignores it
+    if case.mask and "attn_mask" not in inspect.signature(function).parameters:
+        raise UnsupportedError(f"{entry} accepts a mask and silently drops it")
+    # Only a model's call goes through ComfyUI; a bare shape keeps its grouped heads.
+    repeats = case.heads // case.key_heads if is_flag and style.sage_gets_repeated_keys and case.merge_heads else 1
+    is_nhd = case.token_major
+
+    def attend(operands: Operands) -> Any:
+        q, k, v = token_major(operands) if is_nhd else (operands.q, operands.k, operands.v)
+        if repeats > 1:
+            k, v = (tensor.repeat_interleave(repeats, 2 if is_nhd else 1) for tensor in (k, v))
+        mask = {"attn_mask": operands.mask} if case.mask else {}
+        out = function(q, k, v, **options, **mask)
+        return out.transpose(1, 2) if is_nhd else out
+
+    if not is_flag:
+        return BoundKernel(attend, lambda operands: _describe_sage_call(entry, function, options))
+    if repeats > 1:
+        return BoundKernel(attend, lambda operands: "sageattn on repeated key heads")
+    return BoundKernel(attend, watch_dispatch=functools.partial(_watch_sage_dispatch, function))
 
 
 def _sage2(key: str, title: str, entry: str, switch: Switch, **mode: str) -> Backend:
@@ -153,8 +188,7 @@ def _sage2(key: str, title: str, entry: str, switch: Switch, **mode: str) -> Bac
     return Backend(
         key=key,
         title=title,
-        modules=("sageattention",),
-        distributions=("sageattention",),
+        package=_SAGE2,
         precision="8-bit",
         load=functools.partial(_load_sage2, entry, extensions, runs_on),
         bind=functools.partial(_bind_sage, entry, mode),
@@ -163,6 +197,7 @@ def _sage2(key: str, title: str, entry: str, switch: Switch, **mode: str) -> Bac
         # Forks differ on masks and on head dims above 128: the call itself settles both.
         limits=Limits(mask=True, packed=not extension),
         switch=switch,
+        memory_in_outputs=4.5,
     )
 
 
@@ -170,7 +205,7 @@ def _load_sage3(card: Card) -> Any:
     return _with_entry(importlib.import_module("sageattn3"), "sageattn3_blackwell")
 
 
-def _sage3_kernel_only(case: Case, operands: Operands, per_block_mean: bool) -> Callable[[], object]:
+def _sage3_kernel_only(case: Case, per_block_mean: bool, operands: Operands) -> Callable[[], object]:
     api = importlib.import_module("sageattn3.api")
     q, k, v, delta_s = api.preprocess_qkv(operands.q, operands.k, operands.v, per_block_mean)
     packed = api.scale_and_quant_fp4(q), api.scale_and_quant_fp4_permute(k), api.scale_and_quant_fp4_transpose(v)
@@ -179,37 +214,36 @@ def _sage3_kernel_only(case: Case, operands: Operands, per_block_mean: bool) -> 
     )
 
 
-def _bind_sage3(mode: JsonDict, copies_nhd: bool, package: Any, case: Case, operands: Operands) -> BoundCall:
+def _bind_sage3(mode: JsonDict, copies_nhd: bool, package: Any, case: Case, style: CallStyle) -> BoundKernel:
     function = package.sageattn3_blackwell
     default = inspect.signature(function).parameters.get("per_block_mean")
     per_block_mean = mode.get("per_block_mean", default.default if default else True)
     copies = copies_nhd and case.token_major
 
-    def run() -> Any:
+    def attend(operands: Operands) -> Any:
         tensors = (operands.q, operands.k, operands.v)
         return function(*(t.contiguous() if copies else t for t in tensors), is_causal=case.causal, **mode)
 
-    return BoundCall(
-        run,
-        ran=f"sageattn3_blackwell(per_block_mean={per_block_mean})" + (" on copies" if copies else ""),
-        prepare_kernel_only=functools.partial(_sage3_kernel_only, case, operands, per_block_mean),
-    )
+    ran = f"sageattn3_blackwell(per_block_mean={per_block_mean})" + (" on copies" if copies else "")
+    kernel_only = functools.partial(_sage3_kernel_only, case, per_block_mean)
+    return BoundKernel(attend, lambda operands: ran, prepare_kernel_only=kernel_only)
 
 
 def _sage3(key: str, title: str, switch: Switch, **mode: bool) -> Backend:
     return Backend(
         key=key,
         title=title,
-        modules=("sageattn3",),
-        distributions=("sageattn3",),
+        package=_SAGE3,
         precision="4-bit",
         load=_load_sage3,
         # ComfyUI's own wrapper, which passes no mode, copies token-major inputs first.
         bind=functools.partial(_bind_sage3, mode, not mode),
         needs="NVIDIA RTX 50 (compute capability 12.0 or 12.1)",
         runs_on=lambda card: card.capability in ((12, 0), (12, 1)),
-        limits=Limits(head_dims=(64, 128), gqa=False),
+        limits=Limits(head_dims=(64, 128), gqa=False, own_scale=False),
         switch=switch,
+        memory_in_outputs=5.0,
+        may_change_inputs=True,
         may_conflict=True,
     )
 
@@ -224,8 +258,7 @@ SAGE_BACKENDS = (
     Backend(
         key="sa1",
         title="SageAttention 1",
-        modules=("sageattention",),
-        distributions=("sageattention",),
+        package=_SAGE1,
         precision="8-bit",
         load=_load_sage1,
         bind=functools.partial(_bind_sage, "sageattn", {}),
@@ -233,18 +266,12 @@ SAGE_BACKENDS = (
         runs_on=lambda card: card.kind != "cpu",
         limits=Limits(fp32=True, head_dims=(64, 96, 128), mask=True, packed=True),
         switch=_SAGE_FLAG,
+        memory_in_outputs=3.0,
+        replaced_by="sa2",
+        may_change_inputs=True,
     ),
-    _sage3(
-        "sa3",
-        "SageAttention 3",
-        Switch(
-            "a node that selects ComfyUI's attention function sage3",
-            is_node=True,
-            falls_back=True,
-            mask_falls_back=True,
-            min_tokens=1025,
-        ),
-    ),
+    # No node selects ComfyUI's own wrapper, but this setting runs the same kernel.
+    _sage3("sa3", "SageAttention 3", _sage_node("sageattn3_per_block_mean")),
     _sage3(
         "sa3_per_block_mean", "SageAttention 3, block mean", _sage_node("sageattn3_per_block_mean"), per_block_mean=True
     ),

@@ -5,14 +5,24 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..text import JsonDict
 from ..workloads.case import Case
-from .record import Backend, BoundCall, Card, Limits, Operands, Switch, token_major
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from .record import (
+    Attend,
+    Backend,
+    BoundKernel,
+    CallStyle,
+    Card,
+    Limits,
+    Operands,
+    Package,
+    Switch,
+    core_node,
+    given_scale,
+    token_major,
+)
 
 SDPA_KERNELS = {
     "flash": "FLASH_ATTENTION",
@@ -20,12 +30,13 @@ SDPA_KERNELS = {
     "efficient": "EFFICIENT_ATTENTION",
     "math": "MATH",
 }
-PYTORCH_SWITCH = Switch("--use-pytorch-cross-attention")
+PYTORCH_SWITCH = Switch("--use-pytorch-cross-attention", core_node("pytorch attention"))
+_TORCH = Package("PyTorch", ("torch",), ("torch",), comes_with_comfyui=True, version_is_in_env=True)
 _SDPA_LIMITS = Limits(fp32=True, max_head_dim=2**31, mask=True, packed=True, own_value_dim=True, backward=True)
 
 
-def _sdpa_options(case: Case, operands: Operands) -> JsonDict:
-    options: JsonDict = {"attn_mask": operands.mask, "dropout_p": 0.0, "is_causal": case.causal}
+def _sdpa_options(case: Case) -> JsonDict:
+    options: JsonDict = {"dropout_p": 0.0, "is_causal": case.causal, **given_scale(case, "scale")}
     if case.key_heads != case.heads:
         options["enable_gqa"] = True
     return options
@@ -42,27 +53,28 @@ def sdpa_choice(case: Case, operands: Operands, order: tuple[str, ...] = ()) -> 
         with sdpa_kernel([getattr(SDPBackend, SDPA_KERNELS[name]) for name in order], set_priority=True):
             return sdpa_choice(case, operands)
     try:
-        choice = torch._fused_sdp_choice(operands.q, operands.k, operands.v, **_sdpa_options(case, operands))
+        choice = torch._fused_sdp_choice(operands.q, operands.k, operands.v, operands.mask, **_sdpa_options(case))
     except (AttributeError, RuntimeError, TypeError):
         return ""
     return next((name for name, member in SDPA_KERNELS.items() if member == SDPBackend(choice).name), "")
 
 
-def _bind_nested(sdpa: Any, case: Case, operands: Operands) -> Callable[[], Tensor]:
+def _attend_packed(sdpa: Any, case: Case, operands: Operands) -> Any:
     import torch
 
+    options = _sdpa_options(case)
+    if operands.q.is_cpu:
+        # Nested tensors have no fused kernel on a CPU, and pad every sequence to the longest.
+        parts = zip(*(t.split(list(case.lengths), 2) for t in (operands.q, operands.k, operands.v)), strict=True)
+        return torch.cat([sdpa(*part, **options) for part in parts], dim=2)
     assert operands.offsets is not None
     offsets, shortest, longest = operands.offsets.long(), min(case.lengths), max(case.lengths)
-
-    def run() -> Any:
-        q, k, v = (
-            torch.nested.nested_tensor_from_jagged(tensor[0], offsets, min_seqlen=shortest, max_seqlen=longest)
-            for tensor in token_major(operands)
-        )
-        out = sdpa(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **_sdpa_options(case, operands))
-        return out.transpose(1, 2).values().unsqueeze(0).transpose(1, 2)
-
-    return run
+    q, k, v = (
+        torch.nested.nested_tensor_from_jagged(tensor[0], offsets, min_seqlen=shortest, max_seqlen=longest)
+        for tensor in token_major(operands)
+    )
+    out = sdpa(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options)
+    return out.transpose(1, 2).values().unsqueeze(0).transpose(1, 2)
 
 
 def _load_sdpa(card: Card) -> Any:
@@ -71,60 +83,43 @@ def _load_sdpa(card: Card) -> Any:
     return torch.nn.functional.scaled_dot_product_attention
 
 
-def _sdpa_call(sdpa: Any, case: Case, operands: Operands) -> Callable[[], Tensor]:
-    if case.lengths and operands.q.is_cpu:
-        import torch
-
-        # Nested tensors have no fused kernel on a CPU, and pad every sequence to the longest.
-        def one_by_one() -> Tensor:
-            parts = zip(*(t.split(list(case.lengths), 2) for t in (operands.q, operands.k, operands.v)), strict=True)
-            return torch.cat([sdpa(*part, **_sdpa_options(case, operands)) for part in parts], dim=2)
-
-        return one_by_one
+def _sdpa_call(sdpa: Any, case: Case) -> Attend:
     if case.lengths:
-        return _bind_nested(sdpa, case, operands)
-    return functools.partial(sdpa, operands.q, operands.k, operands.v, **_sdpa_options(case, operands))
+        return functools.partial(_attend_packed, sdpa, case)
+    options = _sdpa_options(case)
+    return lambda operands: sdpa(operands.q, operands.k, operands.v, attn_mask=operands.mask, **options)
 
 
-def _bind_bare_sdpa(sdpa: Any, case: Case, operands: Operands) -> BoundCall:
-    choice = sdpa_choice(case, operands)
-    return BoundCall(_sdpa_call(sdpa, case, operands), ran=f"sdpa_{choice}" if choice else "")
+def _bind_bare_sdpa(sdpa: Any, case: Case, style: CallStyle) -> BoundKernel:
+    def identify(operands: Operands) -> str:
+        choice = sdpa_choice(case, operands)
+        return choice and f"sdpa_{choice}"
+
+    return BoundKernel(_sdpa_call(sdpa, case), identify)
 
 
 def _held_sdpa(kernel: str, title: str, needs: str, runs_on: Callable[[Card], bool]) -> Backend:
-    def bind(sdpa: Any, case: Case, operands: Operands) -> BoundCall:
+    key = f"sdpa_{kernel}"
+
+    def bind(sdpa: Any, case: Case, style: CallStyle) -> BoundKernel:
         from torch.nn.attention import SDPBackend, sdpa_kernel
 
-        call, only = _sdpa_call(sdpa, case, operands), [getattr(SDPBackend, SDPA_KERNELS[kernel])]
+        call, only = _sdpa_call(sdpa, case), [getattr(SDPBackend, SDPA_KERNELS[kernel])]
 
-        def run() -> Tensor:
+        def attend(operands: Operands) -> Any:
             with sdpa_kernel(only):
-                return call()
+                return call(operands)
 
-        return BoundCall(run, ran=f"sdpa_{kernel}")
+        return BoundKernel(attend, lambda operands: key)
 
-    torch_only = ("torch",)
-    return Backend(
-        f"sdpa_{kernel}",
-        title,
-        torch_only,
-        torch_only,
-        "exact",
-        _load_sdpa,
-        bind,
-        needs,
-        runs_on,
-        _SDPA_LIMITS,
-        may_call_sdpa=True,
-    )
+    return Backend(key, title, _TORCH, "exact", _load_sdpa, bind, needs, runs_on, _SDPA_LIMITS, may_call_sdpa=True)
 
 
 SDPA_BACKENDS = (
     Backend(
         key="sdpa",
         title="PyTorch SDPA",
-        modules=("torch",),
-        distributions=("torch",),
+        package=_TORCH,
         precision="exact",
         load=_load_sdpa,
         bind=_bind_bare_sdpa,
@@ -136,10 +131,10 @@ SDPA_BACKENDS = (
     ),
     _held_sdpa(
         "flash",
-        "SDPA's flash kernel",
+        "PyTorch's flash kernel",
         "a torch built with flash attention (many Windows builds are not) and, on NVIDIA, RTX 30 or newer",
         lambda card: card.kind == "cpu" or (card.flash_built_in and (card.kind == "hip" or card.capability >= (8, 0))),
     ),
-    _held_sdpa("cudnn", "SDPA's cuDNN kernel", "NVIDIA RTX 30 or newer", lambda card: card.capability >= (8, 0)),
-    _held_sdpa("efficient", "SDPA's memory-efficient kernel", "a GPU", lambda card: card.kind != "cpu"),
+    _held_sdpa("cudnn", "PyTorch's cuDNN kernel", "NVIDIA RTX 30 or newer", lambda card: card.capability >= (8, 0)),
+    _held_sdpa("efficient", "PyTorch's efficient kernel", "a GPU", lambda card: card.kind != "cpu"),
 )

@@ -14,7 +14,17 @@ from typing import Any
 
 from ..errors import InputError
 from ..workloads.case import Case
-from .record import Backend, BoundCall, Card, Limits, NotInstalledError, Operands, UnsupportedError
+from .record import (
+    Backend,
+    BoundKernel,
+    CallStyle,
+    Card,
+    Limits,
+    NotInstalledError,
+    Operands,
+    Package,
+    UnsupportedError,
+)
 
 _KERNEL_SPEC = re.compile(r"([A-Za-z0-9_][A-Za-z0-9_.+-]{0,39})=(.+):([^\W\d][\w.]*)")
 
@@ -67,14 +77,17 @@ def _parameter_named(function: Any, names: tuple[str, ...]) -> str:
     return name
 
 
-def _bind_user_kernel(function: Any, case: Case, operands: Operands) -> BoundCall:
-    extras = (
-        (case.causal, ("is_causal", "causal"), True),
-        (case.mask, ("attn_mask", "mask"), operands.mask),
-        (case.lengths, ("cu_seqlens",), operands.offsets),
-    )
-    options = {_parameter_named(function, names): value for needed, names, value in extras if needed}
-    return BoundCall(functools.partial(function, operands.q, operands.k, operands.v, **options))
+def _bind_user_kernel(function: Any, case: Case, style: CallStyle) -> BoundKernel:
+    fixed = ((case.causal, ("is_causal", "causal")), (case.scale, ("scale", "sm_scale")))
+    options = {_parameter_named(function, names): value for value, names in fixed if value}
+    tensors = ((case.mask, ("attn_mask", "mask"), "mask"), (case.lengths, ("cu_seqlens",), "offsets"))
+    fields = {_parameter_named(function, names): field for is_needed, names, field in tensors if is_needed}
+
+    def attend(operands: Operands) -> Any:
+        more = {name: getattr(operands, field) for name, field in fields.items()}
+        return function(operands.q, operands.k, operands.v, **options, **more)
+
+    return BoundKernel(attend)
 
 
 def user_backend(spec: str) -> Backend:
@@ -88,13 +101,13 @@ def user_backend(spec: str) -> Backend:
     return Backend(
         key=name,
         title=name,
-        modules=(),
-        distributions=(),
+        package=Package(name),
         precision="4-bit",  # not known, so the coarsest honest kernel must pass
         load=functools.partial(_load_user_kernel, module, function),
         bind=_bind_user_kernel,
         needs="any device",
         runs_on=lambda card: True,
         limits=Limits(fp32=True, max_head_dim=2**31, mask=True, packed=True, own_value_dim=True, backward=True),
+        may_change_inputs=True,
         may_call_sdpa=True,
     )

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from typing import TYPE_CHECKING, Any
 
 from ..workloads.case import Case
-from .record import Backend, BoundCall, Card, Limits, Operands, Switch, token_major
+from .record import Backend, BoundKernel, CallStyle, Card, Limits, Operands, Package, token_major
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,37 +30,41 @@ def _aligned_bias(mask: Tensor, case: Case, like: Tensor) -> Tensor:
     return bias.expand(case.batch, case.heads, -1, -1)
 
 
-def _bind_xformers(ops: Any, case: Case, operands: Operands) -> BoundCall:
+def _bind_xformers(ops: Any, case: Case, style: CallStyle) -> BoundKernel:
     structure = ops.LowerTriangularMask() if case.causal else None
     if case.lengths:
         structure = ops.fmha.attn_bias.BlockDiagonalMask.from_seqlens(list(case.lengths))
         structure = structure.make_causal() if case.causal else structure
     group = case.heads // case.key_heads
+    function = functools.partial(ops.memory_efficient_attention, scale=case.scale or None)
 
-    def run() -> Any:
+    def attend(operands: Operands) -> Any:
         q, k, v = token_major(operands)
         bias = structure if operands.mask is None else _aligned_bias(operands.mask, case, q)
         if group == 1:
-            return ops.memory_efficient_attention(q, k, v, attn_bias=bias).transpose(1, 2)
+            return function(q, k, v, attn_bias=bias).transpose(1, 2)
         q = q.unflatten(2, (case.key_heads, group))
         k, v = (tensor.unsqueeze(3).expand(-1, -1, -1, group, -1) for tensor in (k, v))
         if operands.mask is not None and bias is not None:
             bias = bias.unflatten(1, (case.key_heads, group))
-        return ops.memory_efficient_attention(q, k, v, attn_bias=bias).flatten(2, 3).transpose(1, 2)
+        return function(q, k, v, attn_bias=bias).flatten(2, 3).transpose(1, 2)
 
-    return BoundCall(run)
+    return BoundKernel(attend)
 
 
 XFORMERS_BACKEND = Backend(
     key="xformers",
     title="xformers",
-    modules=("xformers",),
-    distributions=("xformers",),
+    package=Package(
+        "xformers",
+        ("xformers",),
+        ("xformers",),
+        "see github.com/facebookresearch/xformers; a plain pip install may replace your torch",
+    ),
     precision="exact",
     load=_load_xformers,
     bind=_bind_xformers,
     needs="a GPU",
     runs_on=lambda card: card.kind != "cpu",
     limits=Limits(fp32=True, max_head_dim=2**16, mask=True, packed=True, own_value_dim=True, backward=True),
-    switch=Switch("no flag: ComfyUI takes xformers when it is installed"),
 )

@@ -11,16 +11,6 @@ from .rules import FALLBACK_RULE, RULES, UNKNOWN_REMEDY, Rule
 _MAX_LINE = 2000
 _NO_DIGITS = str.maketrans("", "", "0123456789")
 _ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception)\b:|Error running|\bERROR[:\]]|Exception during processing")
-_WHERE_TO_GET = {
-    "sageattention": "on Windows from a wheel at github.com/woct0rdho/SageAttention, on Linux from the source at "
-    "github.com/thu-ml/SageAttention (PyPI has version 1 only)",
-    "sageattn3": "the source is in github.com/thu-ml/SageAttention, under sageattention3_blackwell",
-    "flash-attn": "see github.com/Dao-AILab/flash-attention",
-    "flash-attn-3": "the source is in github.com/Dao-AILab/flash-attention, under hopper",
-    "flash-attn-4": "python -m pip install --pre flash-attn-4",
-    "comfy-kitchen": "python -m pip install --upgrade comfy-kitchen",
-    "xformers": "see github.com/facebookresearch/xformers; a plain pip install may replace your torch",
-}
 
 
 @dataclass(frozen=True)
@@ -120,11 +110,10 @@ def explain_cell(cell: JsonDict, log: str, system: System) -> JsonDict:
 
 
 def _missing_remedy(key: str, reason: str, system: System) -> str:
-    if "is version 2" in reason:
-        return "None needed: version 2 replaces version 1."
-    if key == "sa1":
-        return "Prefer version 2 (sa2). For version 1, with ComfyUI's Python: python -m pip install sageattention"
-    where = _WHERE_TO_GET[BACKENDS[key].distributions[0]]
+    backend = BACKENDS[key]
+    if backend.replaced_by and reason != "not installed":
+        return f"None needed: {BACKENDS[backend.replaced_by].title} replaces it."
+    where = backend.package.source or f"get {backend.package.name} from its authors"
     return f"To use it, install it with ComfyUI's Python: {where}. A binary must be {system.wording()['wheel']}."
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..backends.record import Backend, UnsupportedError
+from ..backends.record import Backend, CallStyle, UnsupportedError
 from .inputs import Inputs
 
 
@@ -38,10 +39,12 @@ class KernelCall:
         with self._grad_mode():
             for leaf in self._leaves:
                 leaf.requires_grad_(inputs.case.backward)
-            self.bound = backend.bind(loaded, inputs.case, self._operands)
+            self.bound = backend.bind(loaded, inputs.case, CallStyle(True, False))
+            self.ran = self.bound.identify(self._operands)
+        self._attend = functools.partial(self.bound.attend, self._operands)
         # Anything between the clock and the kernel is timed with it, so the plain call stays bare.
         case = inputs.case
-        self.run: Callable[[], Any] = self._with_gradients if case.backward else self.bound.run
+        self.run: Callable[[], Any] = self._with_gradients if case.backward else self._attend
         if case.merge_heads and not case.backward:
             self.run = self._with_merged_heads
 
@@ -54,14 +57,14 @@ class KernelCall:
         import torch
 
         with self._grad_mode():
-            out = self.bound.run()
+            out = self._attend()
             if not getattr(out, "requires_grad", False):
                 raise UnsupportedError(f"{self.backend.title} has no backward pass: its output carries no gradient")
             return [out.detach(), *torch.autograd.grad(out, self._leaves, self.inputs.grad_out, allow_unused=True)]
 
     def _with_merged_heads(self) -> Any:
         """The model's reshape copies the output unless it is token-major already."""
-        out = self.bound.run()
+        out = self._attend()
         return out.transpose(1, 2).contiguous().transpose(1, 2) if getattr(out, "ndim", 0) == 4 else out
 
     def results(self, returned: Any) -> list[Any]:
@@ -71,8 +74,10 @@ class KernelCall:
     def watched(self) -> Iterator[None]:
         """For the first call: see which code really runs."""
         guard = contextlib.nullcontext() if self.backend.may_call_sdpa else _refusing_sdpa(self.backend.title)
-        with self.bound.watch_dispatch(), guard:
+        seen: list[str] = []
+        with self.bound.watch_dispatch(seen), guard:
             yield
+        self.ran = seen[-1] if seen else self.ran
 
     def run_afresh(self) -> Any:
         """For a kernel that changes its inputs: queued calls cannot wait for new values, but need their shapes."""

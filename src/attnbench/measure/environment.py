@@ -92,9 +92,9 @@ def _source_of(loaded: Any) -> str:
 def load_backend(backend: Backend, card: Card) -> tuple[JsonDict, Any]:
     """The backend's state, and what its `bind` needs if that state is "ok"."""
     unsuitable = card_refusal(backend, card)
-    version = installed_version(*backend.distributions)
+    version = installed_version(*backend.package.distributions)
     try:
-        if backend.modules and not any(map(_is_findable, backend.modules)):
+        if backend.package.modules and not any(map(_is_findable, backend.package.modules)):
             raise NotInstalledError("not installed")
         loaded = backend.load(card)
     except NotInstalledError as error:

@@ -104,6 +104,8 @@ class Inputs:
 
     def _shape_values(self, views: Operands) -> None:
         kind = self.case.inputs
+        if self.case.scale:
+            views.q.div_(self.case.scale * math.sqrt(self.case.head_dim))  # scores keep their usual spread
         if kind == "peaked":
             views.q.mul_(3)
         if kind == "large-v":
@@ -126,7 +128,7 @@ class Inputs:
         found = views.k[:, (heads // (case.heads // case.key_heads)).to(self.device), keys.to(self.device)].float()
         # A score that outweighs all the other keys together.
         score = math.log(case.key_len) + 3
-        views.q[:, :, rows] = (found * (score * math.sqrt(case.head_dim) / found.square().sum(-1, True))).to(views.q)
+        views.q[:, :, rows] = (found * (score / case.softmax_scale / found.square().sum(-1, True))).to(views.q)
 
     def _fill_mask(self, mask: Tensor) -> None:
         import torch

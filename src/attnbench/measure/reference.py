@@ -70,7 +70,7 @@ def _attend(case: Case, operands: Operands, batch: int, heads: Tensor, rows: Ten
     """Softmax over all keys, a piece at a time."""
     import torch
 
-    q = operands.q[batch][heads[:, None], rows].double() / math.sqrt(case.head_dim)
+    q = operands.q[batch][heads[:, None], rows].double() * case.softmax_scale
     key_heads = heads // (case.heads // case.key_heads)
     highest = q.new_full((*rows.shape, 1), -1e300)
     total, weighted = q.new_zeros((*rows.shape, 1)), q.new_zeros((*rows.shape, case.value_dim))
@@ -108,7 +108,7 @@ def expected_gradients(case: Case, operands: Operands, grad_out: Tensor) -> list
     """dq, dk and dv. A key's gradient depends on every query, so this visits all pairs."""
     import torch
 
-    device, scale, group = str(grad_out.device), 1 / math.sqrt(case.head_dim), case.heads // case.key_heads
+    device, scale, group = str(grad_out.device), case.softmax_scale, case.heads // case.key_heads
     rows = [sample_rows(heads, tokens, device) for _, heads, tokens, _ in case.shapes]
     values = [
         torch.zeros((batch, heads, picked.shape[1], dim), dtype=torch.float64, device=device)

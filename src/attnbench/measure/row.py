@@ -133,9 +133,9 @@ class RowRun:
 
     def _close(self, key: str, cell: JsonDict) -> None:
         entrant = self._entrants.pop(key, None)
-        if entrant and entrant.call.bound.ran:
-            cell = {**cell, "ran": entrant.call.bound.ran}
-            self._finished[entrant.call.bound.ran] = (key, cell)
+        if entrant and entrant.call.ran:
+            cell = {**cell, "ran": entrant.call.ran}
+            self._finished[entrant.call.ran] = (key, cell)
         self._open.remove(key)
         self._channel.send("cell", row=self._index, key=key, cell=cell)
         for twin in entrant.twins if entrant else ():
@@ -188,7 +188,7 @@ class RowRun:
             twin, cell = self._finished[ran]
             self._close(key, {**cell, "same_as": twin})
             return True
-        entrant = next((e for e in self._entrants.values() if ran and e.call.bound.ran == ran), None)
+        entrant = next((e for e in self._entrants.values() if ran and e.call.ran == ran), None)
         if entrant:
             entrant.twins.append(key)
         return entrant is not None
@@ -196,7 +196,7 @@ class RowRun:
     def _first_call(self, key: str) -> None:
         backend = self._bench.backends[key]
         call = KernelCall(backend, self._bench.loaded[key], self._inputs)
-        if self._joins_twin(key, call.bound.ran):
+        if self._joins_twin(key, call.ran):
             return
         self._make_room()
         self._device.poison_free_memory(output_bytes(self._case))
@@ -314,7 +314,7 @@ class RowRun:
             return {}
         try:
             self._channel.doing(self._index, key)
-            kernel, samples = prepare(), list[float]()
+            kernel, samples = prepare(self._inputs.operands()), list[float]()
             while len(samples) < 3 or (len(samples) < 20 and sum(samples) < 50):
                 self._channel.doing(self._index, key)
                 samples.append(timed_call(self._device, kernel, False)[1].wall_ms)

@@ -65,6 +65,7 @@ def describe_call(args: tuple[Any, ...], kwargs: JsonDict, patchable: bool) -> t
         v_dim=v.shape[3],
         merge_heads=not given.get("skip_output_reshape"),
         low_precision=given.get("low_precision_attention") is not False,
+        scale=float(given.get("scale") or 0),
         patchable=patchable,
         **_layout_fields(tensors, "HND" if given.get("skip_reshape") else "NHD"),
         **_mask_fields(given.get("mask")),

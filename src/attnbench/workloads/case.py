@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -48,6 +49,7 @@ class Case:
     inputs: str = "normal"
     merge_heads: bool = False  # the call includes the model's reshape to (batch, tokens, heads * dim)
     backward: bool = False
+    scale: float = 0.0  # of the softmax; 0 means 1 / sqrt(head_dim)
     model: str = ""
     calls: int = 0
     low_precision: bool = True  # False where the model refuses low-precision kernels
@@ -65,6 +67,10 @@ class Case:
     @property
     def value_dim(self) -> int:
         return self.v_dim or self.head_dim
+
+    @property
+    def softmax_scale(self) -> float:
+        return self.scale or float(self.head_dim**-0.5)
 
     @property
     def token_major(self) -> bool:
@@ -138,6 +144,8 @@ def _check_field_types(case: Case) -> None:
             valid, expected = isinstance(value, bool), "true or false"
         elif isinstance(default, int):
             valid, expected = is_count(value, 0), "a positive whole number"
+        elif isinstance(default, float):
+            valid, expected = type(value) in (int, float) and 0 <= value < 1e6, "a positive number"
         elif isinstance(default, str):
             valid, expected = isinstance(value, str), "text"
         elif name == "samples":
@@ -198,6 +206,7 @@ def checked_case(case: Case) -> Case:
         kv_len=0 if case.kv_len == case.seq else case.kv_len,
         kv_heads=0 if case.kv_heads == case.heads else case.kv_heads,
         v_dim=0 if case.v_dim == case.head_dim else case.v_dim,
+        scale=0.0 if math.isclose(case.scale, case.head_dim**-0.5, rel_tol=1e-6) else float(case.scale),
         layout="NHD" if case.lengths else case.layout,
         label=case.label or _default_label(case),
     )

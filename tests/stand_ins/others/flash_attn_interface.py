@@ -4,7 +4,7 @@ from plain_attention import attend_in, attend_packed
 
 
 def flash_attn_func(q, k, v, softmax_scale=None, causal=False, qv=None):
-    return attend_in("NHD", q, k, v, causal), None
+    return attend_in("NHD", q, k, v, causal, scale=softmax_scale), None
 
 
 def flash_attn_varlen_func(

@@ -6,4 +6,4 @@ def int8_attention_is_available(device=None):
 
 
 def int8_attention(q, k, v, *, scale=None, attn_mask=None):
-    return attend(q, k, v, mask=attn_mask)
+    return attend(q, k, v, mask=attn_mask, scale=scale)
