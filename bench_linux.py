@@ -79,6 +79,7 @@ CONFIGS = [
 import argparse
 import base64
 import collections
+import configparser
 import contextlib
 import csv
 import ctypes
@@ -2425,6 +2426,14 @@ Formula = Callable[[Workload], list[ModelCall]]
 
 
 @dataclass(frozen=True)
+class Bulk:
+    """A forward pass outside attention, as benchmarks/model_sizes.py counts it in ComfyUI's code."""
+
+    billion_weights: float  # that a token of the longest call meets
+    operations: int  # that the host launches
+
+
+@dataclass(frozen=True)
 class Model:
     id: str
     name: str
@@ -2432,12 +2441,14 @@ class Model:
     default: Workload
     steps: int
     cfg: float
-    dtype: str
+    dtypes: tuple[str, ...]  # the 16-bit types that ComfyUI allows it, the preferred one first
+    bulk: Bulk | None
     pixel_step: int = 8  # the latent drops any remainder
     frame_step: int = 4  # frame counts are first_frames + k * frame_step
     first_frames: int = 1
     frames_round_up: bool = False
     half_size_steps: int = 0  # of the default steps, those that run at half the size
+    batches_cfg: bool = False  # its text has one length, so both passes of a step are launched as one
     low_precision: bool = True
     patchable: bool = True
     observed: bool = True  # False: read from ComfyUI's source, never seen running
@@ -2579,36 +2590,51 @@ def _image(text: int, side: int = 1024) -> Workload:
 
 _SONG = Workload(seconds=120, text=400)
 
+_FP16_FIRST, _BF16_FIRST, _BF16_ONLY = ("fp16", "bf16"), ("bf16", "fp16"), ("bf16",)
+
 # fmt: off
 MODELS = {model.id: model for model in (
-    Model("sdxl", "SDXL-1.0", _sdxl_calls, _image(77), 25, 7, "fp16"),
-    Model("sd35-large", "SD3.5-Large", _joint(38, 38, "NHD", _patches, 64), _image(154), 20, 4, "fp16"),
-    Model("flux1", "Flux.1-Dev (Kontext, Krea)", _flux1_calls, _image(256), 20, 1, "bf16"),
-    Model("flux2", "Flux.2-Dev", _flux2(48, 8, 48), _image(512), 20, 1, "bf16", pixel_step=16),
-    Model("flux2-klein-9b", "Flux.2-Dev (Klein 9B)", _flux2(32, 8, 24), _image(512), 20, 5, "bf16", pixel_step=16),
-    Model("flux2-klein-4b", "Flux.2 Klein 4B", _flux2(24, 5, 20), _image(512), 20, 5, "bf16", pixel_step=16),
-    Model("z-image", "Z-Image (Turbo)", _z_image_calls, _image(32), 8, 1, "bf16"),
-    Model("qwen-image", "Qwen-Image-2512", _joint(24, 60, "HND", _patches), _image(89, 1328), 50, 4, "bf16"),
+    Model("sdxl", "SDXL-1.0", _sdxl_calls, _image(77),
+          25, 7, _FP16_FIRST, Bulk(0.73, 5419), batches_cfg=True),
+    Model("sd35-large", "SD3.5-Large", _joint(38, 38, "NHD", _patches, 64), _image(154),
+          20, 4, _FP16_FIRST, Bulk(2.70, 5206), batches_cfg=True),
+    Model("flux1", "Flux.1-Dev (Kontext, Krea)", _flux1_calls, _image(256),
+          20, 1, _BF16_FIRST, Bulk(6.46, 4248)),
+    Model("flux2", "Flux.2-Dev", _flux2(48, 8, 48), _image(512),
+          20, 1, _BF16_FIRST, Bulk(27.49, 3117), pixel_step=16),
+    Model("flux2-klein-9b", "Flux.2-Dev (Klein 9B)", _flux2(32, 8, 24), _image(512),
+          20, 5, _BF16_FIRST, Bulk(6.99, 2085), pixel_step=16),
+    Model("flux2-klein-4b", "Flux.2 Klein 4B", _flux2(24, 5, 20), _image(512),
+          20, 5, _BF16_FIRST, Bulk(3.07, 1586), pixel_step=16),
+    Model("z-image", "Z-Image (Turbo)", _z_image_calls, _image(32),
+          8, 1, _BF16_FIRST, Bulk(5.66, 3163)),
+    Model("qwen-image", "Qwen-Image-2512", _joint(24, 60, "HND", _patches), _image(89, 1328),
+          50, 4, _BF16_ONLY, Bulk(6.80, 9095)),
     Model("qwen-image-edit", "Qwen-Image-Edit-2511", _joint(24, 60, "HND", _with_reference_image), _image(220),
-          40, 4, "bf16"),
-    Model("ernie-image", "ERNIE-Image (Turbo)", _joint(32, 36, "NHD", _grid), _image(256), 20, 4, "bf16",
-          pixel_step=16, patchable=False),
-    Model("ltx-2.3", "LTX-2.3", _ltx_calls, Workload(1280, 720, 126, text=1024), 11, 1, "bf16",
-          pixel_step=32, frame_step=8, half_size_steps=8),
-    Model("wan2.2", "Wan2.2", _wan(40, 40, 8), Workload(640, 640, 81, text=512), 20, 3.5, "fp16"),
-    Model("wan2.2-5b", "Wan2.2 5B", _wan(24, 30, 16), Workload(1280, 704, 121, text=512), 20, 5, "fp16",
-          pixel_step=16),
-    Model("hunyuanvideo-1.5", "HunyuanVideo-1.5", _hunyuan_calls, Workload(1280, 720, 121, text=77), 20, 6, "fp16",
-          pixel_step=16),
-    Model("ace-step-1.5", "ACE-Step-1.5", _ace(16, 24), _SONG, 8, 1, "bf16", low_precision=False, patchable=False),
-    Model("ace-step-1.5-xl", "ACE-Step-1.5 XL", _ace(32, 32), _SONG, 50, 7, "bf16",
-          low_precision=False, patchable=False),
+          40, 4, _BF16_ONLY, Bulk(6.80, 9133)),
+    Model("ernie-image", "ERNIE-Image (Turbo)", _joint(32, 36, "NHD", _grid), _image(256),
+          20, 4, _BF16_ONLY, Bulk(7.85, 2745), pixel_step=16, patchable=False),
+    Model("ltx-2.3", "LTX-2.3", _ltx_calls, Workload(1280, 720, 126, text=1024),
+          11, 1, _BF16_ONLY, Bulk(13.07, 22518), pixel_step=32, frame_step=8, half_size_steps=8),
+    Model("wan2.2", "Wan2.2", _wan(40, 40, 8), Workload(640, 640, 81, text=512),
+          20, 3.5, _FP16_FIRST, Bulk(11.99, 4747)),
+    Model("wan2.2-5b", "Wan2.2 5B", _wan(24, 30, 16), Workload(1280, 704, 121, text=512),
+          20, 5, _FP16_FIRST, Bulk(4.35, 3597), pixel_step=16),
+    Model("hunyuanvideo-1.5", "HunyuanVideo-1.5", _hunyuan_calls, Workload(1280, 720, 121, text=77),
+          20, 6, _FP16_FIRST, Bulk(2.72, 6658), pixel_step=16),
+    Model("ace-step-1.5", "ACE-Step-1.5", _ace(16, 24), _SONG,
+          8, 1, _BF16_ONLY, Bulk(1.19, 5464), low_precision=False, patchable=False),
+    Model("ace-step-1.5-xl", "ACE-Step-1.5 XL", _ace(32, 32), _SONG,
+          50, 7, _BF16_ONLY, Bulk(2.45, 6724), low_precision=False, patchable=False),
     Model("minimax-h3", "MiniMax H3", _joint(56, 50, "HND:fused3/fused3/fused3", _minimax_tokens),
-          Workload(864, 480, 124, text=256), 20, 1, "bf16",
+          Workload(864, 480, 124, text=256), 20, 1, _BF16_ONLY, Bulk(19.27, 5651),
           pixel_step=32, frame_step=17, first_frames=5, frames_round_up=True, observed=False),
-    Model("qwen-image-2.1", "Qwen-Image-2.1", _qwen21_calls, _image(256), 25, 1, "bf16", pixel_step=16, observed=False),
-    Model("krea2", "Krea 2", _krea_calls, _image(256), 8, 1, "bf16", observed=False),
-    Model("flux3-klein", "FLUX 3 Klein", _flux3_calls, _image(320), 50, 3.5, "bf16", pixel_step=16, observed=False),
+    Model("qwen-image-2.1", "Qwen-Image-2.1", _qwen21_calls, _image(256),
+          25, 1, _BF16_ONLY, None, pixel_step=16, observed=False),
+    Model("krea2", "Krea 2", _krea_calls, _image(256),
+          8, 1, _BF16_FIRST, Bulk(12.29, 3558), observed=False),
+    Model("flux3-klein", "FLUX 3 Klein", _flux3_calls, _image(320),
+          50, 3.5, _BF16_FIRST, None, pixel_step=16, observed=False),
 )}
 # fmt: on
 
@@ -2628,13 +2654,25 @@ MAX_SECONDS = 1000
 
 
 @dataclass(frozen=True)
-class Generation:
-    """The attention calls of one whole generation: each case's `calls` counts them all."""
+class Stage:
+    """Steps at one size. Each case's `calls`, and the work outside attention, count all of those steps."""
 
-    title: str
     cases: list[Case]
+    other_flops: float = 0.0  # 0 where the model's size is not known
+    other_operations: int = 0
+    calls_per_launch: int = 1
+
+
+@dataclass(frozen=True)
+class Generation:
+    title: str
+    stages: list[Stage]
     steps: int  # 0 where it is not known
     notes: list[str]
+
+    @property
+    def cases(self) -> list[Case]:
+        return [case for stage in self.stages for case in stage.cases]
 
 
 def _parse_size(text: str, model: Model, notes: list[str]) -> tuple[int, int]:
@@ -2706,7 +2744,8 @@ def workload_text(workload: Workload) -> str:
     return f"{workload.width}x{workload.height}" + (f", {workload.frames} frames" if workload.frames else "")
 
 
-def model_cases(model: Model, workload: Workload, passes: int = 1) -> list[Case]:
+def model_cases(model: Model, workload: Workload, passes: int = 1, dtype: str | None = None) -> list[Case]:
+    dtype = dtype or model.dtypes[0]
     return [
         checked_case(
             Case(
@@ -2714,8 +2753,8 @@ def model_cases(model: Model, workload: Workload, passes: int = 1) -> list[Case]
                 call.heads,
                 call.q_len,
                 call.head_dim,
-                f"[{model.name}] {call.role} {workload_text(workload)} {model.dtype}",
-                model.dtype,
+                f"[{model.name}] {call.role} {workload_text(workload)} {dtype}",
+                dtype,
                 kv_len=call.kv_len,
                 mask="window" if call.masked else "",
                 layout=call.layout,
@@ -2730,21 +2769,31 @@ def model_cases(model: Model, workload: Workload, passes: int = 1) -> list[Case]
     ]
 
 
+def _stage(model: Model, workload: Workload, dtype: str, steps: int, passes_per_step: int) -> Stage:
+    passes = steps * passes_per_step
+    cases = model_cases(model, workload, passes, dtype)
+    if model.bulk is None:
+        return Stage(cases)
+    together = passes_per_step if model.batches_cfg else 1
+    flops = 2e9 * model.bulk.billion_weights * max(case.seq for case in cases)
+    return Stage(cases, flops * passes, model.bulk.operations * passes // together, together)
+
+
 def plan_generation(
-    model: Model, workload: Workload, steps: int | None, cfg: float | None, notes: list[str]
+    model: Model, workload: Workload, dtype: str, steps: int | None = None, cfg: float | None = None
 ) -> Generation:
     guidance = model.cfg if cfg is None else cfg
     passes_per_step = 1 if guidance == 1 else 2
     total_steps = steps or model.steps
     half_steps = 0 if steps else model.half_size_steps
-    cases = model_cases(model, workload, (total_steps - half_steps) * passes_per_step)
+    stages, notes = [_stage(model, workload, dtype, total_steps - half_steps, passes_per_step)], []
     if half_steps:
         width, height = (max(side // 2, model.pixel_step) for side in (workload.width, workload.height))
         half = dataclasses.replace(workload, width=width, height=height)
-        cases += model_cases(model, half, half_steps * passes_per_step)
-        notes = [*notes, f"{half_steps} of the steps run at half size, as in ComfyUI's template; --steps ends that."]
-    title = f"{model.id}, {workload_text(workload)}, {total_steps} steps, CFG {guidance:g}"
-    return Generation(title, cases, total_steps, notes)
+        stages.append(_stage(model, half, dtype, half_steps, passes_per_step))
+        notes.append(f"{half_steps} of the steps run at half size, as in ComfyUI's template; --steps ends that.")
+    title = f"{model.id}, {workload_text(workload)}, {total_steps} steps, CFG {guidance:g}, {dtype}"
+    return Generation(title, stages, total_steps, notes)
 
 
 # ---- workloads/tensor_file.py ----
@@ -2831,7 +2880,7 @@ def _logger_generation(text: str, path: Path) -> Generation:
             f"{path}: neither a capture nor a log with [ATTN LOGGER] lines. "
             "Give the .json file that the Attention Capture node wrote."
         )
-    return Generation(path.name, list(cases.values()), 0, [_LOGGER_NOTE])
+    return Generation(path.name, [Stage(list(cases.values()))], 0, [_LOGGER_NOTE])
 
 
 def _captured_cases(data: Any) -> list[Case]:
@@ -2890,7 +2939,7 @@ def _capture_generation(text: str, path: Path, tensor_files: list[str]) -> Gener
             prefix = f"{len(tensor_files)}:"
             tensor_files.append(str(tensors.resolve()))
     cases = [dataclasses.replace(c, samples=tuple(prefix + s for s in c.samples) if prefix else ()) for c in cases]
-    return Generation(path.name, cases, data["steps"], notes)
+    return Generation(path.name, [Stage(cases)], data["steps"], notes)
 
 
 def read_replay(paths: Sequence[Path]) -> tuple[Generation, tuple[str, ...]]:
@@ -2915,7 +2964,9 @@ def read_replay(paths: Sequence[Path]) -> tuple[Generation, tuple[str, ...]]:
         raise InputError(f"{paths[0]}: more than the limit of {MAX_CASES} distinct calls. Replay a shorter workflow.")
     notes = list(dict.fromkeys(note for part in parts for note in part.notes))
     title = " + ".join(part.title for part in parts)
-    return Generation(title, list(merged.values()), sum(part.steps for part in parts), notes), tuple(tensor_files)
+    return Generation(title, [Stage(list(merged.values()))], sum(part.steps for part in parts), notes), tuple(
+        tensor_files
+    )
 
 
 # ---- workloads/suites.py ----
@@ -3994,6 +4045,190 @@ def _without_symptoms(findings: list[Finding]) -> list[Finding]:
     return known + fresh[:20]
 
 
+# ---- policy/version.py ----
+# One ComfyUI, and where its versions differ. docs/comfyui.md lists the changes.
+
+OLDEST_KNOWN = (0, 19)
+NEWEST_KNOWN = (0, 33)
+FLASH_FIRST_SINCE = (0, 30)
+_SAGE_REWORKED_IN = (0, 28)
+
+Origin = Literal["found", "given", "assumed", "file"]
+Edition = Literal["portable", "desktop", "old desktop", "manual", "unknown"]
+
+
+def parse_version(text: object) -> Version:
+    """Empty if the text is no version."""
+    match = re.fullmatch(r"v?([0-9]{1,3}(?:\.[0-9]{1,3}){1,2})", str(text).strip(), re.IGNORECASE)
+    return tuple(map(int, match[1].split("."))) if match else ()
+
+
+def version_text(version: Version) -> str:
+    return ".".join(map(str, version))
+
+
+@dataclass(frozen=True)
+class ComfyUI:
+    version: Version = ()  # empty where it is not known
+    origin: Origin = "assumed"
+    flash_first: bool = True  # in its order of SDPA's kernels
+    windows: bool = False
+    edition: Edition = "unknown"
+
+    @property
+    def release(self) -> Version:
+        """The release whose behaviour holds."""
+        return self.version[:2] or (NEWEST_KNOWN if self.flash_first else OLDEST_KNOWN)
+
+    @property
+    def rule(self) -> str:
+        """A result's `method.comfyui`."""
+        return "newer" if self.flash_first else "v0.19"
+
+    @property
+    def sdpa_order(self) -> tuple[str, ...]:
+        """Empty where it leaves the choice to PyTorch."""
+        if self.flash_first:
+            return ("flash", "cudnn", "efficient", "math")
+        return ("cudnn", "flash", "efficient", "math") if self.windows else ()
+
+    @property
+    def call_style(self) -> CallStyle:
+        is_reworked = self.release >= _SAGE_REWORKED_IN
+        return CallStyle(sage_smooths_keys=not is_reworked, sage_gets_repeated_keys=is_reworked)
+
+    @property
+    def sage_checks_masks(self) -> bool:
+        return self.release >= _SAGE_REWORKED_IN
+
+    @property
+    def checkpoints_may_choose(self) -> bool:
+        """Whether a checkpoint can name a kernel for its layers, which a flag then does not change."""
+        return self.release > NEWEST_KNOWN if self.version else self.flash_first
+
+    def reserved_mib(self, card_mib: float) -> int:
+        """What it keeps free on the card."""
+        if not self.windows:
+            return 400
+        return 700 if card_mib > 15 * 1024 else 600
+
+
+# ---- policy/installation.py ----
+# Finding the ComfyUI on this machine, and the Python that it uses.
+
+_PYTHON_PLACES = (
+    "python_embeded/python.exe",
+    *(f"{venv}/{python}" for venv in (".venv", "venv") for python in ("Scripts/python.exe", "bin/python")),
+)
+_FLASH_FIRST_SOURCE = r"SDPA_BACKEND_PRIORITY = \[\s*SDPBackend\.FLASH_ATTENTION,\s*SDPBackend\.CUDNN_ATTENTION"
+
+
+def _text_if_any(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig", errors="replace")
+    except (OSError, ValueError):
+        return ""
+
+
+def _home() -> Path:
+    return Path(os.path.expanduser("~"))
+
+
+def _app_data(variable: str) -> Path:
+    """Windows names these folders; on Linux the same programs use ~/.config."""
+    return Path(os.environ.get(variable) or _home() / ".config")
+
+
+def _comfyui_in(folder: Path) -> Path | None:
+    places = (folder, folder / "ComfyUI", folder / "resources" / "ComfyUI")
+    return next((place for place in places if os.path.isfile(place / "comfy" / "ops.py")), None)
+
+
+def _nearby_folders() -> list[Path]:
+    """The script may lie beside ComfyUI, in it, or anywhere under its custom_nodes."""
+    starts = [own_path().parent, Path.cwd()]
+    return [*starts, *(up.parent for start in starts for up in (start, *start.parents) if up.name == "custom_nodes")]
+
+
+def _desktop_folders() -> list[Path]:
+    folders = []
+    with contextlib.suppress(ValueError, TypeError, AttributeError):
+        installs = json.loads(_text_if_any(_app_data("APPDATA") / "Comfy Desktop" / "installations.json"))
+        folders = [Path(install["installPath"]) for install in installs if install.get("installPath")]
+    local = _app_data("LOCALAPPDATA")
+    folders += sorted((local / "Comfy-Desktop" / "ComfyUI-Installs").glob("*"))
+    return folders + [local / "Programs" / name for name in ("ComfyUI", "@comfyorgcomfyui-electron")]
+
+
+def _comfy_cli_folders() -> list[Path]:
+    config = configparser.ConfigParser(interpolation=None)
+    with contextlib.suppress(configparser.Error):
+        config.read_string(_text_if_any(_app_data("LOCALAPPDATA") / "comfy-cli" / "config.ini"))
+    chosen = filter(None, map(config.defaults().get, ("default_workspace", "recent_workspace")))
+    return [*map(Path, chosen), _home() / "Documents" / "comfy", _home() / "comfy"]
+
+
+def _installed_folder() -> Path | None:
+    """The ComfyUI that this Python belongs to comes first: its kernels are the ones that are measured."""
+    around_python = Path(sys.prefix).parent
+    folders = [around_python, *_nearby_folders(), *_desktop_folders(), *_comfy_cli_folders(), _home()]
+    return next(filter(None, map(_comfyui_in, folders)), None)
+
+
+def _edition_of(folder: Path) -> Edition:
+    if os.path.isdir(folder.parent / "python_embeded"):
+        return "portable"
+    if folder.parent.name == "resources":
+        return "old desktop"
+    return "desktop" if folder.parent in _desktop_folders() else "manual"
+
+
+def _read_comfyui(folder: Path, origin: Origin, windows: bool) -> ComfyUI:
+    named = re.search(r"__version__ = [\"']([0-9.]+)", _text_if_any(folder / "comfyui_version.py"))
+    version = parse_version(named[1]) if named else ()
+    # A checkout between two releases has the earlier number, and may have the later order.
+    is_in_source = re.search(_FLASH_FIRST_SOURCE, _text_if_any(folder / "comfy" / "ops.py")) is not None
+    flash_first = is_in_source or version >= FLASH_FIRST_SINCE
+    return ComfyUI(version, origin, flash_first, windows, _edition_of(folder.absolute()))
+
+
+def choose_comfyui(given: str | None, windows: bool = sys.platform == "win32") -> ComfyUI:
+    """The folder or version that was given, else the ComfyUI on this machine, else the newest known."""
+    if given is None:
+        folder = _installed_folder()
+        return _read_comfyui(folder, "found", windows) if folder else ComfyUI(windows=windows)
+    if folder := _comfyui_in(Path(os.path.expanduser(given))):
+        return _read_comfyui(folder, "given", windows)
+    if version := parse_version(given):
+        return ComfyUI(version, "given", version >= FLASH_FIRST_SINCE, windows)
+    raise InputError(
+        f"--comfyui {given}: not a version, and there is no comfy/ops.py there. "
+        "Give ComfyUI's own folder, or a version such as 0.33."
+    )
+
+
+def comfy_python() -> Path | None:
+    """The Python of the ComfyUI on this machine, if it is not the one that is running."""
+    installed = _installed_folder()
+    found = [folder / _PYTHON_PLACES[0] for folder in _nearby_folders()]
+    if installed:
+        found += [folder / place for folder in (installed, installed.parent) for place in _PYTHON_PLACES]
+    found = list(filter(os.path.isfile, found))
+    # A virtual environment's python is a link, so compare the folders that hold them.
+    running = Path(sys.executable).parent.resolve()
+    return None if not found or any(python.parent.resolve() == running for python in found) else found[0]
+
+
+def which_python_to_use() -> str:
+    script = quote_path(own_path()) if STANDALONE else "bench_linux.py"
+    if python := comfy_python():
+        return f"Run it with ComfyUI's Python: {quote_path(python)} -s {script}"
+    return (
+        "Run it with the Python that ComfyUI uses: python_embeded\\python.exe -s bench_windows.py for the portable "
+        "build, or the python in ComfyUI's venv. To use this Python, install torch in it: https://pytorch.org"
+    )
+
+
 # ---- measure/channel.py ----
 # The worker's line to its supervisor.
 
@@ -4312,71 +4547,6 @@ class SmiSensor:
         kill_child(self._process)
 
 
-# ---- run/installation.py ----
-# The ComfyUI beside the script, and the Python that it uses.
-
-_CUDNN_FIRST = ("cudnn", "flash", "efficient", "math")
-_FLASH_FIRST = ("flash", "cudnn", "efficient", "math")
-_PYTHON_PLACES = (
-    "python_embeded/python.exe",
-    *(f"{venv}/{python}" for venv in (".venv", "venv") for python in ("Scripts/python.exe", "bin/python")),
-)
-
-
-@dataclass(frozen=True)
-class ComfyRules:
-    """How this system's ComfyUI orders SDPA's kernels; empty where it leaves that to PyTorch."""
-
-    name: str
-    sdpa_order: tuple[str, ...]
-
-
-def _nearby_folders() -> list[Path]:
-    starts = [own_path().parent, Path.cwd()] if STANDALONE else [Path.cwd()]
-    # The script may lie beside ComfyUI, in it, or in its custom_nodes.
-    folders = [folder for start in starts for folder in (start, start / "ComfyUI")]
-    folders += [start.parent for start in starts if start.name in ("custom_nodes", "ComfyUI")]
-    return folders + [folder.parent for folder in folders if folder.name == "ComfyUI"]
-
-
-def _is_comfyui(folder: Path) -> bool:
-    return os.path.isfile(folder / "comfy" / "ops.py")
-
-
-def comfy_rules(given: str | None, platform: str = sys.platform) -> ComfyRules:
-    """Read the ComfyUI that was named or is nearby. Without one, v0.19's rule holds."""
-    folder = next(filter(_is_comfyui, [Path(given), Path(given, "ComfyUI")] if given else _nearby_folders()), None)
-    if given and folder is None:
-        raise InputError(f"--comfyui {given}: no comfy/ops.py there. Give ComfyUI's own folder.")
-    source = ""
-    with contextlib.suppress(OSError):
-        source = (folder / "comfy" / "ops.py").read_text("utf-8", errors="replace") if folder else ""
-    if re.search(r"SDPA_BACKEND_PRIORITY = \[\s*SDPBackend\.FLASH_ATTENTION,\s*SDPBackend\.CUDNN_ATTENTION", source):
-        return ComfyRules("newer", _FLASH_FIRST)
-    return ComfyRules("v0.19", _CUDNN_FIRST if platform == "win32" else ())
-
-
-def comfy_python() -> Path | None:
-    """The Python of a ComfyUI nearby, if it is not the one that is running."""
-    folders = _nearby_folders()
-    has_comfyui = any(_is_comfyui(folder) or os.path.isfile(folder / "main.py") for folder in folders)
-    places = _PYTHON_PLACES if has_comfyui else _PYTHON_PLACES[:1]
-    found = [folder / place for folder in folders for place in places if os.path.isfile(folder / place)]
-    # A virtual environment's python is a link, so compare the folders that hold them.
-    running = Path(sys.executable).parent.resolve()
-    return None if not found or any(python.parent.resolve() == running for python in found) else found[0]
-
-
-def which_python_to_use() -> str:
-    script = quote_path(own_path()) if STANDALONE else "bench_linux.py"
-    if python := comfy_python():
-        return f"Run it with ComfyUI's Python: {quote_path(python)} -s {script}"
-    return (
-        "Run it with the Python that ComfyUI uses: python_embeded\\python.exe -s bench_windows.py for the portable "
-        "build, or the python in ComfyUI's venv. To use this Python, install torch in it: https://pytorch.org"
-    )
-
-
 def unused_card_notice(torch_version: str, cuda: str) -> str | None:
     """For a run that found no GPU: why, if an NVIDIA card is there."""
     cards = ask_nvidia_smi("name")
@@ -4486,7 +4656,7 @@ _SLOWEST_FLOPS_PER_S = {"cpu": 2e9, "cuda": 1e12, "hip": 1e12}
 
 @dataclass(frozen=True)
 class Setup:
-    rules: ComfyRules
+    comfyui: ComfyUI
     device: str | None = None
     kernels: tuple[str, ...] = ()
     max_vram: float | None = None
@@ -4552,7 +4722,7 @@ class Supervisor:
             "device": setup.device,
             "kernels": setup.kernels,
             "max_vram": setup.max_vram,
-            "sdpa_order": setup.rules.sdpa_order,
+            "sdpa_order": setup.comfyui.sdpa_order,
         }
         worker = self._worker = WorkerProcess()
         try:
@@ -4731,7 +4901,7 @@ def _method_record(method: Method, supervisor: Supervisor) -> JsonDict:
         "seed": method.seed,
         "thresholds": {name: dataclasses.asdict(limits) for name, limits in ACCURACY_LIMITS.items()},
         "threshold_slack": LIMIT_SLACK,
-        "comfyui": supervisor.setup.rules.name,
+        "comfyui": supervisor.setup.comfyui.rule,
         "max_vram_gib": supervisor.setup.max_vram,
         "idle_load_percent": supervisor.monitor.idle_load,
         "date": datetime.datetime.now(datetime.timezone.utc).date().isoformat(),
@@ -5227,7 +5397,7 @@ def prediction_lines(cases: Sequence[Case], predictions: Sequence[dict[str, Json
 # What the measuring commands make of their shared options.
 
 def setup_from(args: argparse.Namespace) -> Setup:
-    return Setup(comfy_rules(args.comfyui), args.device, tuple(args.kernel), args.max_vram, args.timeout)
+    return Setup(choose_comfyui(args.comfyui), args.device, tuple(args.kernel), args.max_vram, args.timeout)
 
 
 def system_notices(supervisor: Supervisor) -> list[str]:
@@ -5271,7 +5441,8 @@ def _generation_from(args: argparse.Namespace) -> tuple[Generation, tuple[str, .
             )
         model = find_model(args.model)
         resolved, notes = resolve_workload(model, *workload)
-        return plan_generation(model, resolved, args.steps, args.cfg, notes), ()
+        planned = plan_generation(model, resolved, model.dtypes[0], args.steps, args.cfg)
+        return dataclasses.replace(planned, notes=notes + planned.notes), ()
     if any(value is not None for value in (args.model, args.cfg, *workload)):
         raise InputError("--replay holds the model, the size and the CFG already. Drop those options.")
     generation, tensor_files = read_replay([Path(path) for path in args.replay])
@@ -5281,7 +5452,7 @@ def _generation_from(args: argparse.Namespace) -> tuple[Generation, tuple[str, .
         scale = args.steps / generation.steps
         cases = [dataclasses.replace(case, calls=max(1, round(case.calls * scale))) for case in generation.cases]
         generation = Generation(
-            f"{generation.title}, scaled to {args.steps} steps", cases, args.steps, generation.notes
+            f"{generation.title}, scaled to {args.steps} steps", [Stage(cases)], args.steps, generation.notes
         )
     return generation, tensor_files
 
@@ -5334,7 +5505,7 @@ def _measured(
             document, cases, method, supervisor, Progress(cases, pending_cells(document), None, sys.stderr).show
         )
         run = run_from_document("", document)
-        advice = advise(run.rows, _NOISE_FLOORS["cpu" if on_cpu else "gpu"], supervisor.setup.rules.name == "newer")
+        advice = advise(run.rows, _NOISE_FLOORS["cpu" if on_cpu else "gpu"], supervisor.setup.comfyui.sage_checks_masks)
         supervisor.keep_only(
             [o.backend for o in advice.options if o.status in ("ok", "oom") and o.backend in run.backend_keys]
         )
@@ -5530,7 +5701,7 @@ def require_same_request(path: Path, document: JsonDict, cases: list[Case], coun
 def require_same_machine(path: Path, document: JsonDict, supervisor: Supervisor) -> None:
     changes = {name: (document["env"].get(name), supervisor.env.get(name)) for name in _MACHINE_KEYS}
     changes["attnbench"] = (document["tool"].get("version"), VERSION)
-    changes["the ComfyUI rule"] = (document["method"].get("comfyui"), supervisor.setup.rules.name)
+    changes["the ComfyUI rule"] = (document["method"].get("comfyui"), supervisor.setup.comfyui.rule)
     for key, state in document["backends"].items():
         now = supervisor.states.get(key)
         if state.get("state") == "ok" and now is None:
@@ -5702,7 +5873,7 @@ def _list_models(as_json: bool) -> None:
         | {
             "steps": m.steps,
             "cfg": m.cfg,
-            "dtype": m.dtype,
+            "dtype": m.dtypes[0],
             "known_from": "running it" if m.observed else "source only",
         }
         for m in MODELS.values()
@@ -5730,9 +5901,8 @@ def shapes_command(args: argparse.Namespace) -> int:
     if args.json:
         say_json(records)
     else:
-        say(
-            f"{model.id}, {workload_text(workload)}, {workload.text} text tokens, {model.dtype}: calls per forward pass"
-        )
+        about = f"{model.id}, {workload_text(workload)}, {workload.text} text tokens, {model.dtypes[0]}"
+        say(f"{about}: calls per forward pass")
         say(text_table([[*records[0]], *([*record.values()] for record in records)], right=(1, 2, 3, 4, 5, 8)))
     for note in notes:
         say(wrapped(f"Note: {note}"), sys.stderr if args.json else sys.stdout)
@@ -8295,7 +8465,7 @@ def _add_device_options(parser: argparse.ArgumentParser) -> None:
     add("--device", type=_device_name, metavar="cpu|N", help="default: the first GPU, else the CPU")
     add("--timeout", type=_above_zero, metavar="S", help="the longest that one call may take")
     add("--max-vram", type=_above_zero, metavar="GIB", help="act as a card with this much memory")
-    add("--comfyui", metavar="FOLDER", help="the ComfyUI whose default is the baseline, if it is not nearby")
+    add("--comfyui", metavar="FOLDER|VERSION", help="default: the ComfyUI on this machine, else the newest known")
 
 
 def _add_measuring_options(parser: argparse.ArgumentParser) -> None:

@@ -9,6 +9,15 @@ from support import STAND_INS
 STAND_IN_MODULES = ("sageattention", "sageattn3", "comfy_kitchen", "flash_attn", "xformers", "pynvml")
 
 
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    """An empty home folder, so that no test finds the developer's own ComfyUI."""
+    folder = tmp_path_factory.mktemp("home")
+    for name, place in {"HOME": "", "USERPROFILE": "", "APPDATA": "Roaming", "LOCALAPPDATA": "Local"}.items():
+        monkeypatch.setenv(name, str(folder / place))
+    return folder
+
+
 @pytest.fixture
 def cli(capsys, tmp_path, monkeypatch):
     """Run a command in this process, in an empty folder. Returns its output; parsed, if it was asked for JSON."""

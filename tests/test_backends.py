@@ -8,7 +8,7 @@ from attnbench.backends.registry import BACKENDS, select_backends
 from attnbench.measure import row
 from attnbench.measure.device import CpuDevice
 from attnbench.measure.environment import load_backend
-from attnbench.run.installation import comfy_rules
+from attnbench.policy.installation import choose_comfyui
 from attnbench.run.runner import record_event
 from attnbench.run.supervisor import Event
 from attnbench.workloads.case import Case, checked_case
@@ -116,8 +116,8 @@ def test_sage3_gets_its_own_process_when_it_conflicts(tmp_path):
 def test_the_baseline_on_windows_is_comfyuis_order(monkeypatch, tmp_path):
     """Field report 17: without flash, bare SDPA takes the slow kernel, and ComfyUI takes cuDNN."""
     monkeypatch.chdir(tmp_path)
-    assert comfy_rules(None, "linux").sdpa_order == ()
-    order = comfy_rules(None, "win32").sdpa_order
+    assert choose_comfyui("0.19", windows=False).sdpa_order == ()
+    order = choose_comfyui("0.19", windows=True).sdpa_order
     monkeypatch.setattr(row, "sdpa_choice", lambda case, operands, order=(): order[0] if order else "efficient")
     loaded = {"sdpa": torch.nn.functional.scaled_dot_product_attention}
     for tokens, baseline in ((1024, "sdpa_cudnn"), (1023, "sdpa")):
@@ -127,14 +127,6 @@ def test_the_baseline_on_windows_is_comfyuis_order(monkeypatch, tmp_path):
         ):
             record_event(document, Event(message["kind"], 0, message["key"], message.get("cell")))
         assert document["configs"][0]["baseline"] == baseline
-
-
-def test_a_newer_comfyui_nearby_sets_the_order(monkeypatch, tmp_path):
-    (tmp_path / "ComfyUI" / "comfy").mkdir(parents=True)
-    source = "SDPA_BACKEND_PRIORITY = [\n  SDPBackend.FLASH_ATTENTION,\n  SDPBackend.CUDNN_ATTENTION,\n]"
-    (tmp_path / "ComfyUI" / "comfy" / "ops.py").write_text(source)
-    monkeypatch.chdir(tmp_path)
-    assert comfy_rules(None, "linux").sdpa_order[:2] == ("flash", "cudnn")
 
 
 def test_choosing_backends():

@@ -74,7 +74,7 @@ def _add_device_options(parser: argparse.ArgumentParser) -> None:
     add("--device", type=_device_name, metavar="cpu|N", help="default: the first GPU, else the CPU")
     add("--timeout", type=_above_zero, metavar="S", help="the longest that one call may take")
     add("--max-vram", type=_above_zero, metavar="GIB", help="act as a card with this much memory")
-    add("--comfyui", metavar="FOLDER", help="the ComfyUI whose default is the baseline, if it is not nearby")
+    add("--comfyui", metavar="FOLDER|VERSION", help="default: the ComfyUI on this machine, else the newest known")
 
 
 def _add_measuring_options(parser: argparse.ArgumentParser) -> None:

@@ -23,7 +23,7 @@ from ..units import MIB
 from ..views.advice_text import advice_json, advice_lines, step_prediction
 from ..views.console import duration, say, say_json
 from ..views.progress import Progress
-from ..workloads.generation import Generation, plan_generation, resolve_workload
+from ..workloads.generation import Generation, Stage, plan_generation, resolve_workload
 from ..workloads.models import find_model
 from ..workloads.replay import read_replay
 from ..workloads.suites import large_value_case
@@ -45,7 +45,8 @@ def _generation_from(args: argparse.Namespace) -> tuple[Generation, tuple[str, .
             )
         model = find_model(args.model)
         resolved, notes = resolve_workload(model, *workload)
-        return plan_generation(model, resolved, args.steps, args.cfg, notes), ()
+        planned = plan_generation(model, resolved, model.dtypes[0], args.steps, args.cfg)
+        return dataclasses.replace(planned, notes=notes + planned.notes), ()
     if any(value is not None for value in (args.model, args.cfg, *workload)):
         raise InputError("--replay holds the model, the size and the CFG already. Drop those options.")
     generation, tensor_files = read_replay([Path(path) for path in args.replay])
@@ -55,7 +56,7 @@ def _generation_from(args: argparse.Namespace) -> tuple[Generation, tuple[str, .
         scale = args.steps / generation.steps
         cases = [dataclasses.replace(case, calls=max(1, round(case.calls * scale))) for case in generation.cases]
         generation = Generation(
-            f"{generation.title}, scaled to {args.steps} steps", cases, args.steps, generation.notes
+            f"{generation.title}, scaled to {args.steps} steps", [Stage(cases)], args.steps, generation.notes
         )
     return generation, tensor_files
 
@@ -108,7 +109,7 @@ def _measured(
             document, cases, method, supervisor, Progress(cases, pending_cells(document), None, sys.stderr).show
         )
         run = run_from_document("", document)
-        advice = advise(run.rows, _NOISE_FLOORS["cpu" if on_cpu else "gpu"], supervisor.setup.rules.name == "newer")
+        advice = advise(run.rows, _NOISE_FLOORS["cpu" if on_cpu else "gpu"], supervisor.setup.comfyui.sage_checks_masks)
         supervisor.keep_only(
             [o.backend for o in advice.options if o.status in ("ok", "oom") and o.backend in run.backend_keys]
         )

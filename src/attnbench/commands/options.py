@@ -4,14 +4,15 @@ import argparse
 from typing import TextIO
 
 from ..identity import VERSION
-from ..run.installation import comfy_python, comfy_rules, unused_card_notice, which_python_to_use
+from ..policy.installation import choose_comfyui, comfy_python, which_python_to_use
+from ..run.sensors import unused_card_notice
 from ..run.supervisor import Setup, Supervisor
 from ..views.console import say, wrapped
 from ..views.run_summary import backend_lines, environment_lines
 
 
 def setup_from(args: argparse.Namespace) -> Setup:
-    return Setup(comfy_rules(args.comfyui), args.device, tuple(args.kernel), args.max_vram, args.timeout)
+    return Setup(choose_comfyui(args.comfyui), args.device, tuple(args.kernel), args.max_vram, args.timeout)
 
 
 def system_notices(supervisor: Supervisor) -> list[str]:

@@ -15,7 +15,7 @@ def _list_models(as_json: bool) -> None:
         | {
             "steps": m.steps,
             "cfg": m.cfg,
-            "dtype": m.dtype,
+            "dtype": m.dtypes[0],
             "known_from": "running it" if m.observed else "source only",
         }
         for m in MODELS.values()
@@ -43,9 +43,8 @@ def shapes_command(args: argparse.Namespace) -> int:
     if args.json:
         say_json(records)
     else:
-        say(
-            f"{model.id}, {workload_text(workload)}, {workload.text} text tokens, {model.dtype}: calls per forward pass"
-        )
+        about = f"{model.id}, {workload_text(workload)}, {workload.text} text tokens, {model.dtypes[0]}"
+        say(f"{about}: calls per forward pass")
         say(text_table([[*records[0]], *([*record.values()] for record in records)], right=(1, 2, 3, 4, 5, 8)))
     for note in notes:
         say(wrapped(f"Note: {note}"), sys.stderr if args.json else sys.stdout)

@@ -67,7 +67,7 @@ def require_same_request(path: Path, document: JsonDict, cases: list[Case], coun
 def require_same_machine(path: Path, document: JsonDict, supervisor: Supervisor) -> None:
     changes = {name: (document["env"].get(name), supervisor.env.get(name)) for name in _MACHINE_KEYS}
     changes["attnbench"] = (document["tool"].get("version"), VERSION)
-    changes["the ComfyUI rule"] = (document["method"].get("comfyui"), supervisor.setup.rules.name)
+    changes["the ComfyUI rule"] = (document["method"].get("comfyui"), supervisor.setup.comfyui.rule)
     for key, state in document["backends"].items():
         now = supervisor.states.get(key)
         if state.get("state") == "ok" and now is None:

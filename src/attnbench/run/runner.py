@@ -33,7 +33,7 @@ def _method_record(method: Method, supervisor: Supervisor) -> JsonDict:
         "seed": method.seed,
         "thresholds": {name: dataclasses.asdict(limits) for name, limits in ACCURACY_LIMITS.items()},
         "threshold_slack": LIMIT_SLACK,
-        "comfyui": supervisor.setup.rules.name,
+        "comfyui": supervisor.setup.comfyui.rule,
         "max_vram_gib": supervisor.setup.max_vram,
         "idle_load_percent": supervisor.monitor.idle_load,
         "date": datetime.datetime.now(datetime.timezone.utc).date().isoformat(),

@@ -11,9 +11,10 @@ from ..backends.registry import BACKENDS
 from ..diagnosis.explain import System, explain_backend, explain_cell
 from ..errors import CannotMeasureError, InputError
 from ..measure.stopping import Method
+from ..policy.installation import which_python_to_use
+from ..policy.version import ComfyUI
 from ..text import JsonDict, shareable
 from ..workloads.case import Case, case_to_row
-from .installation import ComfyRules, which_python_to_use
 from .monitor import Monitor
 from .process import WorkerLostError, WorkerProcess
 
@@ -23,7 +24,7 @@ _SLOWEST_FLOPS_PER_S = {"cpu": 2e9, "cuda": 1e12, "hip": 1e12}
 
 @dataclass(frozen=True)
 class Setup:
-    rules: ComfyRules
+    comfyui: ComfyUI
     device: str | None = None
     kernels: tuple[str, ...] = ()
     max_vram: float | None = None
@@ -89,7 +90,7 @@ class Supervisor:
             "device": setup.device,
             "kernels": setup.kernels,
             "max_vram": setup.max_vram,
-            "sdpa_order": setup.rules.sdpa_order,
+            "sdpa_order": setup.comfyui.sdpa_order,
         }
         worker = self._worker = WorkerProcess()
         try:

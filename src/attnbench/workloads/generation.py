@@ -13,13 +13,25 @@ MAX_SECONDS = 1000
 
 
 @dataclass(frozen=True)
-class Generation:
-    """The attention calls of one whole generation: each case's `calls` counts them all."""
+class Stage:
+    """Steps at one size. Each case's `calls`, and the work outside attention, count all of those steps."""
 
-    title: str
     cases: list[Case]
+    other_flops: float = 0.0  # 0 where the model's size is not known
+    other_operations: int = 0
+    calls_per_launch: int = 1
+
+
+@dataclass(frozen=True)
+class Generation:
+    title: str
+    stages: list[Stage]
     steps: int  # 0 where it is not known
     notes: list[str]
+
+    @property
+    def cases(self) -> list[Case]:
+        return [case for stage in self.stages for case in stage.cases]
 
 
 def _parse_size(text: str, model: Model, notes: list[str]) -> tuple[int, int]:
@@ -91,7 +103,8 @@ def workload_text(workload: Workload) -> str:
     return f"{workload.width}x{workload.height}" + (f", {workload.frames} frames" if workload.frames else "")
 
 
-def model_cases(model: Model, workload: Workload, passes: int = 1) -> list[Case]:
+def model_cases(model: Model, workload: Workload, passes: int = 1, dtype: str | None = None) -> list[Case]:
+    dtype = dtype or model.dtypes[0]
     return [
         checked_case(
             Case(
@@ -99,8 +112,8 @@ def model_cases(model: Model, workload: Workload, passes: int = 1) -> list[Case]
                 call.heads,
                 call.q_len,
                 call.head_dim,
-                f"[{model.name}] {call.role} {workload_text(workload)} {model.dtype}",
-                model.dtype,
+                f"[{model.name}] {call.role} {workload_text(workload)} {dtype}",
+                dtype,
                 kv_len=call.kv_len,
                 mask="window" if call.masked else "",
                 layout=call.layout,
@@ -115,18 +128,28 @@ def model_cases(model: Model, workload: Workload, passes: int = 1) -> list[Case]
     ]
 
 
+def _stage(model: Model, workload: Workload, dtype: str, steps: int, passes_per_step: int) -> Stage:
+    passes = steps * passes_per_step
+    cases = model_cases(model, workload, passes, dtype)
+    if model.bulk is None:
+        return Stage(cases)
+    together = passes_per_step if model.batches_cfg else 1
+    flops = 2e9 * model.bulk.billion_weights * max(case.seq for case in cases)
+    return Stage(cases, flops * passes, model.bulk.operations * passes // together, together)
+
+
 def plan_generation(
-    model: Model, workload: Workload, steps: int | None, cfg: float | None, notes: list[str]
+    model: Model, workload: Workload, dtype: str, steps: int | None = None, cfg: float | None = None
 ) -> Generation:
     guidance = model.cfg if cfg is None else cfg
     passes_per_step = 1 if guidance == 1 else 2
     total_steps = steps or model.steps
     half_steps = 0 if steps else model.half_size_steps
-    cases = model_cases(model, workload, (total_steps - half_steps) * passes_per_step)
+    stages, notes = [_stage(model, workload, dtype, total_steps - half_steps, passes_per_step)], []
     if half_steps:
         width, height = (max(side // 2, model.pixel_step) for side in (workload.width, workload.height))
         half = dataclasses.replace(workload, width=width, height=height)
-        cases += model_cases(model, half, half_steps * passes_per_step)
-        notes = [*notes, f"{half_steps} of the steps run at half size, as in ComfyUI's template; --steps ends that."]
-    title = f"{model.id}, {workload_text(workload)}, {total_steps} steps, CFG {guidance:g}"
-    return Generation(title, cases, total_steps, notes)
+        stages.append(_stage(model, half, dtype, half_steps, passes_per_step))
+        notes.append(f"{half_steps} of the steps run at half size, as in ComfyUI's template; --steps ends that.")
+    title = f"{model.id}, {workload_text(workload)}, {total_steps} steps, CFG {guidance:g}, {dtype}"
+    return Generation(title, stages, total_steps, notes)

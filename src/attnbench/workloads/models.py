@@ -33,6 +33,14 @@ Formula = Callable[[Workload], list[ModelCall]]
 
 
 @dataclass(frozen=True)
+class Bulk:
+    """A forward pass outside attention, as benchmarks/model_sizes.py counts it in ComfyUI's code."""
+
+    billion_weights: float  # that a token of the longest call meets
+    operations: int  # that the host launches
+
+
+@dataclass(frozen=True)
 class Model:
     id: str
     name: str
@@ -40,12 +48,14 @@ class Model:
     default: Workload
     steps: int
     cfg: float
-    dtype: str
+    dtypes: tuple[str, ...]  # the 16-bit types that ComfyUI allows it, the preferred one first
+    bulk: Bulk | None
     pixel_step: int = 8  # the latent drops any remainder
     frame_step: int = 4  # frame counts are first_frames + k * frame_step
     first_frames: int = 1
     frames_round_up: bool = False
     half_size_steps: int = 0  # of the default steps, those that run at half the size
+    batches_cfg: bool = False  # its text has one length, so both passes of a step are launched as one
     low_precision: bool = True
     patchable: bool = True
     observed: bool = True  # False: read from ComfyUI's source, never seen running
@@ -187,36 +197,51 @@ def _image(text: int, side: int = 1024) -> Workload:
 
 _SONG = Workload(seconds=120, text=400)
 
+_FP16_FIRST, _BF16_FIRST, _BF16_ONLY = ("fp16", "bf16"), ("bf16", "fp16"), ("bf16",)
+
 # fmt: off
 MODELS = {model.id: model for model in (
-    Model("sdxl", "SDXL-1.0", _sdxl_calls, _image(77), 25, 7, "fp16"),
-    Model("sd35-large", "SD3.5-Large", _joint(38, 38, "NHD", _patches, 64), _image(154), 20, 4, "fp16"),
-    Model("flux1", "Flux.1-Dev (Kontext, Krea)", _flux1_calls, _image(256), 20, 1, "bf16"),
-    Model("flux2", "Flux.2-Dev", _flux2(48, 8, 48), _image(512), 20, 1, "bf16", pixel_step=16),
-    Model("flux2-klein-9b", "Flux.2-Dev (Klein 9B)", _flux2(32, 8, 24), _image(512), 20, 5, "bf16", pixel_step=16),
-    Model("flux2-klein-4b", "Flux.2 Klein 4B", _flux2(24, 5, 20), _image(512), 20, 5, "bf16", pixel_step=16),
-    Model("z-image", "Z-Image (Turbo)", _z_image_calls, _image(32), 8, 1, "bf16"),
-    Model("qwen-image", "Qwen-Image-2512", _joint(24, 60, "HND", _patches), _image(89, 1328), 50, 4, "bf16"),
+    Model("sdxl", "SDXL-1.0", _sdxl_calls, _image(77),
+          25, 7, _FP16_FIRST, Bulk(0.73, 5419), batches_cfg=True),
+    Model("sd35-large", "SD3.5-Large", _joint(38, 38, "NHD", _patches, 64), _image(154),
+          20, 4, _FP16_FIRST, Bulk(2.70, 5206), batches_cfg=True),
+    Model("flux1", "Flux.1-Dev (Kontext, Krea)", _flux1_calls, _image(256),
+          20, 1, _BF16_FIRST, Bulk(6.46, 4248)),
+    Model("flux2", "Flux.2-Dev", _flux2(48, 8, 48), _image(512),
+          20, 1, _BF16_FIRST, Bulk(27.49, 3117), pixel_step=16),
+    Model("flux2-klein-9b", "Flux.2-Dev (Klein 9B)", _flux2(32, 8, 24), _image(512),
+          20, 5, _BF16_FIRST, Bulk(6.99, 2085), pixel_step=16),
+    Model("flux2-klein-4b", "Flux.2 Klein 4B", _flux2(24, 5, 20), _image(512),
+          20, 5, _BF16_FIRST, Bulk(3.07, 1586), pixel_step=16),
+    Model("z-image", "Z-Image (Turbo)", _z_image_calls, _image(32),
+          8, 1, _BF16_FIRST, Bulk(5.66, 3163)),
+    Model("qwen-image", "Qwen-Image-2512", _joint(24, 60, "HND", _patches), _image(89, 1328),
+          50, 4, _BF16_ONLY, Bulk(6.80, 9095)),
     Model("qwen-image-edit", "Qwen-Image-Edit-2511", _joint(24, 60, "HND", _with_reference_image), _image(220),
-          40, 4, "bf16"),
-    Model("ernie-image", "ERNIE-Image (Turbo)", _joint(32, 36, "NHD", _grid), _image(256), 20, 4, "bf16",
-          pixel_step=16, patchable=False),
-    Model("ltx-2.3", "LTX-2.3", _ltx_calls, Workload(1280, 720, 126, text=1024), 11, 1, "bf16",
-          pixel_step=32, frame_step=8, half_size_steps=8),
-    Model("wan2.2", "Wan2.2", _wan(40, 40, 8), Workload(640, 640, 81, text=512), 20, 3.5, "fp16"),
-    Model("wan2.2-5b", "Wan2.2 5B", _wan(24, 30, 16), Workload(1280, 704, 121, text=512), 20, 5, "fp16",
-          pixel_step=16),
-    Model("hunyuanvideo-1.5", "HunyuanVideo-1.5", _hunyuan_calls, Workload(1280, 720, 121, text=77), 20, 6, "fp16",
-          pixel_step=16),
-    Model("ace-step-1.5", "ACE-Step-1.5", _ace(16, 24), _SONG, 8, 1, "bf16", low_precision=False, patchable=False),
-    Model("ace-step-1.5-xl", "ACE-Step-1.5 XL", _ace(32, 32), _SONG, 50, 7, "bf16",
-          low_precision=False, patchable=False),
+          40, 4, _BF16_ONLY, Bulk(6.80, 9133)),
+    Model("ernie-image", "ERNIE-Image (Turbo)", _joint(32, 36, "NHD", _grid), _image(256),
+          20, 4, _BF16_ONLY, Bulk(7.85, 2745), pixel_step=16, patchable=False),
+    Model("ltx-2.3", "LTX-2.3", _ltx_calls, Workload(1280, 720, 126, text=1024),
+          11, 1, _BF16_ONLY, Bulk(13.07, 22518), pixel_step=32, frame_step=8, half_size_steps=8),
+    Model("wan2.2", "Wan2.2", _wan(40, 40, 8), Workload(640, 640, 81, text=512),
+          20, 3.5, _FP16_FIRST, Bulk(11.99, 4747)),
+    Model("wan2.2-5b", "Wan2.2 5B", _wan(24, 30, 16), Workload(1280, 704, 121, text=512),
+          20, 5, _FP16_FIRST, Bulk(4.35, 3597), pixel_step=16),
+    Model("hunyuanvideo-1.5", "HunyuanVideo-1.5", _hunyuan_calls, Workload(1280, 720, 121, text=77),
+          20, 6, _FP16_FIRST, Bulk(2.72, 6658), pixel_step=16),
+    Model("ace-step-1.5", "ACE-Step-1.5", _ace(16, 24), _SONG,
+          8, 1, _BF16_ONLY, Bulk(1.19, 5464), low_precision=False, patchable=False),
+    Model("ace-step-1.5-xl", "ACE-Step-1.5 XL", _ace(32, 32), _SONG,
+          50, 7, _BF16_ONLY, Bulk(2.45, 6724), low_precision=False, patchable=False),
     Model("minimax-h3", "MiniMax H3", _joint(56, 50, "HND:fused3/fused3/fused3", _minimax_tokens),
-          Workload(864, 480, 124, text=256), 20, 1, "bf16",
+          Workload(864, 480, 124, text=256), 20, 1, _BF16_ONLY, Bulk(19.27, 5651),
           pixel_step=32, frame_step=17, first_frames=5, frames_round_up=True, observed=False),
-    Model("qwen-image-2.1", "Qwen-Image-2.1", _qwen21_calls, _image(256), 25, 1, "bf16", pixel_step=16, observed=False),
-    Model("krea2", "Krea 2", _krea_calls, _image(256), 8, 1, "bf16", observed=False),
-    Model("flux3-klein", "FLUX 3 Klein", _flux3_calls, _image(320), 50, 3.5, "bf16", pixel_step=16, observed=False),
+    Model("qwen-image-2.1", "Qwen-Image-2.1", _qwen21_calls, _image(256),
+          25, 1, _BF16_ONLY, None, pixel_step=16, observed=False),
+    Model("krea2", "Krea 2", _krea_calls, _image(256),
+          8, 1, _BF16_FIRST, Bulk(12.29, 3558), observed=False),
+    Model("flux3-klein", "FLUX 3 Klein", _flux3_calls, _image(320),
+          50, 3.5, _BF16_FIRST, None, pixel_step=16, observed=False),
 )}
 # fmt: on
 

@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..text import parse_json, read_text_file
 from .case import Case, call_key, case_from_row, checked_case, is_count
 from .case_files import MAX_CASES
-from .generation import Generation
+from .generation import Generation, Stage
 from .tensor_file import read_tensor_index, sample_case
 
 CAPTURE_KIND = "attnbench-capture"
@@ -40,7 +40,7 @@ def _logger_generation(text: str, path: Path) -> Generation:
             f"{path}: neither a capture nor a log with [ATTN LOGGER] lines. "
             "Give the .json file that the Attention Capture node wrote."
         )
-    return Generation(path.name, list(cases.values()), 0, [_LOGGER_NOTE])
+    return Generation(path.name, [Stage(list(cases.values()))], 0, [_LOGGER_NOTE])
 
 
 def _captured_cases(data: Any) -> list[Case]:
@@ -99,7 +99,7 @@ def _capture_generation(text: str, path: Path, tensor_files: list[str]) -> Gener
             prefix = f"{len(tensor_files)}:"
             tensor_files.append(str(tensors.resolve()))
     cases = [dataclasses.replace(c, samples=tuple(prefix + s for s in c.samples) if prefix else ()) for c in cases]
-    return Generation(path.name, cases, data["steps"], notes)
+    return Generation(path.name, [Stage(cases)], data["steps"], notes)
 
 
 def read_replay(paths: Sequence[Path]) -> tuple[Generation, tuple[str, ...]]:
@@ -124,4 +124,6 @@ def read_replay(paths: Sequence[Path]) -> tuple[Generation, tuple[str, ...]]:
         raise InputError(f"{paths[0]}: more than the limit of {MAX_CASES} distinct calls. Replay a shorter workflow.")
     notes = list(dict.fromkeys(note for part in parts for note in part.notes))
     title = " + ".join(part.title for part in parts)
-    return Generation(title, list(merged.values()), sum(part.steps for part in parts), notes), tuple(tensor_files)
+    return Generation(title, [Stage(list(merged.values()))], sum(part.steps for part in parts), notes), tuple(
+        tensor_files
+    )

@@ -1,0 +1,1 @@
+"""What ComfyUI does: its version, settings, dtype, default kernel and fall-backs. Nothing here imports torch."""
