@@ -86,6 +86,7 @@ import ctypes
 import dataclasses
 import datetime
 import difflib
+import enum
 import errno
 import faulthandler
 import functools
@@ -115,11 +116,11 @@ import threading
 import time
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import TracebackType
-from typing import Any, IO, Literal, TYPE_CHECKING, TextIO, TypeVar
+from typing import Any, IO, Literal, Protocol, TYPE_CHECKING, TextIO, TypeVar, get_args
 
 sys.modules.setdefault(__name__, type(sys)(__name__))
 
@@ -653,6 +654,18 @@ class Backend:
     may_change_inputs: bool = False
     may_call_sdpa: bool = False
     may_conflict: bool = False  # if its import fails beside others, it is tried in a worker of its own
+
+
+@dataclass(frozen=True)
+class LoadedKernel:
+    """A backend that is imported, with the way in which ComfyUI calls it."""
+
+    backend: Backend
+    module: Any  # what its `load` returned
+    style: CallStyle
+
+    def bind(self, case: Case) -> BoundKernel:
+        return self.backend.bind(self.module, case, self.style)
 
 
 def refusal(backend: Backend, case: Case) -> str | None:
@@ -1399,13 +1412,20 @@ def select_backends(names: Sequence[str] | None, kernel_specs: Sequence[str]) ->
     return [key for key in known if key in chosen]
 
 
-# ---- results/document.py ----
-# The result file's vocabulary.
+# ---- results/cells.py ----
+# What became of one kernel on one call. docs/result-format.md explains the fields.
 
-RESULT_FORMAT = 1
-CELL_STATUSES = ("ok", "wrong", "unsupported", "oom", "crashed", "timeout")
-FAILED_STATUSES = ("wrong", "crashed", "timeout")
-CELL_WARNINGS = {
+Failure = Literal["wrong", "unsupported", "oom", "crashed", "timeout"]
+CellWarning = Literal["noisy", "throttled", "gpu_busy", "host_bound", "mutates_input", "low_accuracy"]
+# The reader holds a field to the name of its type.
+Time = float  # above zero
+Amount = float  # zero or more
+Count = int  # zero or more
+
+FAILED_STATUSES: tuple[Failure, ...] = ("wrong", "crashed", "timeout")  # the kernel is at fault
+CELL_STATUSES = ("ok", "unsupported", "oom", *FAILED_STATUSES)
+UNSTEADY_WARNINGS: tuple[CellWarning, ...] = ("noisy", "gpu_busy")
+CELL_WARNINGS: dict[CellWarning, str] = {
     "noisy": "the times varied by more than 3%; close other programs and run again",
     "throttled": "heat or the power limit cut the card's clock hard; a cooler card is faster",
     "gpu_busy": "another program was using the card; close it and run again",
@@ -1415,15 +1435,88 @@ CELL_WARNINGS = {
 }
 
 
-def row_cells(row: JsonDict) -> Iterator[tuple[str, JsonDict]]:
-    """Cells are the only objects in a row."""
-    return ((key, value) for key, value in row.items() if isinstance(value, dict))
+@dataclass(frozen=True, slots=True)
+class TimedCell:
+    status = "ok"
+
+    median_ms: Time
+    mean_ms: Time | None = None
+    min_ms: Amount | None = None
+    max_ms: Time | None = None
+    stdev_ms: Amount | None = None
+    gpu_ms: Time | None = None
+    queued_ms: Time | None = None
+    launch_ms: Amount | None = None
+    noise: Amount | None = None
+    tflops: Amount | None = None
+    stopped: str | None = None
+    samples_ms: tuple[Time, ...] = ()
+    kernel_only_ms: Amount | None = None
+    peak_vram_mib: Amount | None = None
+    extra_vram_mib: Amount | None = None
+    cosine: float | None = None
+    rel_l2: Amount | None = None
+    accuracy_on: str = ""
+    warnings: tuple[CellWarning, ...] = ()
+    ran: str = ""
+    same_as: str = ""
+    clock_mhz: Amount | None = None
+    power_w: Amount | None = None
+    temperature_c: float | None = None
+    throttle_reasons: tuple[str, ...] | None = None
+    # Only in the old tool's files.
+    unchecked: bool = False
+    kernel_only: bool = False
+
+    @property
+    def card_ms(self) -> float:
+        """The card's time for a call. Every ranking uses it."""
+        return self.gpu_ms or self.median_ms
+
+    @property
+    def host_ms(self) -> float:
+        """The host's time to launch a call; 0 where it is not known, or where the host is the device."""
+        if self.gpu_ms is None:
+            return 0.0
+        if self.launch_ms is not None:
+            return self.launch_ms
+        # Release 1.0 shows it only where it set the pace of queued calls.
+        return (self.queued_ms or 0.0) if "host_bound" in self.warnings else 0.0
+
+    @property
+    def is_steady(self) -> bool:
+        return not any(warning in UNSTEADY_WARNINGS for warning in self.warnings)
 
 
-def pending_keys(document: JsonDict, row: JsonDict) -> list[str]:
-    if row.get("skip"):
-        return []
-    return [key for key, backend in document["backends"].items() if backend["state"] == "ok" and key not in row]
+@dataclass(frozen=True, slots=True)
+class FailedCell:
+    status: Failure
+    error: str = ""
+    cause: str = ""
+    remedy: str = ""
+    needs_mib: Amount | None = None
+    cosine: float | None = None
+    rel_l2: Amount | None = None
+    accuracy_on: str = ""
+    ran: str = ""
+    same_as: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class CheckedCell:
+    """A right output that was not timed. No file holds one."""
+
+    status = "ok"
+
+    cosine: float | None
+    rel_l2: float | None
+    accuracy_on: str = ""
+    warnings: tuple[CellWarning, ...] = ()
+    ran: str = ""
+    same_as: str = ""
+
+
+Cell = TimedCell | FailedCell
 
 
 # ---- results/naming.py ----
@@ -1487,6 +1580,450 @@ def result_file_name(gpu_name: str, total_mib: int) -> str:
     if _WINDOWS_DEVICE.match(name):
         name = name.replace(".", "-")
     return f"{name}-{marketed_gb(total_mib)}.json"
+
+
+# ---- policy/version.py ----
+# One ComfyUI, and where its versions differ. docs/comfyui.md lists the changes.
+
+OLDEST_KNOWN = (0, 19)
+NEWEST_KNOWN = (0, 33)
+FLASH_FIRST_SINCE = (0, 30)
+_SAGE_REWORKED_IN = (0, 28)
+
+Origin = Literal["found", "given", "assumed", "file"]
+Edition = Literal["portable", "desktop", "old desktop", "manual", "unknown"]
+
+
+def parse_version(text: object) -> Version:
+    """Empty if the text is no version."""
+    match = re.fullmatch(r"v?([0-9]{1,3}(?:\.[0-9]{1,3}){1,2})", str(text).strip(), re.IGNORECASE)
+    return tuple(map(int, match[1].split("."))) if match else ()
+
+
+def version_text(version: Version) -> str:
+    return ".".join(map(str, version))
+
+
+@dataclass(frozen=True)
+class ComfyUI:
+    version: Version = ()  # empty where it is not known
+    origin: Origin = "assumed"
+    flash_first: bool = True  # in its order of SDPA's kernels
+    windows: bool = False
+    edition: Edition = "unknown"
+
+    @property
+    def release(self) -> Version:
+        """The release whose behaviour holds."""
+        return self.version[:2] or (NEWEST_KNOWN if self.flash_first else OLDEST_KNOWN)
+
+    @property
+    def rule(self) -> str:
+        """A result's `method.comfyui`."""
+        return "newer" if self.flash_first else "v0.19"
+
+    @property
+    def sdpa_order(self) -> tuple[str, ...]:
+        """Empty where it leaves the choice to PyTorch."""
+        if self.flash_first:
+            return ("flash", "cudnn", "efficient", "math")
+        return ("cudnn", "flash", "efficient", "math") if self.windows else ()
+
+    @property
+    def call_style(self) -> CallStyle:
+        is_reworked = self.release >= _SAGE_REWORKED_IN
+        return CallStyle(sage_smooths_keys=not is_reworked, sage_gets_repeated_keys=is_reworked)
+
+    @property
+    def sage_checks_masks(self) -> bool:
+        return self.release >= _SAGE_REWORKED_IN
+
+    @property
+    def checkpoints_may_choose(self) -> bool:
+        """Whether a checkpoint can name a kernel for its layers, which a flag then does not change."""
+        return self.release > NEWEST_KNOWN if self.version else self.flash_first
+
+    def reserved_mib(self, card_mib: float) -> int:
+        """What it keeps free on the card."""
+        if not self.windows:
+            return 400
+        return 700 if card_mib > 15 * 1024 else 600
+
+
+# ---- policy/attention.py ----
+# Which kernel ComfyUI runs for a call: by default, and under a flag or a node.
+
+DEFAULT_CANDIDATES = ("sdpa", "sdpa_flash", "sdpa_cudnn", "sdpa_efficient", "xformers")
+_ORDER_APPLIES_FROM = 131072  # elements of q
+_AMD_WITH_SDPA = r"gfx(90a|942|950|110[01]|115[01])"
+_AMD_WITH_SDPA_FROM_ROCM_7 = r"gfx120[01]"
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """Backend keys for one call."""
+
+    kernel: str = "sdpa"  # with no flag
+    sdpa: str = "sdpa"  # under its own order of SDPA's kernels, which is what other kernels fall back to
+
+    def with_sdpa(self, key: str) -> "Defaults":
+        return Defaults("xformers" if self.kernel == "xformers" else key, key)
+
+
+@dataclass(frozen=True)
+class Route:
+    """The backend that really serves a call, and why if it is not the one that was turned on."""
+
+    backend: str
+    reason: str = ""
+
+
+def starting_defaults(card: Card, xformers_works: bool) -> Defaults:
+    """Until PyTorch has said which of SDPA's kernels it takes."""
+    return Defaults("xformers" if xformers_works and card.kind != "cpu" else "sdpa")
+
+
+def sdpa_order_for(comfyui: ComfyUI, card: Card, case: Case) -> tuple[str, ...]:
+    """Empty where it makes the bare call."""
+    is_large = case.batch * case.heads * case.seq * case.head_dim >= _ORDER_APPLIES_FROM
+    return comfyui.sdpa_order if is_large and card.kind != "cpu" else ()
+
+
+def default_is_sub_quadratic(card: Card, env: JsonDict, defaults: Defaults) -> bool:
+    """On most AMD chips it takes SDPA only when asked to."""
+    if card.kind != "hip" or defaults.kernel == "xformers" or re.match(_AMD_WITH_SDPA, card.architecture):
+        return False
+    is_rocm_7 = re.match(r"([7-9]|[1-9][0-9])\.", str(env.get("hip")))
+    return not (is_rocm_7 and re.match(_AMD_WITH_SDPA_FROM_ROCM_7, card.architecture))
+
+
+def switch_for(key: str, defaults: Defaults, comfyui: ComfyUI) -> Switch | None:
+    """How this ComfyUI is made to run that backend, if it can be."""
+    if key not in BACKENDS:
+        return Switch(f"your own kernel {key}, called from a node's attention override")
+    switch = BACKENDS[key].switch
+    if key.startswith("sdpa"):  # the flag gets ComfyUI's own order, which is not always the bare call's
+        switch = PYTORCH_SWITCH if key == defaults.sdpa else None
+    if switch is None or switch.since > comfyui.release:
+        return None
+    if switch.node and switch.node.since > comfyui.release:
+        switch = dataclasses.replace(switch, node=None)
+    if defaults.kernel == "xformers" and switch.beats_xformers_since > comfyui.release:
+        switch = dataclasses.replace(switch, flag=f"{switch.flag} --disable-xformers")
+    return switch
+
+
+def why_no_switch(key: str, comfyui: ComfyUI) -> str:
+    switch = BACKENDS[key].switch
+    if switch and switch.since > comfyui.release:
+        return f"needs ComfyUI {version_text(switch.since)} or later"
+    return "ComfyUI has no switch for it"
+
+
+def route_call(
+    key: str, switch: Switch | None, case: Case, defaults: Defaults, refused: bool, comfyui: ComfyUI
+) -> Route:
+    """`refused` says that the kernel cannot serve this call."""
+    if switch is None:
+        return Route(key)
+    if switch.flag == PYTORCH_SWITCH.flag:
+        return Route(defaults.sdpa)
+    if not switch.flag and not case.patchable:
+        return Route(defaults.kernel, "this model ignores patch nodes")
+    if switch.low_precision and not case.low_precision:
+        return Route(defaults.sdpa, "this model refuses low precision, so it runs SDPA")
+    # A kernel that drops a mask raises nothing, so only a ComfyUI that looks for that falls back.
+    if refused and case.mask and (switch.mask_falls_back or (switch.falls_back and comfyui.sage_checks_masks)):
+        return Route(defaults.sdpa, "masked calls fall back to SDPA")
+    if refused and not case.mask and switch.falls_back:
+        return Route(defaults.sdpa, "calls that it cannot serve fall back to SDPA")
+    return Route(key)
+
+
+# ---- results/result.py ----
+# A result: the machine, the method, and a row of cells for each call.
+
+RESULT_FORMAT = 1
+State = Literal["ok", "missing", "broken", "unsupported"]
+Dtype = str
+
+
+@dataclass(frozen=True)
+class BackendState:
+    state: State
+    version: str | None = None
+    reason: str | None = None
+    remedy: str | None = None
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How quickly this machine does the rest of a model's work."""
+
+    matmul_tflops: dict[str, Time]  # by dtype
+    layer_ms: Time  # the host's time to launch one small layer
+
+
+@dataclass
+class MethodRecord:
+    warmup: Count | None = None
+    iters: Count | None = None
+    stopping_rule: JsonDict | None = None
+    rested_below_flops: Amount | None = None
+    budget: JsonDict | None = None
+    seed: Count | None = None
+    thresholds: JsonDict | None = None
+    threshold_slack: JsonDict | None = None
+    comfyui: str | None = None
+    comfyui_version: str | None = None
+    comfyui_origin: str | None = None
+    dtype: Dtype | None = None
+    max_vram_gib: Amount | None = None
+    idle_load_percent: Amount | None = None
+    date: str | None = None
+    elapsed_s: Amount | None = None
+
+
+@dataclass
+class Row:
+    case: Case
+    defaults: Defaults = field(default_factory=Defaults)
+    skip: str = ""
+    cells: dict[str, Cell] = field(default_factory=dict)
+
+    @property
+    def group(self) -> str:
+        return sys.intern(label_group(self.case.label))
+
+    def timed(self) -> dict[str, TimedCell]:
+        """The cells that hold a whole call's time."""
+        return {key: cell for key, cell in self.cells.items() if isinstance(cell, TimedCell) and not cell.kernel_only}
+
+
+@dataclass
+class Result:
+    env: JsonDict
+    backends: dict[str, BackendState]
+    rows: list[Row]
+    method: MethodRecord = field(default_factory=MethodRecord)
+    tool: JsonDict = field(default_factory=dict)
+    pace: Pace | None = None
+    complete: bool = False
+    in_flight: tuple[int, str] | None = None
+    page_answers: JsonDict | None = None  # written for the page; Python works its own out again
+    name: str = ""
+    is_old: bool = False
+
+    @property
+    def card(self) -> Card:
+        return card_from_env(self.env)
+
+    @property
+    def card_title(self) -> str:
+        size = self.env.get("vram_gb")
+        return f"{self.env.get('gpu') or 'unknown card'}" + (f" {size} GB" if size else "")
+
+    @property
+    def card_mib(self) -> float | None:
+        """The memory that the run acted on."""
+        size = 1024 * (self.env.get("vram_gb") or 0) if self.is_old else self.env["total_mib"]
+        return min(filter(None, (size, 1024 * (self.method.max_vram_gib or 0))), default=None)
+
+    @property
+    def comfyui(self) -> ComfyUI:
+        """The ComfyUI that its baselines are for."""
+        version = parse_version(self.method.comfyui_version)
+        windows = str(self.env.get("platform")).lower().startswith("win")
+        origin: Literal["file", "assumed"] = "file" if self.method.comfyui else "assumed"
+        return ComfyUI(version, origin, self.method.comfyui != "v0.19", windows)
+
+    @property
+    def working(self) -> list[str]:
+        return [key for key, backend in self.backends.items() if backend.state == "ok"]
+
+    @property
+    def backend_keys(self) -> list[str]:
+        """Those that have a cell."""
+        return list(dict.fromkeys(key for row in self.rows for key in row.cells))
+
+    @property
+    def has_a_time(self) -> bool:
+        return any(row.timed() for row in self.rows)
+
+    def by_group(self) -> dict[str, list[Row]]:
+        groups: dict[str, list[Row]] = {}
+        for row in self.rows:
+            groups.setdefault(row.group, []).append(row)
+        return groups
+
+    def pending_cells(self) -> dict[int, list[str]]:
+        working = self.working
+        absent = (
+            (n, [key for key in working if key not in row.cells]) for n, row in enumerate(self.rows) if not row.skip
+        )
+        return {number: keys for number, keys in absent if keys}
+
+
+# ---- results/serial.py ----
+# A result as JSON, and back. The records' own fields say what is written and what is accepted.
+
+TIME_RANGE_MS = (1e-6, 1e12)
+_Read = TypeVar("_Read")
+_OLD_TOOL_SAMPLES = 50  # its default count
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (float, int) and -1e30 < value < 1e30
+
+
+def _is_time(value: Any) -> bool:
+    return type(value) in (float, int) and TIME_RANGE_MS[0] <= value <= TIME_RANGE_MS[1]
+
+
+def _is_names(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(name, str) for name in value)
+
+
+_FIELD_TYPES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "Time": (_is_time, "a time above zero"),
+    "Amount": (lambda value: is_number(value) and value >= 0, "a number of zero or more"),
+    "Count": (lambda value: is_count(value, 0), "a whole number"),
+    "float": (is_number, "a number"),
+    "bool": (lambda value: isinstance(value, bool), "true or false"),
+    "str": (lambda value: isinstance(value, str), "text"),
+    "JsonDict": (lambda value: isinstance(value, dict), "an object"),
+    "Dtype": (lambda value: value in list(DTYPE_BYTES), "a dtype"),
+    "State": (lambda value: value in get_args(State), f"one of {', '.join(get_args(State))}"),
+    "Failure": (lambda value: value in CELL_STATUSES, f"one of {', '.join(CELL_STATUSES)}"),
+    "tuple[Time, ...]": (lambda value: isinstance(value, list) and all(map(_is_time, value)), "a list of times"),
+    "tuple[str, ...]": (_is_names, "a list of names"),
+    "tuple[CellWarning, ...]": (_is_names, "a list of names"),  # a later release may know more of them
+    "dict[str, Time]": (lambda value: isinstance(value, dict) and all(map(_is_time, value.values())), "a set of rates"),
+}
+
+
+# Each field's name, the name of its type, and whether a file must have it.
+RECORD_FIELDS: dict[type, list[tuple[str, str, bool]]] = {
+    kind: [
+        (f.name, str(f.type).removesuffix(" | None"), f.default is dataclasses.MISSING)
+        for f in dataclasses.fields(kind)
+    ]
+    for kind in (TimedCell, FailedCell, BackendState, MethodRecord, Pace)
+}
+
+
+def _read_record(kind: type[_Read], data: Any) -> _Read:
+    if not isinstance(data, dict):
+        raise InputError(f"it is {repr(data)[:40]}, not an object")
+    values = {}
+    for name, type_name, is_required in RECORD_FIELDS[kind]:
+        value = data.get(name)
+        if is_required or value is not None:
+            accepts, expected = _FIELD_TYPES[type_name]
+            if not accepts(value):
+                raise InputError(f"{name} is {repr(value)[:40]}, not {expected}")
+            values[name] = tuple(value) if isinstance(value, list) else value
+    return kind(**values)
+
+
+def _at(place: str, read: Callable[..., _Read], *arguments: Any) -> _Read:
+    try:
+        return read(*arguments)
+    except InputError as error:
+        raise InputError(f"{place[:40]}: {error}") from None
+
+
+def row_cells(row: JsonDict) -> Iterator[tuple[str, JsonDict]]:
+    """Cells are the only objects in a row."""
+    return ((key, value) for key, value in row.items() if isinstance(value, dict))
+
+
+def _read_cell(data: Any) -> Cell:
+    if not isinstance(data, dict) or data.get("status") != "ok":
+        failed = _read_record(FailedCell, data)
+        if "median_ms" in data:
+            raise InputError(f"a {failed.status} cell must have an error and no median_ms")
+        return failed
+    if data.get("error"):
+        raise InputError("an ok cell has an error")
+    cell = _read_record(TimedCell, data)
+    if cell.unchecked and cell.stdev_ms is not None:
+        return dataclasses.replace(cell, noise=1.25 * cell.stdev_ms / cell.median_ms / math.sqrt(_OLD_TOOL_SAMPLES))
+    return cell
+
+
+def _read_row(data: JsonDict, backend_keys: list[str]) -> Row:
+    case, skip = case_from_row(data), str(data.get("skip") or "")
+    if not all(isinstance(data.get(name, ""), str) for name in ("baseline", "comfy_sdpa")):
+        raise InputError("baseline is not a backend's key")
+    baseline = data.get("baseline") or "sdpa"
+    defaults = Defaults(baseline, data.get("comfy_sdpa") or ("sdpa" if baseline == "xformers" else baseline))
+    keys = dict.fromkeys([*(key for key in backend_keys if key in data), *dict(row_cells(data))])
+    cells = {key: _at(key, _read_cell, data[key]) for key in keys}
+    return Row(case, defaults, skip, {} if skip else cells)
+
+
+def _check_card(env: JsonDict) -> None:
+    if not isinstance(env.get("gpu"), str) or not env["gpu"]:
+        raise InputError(f"gpu is {repr(env.get('gpu'))[:40]}, not a card's name")
+    for name in ("vram_gb", "total_mib"):
+        if not (is_number(env.get(name)) and env[name] > 0):
+            raise InputError(f"{name} is {repr(env.get(name))[:40]}, not a size above zero")
+
+
+def result_from_json(document: JsonDict, name: str = "") -> Result:
+    """`document` has today's sections. Raises InputError with the place of any value that breaks the format."""
+    is_old, keys, in_flight = document["format"] == 0, list(document["backends"]), document.get("in_flight")
+    if not is_old:
+        _at("env", _check_card, document["env"])
+    return Result(
+        env=document["env"],
+        backends={key: _at(f"backends, {key}", _read_record, BackendState, document["backends"][key]) for key in keys},
+        rows=[_at(f"row {number}", _read_row, row, keys) for number, row in enumerate(document["configs"], 1)],
+        method=_at("method", _read_record, MethodRecord, document.get("method", {})),
+        tool=document.get("tool", {}),
+        pace=None if document.get("pace") is None else _at("pace", _read_record, Pace, document["pace"]),
+        complete=document.get("complete") is True,
+        in_flight=tuple(in_flight) if isinstance(in_flight, list) else None,
+        name=name,
+        is_old=is_old,
+    )
+
+
+def cell_to_json(cell: Cell) -> JsonDict:
+    """A timed cell has every figure, null where it is not known. Text and marks are there only when set."""
+    fields: JsonDict = {"status": cell.status}
+    for name, _, _ in RECORD_FIELDS[type(cell)]:
+        value = getattr(cell, name)
+        keeps_null = isinstance(cell, TimedCell) and name != "kernel_only_ms"
+        if value != "" and value is not False and (value is not None or keeps_null):
+            fields[name] = list(value) if isinstance(value, tuple) else value
+    return fields
+
+
+def row_to_json(row: Row) -> JsonDict:
+    fields = {**case_to_row(row.case), "baseline": row.defaults.kernel}
+    if row.defaults.sdpa != "sdpa":
+        fields["comfy_sdpa"] = row.defaults.sdpa
+    if row.skip:
+        fields["skip"] = row.skip
+    return fields | {key: cell_to_json(cell) for key, cell in row.cells.items()}
+
+
+def head_to_json(result: Result) -> JsonDict:
+    """All but the rows."""
+    head = {
+        "format": RESULT_FORMAT,
+        "complete": result.complete,
+        "tool": result.tool,
+        "method": dataclasses.asdict(result.method),
+        "env": result.env,
+        "backends": {key: dataclasses.asdict(state) for key, state in result.backends.items()},
+        "pace": result.pace and dataclasses.asdict(result.pace),
+        "in_flight": result.in_flight,
+        "answers": result.page_answers,
+    }
+    return {key: value for key, value in head.items() if value is not None}
 
 
 # ---- results/legacy.py ----
@@ -1570,54 +2107,10 @@ def _is_whole(env: JsonDict) -> bool:
 
 RESULT_LIMIT_MIB = 32
 MAX_ROWS = 10_000
-CELL_TIMES = ("median_ms", "gpu_ms", "queued_ms")
-CELL_FIGURES = ("tflops", "extra_vram_mib", "peak_vram_mib", "rel_l2", "cosine", "noise", "stdev_ms", "kernel_only_ms")
-TIME_RANGE_MS = (1e-6, 1e12)
-_NUMBER_TYPES = (float, int)
 
 
 class InvalidResultError(InputError):
     """A result file whose content breaks the format."""
-
-
-def is_number(value: Any) -> bool:
-    return type(value) in _NUMBER_TYPES and -1e30 < value < 1e30
-
-
-def _check_cell(cell: JsonDict) -> None:
-    if cell.get("status") not in CELL_STATUSES:
-        raise InputError(f"status {str(cell.get('status'))[:40]!r} is not one of {', '.join(CELL_STATUSES)}")
-    if cell["status"] != "ok":
-        return
-    # This runs for every cell of every file, so is_number is written out.
-    shortest, longest = TIME_RANGE_MS
-    for name in CELL_TIMES:
-        value: Any = cell.get(name)
-        if not (type(value) in _NUMBER_TYPES and shortest <= value <= longest) and (
-            value is not None or name == "median_ms"
-        ):
-            raise InputError(f"{name} is {repr(value)[:40]}, not a time above zero")
-    for name in CELL_FIGURES:
-        value = cell.get(name)
-        if value is not None and not (type(value) in _NUMBER_TYPES and -1e30 < value < 1e30):
-            raise InputError(f"{name} is {repr(value)[:40]}, not a number")
-    warnings = cell.get("warnings", [])
-    if type(warnings) is not list or (warnings and not all(isinstance(warning, str) for warning in warnings)):
-        raise InputError("warnings is not a list of names")
-
-
-def _check_rows(rows: list[JsonDict]) -> None:
-    for number, row in enumerate(rows, 1):
-        key = ""
-        try:
-            case_from_row(row)
-            if not all(isinstance(row.get(name, ""), str) for name in ("baseline", "comfy_sdpa")):
-                raise InputError("baseline is not a backend's key")
-            for key in dict(row_cells(row)):
-                _check_cell(row[key])
-        except InputError as error:
-            where = f"row {number}, {key[:40]}" if key else f"row {number}"
-            raise InvalidResultError(f"{where}: {error}. The file was edited or damaged; get a fresh copy.") from None
 
 
 def _as_document(data: Any) -> JsonDict:
@@ -1638,9 +2131,23 @@ def _as_document(data: Any) -> JsonDict:
             raise InputError(f"`{name}` is not an object. The file was edited or damaged; get a fresh copy.")
     if not all(isinstance(backend, dict) for backend in data["backends"].values()):
         raise InputError("`backends` holds something that is not an object. Get a fresh copy.")
-    document: JsonDict = upgrade_old_result(data) if version is None else data
-    _check_rows(document["configs"])
-    return document
+    return upgrade_old_result(data) if version is None else dict(data)
+
+
+def read_both_forms(path: Path, name: str = "") -> tuple[JsonDict, Result]:
+    data = parse_json(read_text_file(path, RESULT_LIMIT_MIB), path)
+    try:
+        document = _as_document(data)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    try:
+        return document, result_from_json(document, name or path.name)
+    except InputError as error:
+        raise InvalidResultError(f"{path}: {error}. The file was edited or damaged; get a fresh copy.") from None
+
+
+def read_result(path: Path, name: str = "") -> Result:
+    return read_both_forms(path, name)[1]
 
 
 def load_results(path: str | os.PathLike[str]) -> JsonDict:
@@ -1648,12 +2155,7 @@ def load_results(path: str | os.PathLike[str]) -> JsonDict:
 
     Raises ValueError, with the file's name and the cause, if it cannot be read.
     """
-    file = Path(path)
-    data = parse_json(read_text_file(file, RESULT_LIMIT_MIB), file)
-    try:
-        return _as_document(data)
-    except InputError as error:
-        raise type(error)(f"{file}: {error}") from None
+    return read_both_forms(Path(path))[0]
 
 
 def expand_result_paths(arguments: Sequence[str]) -> Iterator[tuple[Path, bool]]:
@@ -1678,12 +2180,11 @@ def expand_result_paths(arguments: Sequence[str]) -> Iterator[tuple[Path, bool]]
 # ---- analysis/runs.py ----
 # A result reduced to what analysis needs, small enough to hold hundreds.
 
-UNSTEADY_WARNINGS = frozenset(("noisy", "gpu_busy"))
 CLEAR_LEAD = 1.02  # a smaller gain is a tie, which the default or the earlier kernel keeps
 
 
 @dataclass(slots=True)
-class Cell:
+class SlimCell:
     status: str
     median_ms: float = 0.0  # 0 unless the status is "ok"
     gpu_ms: float | None = None
@@ -1703,7 +2204,7 @@ class Cell:
 
     @property
     def is_steady(self) -> bool:
-        return self.is_ranked and UNSTEADY_WARNINGS.isdisjoint(self.warnings)
+        return self.is_ranked and set(UNSTEADY_WARNINGS).isdisjoint(self.warnings)
 
     @property
     def paid_ms(self) -> float:
@@ -1712,14 +2213,14 @@ class Cell:
 
 
 @dataclass(slots=True)
-class Row:
+class SlimRow:
     case: Case
     key: tuple[Any, ...]  # the call, and which repeat of it in its file this is
     model: str
     baseline: str
     comfy_sdpa: str
     skip: str
-    cells: dict[str, Cell]
+    cells: dict[str, SlimCell]
 
 
 @dataclass(frozen=True)
@@ -1730,7 +2231,7 @@ class Run:
     comfyui: str
     is_old: bool
     complete: bool
-    rows: list[Row]
+    rows: list[SlimRow]
 
     @property
     def card(self) -> str:
@@ -1741,20 +2242,20 @@ class Run:
     def backend_keys(self) -> list[str]:
         return list(dict.fromkeys(key for row in self.rows for key in row.cells))
 
-    def by_model(self) -> dict[str, list[Row]]:
-        models: dict[str, list[Row]] = {}
+    def by_model(self) -> dict[str, list[SlimRow]]:
+        models: dict[str, list[SlimRow]] = {}
         for row in self.rows:
             models.setdefault(row.model, []).append(row)
         return models
 
 
-def _slim_cell(cell: JsonDict) -> Cell:
+def _slim_cell(cell: JsonDict) -> SlimCell:
     if cell["status"] != "ok":
-        return Cell(sys.intern(cell["status"]), error=str(cell.get("error") or ""))
+        return SlimCell(sys.intern(cell["status"]), error=str(cell.get("error") or ""))
     noise = cell.get("noise")
     if "noise" not in cell and cell.get("stdev_ms") is not None:
         noise = 1.25 * cell["stdev_ms"] / cell["median_ms"] / math.sqrt(50)  # the old tool's default count
-    return Cell(
+    return SlimCell(
         "ok",
         cell["median_ms"],
         cell.get("gpu_ms"),
@@ -1763,7 +2264,7 @@ def _slim_cell(cell: JsonDict) -> Cell:
         cell.get("tflops"),
         cell.get("extra_vram_mib"),
         cell.get("rel_l2"),
-        tuple(map(sys.intern, cell.get("warnings", ()))),
+        tuple(map(sys.intern, cell.get("warnings") or ())),
         unchecked=bool(cell.get("unchecked")),
         kernel_only=bool(cell.get("kernel_only")),
     )
@@ -1782,7 +2283,7 @@ def run_from_document(name: str, document: JsonDict) -> Run:
         baseline = row.get("baseline") or "sdpa"
         comfy_sdpa = row.get("comfy_sdpa") or ("sdpa" if baseline == "xformers" else baseline)
         skip = str(row.get("skip") or "")
-        rows.append(Row(case, (call, repeats[call]), label_group(case.label), baseline, comfy_sdpa, skip, cells))
+        rows.append(SlimRow(case, (call, repeats[call]), label_group(case.label), baseline, comfy_sdpa, skip, cells))
     comfyui = str(document.get("method", {}).get("comfyui"))
     is_old = document["format"] == 0
     return Run(name, document["env"], document["backends"], comfyui, is_old, bool(document.get("complete")), rows)
@@ -1815,12 +2316,12 @@ def geometric_mean(ratios: Sequence[float]) -> float:
     return math.exp(math.fsum(map(math.log, ratios)) / len(ratios))
 
 
-def fastest_key(row: Row) -> str | None:
+def fastest_key(row: SlimRow) -> str | None:
     ranked = [key for key, cell in row.cells.items() if cell.is_ranked]
     return min(ranked, key=lambda key: (row.cells[key].paid_ms, key != row.baseline), default=None)
 
 
-def _steady_gain(rows: Sequence[Row], old_key: str | None, new_key: str) -> tuple[float | None, int]:
+def _steady_gain(rows: Sequence[SlimRow], old_key: str | None, new_key: str) -> tuple[float | None, int]:
     """The gain over `old_key` (None for the baseline) on the rows that both ran steadily, and their number."""
     pairs = ((row.case.calls, row.cells.get(old_key or row.baseline), row.cells.get(new_key)) for row in rows)
     times = [(n, old.paid_ms, new.paid_ms) for n, old, new in pairs if old and new and old.is_steady and new.is_steady]
@@ -1839,7 +2340,7 @@ class Best:
     rows: int
 
 
-def best_kernel(rows: Sequence[Row]) -> Best | None:
+def best_kernel(rows: Sequence[SlimRow]) -> Best | None:
     """The fastest kernel that failed on none of these rows. Two kernels meet only on rows that both ran steadily."""
     keys = dict.fromkeys([*(row.baseline for row in rows), *(key for row in rows for key in row.cells)])
     champion = None
@@ -1857,7 +2358,7 @@ def best_kernel(rows: Sequence[Row]) -> Best | None:
 
 NO_SWITCH = "ComfyUI has no switch for it"
 DEFAULT_SETTING = "no flag (ComfyUI's default)"
-_NOT_MEASURED = Cell("unsupported", error="no time is known for one of the calls")
+_NOT_MEASURED = SlimCell("unsupported", error="no time is known for one of the calls")
 
 
 @dataclass(frozen=True)
@@ -1883,7 +2384,7 @@ class Advice:
     options: list[Option]
 
 
-def _switch_of(key: str, rows: Sequence[Row]) -> Switch | None:
+def _switch_of(key: str, rows: Sequence[SlimRow]) -> Switch | None:
     if key not in BACKENDS:
         return Switch(f"your own kernel {key}, called from a node's attention override")
     # A flag gets ComfyUI's own order of SDPA kernels, which is not always the bare call's.
@@ -1895,11 +2396,11 @@ def _switch_of(key: str, rows: Sequence[Row]) -> Switch | None:
     return switch
 
 
-def _heaviest(rows: Sequence[Row]) -> Row:
+def _heaviest(rows: Sequence[SlimRow]) -> SlimRow:
     return max(rows, key=lambda row: row.case.flops * row.case.calls)
 
 
-def _route(key: str, switch: Switch | None, row: Row, checks_masks: bool) -> tuple[str, str]:
+def _route(key: str, switch: Switch | None, row: SlimRow, checks_masks: bool) -> tuple[str, str]:
     """The backend that really serves this call under that setting, and why if it is another."""
     case, cell = row.case, row.cells.get(key)
     if switch is None:
@@ -1919,7 +2420,7 @@ def _route(key: str, switch: Switch | None, row: Row, checks_masks: bool) -> tup
     return key, ""
 
 
-def _add_up(key: str, how: str, rows: Sequence[Row], routes: Sequence[tuple[str, str]]) -> Option:
+def _add_up(key: str, how: str, rows: Sequence[SlimRow], routes: Sequence[tuple[str, str]]) -> Option:
     cells = [row.cells.get(served_by, _NOT_MEASURED) for row, (served_by, _) in zip(rows, routes, strict=True)]
     notes = tuple(dict.fromkeys(why for _, why in routes if why))
     if failed := [cell for cell in cells if not cell.is_ranked]:
@@ -1949,7 +2450,7 @@ def _is_clear_gain(option: Option, baseline: Option, floor: float) -> bool:
     return baseline.attention_s - option.attention_s > noise_s
 
 
-def advise(rows: Sequence[Row], noise_floor: float, checks_masks: bool) -> Advice:
+def advise(rows: Sequence[SlimRow], noise_floor: float, checks_masks: bool) -> Advice:
     """`noise_floor` is the share of the default's time below which a gap is not believed."""
     baseline = _add_up(_heaviest(rows).baseline, DEFAULT_SETTING, rows, [(row.baseline, "") for row in rows])
     options = [baseline]
@@ -1991,7 +2492,7 @@ def with_details(advice: Advice, large_values: dict[str, str], predicted_mib: di
 MAX_EXTRAPOLATION = 2.0  # in work, beyond the largest or the smallest row
 _MINOR_SHARE = 0.02  # calls that make up less of the work may be guessed roughly
 _TOKEN_WEIGHTS = (0, 64, 128, 256, 512, 1024, 2048)
-_Point = tuple[Case, Cell]
+_Point = tuple[Case, SlimCell]
 
 
 def _is_comparable(known: Case, case: Case) -> bool:
@@ -2025,13 +2526,13 @@ def _interpolate(points: Sequence[tuple[float, float]], x: float) -> float:
 
 
 def _measure_of(
-    points: Sequence[_Point], x: Callable[[Case], float], y: Callable[[Cell], float | None], case: Case
+    points: Sequence[_Point], x: Callable[[Case], float], y: Callable[[SlimCell], float | None], case: Case
 ) -> float | None:
     known = [(x(other), value) for other, cell in points if (value := y(cell)) and value > 0]
     return _interpolate(known, x(case)) if known else None
 
 
-def _estimate_cell(known: list[_Point], case: Case, is_minor: bool) -> Cell | None:
+def _estimate_cell(known: list[_Point], case: Case, is_minor: bool) -> SlimCell | None:
     if failed := next((cell for _, cell in known if cell.status in FAILED_STATUSES), None):
         return dataclasses.replace(failed, error=f"on a like row of that file: {failed.error}")
     if too_big := next((cell for other, cell in known if cell.status == "oom" and other.tokens <= case.tokens), None):
@@ -2051,7 +2552,7 @@ def _estimate_cell(known: list[_Point], case: Case, is_minor: bool) -> Cell | No
     return dataclasses.replace(nearest, median_ms=time_ms or 0.0, queued_ms=time_ms, extra_vram_mib=memory)
 
 
-def estimate_rows(run: Run, cases: Sequence[Case]) -> tuple[list[Row], list[Case]]:
+def estimate_rows(run: Run, cases: Sequence[Case]) -> tuple[list[SlimRow], list[Case]]:
     """A row for each case, and the cases that had to be interpolated."""
     measured = {call_key(row.case): row for row in run.rows if row.cells}
     total_flops = sum(case.flops * case.calls for case in cases)
@@ -2080,40 +2581,28 @@ def estimate_rows(run: Run, cases: Sequence[Case]) -> tuple[list[Row], list[Case
     return rows, interpolated
 
 
-# ---- measure/stopping.py ----
-# When a cell has enough samples, and the method that a run uses.
-
-def relative_noise(samples: Sequence[float]) -> float | None:
-    """The standard error of the median, as a share of it; None for a single sample."""
-    if len(samples) < 2:
-        return None
-    median = statistics.median(samples)
-    deviations = sorted(abs(sample - median) for sample in samples)
-    # With an odd count one deviation is the median's own zero, which would flatter a short series.
-    spread = statistics.median(deviations[len(samples) % 2 :])
-    return 1.858 * spread / math.sqrt(len(samples)) / median if median > 0 else 0.0
-
+# ---- measure/method.py ----
+# How a run measures. docs/method.md gives the reasons.
 
 @dataclass(frozen=True)
-class StoppingRule:
-    min_samples: int = 6
-    min_ms: float = 2.0
+class Budget:
+    """Where the time goes. The result file holds it."""
+
     noise_target: float = 0.01
+    noisy_above: float = 0.03
     wall_limit_ms: float = 500.0
-
-    def stop_reason(self, samples: Sequence[float], spent_ms: float) -> str | None:
-        """None while more samples are wanted. The floors come first: no limit leaves a cell without them."""
-        if len(samples) < self.min_samples or spent_ms < self.min_ms:
-            return None
-        noise = relative_noise(samples)
-        if noise is not None and noise <= self.noise_target:
-            return "steady"
-        return "time_limit" if spent_ms >= self.wall_limit_ms else None
-
-
-def rule_for(call_ms: float) -> StoppingRule:
-    samples = 6 if call_ms < 8 else 3 if call_ms < 300 else 2
-    return StoppingRule(min_samples=samples, wall_limit_ms=max(500.0, (samples + 0.5) * call_ms))
+    rested_below_flops: float = 1e12  # by work, not by time, so that a row is measured the same way on every card
+    shared_above_ms: float = 40.0  # launch time is under 1%: one set of calls gives every figure
+    settled_above_ms: float = 150.0  # the clocks settle within the call
+    rest_ms: float = 80.0
+    settle_ms: float = 60.0
+    rested_queue_ms: float = 20.0
+    loaded_queue_ms: float = 45.0
+    rested_wall_ms: float = 10.0
+    loaded_wall_ms: float = 30.0
+    max_wall_samples: int = 30
+    least_loaded_turns: int = 1
+    pace_ms: float = 250.0  # of matrix products to settle the clocks, and as much again to time them
 
 
 @dataclass(frozen=True)
@@ -2121,10 +2610,157 @@ class Method:
     warmup: int | None = None
     iters: int | None = None
     seed: int = 0
-    loaded_turns: int = 1  # at least this many turns under load; advice takes more
+    budget: Budget = Budget()
     check_only: bool = False
     nvtx: bool = False
     tensor_files: tuple[str, ...] = ()
+
+
+# ---- measure/messages.py ----
+# What a supervisor and its worker say to each other, a line of JSON each.
+
+@dataclass(frozen=True)
+class Setup:
+    """The first request."""
+
+    comfyui: ComfyUI
+    device: str | None = None
+    kernels: tuple[str, ...] = ()
+    max_vram: float | None = None
+    timeout_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Load:
+    keys: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Job:
+    row: int
+    case: Case
+    keys: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Measure:
+    jobs: tuple[Job, ...]
+    method: Method
+
+
+@dataclass(frozen=True)
+class Predict:
+    jobs: tuple[Job, ...]
+
+
+@dataclass(frozen=True)
+class AskSpeed:
+    dtypes: tuple[str, ...]
+    backward: bool
+
+
+@dataclass(frozen=True)
+class AskPace:
+    dtypes: tuple[str, ...]
+    budget: Budget
+
+
+@dataclass(frozen=True)
+class Quit:
+    pass
+
+
+@dataclass(frozen=True)
+class Ready:
+    env: JsonDict
+    uuid: str | None
+    pid: int
+
+
+@dataclass(frozen=True)
+class StartFailed:
+    error: str
+    is_input: bool
+
+
+@dataclass(frozen=True)
+class Loaded:
+    key: str
+    state: BackendState
+    source: str = ""
+
+
+@dataclass(frozen=True)
+class Doing:
+    """The kernel that is about to run; None for the worker's own work."""
+
+    row: int | None = None
+    key: str | None = None
+    expected_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class SdpaChosen:
+    """ComfyUI's order of SDPA's kernels picks another than the bare call does."""
+
+    row: int
+    key: str
+
+
+@dataclass(frozen=True)
+class Prediction:
+    extra_bytes: int
+    free_bytes: int
+
+
+Outcome = TimedCell | CheckedCell | FailedCell | Prediction
+
+
+@dataclass(frozen=True)
+class Finished:
+    row: int
+    key: str
+    outcome: Outcome
+    windows: tuple[tuple[float, float], ...] = ()  # when it was timed
+
+
+@dataclass(frozen=True)
+class Speed:
+    dtype: str
+    flops_per_s: float
+
+
+@dataclass(frozen=True)
+class Done:
+    is_poisoned: bool = False
+
+
+Request = Setup | Load | Measure | Predict | AskSpeed | AskPace | Quit
+Event = Doing | SdpaChosen | Finished
+Reply = Event | Ready | StartFailed | Loaded | Speed | Pace | Done
+_SENT_TYPES = {
+    kind.__name__: kind
+    for kind in get_args(Request | Reply | Outcome | Job | Case | Method | Budget | ComfyUI | BackendState)
+}
+
+
+def _tagged(record: Any) -> JsonDict:
+    return {"@": type(record).__name__} | {f.name: getattr(record, f.name) for f in dataclasses.fields(record)}
+
+
+def _revived(fields: JsonDict) -> Any:
+    if "@" not in fields:
+        return fields
+    kind = _SENT_TYPES[fields.pop("@")]
+    return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()})
+
+
+def encode_message(message: Request | Reply) -> str:
+    return json.dumps(message, default=_tagged)
+
+
+def decode_message(line: bytes) -> Any:
+    return json.loads(line, object_hook=_revived)
 
 
 # ---- results/store.py ----
@@ -2227,23 +2863,22 @@ def _object_lines(mapping: JsonDict, indent: str) -> str:
 class ResultStore:
     """One cell a line. Rows are kept as text, since the file is written again after every cell."""
 
-    def __init__(self, document: JsonDict, path: Path, exists: bool) -> None:
-        self.document = document
-        self._rows = [_object_lines(row, "    ") for row in document["configs"]]
+    def __init__(self, result: Result, path: Path, exists: bool) -> None:
+        self.result = result
+        self._rows = [_object_lines(row_to_json(row), "    ") for row in result.rows]
         self.path = path if exists else create_file(path, self._text())
 
     def _text(self) -> bytes:
         head = [
             f"  {_compact_json(key)}: {_object_lines(value, '  ') if isinstance(value, dict) else _compact_json(value)}"
-            for key, value in self.document.items()
-            if key != "configs"
+            for key, value in head_to_json(self.result).items()
         ]
         rows = '  "configs": [\n    ' + ",\n    ".join(self._rows) + "\n  ]"
         return ("{\n" + ",\n".join([*head, rows]) + "\n}\n").encode("ascii")
 
     def save(self, changed_row: int | None = None) -> None:
         if changed_row is not None:
-            self._rows[changed_row] = _object_lines(self.document["configs"][changed_row], "    ")
+            self._rows[changed_row] = _object_lines(row_to_json(self.result.rows[changed_row]), "    ")
         replace_file(self.path, self._text())
 
 
@@ -2769,6 +3404,11 @@ def model_cases(model: Model, workload: Workload, passes: int = 1, dtype: str | 
     ]
 
 
+def retyped(case: Case, dtype: str) -> Case:
+    """One of `model_cases` in another dtype."""
+    return dataclasses.replace(case, dtype=dtype, label=case.label.removesuffix(case.dtype) + dtype)
+
+
 def _stage(model: Model, workload: Workload, dtype: str, steps: int, passes_per_step: int) -> Stage:
     passes = steps * passes_per_step
     cases = model_cases(model, workload, passes, dtype)
@@ -3059,6 +3699,7 @@ class Selection:
     case_file: str | None = None
     replays: Sequence[str] = ()
     backward: bool = False
+    dtype: str | None = None
 
     @property
     def is_given(self) -> bool:
@@ -3071,6 +3712,15 @@ class Plan:
     built_in_rows: int = 0  # the first rows, which a CPU may skip; a user's own rows always run
     tensor_files: tuple[str, ...] = ()
     notes: list[str] = field(default_factory=list)
+    dtype: str | None = None  # the user's choice for the models' own calls
+
+    def in_dtypes(self, dtype_of: Callable[[Model], str]) -> "Plan":
+        """With the catalogue's calls in the user's dtype, or else in the one that `dtype_of` gives."""
+        built_in = [
+            retyped(case, self.dtype or dtype_of(MODELS[case.model])) if case.model else case
+            for case in self.cases[: self.built_in_rows]
+        ]
+        return dataclasses.replace(self, cases=built_in + self.cases[self.built_in_rows :])
 
 
 def _only_models(cases: list[Case], names: Sequence[str]) -> list[Case]:
@@ -3098,13 +3748,15 @@ def make_plan(selection: Selection) -> Plan:
     suite = (selection.suite or "standard").lower()
     if suite not in SUITES:
         raise unknown_name("suite", suite, SUITES)
+    if selection.dtype and suite != "comfyui":
+        raise InputError("--dtype is for --suite comfyui. Other rows name their own, as in --shape 1x24x4352x128:bf16")
     built_in = SUITES[suite]() if selection.suite or not own else []
     if selection.models and built_in:
         built_in = _only_models(built_in, selection.models)
     elif selection.models:
         own = _only_models(own, selection.models)
     cases = [dataclasses.replace(case, backward=selection.backward) for case in built_in + own]
-    return Plan(cases, len(built_in), tensor_files, notes)
+    return Plan(cases, len(built_in), tensor_files, notes, selection.dtype).in_dtypes(lambda model: model.dtypes[0])
 
 
 def cpu_seconds(case: Case, flops_per_s: dict[str, float], method: Method) -> float:
@@ -3128,7 +3780,7 @@ def rows_too_slow_for_cpu(cases: Sequence[Case], flops_per_s: dict[str, float], 
 # ---- identity.py ----
 # What this program is, and how to start it again.
 
-VERSION = "1.0.0"
+VERSION = "1.1.0"
 STANDALONE = True
 
 
@@ -3210,408 +3862,6 @@ def exceeded_limit(found: Deviation, precision: str, slack: float, **places: str
         if not value <= limit:
             return f"{what.format(**places)} is {value:.3g}, above the limit of {limit:.3g}"
     return None
-
-
-# ---- measure/device.py ----
-# The device that a worker measures on.
-
-_Result = TypeVar("_Result")
-_DRIVER_MARGIN = 128 * MIB  # kernels and libraries that the driver loads later
-
-
-@contextlib.contextmanager
-def _collection_paused() -> Iterator[None]:
-    """Older garbage freed in the middle of a call would hide that much of the call's own memory."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-
-
-def system_memory() -> tuple[int, int]:
-    """Available and total bytes."""
-    if sys.platform == "win32":
-        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, whose first field is its size
-        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
-        return status[2], status[1]
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    available = total // 2
-    with contextlib.suppress(OSError, IndexError):
-        available = int(Path("/proc/meminfo").read_text("ascii").split("MemAvailable:")[1].split()[0]) * 1024
-    with contextlib.suppress(OSError, ValueError):
-        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text("ascii")))
-    return available, total
-
-
-class CpuDevice:
-    name = "cpu"
-    card = Card("cpu")
-
-    def __init__(self, cap_gib: float | None) -> None:
-        self.cap_bytes = int(cap_gib * GIB) if cap_gib else sys.maxsize
-
-    def synchronize(self) -> None:
-        """CPU calls return when they are done."""
-
-    def claim_memory(self) -> int:
-        """Give back what is cached, and return the bytes that tensors may take in all."""
-        return min(int(system_memory()[0] * 0.85), self.cap_bytes)
-
-    def used_mib(self) -> int | None:
-        return None
-
-    def peak_of(self, function: Callable[[], _Result], needed: bool = True) -> tuple[_Result, int | None]:
-        """Call `function`, and return its result and the most memory that it held."""
-        import torch
-
-        if not needed:
-            return function(), None
-        with _collection_paused(), torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-            result = function()
-        changes = [(e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]"]
-        held = peak = 0
-        for _, change in sorted(changes, key=lambda pair: pair[0]):
-            held += change
-            peak = max(peak, held)
-        return result, peak
-
-    def poison_free_memory(self, output_bytes: int) -> None:
-        """A kernel that never writes its output must not find the last kernel's answer there."""
-        import torch
-
-        blocks = [torch.full((output_bytes,), 255, dtype=torch.uint8) for _ in range(3 if output_bytes < GIB else 1)]
-        del blocks
-
-
-class GpuDevice:
-    def __init__(self, index: int, cap_gib: float | None) -> None:
-        import torch
-
-        torch.cuda.set_device(index)
-        self.name = f"cuda:{index}"
-        self.properties: Any = torch.cuda.get_device_properties(index)
-        flash_built_in = getattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)()
-        if torch.version.hip:
-            self.card = Card("hip", flash_built_in=flash_built_in)
-        else:
-            self.card = Card("cuda", (self.properties.major, self.properties.minor), flash_built_in)
-        self.cap_bytes = int(cap_gib * GIB) if cap_gib else sys.maxsize
-        self.first_fraction: float = getattr(torch.cuda, "get_per_process_memory_fraction", lambda: 1.0)()
-        self.last_load = 0.0
-        self._cycles_per_ms = 0.0
-
-    def synchronize(self) -> None:
-        import torch
-
-        torch.cuda.synchronize()
-
-    def claim_memory(self) -> int:
-        import torch
-
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info()
-        reserved = torch.cuda.memory_reserved()
-        # Where the GPU shares the system's memory, the system needs some of it.
-        margin = total // 10 if getattr(self.properties, "is_integrated", False) else _DRIVER_MARGIN
-        outside_allocator = total - free - reserved
-        budget = min(min(total, self.cap_bytes) - outside_allocator - margin, int(self.first_fraction * total))
-        # Windows spills an over-full card into system memory and crawls; a capped allocator fails instead.
-        torch.cuda.set_per_process_memory_fraction(max(budget, MIB) / total)
-        return max(budget, 0)
-
-    def used_mib(self) -> int | None:
-        import torch
-
-        free, total = torch.cuda.mem_get_info()
-        return (total - free) // MIB
-
-    def peak_of(self, function: Callable[[], _Result], needed: bool = True) -> tuple[_Result, int | None]:
-        import torch
-
-        def counter(name: str) -> int:
-            stats = torch.cuda.memory_stats_as_nested_dict()
-            # The cudaMallocAsync allocator leaves the exact counter at zero.
-            return int(stats["requested_bytes"]["all"][name] or stats["allocated_bytes"]["all"][name])
-
-        with _collection_paused():
-            torch.cuda.reset_peak_memory_stats()
-            before = counter("current")
-            result = function()
-            return result, counter("peak") - before
-
-    def poison_free_memory(self, output_bytes: int) -> None:
-        import torch
-
-        try:
-            segments = torch.cuda.memory_snapshot()
-        except RuntimeError:
-            sizes = [output_bytes]
-        else:
-            sizes = [block["size"] for s in segments for block in s["blocks"] if block["state"] == "inactive"]
-        blocks: list[Tensor] = []
-        with contextlib.suppress(torch.cuda.OutOfMemoryError):
-            for size in sorted((size for size in sizes if size >= output_bytes), reverse=True):
-                blocks.append(torch.full((size,), 255, dtype=torch.uint8, device=self.name))
-
-    def event(self) -> Any:
-        """An event recorded now, in the stream's order."""
-        import torch
-
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        return event
-
-    def spin(self, milliseconds: float) -> None:
-        """Keep the stream busy at almost no power: the host gets ahead, and the card rests at full clocks."""
-        import torch
-
-        sleep: Any = torch.cuda._sleep
-        if not self._cycles_per_ms:
-            sleep(4_000_000)
-            start = self.event()
-            sleep(4_000_000)
-            end = self.event()
-            end.synchronize()
-            self._cycles_per_ms = 4_000_000 / start.elapsed_time(end)
-        sleep(int(milliseconds * self._cycles_per_ms))
-
-    def rest(self, milliseconds: float) -> None:
-        """Let this long pass since the last sustained load."""
-        remaining = milliseconds - (time.perf_counter() - self.last_load) * 1000
-        if remaining > 0:
-            self.spin(remaining)
-
-
-Device = CpuDevice | GpuDevice
-
-
-def open_device(choice: str | None, cap_gib: float | None) -> Device:
-    import torch
-
-    count = torch.cuda.device_count() if choice != "cpu" and torch.cuda.is_available() else 0
-    if choice == "cpu" or (choice is None and not count):
-        return CpuDevice(cap_gib)
-    index = int(choice or 0)
-    if index >= count:
-        remedy = f"Choose 0 to {count - 1}, or cpu." if count else "Use --device cpu, or run doctor to see why."
-        raise InputError(f"--device {index}: torch sees {count} GPU(s). {remedy}")
-    return GpuDevice(index, cap_gib)
-
-
-# ---- measure/timing.py ----
-# Timing one cell, a turn at a time. docs/method.md explains the figures.
-
-RESTED_BELOW_FLOPS = 1e12  # by work, not by time, so that a row is measured the same way on every card
-SHARED_ABOVE_MS = 40.0  # launch time is under 1%: one set of calls gives all three times
-_SETTLED_ABOVE_MS = 150.0  # the clocks settle within the call
-_REST_MS = 80.0
-_SETTLE_MS = 60.0
-_QUEUED_MS = {"rested": 20.0, "loaded": 45.0}
-_WALL_MS = {"rested": 10.0, "loaded": 30.0}
-_MAX_WALL_SAMPLES = 30
-_NOISY_ABOVE = 0.03
-
-
-@dataclass(frozen=True)
-class Sample:
-    wall_ms: float
-    launch_ms: float
-    device_ms: float | None
-
-
-def timed_call(device: Device, run: Callable[[], Any], on_device_too: bool) -> tuple[Any, Sample]:
-    """One synchronised call. Events cost microseconds, so short calls are timed without them."""
-    gpu = device if on_device_too and isinstance(device, GpuDevice) else None
-    device.synchronize()
-    start = gpu.event() if gpu else None
-    began = time.perf_counter()
-    returned = run()
-    launched = time.perf_counter()
-    end = gpu.event() if gpu else None
-    device.synchronize()
-    ended = time.perf_counter()
-    return returned, Sample(
-        (ended - began) * 1000, (launched - began) * 1000, start.elapsed_time(end) if start else None
-    )
-
-
-class CellTimer:
-    """`announce(seconds)` comes before each group of calls, with how long all but one of them should take."""
-
-    def __init__(
-        self,
-        device: Device,
-        run: Callable[[], Any],
-        flops: float,
-        method: Method,
-        announce: Callable[[float], None],
-        reset: Callable[[Any], None],
-    ) -> None:
-        self._device, self._run, self._method, self._announce, self._reset = device, run, method, announce, reset
-        self._gpu = device if isinstance(device, GpuDevice) else None
-        self._state = "rested" if flops < RESTED_BELOW_FLOPS else "loaded"
-        self._wall: list[Sample] = []
-        self._device_ms: list[float] = []
-        self._queued_ms: list[float] = []
-        self._call_ms = self._launch_ms = self._spent_ms = 0.0
-        self._warmups_left = method.warmup
-        self._loaded_turns = 0
-        self._head_start = 2.0
-        self._last: Any = None
-
-    def start(self, first: Sample) -> Any:
-        """Learn the call's length from a second call. A long call is too dear to waste: it counts."""
-        sample = self._sample(True)
-        if self._gpu and sample.wall_ms < 10:
-            sample = min(sample, self._sample(True), self._sample(True), key=lambda s: s.wall_ms)
-        self._call_ms, self._launch_ms = sample.wall_ms, sample.launch_ms
-        if self._warmups_left:
-            self._warmups_left -= 1
-        elif self._call_ms >= _SETTLED_ABOVE_MS or (self._method.warmup == 0 and not self._gpu):
-            uncompiled = self._call_ms >= _SETTLED_ABOVE_MS and abs(first.wall_ms / sample.wall_ms - 1) < 0.015
-            self._keep_shared([first, sample] if uncompiled and self._method.iters is None else [sample])
-        return self._take_last()
-
-    @property
-    def _shares_calls(self) -> bool:
-        return self._gpu is None or self._call_ms >= SHARED_ABOVE_MS
-
-    def _ranked_samples(self) -> list[float]:
-        return self._device_ms if self._gpu else [sample.wall_ms for sample in self._wall]
-
-    def _stop_reason(self) -> str | None:
-        if self._method.iters is not None and self._shares_calls:
-            return "count" if len(self._wall) >= self._method.iters else None
-        return rule_for(self._call_ms).stop_reason(self._ranked_samples(), self._spent_ms)
-
-    def wants_rested_turn(self) -> bool:
-        return self._state == "rested" and not self._shares_calls and not self._stop_reason()
-
-    def wants_loaded_turn(self) -> bool:
-        if self._shares_calls:
-            return not self._stop_reason()
-        counted = len(self._wall) >= (self._method.iters or 0)
-        return not (counted and self._stop_reason() and self._loaded_turns >= self._method.loaded_turns)
-
-    def rested_turn(self) -> None:
-        """Each call waits behind a spin, long enough for the host to queue all of it and for the card to rest."""
-        gpu = self._gpu
-        assert gpu
-        gpu.rest(_REST_MS)
-        began = time.perf_counter()
-        spin_ms = max(self._call_ms, self._head_start * self._launch_ms + 0.1)
-        count = 15 if self._call_ms < 0.15 else 3
-        self._announce(count * (spin_ms + self._call_ms) / 1000)
-        marks = []
-        for _ in range(count):
-            gpu.spin(spin_ms)
-            start = gpu.event()
-            self._run()
-            marks.append((start, gpu.event(), not start.query()))
-        gpu.synchronize()
-        # A kernel that waits for the device can never be queued ahead; it gets the host_bound warning.
-        gives_up = self._head_start >= 8
-        self._device_ms += [start.elapsed_time(end) for start, end, hidden in marks if hidden or gives_up]
-        if not gives_up and sum(hidden for _, _, hidden in marks) < count / 2:
-            self._head_start *= 2
-        self._spent_ms += (time.perf_counter() - began) * 1000
-
-    def loaded_turn(self) -> Any:
-        """Returns what the last call returned, to be checked."""
-        began = time.perf_counter()
-        for _ in range(self._warmups_left or 0):
-            self._sample(False)
-            self._warmups_left = 0
-        if self._shares_calls:
-            self._shared_calls()
-        else:
-            self._queued_calls()
-            if not self._wall:
-                self._wall_calls()
-            self._spent_ms += (time.perf_counter() - began) * 1000
-        self._loaded_turns += 1
-        if self._gpu:
-            self._gpu.last_load = time.perf_counter()
-        return self._take_last()
-
-    def _sample(self, on_device_too: bool) -> Sample:
-        self._reset(self._take_last())
-        self._announce(0.0)
-        self._last, sample = timed_call(self._device, self._run, on_device_too)
-        return sample
-
-    def _take_last(self) -> Any:
-        last, self._last = self._last, None
-        return last
-
-    def _keep_shared(self, samples: list[Sample]) -> None:
-        self._wall += samples
-        self._device_ms += [sample.device_ms for sample in samples if sample.device_ms is not None]
-        self._spent_ms += sum(sample.wall_ms for sample in samples)
-
-    def _shared_calls(self) -> None:
-        if self._gpu and self._call_ms < _SETTLED_ABOVE_MS and self._method.warmup is None:
-            self._sample(False)
-        count = 1 if self._call_ms >= _SETTLED_ABOVE_MS else 3 if self._call_ms >= 8 else 10
-        if self._method.iters is not None:
-            count = min(math.ceil(2000 / self._call_ms), self._method.iters - len(self._wall))
-        self._keep_shared([self._sample(True) for _ in range(count)])
-
-    def _queued_calls(self) -> None:
-        """Back to back with no wait between, as a model calls, once the clocks have settled under this kernel."""
-        gpu = self._gpu
-        assert gpu
-        self._take_last()
-        device_ms = statistics.median(self._device_ms) if self._device_ms else self._call_ms - self._launch_ms / 2
-        pace_ms = max(device_ms, self._launch_ms, 0.01)
-        settle = math.ceil((_SETTLE_MS if device_ms > self._launch_ms else 5) / pace_ms)
-        count = max(rule_for(self._call_ms).min_samples, math.ceil(_QUEUED_MS[self._state] / pace_ms))
-        self._announce((settle + count) * pace_ms / 500)
-        for _ in range(settle):
-            self._run()
-        marks = [gpu.event()]
-        for index in range(count):
-            self._run()
-            if self._state == "loaded" or index == count - 1:
-                marks.append(gpu.event())
-        gpu.synchronize()
-        self._queued_ms.append(marks[0].elapsed_time(marks[-1]) / count)
-        if self._state == "loaded":
-            self._device_ms += [start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
-
-    def _wall_calls(self) -> None:
-        count = min(
-            _MAX_WALL_SAMPLES, max(3 if self._call_ms > 15 else 9, math.ceil(_WALL_MS[self._state] / self._call_ms))
-        )
-        if self._method.iters is not None:
-            count = self._method.iters - len(self._wall)
-        # After the long wait for a queue, the host needs a few calls to launch at its usual pace again.
-        for _ in range(0 if self._method.warmup == 0 else 5 if self._call_ms < 15 else 1):
-            self._sample(False)
-        self._wall += [self._sample(False) for _ in range(count)]
-
-    def figures(self, flops: float) -> tuple[JsonDict, list[str]]:
-        """The cell's times, and its warnings."""
-        wall = [round(sample.wall_ms, 4) for sample in self._wall]
-        median_ms = statistics.median(wall)
-        gpu_ms = statistics.median(self._device_ms) if self._gpu else None
-        noise = relative_noise(self._ranked_samples())
-        times = {
-            "mean_ms": statistics.fmean(wall),
-            "median_ms": median_ms,
-            "min_ms": min(wall),
-            "max_ms": max(wall),
-            "stdev_ms": statistics.stdev(wall) if len(wall) > 1 else 0.0,
-            "gpu_ms": gpu_ms,
-            "queued_ms": statistics.median(self._queued_ms) if self._queued_ms else gpu_ms or median_ms,
-            "noise": noise,
-        }
-        cell: JsonDict = {name: None if value is None else round(value, 5) for name, value in times.items()}
-        cell.update(tflops=float(f"{flops / median_ms / 1e9:.6g}"), stopped=self._stop_reason(), samples_ms=wall)
-        launch_ms = statistics.median(sample.launch_ms for sample in self._wall)
-        warnings = {"noisy": (noise or 0) > _NOISY_ABOVE, "host_bound": gpu_ms and launch_ms > 0.9 * gpu_ms}
-        return cell, [name for name, applies in warnings.items() if applies]
 
 
 # ---- diagnosis/rules.py ----
@@ -3947,9 +4197,9 @@ def find_cause(text: str, system: System, states: tuple[str, ...] = ()) -> Findi
     return next(filter(None, (_apply(rule, text, system) for rule in rules)), None)
 
 
-def explain_cell(cell: JsonDict, log: str, system: System) -> JsonDict:
+def explain_cell(cell: FailedCell, log: str, system: System) -> FailedCell:
     """A failed cell with its final status, its cause and a remedy, fit to share."""
-    status, error = cell["status"], cell["error"][:20_000]
+    status, error = cell.status, cell.error[:20_000]
     cause = find_cause(error, system, () if status == "crashed" else (status,))
     if status == "crashed" and (cause is None or cause.kind in ("compiler", "process_crash")):
         # A compiler, or a process that aborts, gives its real complaint only on the error stream.
@@ -3959,13 +4209,13 @@ def explain_cell(cell: JsonDict, log: str, system: System) -> JsonDict:
         elif cause is None and "the worker" in error and log.strip():
             error += f"; its last output: {log.strip().splitlines()[-1]}"
     if cause is None:
-        remedy = {"remedy": UNKNOWN_REMEDY, "cause": "unknown"} if status == "crashed" else {}
-        return {**cell, "error": shareable(error, 600), **remedy}
+        kind, remedy = ("unknown", UNKNOWN_REMEDY) if status == "crashed" else ("", "")
+        return dataclasses.replace(cell, error=shareable(error, 600), cause=kind, remedy=remedy)
     if cause.state in ("oom", "unsupported"):
-        status = cause.state
+        status = "oom" if cause.state == "oom" else "unsupported"
     if status == "oom" and "out of memory" not in error:
         error = f"out of memory: {error}"  # the old viewer looks for these words
-    return {**cell, "status": status, "error": shareable(error, 600), "cause": cause.kind, "remedy": cause.remedy}
+    return dataclasses.replace(cell, status=status, error=shareable(error, 600), cause=cause.kind, remedy=cause.remedy)
 
 
 def _missing_remedy(key: str, reason: str, system: System) -> str:
@@ -3976,22 +4226,22 @@ def _missing_remedy(key: str, reason: str, system: System) -> str:
     return f"To use it, install it with ComfyUI's Python: {where}. A binary must be {system.wording()['wheel']}."
 
 
-def explain_backend(key: str, state: JsonDict, system: System) -> JsonDict:
+def explain_backend(key: str, state: BackendState, system: System, log: str = "") -> BackendState:
     """A backend's state as the result file holds it."""
-    log, reason, remedy = state.pop("log", ""), state["reason"], None
-    if state["state"] == "missing":
+    reason, remedy = state.reason or "", None
+    if state.state == "missing":
         remedy = _missing_remedy(key, reason, system)
-    elif state["state"] == "unsupported":
+    elif state.state == "unsupported":
         remedy = "Reinstalling will not help: use another kernel."
         if "on the CPU" in reason:
             remedy = "Run on a GPU that it supports, with a GPU build of torch."
-    elif state["state"] == "broken":
+    elif state.state == "broken":
         cause = find_cause(f"{reason[:20_000]}\n{log}", system, ("broken", "missing", "crashed", "oom"))
         reason = f"{cause.reason} ({reason})" if cause else f"Unknown error: {reason}"
         remedy = cause.remedy if cause else f"{UNKNOWN_REMEDY} The install must be {system.wording()['wheel']}."
-        if state["version"]:
-            remedy += f" Installed now: version {one_line(state['version'])}."
-    return {**state, "reason": reason and shareable(reason, 800), "remedy": remedy}
+        if state.version:
+            remedy += f" Installed now: version {one_line(state.version)}."
+    return dataclasses.replace(state, reason=shareable(reason, 800) or None, remedy=remedy)
 
 
 def explain_log(log: str) -> list[Finding]:
@@ -4043,74 +4293,6 @@ def _without_symptoms(findings: list[Finding]) -> list[Finding]:
     }
     fresh = [f for text, f in unknown.items() if not any(text in other.evidence for other in known)]
     return known + fresh[:20]
-
-
-# ---- policy/version.py ----
-# One ComfyUI, and where its versions differ. docs/comfyui.md lists the changes.
-
-OLDEST_KNOWN = (0, 19)
-NEWEST_KNOWN = (0, 33)
-FLASH_FIRST_SINCE = (0, 30)
-_SAGE_REWORKED_IN = (0, 28)
-
-Origin = Literal["found", "given", "assumed", "file"]
-Edition = Literal["portable", "desktop", "old desktop", "manual", "unknown"]
-
-
-def parse_version(text: object) -> Version:
-    """Empty if the text is no version."""
-    match = re.fullmatch(r"v?([0-9]{1,3}(?:\.[0-9]{1,3}){1,2})", str(text).strip(), re.IGNORECASE)
-    return tuple(map(int, match[1].split("."))) if match else ()
-
-
-def version_text(version: Version) -> str:
-    return ".".join(map(str, version))
-
-
-@dataclass(frozen=True)
-class ComfyUI:
-    version: Version = ()  # empty where it is not known
-    origin: Origin = "assumed"
-    flash_first: bool = True  # in its order of SDPA's kernels
-    windows: bool = False
-    edition: Edition = "unknown"
-
-    @property
-    def release(self) -> Version:
-        """The release whose behaviour holds."""
-        return self.version[:2] or (NEWEST_KNOWN if self.flash_first else OLDEST_KNOWN)
-
-    @property
-    def rule(self) -> str:
-        """A result's `method.comfyui`."""
-        return "newer" if self.flash_first else "v0.19"
-
-    @property
-    def sdpa_order(self) -> tuple[str, ...]:
-        """Empty where it leaves the choice to PyTorch."""
-        if self.flash_first:
-            return ("flash", "cudnn", "efficient", "math")
-        return ("cudnn", "flash", "efficient", "math") if self.windows else ()
-
-    @property
-    def call_style(self) -> CallStyle:
-        is_reworked = self.release >= _SAGE_REWORKED_IN
-        return CallStyle(sage_smooths_keys=not is_reworked, sage_gets_repeated_keys=is_reworked)
-
-    @property
-    def sage_checks_masks(self) -> bool:
-        return self.release >= _SAGE_REWORKED_IN
-
-    @property
-    def checkpoints_may_choose(self) -> bool:
-        """Whether a checkpoint can name a kernel for its layers, which a flag then does not change."""
-        return self.release > NEWEST_KNOWN if self.version else self.flash_first
-
-    def reserved_mib(self, card_mib: float) -> int:
-        """What it keeps free on the card."""
-        if not self.windows:
-            return 400
-        return 700 if card_mib > 15 * 1024 else 600
 
 
 # ---- policy/installation.py ----
@@ -4229,6 +4411,53 @@ def which_python_to_use() -> str:
     )
 
 
+# ---- policy/settings.py ----
+# How ComfyUI sets torch up, and the dtype in which it runs a model.
+
+# Functions of torch.backends.cuda that it calls with True.
+TORCH_SWITCHES = ("allow_fp16_bf16_reduction_math_sdp",)
+_ALLOCATOR_VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
+# Maxwell, and two cards of the 16 series.
+_NO_ASYNC_ALLOCATOR = (
+    r"GTX (TITAN X|9[5-8]0|7[45]\d|8[56]0M|16[35]0)|GeForce ([89][1-4]\dM|MX1[13]0)|Quadro [KM]\d|Tesla M"
+)
+_FP16_ON_WINDOWS_ONLY = r"10[5-8]0|titan x|p[3-6][02]00|p100|p[46]"
+_FP16_IS_BROKEN = r"16[356]0|T(500|550|600|1000|1200|2000)|MX[45]50|CMP 30HX"
+_AMD_WITHOUT_BF16 = r"gfx(103[015]|101[012]|90[06]|803)"
+
+
+def comfy_environment(current: Mapping[str, str], torch_version: str, card_names: Sequence[str]) -> dict[str, str]:
+    """The variables that it sets before torch loads. An allocator that the user has named stays."""
+    variables = {"TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL": "1"}
+    cuda = re.search(r"\+cu([0-9]+)", torch_version)
+    if cuda is None or any("backend" in current.get(name, "") for name in (_ALLOCATOR_VARIABLE, "PYTORCH_ALLOC_CONF")):
+        return variables
+    if int(cuda[1]) >= 130 or not any(re.search(_NO_ASYNC_ALLOCATOR, name) for name in card_names):
+        options = (current.get(_ALLOCATOR_VARIABLE), "backend:cudaMallocAsync")
+        variables[_ALLOCATOR_VARIABLE] = ",".join(filter(None, options))
+    return variables
+
+
+def half_dtypes(card: Card, windows: bool) -> tuple[str, ...]:
+    """The 16-bit types that it computes in on this card. A CPU stands in for a recent card."""
+    if card.kind == "hip" and re.match(_AMD_WITHOUT_BF16, card.architecture):
+        return ("fp16",)
+    if card.kind != "cuda" or card.capability >= (8, 0):
+        return ("fp16", "bf16")
+    if card.capability >= (7, 0):
+        return () if re.search(_FP16_IS_BROKEN, card.name) else ("fp16",)
+    return (
+        ("fp16",)
+        if windows and card.capability >= (6, 0) and re.search(_FP16_ON_WINDOWS_ONLY, card.name.lower())
+        else ()
+    )
+
+
+def model_dtype(model: Model, card: Card, windows: bool) -> str:
+    usable = half_dtypes(card, windows)
+    return next((dtype for dtype in model.dtypes if dtype in usable), "fp32")
+
+
 # ---- measure/channel.py ----
 # The worker's line to its supervisor.
 
@@ -4251,22 +4480,22 @@ class Channel:
         os.dup2(2, 1)
         with open(os.devnull, "rb") as nothing:
             os.dup2(nothing.fileno(), 0)
-        self._requests: queue.SimpleQueue[JsonDict] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
         self._announced: tuple[tuple[int | None, str | None], float] = ((None, None), 0.0)
         threading.Thread(target=self._listen, daemon=True).start()
 
     def _listen(self) -> None:
         with contextlib.suppress(OSError, ValueError), os.fdopen(self._in, "rb") as requests:
             for line in requests:
-                self._requests.put(json.loads(line))
+                self._requests.put(decode_message(line))
         _die_with_children()  # the supervisor is gone
 
-    def receive(self) -> JsonDict:
+    def receive(self) -> Request:
         return self._requests.get()
 
-    def send(self, kind: str, **content: Any) -> None:
+    def send(self, reply: Reply) -> None:
         try:
-            self._out.write(f"\n{MESSAGE_MARK}{json.dumps({'kind': kind, **content})}\n")
+            self._out.write(f"\n{MESSAGE_MARK}{encode_message(reply)}\n")
             self._out.flush()
         except OSError:
             _die_with_children()
@@ -4276,7 +4505,7 @@ class Channel:
         subject, now = (row, key), time.monotonic()
         if expected_s or subject != self._announced[0] or now - self._announced[1] > ANNOUNCE_EVERY_S:
             self._announced = (subject, now)
-            self.send("doing", row=row, key=key, expected_s=expected_s)
+            self.send(Doing(row, key, expected_s))
 
     def doing_in_this_row(self, key: str) -> None:
         self.doing(self._announced[0][0], key)
@@ -4289,9 +4518,9 @@ _WINDOWS_EXITS = {0xC0000005: "access violation", 0xC00000FD: "stack overflow", 
 
 
 class WorkerLostError(Exception):
-    """`status` is "crashed", "timeout", or "poisoned" when the worker has reported its fault already."""
+    """`status` is None when the worker has reported its fault already."""
 
-    def __init__(self, status: str, message: str) -> None:
+    def __init__(self, status: Failure | None, message: str) -> None:
         super().__init__(message)
         self.status = status
 
@@ -4336,12 +4565,12 @@ def _exit_text(code: int | None) -> str:
 
 
 class WorkerProcess:
-    def __init__(self) -> None:
+    def __init__(self, variables: dict[str, str]) -> None:
         pipe = subprocess.PIPE
-        self._process = start_child(worker_command(), stdin=pipe, stdout=pipe, stderr=pipe)
-        self._messages: queue.SimpleQueue[JsonDict | None] = queue.SimpleQueue()
+        self._process = start_child(worker_command(), stdin=pipe, stdout=pipe, stderr=pipe, env=os.environ | variables)
+        self._messages: queue.SimpleQueue[Reply | None] = queue.SimpleQueue()
         self._log: collections.deque[bytes] = collections.deque(maxlen=80)
-        self.doing: JsonDict = {"row": None, "key": None, "expected_s": 0.0}
+        self.doing = Doing()
         # Threads, because Windows cannot wait on a pipe.
         for reader, stream in ((self._read_messages, self._process.stdout), (self._read_log, self._process.stderr)):
             threading.Thread(target=reader, args=(stream,), daemon=True).start()
@@ -4351,7 +4580,7 @@ class WorkerProcess:
         with stream:
             for line in stream:
                 if line.startswith(mark) and line.endswith(b"\n"):
-                    self._messages.put(json.loads(line[len(mark) :]))
+                    self._messages.put(decode_message(line[len(mark) :]))
         self._messages.put(None)
 
     def _read_log(self, stream: IO[bytes]) -> None:
@@ -4364,25 +4593,25 @@ class WorkerProcess:
         time.sleep(0.02)
         return "".join(self._log.popleft().decode("utf-8", "replace") for _ in range(len(self._log)))
 
-    def _send(self, request: JsonDict) -> None:
+    def _send(self, request: Request) -> None:
         assert self._process.stdin
         with contextlib.suppress(OSError):  # a dead worker shows as the end of its messages
-            self._process.stdin.write(json.dumps(request).encode() + b"\n")
+            self._process.stdin.write(encode_message(request).encode() + b"\n")
             self._process.stdin.flush()
 
-    def request(self, request: JsonDict, limit_s: Callable[[JsonDict], float]) -> Iterator[JsonDict]:
+    def request(self, request: Request, limit_s: Callable[[Doing], float]) -> Iterator[Reply]:
         """Yield the worker's messages. `limit_s` gives the time allowed for what it says it is doing."""
-        self.doing = {"row": None, "key": None, "expected_s": 0.0}
+        self.doing = Doing()
         self._send(request)
-        while (message := self._next_message(limit_s(self.doing)))["kind"] != "done":
-            if message["kind"] == "poisoned":
-                raise WorkerLostError("poisoned", "a device fault")
-            if message["kind"] == "doing":
+        while not isinstance(message := self._next_message(limit_s(self.doing)), Done):
+            if isinstance(message, Doing):
                 self.doing = message
             yield message
+        if message.is_poisoned:
+            raise WorkerLostError(None, "a device fault")
 
-    def _next_message(self, limit_s: float) -> JsonDict:
-        deadline = time.monotonic() + limit_s + self.doing["expected_s"] + 2 * ANNOUNCE_EVERY_S
+    def _next_message(self, limit_s: float) -> Reply:
+        deadline = time.monotonic() + limit_s + self.doing.expected_s + 2 * ANNOUNCE_EVERY_S
         while True:
             has_ended = self._process.poll() is not None  # a grandchild can keep the pipe open
             try:
@@ -4402,7 +4631,7 @@ class WorkerProcess:
     def stop(self, gently: bool = False) -> None:
         """Killing saves seconds of tidying up, but a profiler writes its report at a normal exit."""
         if gently:
-            self._send({"kind": "quit"})
+            self._send(Quit())
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(60)
         kill_child(self._process)
@@ -4621,25 +4850,33 @@ class Monitor:
         inside = [r for r in recent if any(start <= r.time <= end for start, end in windows)]
         return inside or sorted(recent, key=lambda reading: abs(reading.time - windows[-1][1]))[:1]
 
-    def annotate(self, cell: JsonDict) -> None:
-        """Replace an ok cell's `windows`, the spans in which it was timed, by what the card did then."""
-        readings = self._during(cell.pop("windows", None) or [(time.time(), time.time())])
+    def annotate(self, cell: TimedCell, windows: Sequence[Sequence[float]]) -> TimedCell:
+        """The cell with what the card did in `windows`, the spans in which it was timed."""
+        readings = self._during(windows or [(time.time(), time.time())])
 
         def values(name: str) -> list[float]:
             return [value for reading in readings if (value := getattr(reading, name)) is not None]
 
-        for name in ("clock_mhz", "power_w", "temperature_c"):
-            cell[name] = round(statistics.median(values(name))) if values(name) else None
-        if values("used_mib"):
-            cell["peak_vram_mib"] = round(max(values("used_mib")))
+        def median(name: str) -> int | None:
+            return round(statistics.median(values(name))) if values(name) else None
+
         reasons = [name for bit, name in THROTTLE_REASONS.items() if any(int(r) & bit for r in values("reasons"))]
-        cell["throttle_reasons"] = reasons if values("reasons") else None
+        clock_mhz, warnings = median("clock_mhz"), cell.warnings
         # Every card meets its power cap under load; that is a fault only if it costs much of the clock.
-        is_slowed = cell["clock_mhz"] is not None and cell["clock_mhz"] < _LOW_CLOCK_SHARE * self._top_clock
+        is_slowed = clock_mhz is not None and clock_mhz < _LOW_CLOCK_SHARE * self._top_clock
         if set(reasons) - {"power_cap"} or (reasons and is_slowed):
-            cell["warnings"].append("throttled")
+            warnings += ("throttled",)
         if self.was_busy_at_start or any(values("shared")):
-            cell["warnings"].append("gpu_busy")
+            warnings += ("gpu_busy",)
+        return dataclasses.replace(
+            cell,
+            peak_vram_mib=round(max(values("used_mib"))) if values("used_mib") else cell.peak_vram_mib,
+            clock_mhz=clock_mhz,
+            power_w=median("power_w"),
+            temperature_c=median("temperature_c"),
+            throttle_reasons=tuple(reasons) if values("reasons") else None,
+            warnings=warnings,
+        )
 
     def close(self) -> None:
         self._stop.set()
@@ -4654,23 +4891,7 @@ START_LIMIT_S = 600.0  # starting a worker, or importing one kernel
 _SLOWEST_FLOPS_PER_S = {"cpu": 2e9, "cuda": 1e12, "hip": 1e12}
 
 
-@dataclass(frozen=True)
-class Setup:
-    comfyui: ComfyUI
-    device: str | None = None
-    kernels: tuple[str, ...] = ()
-    max_vram: float | None = None
-    timeout_s: float | None = None
-
-
-@dataclass(frozen=True)
-class Event:
-    """`kind` is "doing", "cell" or "comfy_sdpa"."""
-
-    kind: str
-    row: int
-    key: str
-    cell: JsonDict
+_JobRequest = Callable[[tuple[Job, ...]], Request]
 
 
 def torch_is_installed() -> bool:
@@ -4680,18 +4901,29 @@ def torch_is_installed() -> bool:
         return False
 
 
+@functools.cache
+def _worker_variables() -> dict[str, str]:
+    """torch's version file names its CUDA, which its package's metadata may not."""
+    spec, source = importlib.util.find_spec("torch"), ""
+    with contextlib.suppress(OSError, ValueError):
+        source = Path((spec and spec.origin) or ".").with_name("version.py").read_text("utf-8")
+    version = re.search(r"__version__ = .*", source)
+    return comfy_environment(os.environ, version[0] if version else "", [name for name, *_ in ask_nvidia_smi("name")])
+
+
 class Supervisor:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.env: JsonDict = {}
-        self.states: dict[str, JsonDict] = {}
+        self.states: dict[str, BackendState] = {}
         self.sources: dict[str, str] = {}
         self.monitor = Monitor(None)
-        self.xformers_is_default = False
+        self.xformers_works = False
         self._groups: list[list[str]] = []  # backends that share a worker
         self._worker: WorkerProcess | None = None
         self._loaded: list[str] | None = None
-        self._hopeless: dict[str, JsonDict] = {}
+        self._hopeless: dict[str, FailedCell] = {}
+        self._import_logs: dict[str, str] = {}  # of imports that killed a worker
 
     def __enter__(self) -> "Supervisor":
         return self
@@ -4706,7 +4938,14 @@ class Supervisor:
 
     @property
     def working(self) -> list[str]:
-        return [key for key, state in self.states.items() if state["state"] == "ok"]
+        return [key for key, state in self.states.items() if state.state == "ok"]
+
+    @property
+    def card(self) -> Card:
+        return card_from_env(self.env)
+
+    def dtype_of(self, model: Model) -> str:
+        return model_dtype(model, self.card, self.setup.comfyui.windows)
 
     def stop_worker(self, gently: bool = False) -> None:
         if self._worker:
@@ -4717,77 +4956,67 @@ class Supervisor:
         self.stop_worker()  # only one worker holds the card's memory at a time
         if not torch_is_installed():
             raise CannotMeasureError(f"this Python ({sys.executable}) has no torch. {which_python_to_use()}")
-        setup = self.setup
-        request = {
-            "device": setup.device,
-            "kernels": setup.kernels,
-            "max_vram": setup.max_vram,
-            "sdpa_order": setup.comfyui.sdpa_order,
-        }
-        worker = self._worker = WorkerProcess()
+        worker = self._worker = WorkerProcess(_worker_variables())
         try:
-            for message in worker.request(request, lambda doing: START_LIMIT_S):
-                if message["kind"] == "failed":
-                    if message["is_input"] and not self.env:
-                        raise InputError(message["error"])
-                    raise WorkerLostError("crashed", message["error"])
-                self._greet(message)
+            for message in worker.request(self.setup, lambda doing: START_LIMIT_S):
+                if isinstance(message, Ready):
+                    self._greet(message)
+                elif isinstance(message, StartFailed):
+                    if message.is_input and not self.env:
+                        raise InputError(message.error)
+                    raise WorkerLostError("crashed", message.error)
         except WorkerLostError as lost:
-            cause = explain_cell({"status": "crashed", "error": str(lost)}, worker.take_log(), self.system)
+            cause = explain_cell(FailedCell("crashed", str(lost)), worker.take_log(), self.system)
             if self.env:
                 remedy = "The card may be lost: restart the machine."
             else:
-                remedy = f"{cause.get('remedy', '')} {which_python_to_use()}".strip()
-            raise CannotMeasureError(f"torch could not start: {cause['error'].rstrip('.')}. {remedy}") from None
+                remedy = f"{cause.remedy} {which_python_to_use()}".strip()
+            raise CannotMeasureError(f"torch could not start: {cause.error.rstrip('.')}. {remedy}") from None
         return worker
 
-    def _greet(self, ready: JsonDict) -> None:
+    def _greet(self, ready: Ready) -> None:
         if not self.env:
-            self.monitor = Monitor(ready["uuid"] if ready["env"]["device"] == "cuda" else None)
-            self.env = {**ready["env"], **self.monitor.constants()}
-        elif ready["env"]["gpu"] != self.env["gpu"]:
+            self.monitor = Monitor(ready.uuid if ready.env["device"] == "cuda" else None)
+            self.env = {**ready.env, **self.monitor.constants()}
+        elif ready.env["gpu"] != self.env["gpu"]:
             # After a fault, a worker that finds no GPU must not carry on with the CPU.
             raise WorkerLostError("crashed", f"a fresh worker no longer finds the {self.env['gpu']}")
-        self.monitor.own_pids.add(ready["pid"])
+        self.monitor.own_pids.add(ready.pid)
 
-    def _load(self, keys: Sequence[str]) -> dict[str, JsonDict]:
+    def _load(self, keys: Sequence[str]) -> dict[str, BackendState]:
         """Load these backends in a fresh worker, and in another without any that kills it."""
-        states: dict[str, JsonDict] = {}
+        states: dict[str, BackendState] = {}
         fatal: list[str] = []
         while True:
             worker = self._start_worker()
-            wanted = [key for key in keys if key not in fatal]
+            wanted = tuple(key for key in keys if key not in fatal)
             try:
-                for message in worker.request({"kind": "load", "keys": wanted}, lambda doing: START_LIMIT_S):
-                    if message["kind"] == "backend":
-                        states[message["key"]] = message["state"]
+                for message in worker.request(Load(wanted), lambda doing: START_LIMIT_S):
+                    if isinstance(message, Loaded):
+                        states[message.key], self.sources[message.key] = message.state, message.source
             except WorkerLostError as lost:
-                fatal.append(worker.doing["key"] or wanted[0])
-                reason = f"while importing it, {lost}"
-                states[fatal[-1]] = {"state": "broken", "version": None, "reason": reason, "log": worker.take_log()}
+                fatal.append(worker.doing.key or wanted[0])
+                states[fatal[-1]] = BackendState("broken", None, f"while importing it, {lost}")
+                self._import_logs[fatal[-1]] = worker.take_log()
             else:
-                self._loaded = [key for key in wanted if states[key]["state"] == "ok"]
+                self._loaded = [key for key in wanted if states[key].state == "ok"]
                 return states
 
     def survey(self, keys: Sequence[str]) -> None:
         """Find the device and each backend's state."""
         may_conflict = [key for key in keys if key in BACKENDS and BACKENDS[key].may_conflict]
-        # A working xformers is ComfyUI's default, so its state decides the baseline even when it is not measured.
+        # The state of xformers decides the baseline, even when it is not measured.
         states = self._load(
             [key for key in dict.fromkeys([*keys, "xformers"]) if key not in may_conflict] + may_conflict
         )
-        self.xformers_is_default = states["xformers"]["state"] == "ok" and self.env["device"] == "cuda"
-        apart = [key for key in may_conflict if states[key]["state"] == "broken"]
+        self.xformers_works = states["xformers"].state == "ok"
+        apart = [key for key in may_conflict if states[key].state == "broken"]
         if apart:
             states.update(self._load(apart))
         for key in keys:
-            if key not in BACKENDS and states[key]["state"] == "missing":
-                raise InputError(
-                    f"--kernel {key}: {states[key]['reason']}. Check the name, or give a path to a .py file."
-                )
-            if source := states[key].pop("source", None):
-                self.sources[key] = source
-            self.states[key] = explain_backend(key, states[key], self.system)
+            if key not in BACKENDS and states[key].state == "missing":
+                raise InputError(f"--kernel {key}: {states[key].reason}. Check the name, or give a path to a .py file.")
+            self.states[key] = explain_backend(key, states[key], self.system, self._import_logs.get(key, ""))
         together = [key for key in self.working if key not in apart]
         self._groups = [group for group in (together, [key for key in self.working if key in apart]) if group]
         self.monitor.note_idle_load()
@@ -4795,182 +5024,184 @@ class Supervisor:
     def keep_only(self, keys: Sequence[str]) -> None:
         self.states = {key: self.states[key] for key in keys}
 
+    def _ask(self, request: Request) -> list[Reply]:
+        return list((self._worker or self._start_worker()).request(request, lambda doing: START_LIMIT_S))
+
     def speeds(self, cases: Sequence[Case]) -> dict[str, float]:
         """FLOPs a second by dtype. On a CPU a half-precision backward pass can be a hundred times slower."""
-        request = {"kind": "speed", "dtypes": sorted({case.dtype for case in cases}), "backward": cases[0].backward}
-        worker = self._worker or self._start_worker()
         try:
-            messages = list(worker.request(request, lambda doing: START_LIMIT_S))
+            replies = self._ask(AskSpeed(tuple(sorted({case.dtype for case in cases})), cases[0].backward))
         except WorkerLostError as lost:
             raise CannotMeasureError(f"SDPA failed on a small input: {lost}. Run doctor to see why.") from None
-        return {message["dtype"]: message["flops_per_s"] for message in messages}
+        return {reply.dtype: reply.flops_per_s for reply in replies if isinstance(reply, Speed)}
 
-    def _limit_s(self, cases: Sequence[Case]) -> Callable[[JsonDict], float]:
-        def limit(doing: JsonDict) -> float:
-            flops = 0.0 if doing["row"] is None else cases[doing["row"]].flops
+    def pace(self, dtypes: Sequence[str], budget: Budget) -> Pace | None:
+        """None if it cannot be measured, as on a full card. The cells are still worth having."""
+        try:
+            return next(reply for reply in self._ask(AskPace(tuple(dtypes), budget)) if isinstance(reply, Pace))
+        except WorkerLostError:
+            self.stop_worker()
+            return None
+
+    def _limit_s(self, cases: Sequence[Case]) -> Callable[[Doing], float]:
+        def limit(doing: Doing) -> float:
+            flops = 0.0 if doing.row is None else cases[doing.row].flops
             slowest_s = round(flops / _SLOWEST_FLOPS_PER_S[self.env["device"]])
-            if doing["key"] is None:
+            if doing.key is None:
                 return START_LIMIT_S + 20 * slowest_s  # our own fp64 reference
             return self.setup.timeout_s or 180 + slowest_s
 
         return limit
 
     def measure(self, cases: Sequence[Case], pending: dict[int, list[str]], method: Method) -> Iterator[Event]:
-        return self._serve({"kind": "measure", "method": dataclasses.asdict(method)}, cases, pending)
+        return self._serve(lambda jobs: Measure(jobs, method), cases, pending)
 
-    def predict(self, cases: Sequence[Case]) -> list[dict[str, JsonDict]]:
+    def check(self, case: Case, keys: list[str]) -> dict[str, CheckedCell | FailedCell]:
+        """One checked call of each backend."""
+        return {
+            event.key: event.outcome
+            for event in self.measure([case], {0: keys}, Method(check_only=True))
+            if isinstance(event, Finished) and isinstance(event.outcome, CheckedCell | FailedCell)
+        }
+
+    def predict(self, cases: Sequence[Case]) -> list[dict[str, Prediction | FailedCell]]:
         """For each case, each working backend's predicted memory, or why there is none."""
-        predictions: list[dict[str, JsonDict]] = [{} for _ in cases]
-        for event in self._serve({"kind": "predict"}, cases, dict.fromkeys(range(len(cases)), self.working)):
-            if event.kind == "cell":
-                predictions[event.row][event.key] = event.cell
+        predictions: list[dict[str, Prediction | FailedCell]] = [{} for _ in cases]
+        for event in self._serve(Predict, cases, dict.fromkeys(range(len(cases)), self.working)):
+            if isinstance(event, Finished) and isinstance(event.outcome, Prediction | FailedCell):
+                predictions[event.row][event.key] = event.outcome
         return predictions
 
-    def _serve(self, request: JsonDict, cases: Sequence[Case], pending: dict[int, list[str]]) -> Iterator[Event]:
+    def _serve(self, request: _JobRequest, cases: Sequence[Case], pending: dict[int, list[str]]) -> Iterator[Event]:
         for group in self._groups:
-            todo = [(row, key) for row, keys in pending.items() for key in keys if key in group]
-            waiting = dict.fromkeys(todo)
+            waiting = dict.fromkeys((row, key) for row, keys in pending.items() for key in keys if key in group)
             while waiting:
                 for event in self._attempt(request, cases, group, list(waiting)):
-                    if event.kind == "cell":
+                    if isinstance(event, Finished):
                         del waiting[event.row, event.key]
                     yield event
 
     def _attempt(
-        self, request: JsonDict, cases: Sequence[Case], group: list[str], todo: list[tuple[int, str]]
+        self, request: _JobRequest, cases: Sequence[Case], group: list[str], todo: list[tuple[int, str]]
     ) -> Iterator[Event]:
         """Serve cells until they are done or the worker is lost. Each attempt settles at least one."""
         if self._loaded is None or not set(group) - set(self._hopeless) <= set(self._loaded):
             for key, state in self._load([key for key in group if key not in self._hopeless]).items():
-                if state["state"] != "ok":
-                    self._hopeless[key] = {"status": "crashed", "error": shareable(state["reason"])}
-        if hopeless := [(row, key) for row, key in todo if key in self._hopeless]:
-            yield from (Event("cell", row, key, dict(self._hopeless[key])) for row, key in hopeless)
+                if state.state != "ok":
+                    self._hopeless[key] = FailedCell("crashed", shareable(state.reason))
+        if hopeless := [Finished(row, key, self._hopeless[key]) for row, key in todo if key in self._hopeless]:
+            yield from hopeless
             return
         worker, rows = self._worker, dict[int, list[str]]()
         assert worker
         for row, key in todo:
             rows.setdefault(row, []).append(key)
-        jobs = [{"row": row, "case": case_to_row(cases[row]), "keys": keys} for row, keys in rows.items()]
+        jobs = tuple(Job(row, cases[row], tuple(keys)) for row, keys in rows.items())
         last_kernel = None
         try:
-            for message in worker.request({**request, "jobs": jobs}, self._limit_s(cases)):
-                row, key = message["row"], message["key"]
-                if message["kind"] == "cell":
-                    todo.remove((row, key))
-                    yield Event("cell", row, key, self._finish_cell(key, message["cell"], worker))
-                elif key is not None:
-                    last_kernel = (row, key) if message["kind"] == "doing" else last_kernel
-                    yield Event(message["kind"], row, key, {})
+            for message in worker.request(request(jobs), self._limit_s(cases)):
+                if isinstance(message, Finished):
+                    todo.remove((message.row, message.key))
+                    yield dataclasses.replace(message, outcome=self._completed(message, worker))
+                elif isinstance(message, Doing) and message.row is not None and message.key is not None:
+                    last_kernel = (message.row, message.key)
+                    yield message
+                elif isinstance(message, SdpaChosen):
+                    yield message
         except WorkerLostError as lost:
             # A fault can surface just after the call that caused it.
-            culprit = last_kernel if last_kernel in todo else todo[0] if todo else None
-            cell = self._finish_cell("", {"status": lost.status, "error": str(lost)}, worker)
+            culprit = last_kernel if last_kernel and last_kernel in todo else todo[0] if todo else None
+            log = worker.take_log() if lost.status == "crashed" else ""
             self.stop_worker()
-            if culprit and lost.status != "poisoned":
-                yield Event("cell", *culprit, cell)
+            if culprit and lost.status:
+                yield Finished(*culprit, explain_cell(FailedCell(lost.status, str(lost)), log, self.system))
 
-    def _finish_cell(self, key: str, cell: JsonDict, worker: WorkerProcess) -> JsonDict:
-        if cell["status"] == "ok":
-            if "warnings" in cell:
-                self.monitor.annotate(cell)
-            return cell
-        cell.pop("windows", None)
-        cell = explain_cell(cell, worker.take_log() if cell["status"] == "crashed" else "", self.system)
-        if key in BACKENDS and cell.get("cause") == "no_code_for_card":
-            self._hopeless[key] = cell  # true of every shape, and each try would cost a new worker
-        return cell
+    def _completed(self, finished: Finished, worker: WorkerProcess) -> Outcome:
+        """With what only the supervisor knows: the card's readings, and an error's cause."""
+        outcome = finished.outcome
+        if isinstance(outcome, TimedCell):
+            return self.monitor.annotate(outcome, finished.windows)
+        if isinstance(outcome, FailedCell):
+            outcome = explain_cell(outcome, worker.take_log() if outcome.status == "crashed" else "", self.system)
+            if finished.key in BACKENDS and outcome.cause == "no_code_for_card":
+                self._hopeless[finished.key] = outcome  # true of every shape, and each try would cost a new worker
+        return outcome
 
 
 # ---- run/runner.py ----
-# From a plan and a supervisor to a result document.
+# From a plan and a supervisor to a result.
 
 def require_a_backend(supervisor: Supervisor) -> None:
     if not supervisor.working:
-        lines = [f"\n  {key}: {s['state']}: {s['reason']}. {s['remedy']}" for key, s in supervisor.states.items()]
+        lines = [f"\n  {key}: {s.state}: {s.reason}. {s.remedy}" for key, s in supervisor.states.items()]
         raise CannotMeasureError("none of the chosen backends works here." + "".join(lines))
 
 
-def _method_record(method: Method, supervisor: Supervisor) -> JsonDict:
-    rule = StoppingRule()
-    return {
-        "warmup": method.warmup,
-        "iters": method.iters,
-        "stopping_rule": {"noise_target": rule.noise_target, "wall_limit_ms": rule.wall_limit_ms},
-        "rested_below_flops": RESTED_BELOW_FLOPS,
-        "seed": method.seed,
-        "thresholds": {name: dataclasses.asdict(limits) for name, limits in ACCURACY_LIMITS.items()},
-        "threshold_slack": LIMIT_SLACK,
-        "comfyui": supervisor.setup.comfyui.rule,
-        "max_vram_gib": supervisor.setup.max_vram,
-        "idle_load_percent": supervisor.monitor.idle_load,
-        "date": datetime.datetime.now(datetime.timezone.utc).date().isoformat(),
-        "elapsed_s": 0.0,
-    }
+def _method_record(plan: Plan, method: Method, supervisor: Supervisor) -> MethodRecord:
+    budget, comfyui = method.budget, supervisor.setup.comfyui
+    return MethodRecord(
+        warmup=method.warmup,
+        iters=method.iters,
+        stopping_rule={"noise_target": budget.noise_target, "wall_limit_ms": budget.wall_limit_ms},
+        rested_below_flops=budget.rested_below_flops,
+        budget=dataclasses.asdict(budget),
+        seed=method.seed,
+        thresholds={name: dataclasses.asdict(limits) for name, limits in ACCURACY_LIMITS.items()},
+        threshold_slack=LIMIT_SLACK,
+        comfyui=comfyui.rule,
+        comfyui_version=version_text(comfyui.version) or None,
+        comfyui_origin=comfyui.origin,
+        dtype=plan.dtype,
+        max_vram_gib=supervisor.setup.max_vram,
+        idle_load_percent=supervisor.monitor.idle_load,
+        date=datetime.datetime.now(datetime.timezone.utc).date().isoformat(),
+        elapsed_s=0.0,
+    )
 
 
-def new_document(plan: Plan, method: Method, supervisor: Supervisor) -> JsonDict:
-    baseline = "xformers" if supervisor.xformers_is_default else "sdpa"
-    rows = [{**case_to_row(case), "baseline": baseline} for case in plan.cases]
+def new_result(plan: Plan, method: Method, supervisor: Supervisor) -> Result:
+    defaults = starting_defaults(supervisor.card, supervisor.xformers_works)
+    rows = [Row(case, defaults) for case in plan.cases]
     built_in = plan.cases[: plan.built_in_rows]
     if supervisor.env["device"] == "cpu" and built_in:
-        speeds = supervisor.speeds(built_in)
-        for index in rows_too_slow_for_cpu(built_in, speeds, method):
-            rows[index]["skip"] = CPU_SKIP_REASON
-    return {
-        "format": RESULT_FORMAT,
-        "complete": False,
-        "tool": tool_record(),
-        "method": _method_record(method, supervisor),
-        "env": supervisor.env,
-        "backends": supervisor.states,
-        "configs": rows,
-    }
+        for index in rows_too_slow_for_cpu(built_in, supervisor.speeds(built_in), method):
+            rows[index].skip = CPU_SKIP_REASON
+    result = Result(supervisor.env, supervisor.states, rows, _method_record(plan, method, supervisor), tool_record())
+    if not method.check_only:
+        dtypes = {plan.dtype or supervisor.dtype_of(model) for model in MODELS.values()}
+        result.pace = supervisor.pace(sorted(dtypes), method.budget)
+    return result
 
 
-def pending_cells(document: JsonDict) -> dict[int, list[str]]:
-    return {index: keys for index, row in enumerate(document["configs"]) if (keys := pending_keys(document, row))}
+def record_event(result: Result, event: Event) -> None:
+    if isinstance(event, SdpaChosen):
+        row = result.rows[event.row]
+        row.defaults = row.defaults.with_sdpa(event.key)
+    elif isinstance(event, Finished) and isinstance(event.outcome, TimedCell | FailedCell):
+        # In the backends' order, whichever finished first, so that a tie falls the same way in the saved file.
+        cells = {**result.rows[event.row].cells, event.key: event.outcome}
+        result.rows[event.row].cells = {key: cells[key] for key in (*result.backends, *cells) if key in cells}
 
 
-def record_event(document: JsonDict, event: Event) -> None:
-    row = document["configs"][event.row]
-    if event.kind == "cell":
-        row[event.key] = event.cell
-    elif event.kind == "comfy_sdpa":
-        row["comfy_sdpa"] = event.key
-        if row["baseline"] != "xformers":
-            row["baseline"] = event.key
+def pending_events(result: Result, method: Method, supervisor: Supervisor) -> Iterator[Event]:
+    return supervisor.measure([row.case for row in result.rows], result.pending_cells(), method)
 
 
-def measure_document(
-    document: JsonDict, cases: Sequence[Case], method: Method, supervisor: Supervisor, show: Callable[[Event], None]
-) -> None:
-    """Fill in a document that no file backs."""
-    began = time.monotonic()
-    for event in supervisor.measure(cases, pending_cells(document), method):
-        record_event(document, event)
-        show(event)
-    document["complete"] = True
-    document["method"]["elapsed_s"] = round(time.monotonic() - began, 1)
-
-
-def careful_events(
-    document: JsonDict, cases: Sequence[Case], method: Method, supervisor: Supervisor, save: Callable[[], None]
-) -> Iterator[Event]:
+def careful_events(result: Result, method: Method, supervisor: Supervisor, save: Callable[[], None]) -> Iterator[Event]:
     """Resume one cell at a time, naming each in the file first.
 
     A kernel that takes the whole machine down leaves no record; this way the next resume gets past it.
     """
-    row, keys = next(iter(pending_cells(document).items()), (0, []))
+    row, keys = next(iter(result.pending_cells().items()), (0, []))
     for key in keys:
-        if document.get("in_flight") == [row, key]:
+        if result.in_flight == (row, key):
             error = "the machine or the run died in this cell, on a resume as before"
-            yield Event("cell", row, key, {"status": "crashed", "error": error})
+            yield Finished(row, key, FailedCell("crashed", error))
             continue
-        document["in_flight"] = [row, key]
+        result.in_flight = (row, key)
         save()
-        yield from supervisor.measure(cases, {row: [key]}, method)
-    document.pop("in_flight", None)
+        yield from supervisor.measure([one.case for one in result.rows], {row: [key]}, method)
+    result.in_flight = None
 
 
 # ---- views/console.py ----
@@ -5142,8 +5373,10 @@ _CALLS_PER_CELL = 3
 
 
 class Progress:
-    def __init__(self, cases: Sequence[Case], pending: dict[int, list[str]], calls: int | None, stream: TextIO) -> None:
-        self._cases, self._stream, self._calls = cases, stream, calls or _CALLS_PER_CELL
+    def __init__(self, result: Result, stream: TextIO) -> None:
+        pending, method = result.pending_cells(), result.method
+        self._cases, self._stream = [row.case for row in result.rows], stream
+        self._calls = method.iters + (method.warmup or 0) if method.iters else _CALLS_PER_CELL
         self._waiting = {row: list(keys) for row, keys in pending.items()}
         self._results: dict[int, dict[str, str]] = {row: dict.fromkeys(keys, "") for row, keys in pending.items()}
         self._rates: dict[str, float] = {}  # seconds for each FLOP, from each backend's largest row so far
@@ -5164,17 +5397,17 @@ class Progress:
             self._status_width, self._status_at = len(text), time.monotonic()
 
     def show(self, event: Event) -> None:
-        case = self._cases[event.row]
-        if event.kind == "doing" and time.monotonic() - self._status_at > 0.2:
-            self._status(one_line(f"running {event.key} on {case.label}", 78))
-        if event.kind != "cell":
+        if isinstance(event, Doing) and event.row is not None and time.monotonic() - self._status_at > 0.2:
+            self._status(one_line(f"running {event.key} on {self._cases[event.row].label}", 78))
+        if not isinstance(event, Finished):
             return
-        cell = event.cell
-        time_ms = cell.get("queued_ms")
-        self._results[event.row][event.key] = figure(time_ms) if time_ms else cell["status"]
-        if time_ms and case.flops >= self._largest.get(event.key, 0):
-            self._largest[event.key] = case.flops
-            self._rates[event.key] = 0.0 if "same_as" in cell else (cell["gpu_ms"] or time_ms) / 1000 / case.flops
+        case, cell = self._cases[event.row], event.outcome
+        self._results[event.row][event.key] = cell.status if isinstance(cell, FailedCell) else "ok"
+        if isinstance(cell, TimedCell):
+            self._results[event.row][event.key] = figure(cell.card_ms)
+            if case.flops >= self._largest.get(event.key, 0):
+                self._largest[event.key] = case.flops
+                self._rates[event.key] = 0.0 if cell.same_as else cell.card_ms / 1000 / case.flops
         self._waiting[event.row].remove(event.key)
         if not self._waiting[event.row]:
             del self._waiting[event.row]
@@ -5265,21 +5498,21 @@ def environment_lines(env: JsonDict) -> list[str]:
     )
 
 
-def backend_lines(states: dict[str, JsonDict], sources: dict[str, str]) -> list[str]:
+def backend_lines(states: dict[str, BackendState], sources: dict[str, str]) -> list[str]:
     """Backends in the same state for the same reason share a line."""
     groups: dict[tuple[str, str], list[str]] = {}
     for key, state in states.items():
-        detail = f"{state['version'] or ''} from {sources.get(key)}" if state["state"] == "ok" else state["reason"]
-        if state["state"] == "broken":
-            detail += f" {state['remedy']}"
-        groups.setdefault((state["state"], detail.strip()), []).append(key)
+        detail = f"{state.version or ''} from {sources.get(key)}" if state.state == "ok" else str(state.reason)
+        if state.state == "broken":
+            detail += f" {state.remedy}"
+        groups.setdefault((state.state, detail.strip()), []).append(key)
     ordered = sorted(groups.items(), key=lambda group: group[0][0] != "ok")
     return [
         line for (state, detail), keys in ordered for line in wrapped(f"{', '.join(keys)}: {state}, {detail}", "  ")
     ]
 
 
-def _row_summary(row: Row) -> list[str]:
+def _row_summary(row: SlimRow) -> list[str]:
     name = row.case.label.removeprefix(f"[{row.model}]").strip() or row.case.shape_text
     fastest, default = fastest_key(row), row.cells.get(row.baseline)
     default_ms = default.paid_ms if default and default.is_ranked else None
@@ -5298,20 +5531,18 @@ def _row_summary(row: Row) -> list[str]:
     ]
 
 
-def _failure_lines(document: JsonDict) -> list[str]:
-    groups: dict[tuple[str, str, str], list[tuple[str, JsonDict]]] = {}
-    for row in document["configs"]:
-        for key, cell in row_cells(row):
-            if cell["status"] != "ok":
-                groups.setdefault((key, cell["status"], cell.get("cause") or cell["error"]), []).append(
-                    (row["label"], cell)
-                )
+def failure_lines(result: Result) -> list[str]:
+    groups: dict[tuple[str, str, str], list[tuple[str, FailedCell]]] = {}
+    for row in result.rows:
+        for key, cell in row.cells.items():
+            if isinstance(cell, FailedCell):
+                groups.setdefault((key, cell.status, cell.cause or cell.error), []).append((row.case.label, cell))
     lines = []
     for (key, status, _), cells in groups.items():
-        label, cell = cells[0]
+        label, first = cells[0]
         where = label if len(cells) == 1 else f"{len(cells)} rows, such as {label}"
-        remedy = "" if status == "unsupported" else cell.get("remedy", "")
-        lines += wrapped(f"{key}: {status} on {where}: {cell['error'].rstrip('.')}. {remedy}", "  ")
+        remedy = "" if status == "unsupported" else first.remedy
+        lines += wrapped(f"{key}: {status} on {where}: {first.error.rstrip('.')}. {remedy}", "  ")
     return ["", "Cells without a time", *lines] if lines else []
 
 
@@ -5324,7 +5555,7 @@ def _warning_lines(run: Run) -> list[str]:
     lines = []
     for warning, keys in counts.items():
         where = ", ".join(f"{key} in {count} of {len(run.rows)} rows" for key, count in keys.items())
-        lines += wrapped(f"{warning}: {CELL_WARNINGS.get(warning)} ({where}).", "  ")
+        lines += wrapped(f"{warning}: {dict[Any, str](CELL_WARNINGS).get(warning)} ({where}).", "  ")
     return ["", "Warnings", *lines] if lines else []
 
 
@@ -5354,7 +5585,7 @@ def _weighted_lines(run: Run) -> list[str]:
     return ["", "All calls, weighted by their counts (advise --replay names the setting)", *table] if totals else []
 
 
-def summary_lines(run: Run, document: JsonDict) -> list[str]:
+def summary_lines(run: Run, result: Result) -> list[str]:
     table = [["", "default ms", "fastest correct", "ms", "speed-up", ""]]
     for model, rows in run.by_model().items():
         if measured := [_row_summary(row) for row in rows if not row.skip]:
@@ -5368,7 +5599,7 @@ def summary_lines(run: Run, document: JsonDict) -> list[str]:
         footer += " Add it to --backends to see them."
     if skipped := [row.skip for row in run.rows if row.skip]:
         footer += f" {len(skipped)} of {len(run.rows)} rows were {one_line(skipped[0])}."
-    extras = _weighted_lines(run) + _stress_lines(run) + _failure_lines(document) + _warning_lines(run)
+    extras = _weighted_lines(run) + _stress_lines(run) + failure_lines(result) + _warning_lines(run)
     return ["", *lines, "", *wrapped(footer, "", ""), *extras]
 
 
@@ -5378,12 +5609,12 @@ def plan_lines(cases: Sequence[Case], keys: Sequence[str]) -> list[str]:
     return [f"Plan: {len(cases)} rows", *table, "", *wrapped(f"Backends, where they work: {', '.join(keys)}")]
 
 
-def prediction_lines(cases: Sequence[Case], predictions: Sequence[dict[str, JsonDict]]) -> list[str]:
-    def describe(case: Case, cell: JsonDict) -> str:
-        if cell["status"] != "ok":
-            return str(cell["status"])
-        fits = input_bytes(case) + cell["extra_bytes"] <= cell["free_bytes"]
-        return figure(cell["extra_bytes"] / MIB, " MiB") + ("" if fits else " (does not fit)")
+def prediction_lines(cases: Sequence[Case], predictions: Sequence[dict[str, Prediction | FailedCell]]) -> list[str]:
+    def describe(case: Case, cell: Prediction | FailedCell) -> str:
+        if isinstance(cell, FailedCell):
+            return cell.status
+        fits = input_bytes(case) + cell.extra_bytes <= cell.free_bytes
+        return figure(cell.extra_bytes / MIB, " MiB") + ("" if fits else " (does not fit)")
 
     lines = ["", "Predicted attention memory above the inputs, from small probes"]
     for case, cells in zip(cases, predictions, strict=True):
@@ -5492,7 +5723,7 @@ def _measured(
     cases, destination, notes = generation.cases, parse_destination(args.out), []
     if args.out:
         ensure_writable(destination)
-    method = Method(args.warmup, args.iters, loaded_turns=_ADVICE_TURNS, tensor_files=tensor_files)
+    method = Method(args.warmup, args.iters, budget=Budget(least_loaded_turns=_ADVICE_TURNS), tensor_files=tensor_files)
     with Supervisor(setup_from(args)) as supervisor:
         supervisor.survey(keys)
         show_system(supervisor, sys.stderr)
@@ -5500,10 +5731,13 @@ def _measured(
         on_cpu = supervisor.env["device"] == "cpu"
         if on_cpu:
             _refuse_slow_cpu(generation, supervisor)
-        document: JsonDict = new_document(Plan(cases), method, supervisor)
-        measure_document(
-            document, cases, method, supervisor, Progress(cases, pending_cells(document), None, sys.stderr).show
-        )
+        result = new_result(Plan(cases), method, supervisor)
+        progress = Progress(result, sys.stderr)
+        for event in pending_events(result, method, supervisor):
+            record_event(result, event)
+            progress.show(event)
+        result.complete = True
+        document = head_to_json(result) | {"configs": [row_to_json(row) for row in result.rows]}
         run = run_from_document("", document)
         advice = advise(run.rows, _NOISE_FLOORS["cpu" if on_cpu else "gpu"], supervisor.setup.comfyui.sage_checks_masks)
         supervisor.keep_only(
@@ -5511,14 +5745,13 @@ def _measured(
         )
         largest = max(cases, key=lambda case: case.pairs)
         predicted = {
-            k: c["extra_bytes"] / MIB for k, c in supervisor.predict([largest])[0].items() if c["status"] == "ok"
+            k: c.extra_bytes / MIB for k, c in supervisor.predict([largest])[0].items() if isinstance(c, Prediction)
         }
         stress = dataclasses.replace(large_value_case(largest.dtype), head_dim=largest.head_dim)
-        events = supervisor.measure([stress], {0: supervisor.working}, Method(check_only=True))
-        large_values = {event.key: event.cell["status"] for event in events if event.kind == "cell"}
+        large_values: dict[str, str] = {k: c.status for k, c in supervisor.check(stress, supervisor.working).items()}
     if args.out:
         name = result_file_name(run.env["gpu"], run.env["total_mib"])
-        notes.append(f"Saved {ResultStore(document, destination.path(name), exists=False).path}")
+        notes.append(f"Saved {ResultStore(result, destination.path(name), exists=False).path}")
     if any(cell.get("accuracy_on") for row in document["configs"] for _, cell in row_cells(row)):
         notes.append("Accuracy was judged on the captured tensors.")
     return with_details(advice, large_values, predicted), run.card, notes
@@ -5565,37 +5798,34 @@ def _explain(args: argparse.Namespace) -> int:
     return 0
 
 
-def _state_after_call(cell: JsonDict, supervisor: Supervisor) -> JsonDict:
-    if cell["status"] == "ok":
-        ran = f"; it runs {cell['ran']}" if cell.get("ran") else ""
-        return {"reason": f"a real call is right (relative error {cell['rel_l2']:.2%}){ran}", "ran": cell.get("ran")}
-    cause = find_cause(cell["error"], supervisor.system)
-    state = cause.state if cause and cause.state in ("broken", "missing") else cell["status"]
+def _state_after_call(cell: CheckedCell | FailedCell, supervisor: Supervisor) -> JsonDict:
+    if isinstance(cell, CheckedCell):
+        ran = f"; it runs {cell.ran}" if cell.ran else ""
+        return {"reason": f"a real call is right (relative error {cell.rel_l2:.2%}){ran}", "ran": cell.ran or None}
+    cause = find_cause(cell.error, supervisor.system)
+    state = cause.state if cause and cause.state in ("broken", "missing") else cell.status
+    reason = f"Unknown error: {cell.error}" if state == "crashed" else cell.error
     return {
         "state": "crashed" if state in ("oom", "timeout") else state,
-        "reason": f"{cause.reason} ({cell['error']})"
-        if cause
-        else f"{'Unknown error: ' * (state == 'crashed')}{cell['error']}",
-        "remedy": cell.get("remedy") or "Use another kernel.",
+        "reason": f"{cause.reason} ({cell.error})" if cause else reason,
+        "remedy": cell.remedy or "Use another kernel.",
     }
 
 
 def _examine(supervisor: Supervisor) -> dict[str, JsonDict]:
     """One real, checked call for each backend that loaded, and one on large values."""
     report = {
-        key: {**state, "source": shareable(supervisor.sources.get(key, "")) or None}
+        key: {**dataclasses.asdict(state), "source": shareable(supervisor.sources.get(key, "")) or None}
         for key, state in supervisor.states.items()
     }
     # Some faults spare tiny inputs.
     ordinary = Case(1, 2, 520, 128) if supervisor.env["device"] == "cpu" else Case(1, 16, 4200, 128)
-    cases, method = [ordinary, large_value_case("fp16")], Method(check_only=True)
-    for event in supervisor.measure(cases, {0: supervisor.working}, method):
-        if event.kind == "cell":
-            report[event.key].update(_state_after_call(event.cell, supervisor))
+    for key, cell in supervisor.check(ordinary, supervisor.working).items():
+        report[key].update(_state_after_call(cell, supervisor))
     passed = [key for key, state in report.items() if state["state"] == "ok"]
-    for event in supervisor.measure(cases, {1: passed}, method):
-        if event.kind == "cell" and event.cell["status"] in ("wrong", "crashed"):
-            report[event.key]["warning"] = _LARGE_VALUE_WARNING
+    for key, cell in supervisor.check(large_value_case("fp16"), passed).items():
+        if cell.status in ("wrong", "crashed"):
+            report[key]["warning"] = _LARGE_VALUE_WARNING
     return report
 
 
@@ -5657,11 +5887,12 @@ _MACHINE_KEYS = (
     "cudnn",
     "triton",
     "driver",
+    "allocator",
 )
 _START_AGAIN = "Run without --resume for a new file; this one is kept."
 
 
-def find_resumable(wanted: Path) -> tuple[Path, JsonDict] | None:
+def find_resumable(wanted: Path) -> tuple[Path, Result] | None:
     """The newest unfinished file among this name and its siblings, else the newest finished one."""
     siblings = wanted.parent.glob(f"{glob.escape(wanted.stem)}_*")
     numbered = re.compile(rf"{re.escape(wanted.stem)}_[0-9]+{re.escape(wanted.suffix)}")
@@ -5669,47 +5900,44 @@ def find_resumable(wanted: Path) -> tuple[Path, JsonDict] | None:
     finished, unreadable = None, None
     for path in sorted(paths, key=lambda path: path.stat().st_mtime, reverse=True):
         try:
-            document = load_results(path)
+            result = read_result(path)
         except InputError as error:
             unreadable = error
             continue
-        if not document.get("complete"):
-            return path, document
-        finished = finished or (path, document)
+        if not result.complete:
+            return path, result
+        finished = finished or (path, result)
     if unreadable:
         raise InputError(f"cannot resume: {unreadable} {_START_AGAIN}")
     return finished
 
 
-def require_same_request(path: Path, document: JsonDict, cases: list[Case], counts: JsonDict) -> None:
-    """`counts` holds the method's settings that the user gave again."""
-    rows = document["configs"]
-    if len(rows) != len(cases) or any(
-        case_to_row(case) != case_to_row(case_from_row(row)) for case, row in zip(cases, rows, strict=True)
-    ):
+def require_same_request(path: Path, result: Result, cases: list[Case], settings: JsonDict) -> None:
+    """`settings` holds those of the method that the user gave again."""
+    if cases != [row.case for row in result.rows]:
         raise InputError(f"cannot resume {path}: it has other rows. Give the same options as before. {_START_AGAIN}")
-    for name, value in counts.items():
-        if value is not None and value != document["method"].get(name):
-            was = document["method"].get(name)
+    for name, value in settings.items():
+        if value is not None and value != (was := getattr(result.method, name)):
             raise InputError(f"cannot resume {path}: its {name} is {was}, not {value}. {_START_AGAIN}")
-    for name in ("warmup", "iters", "seed"):
-        value = document["method"].get(name)
-        if value is not None and not is_count(value, 1 if name == "iters" else 0):
-            raise InputError(f"cannot resume {path}: its {name} is damaged. {_START_AGAIN}")
+    if result.method.iters == 0:
+        raise InputError(f"cannot resume {path}: its iters is damaged. {_START_AGAIN}")
 
 
-def require_same_machine(path: Path, document: JsonDict, supervisor: Supervisor) -> None:
-    changes = {name: (document["env"].get(name), supervisor.env.get(name)) for name in _MACHINE_KEYS}
-    changes["attnbench"] = (document["tool"].get("version"), VERSION)
-    changes["the ComfyUI rule"] = (document["method"].get("comfyui"), supervisor.setup.comfyui.rule)
-    for key, state in document["backends"].items():
+def require_same_machine(path: Path, result: Result, supervisor: Supervisor) -> None:
+    changes = {name: (result.env.get(name), supervisor.env.get(name)) for name in _MACHINE_KEYS}
+    changes["attnbench"] = (result.tool.get("version"), VERSION)
+    saved, here = result.comfyui, supervisor.setup.comfyui
+    changes["ComfyUI"] = (
+        f"{version_text(saved.release)} ({saved.rule})",
+        f"{version_text(here.release)} ({here.rule})",
+    )
+    for key in result.working:
         now = supervisor.states.get(key)
-        if state.get("state") == "ok" and now is None:
+        if now is None:
             raise InputError(f"cannot resume {path}: it also measures {key}. Give the same --kernel and --backends.")
-        if state.get("state") == "ok" and now:
-            changes[key] = (f"ok {state.get('version')}", f"{now['state']} {now['version']}")
+        changes[key] = (f"ok {result.backends[key].version}", f"{now.state} {now.version}")
     for key in supervisor.working:
-        if document["backends"].get(key, {}).get("state") != "ok":
+        if key not in result.working:
             changes[key] = ("not measured", "present")
     different = [f"{name} was {before}, is {now}" for name, (before, now) in changes.items() if before != now]
     if different:
@@ -5720,79 +5948,67 @@ def require_same_machine(path: Path, document: JsonDict, supervisor: Supervisor)
 # `run`: measure, and save after every cell.
 
 def _selection_from(args: argparse.Namespace) -> Selection:
-    return Selection(args.suite, args.models, args.shape, args.cases, args.replay, args.backward)
-
-
-def _has_ok_cell(document: JsonDict) -> bool:
-    return any(cell["status"] == "ok" for row in document["configs"] for _, cell in row_cells(row))
-
-
-def _default_name(supervisor: Supervisor) -> str:
-    return result_file_name(supervisor.env["gpu"], supervisor.env["total_mib"])
+    return Selection(args.suite, args.models, args.shape, args.cases, args.replay, args.backward, args.dtype)
 
 
 def _dry_run(plan: Plan, keys: list[str], supervisor: Supervisor) -> int:
-    say(plan_lines(plan.cases, keys))
     try:
         supervisor.survey(keys)
-        say(prediction_lines(plan.cases, supervisor.predict(plan.cases)))
     except CannotMeasureError as error:
-        say(wrapped(f"No memory is predicted: {error}"))
+        say([*plan_lines(plan.cases, keys), *wrapped(f"No memory is predicted: {error}")])
+        return 0
+    cases = plan.in_dtypes(supervisor.dtype_of).cases
+    say(plan_lines(cases, keys))
+    say(prediction_lines(cases, supervisor.predict(cases)))
     return 0
 
 
 def _profile_once(plan: Plan, method: Method, supervisor: Supervisor) -> int:
     once = dataclasses.replace(method, check_only=True, nvtx=True)
-    document = new_document(plan, once, supervisor)
-    measure_document(
-        document, plan.cases, once, supervisor, Progress(plan.cases, pending_cells(document), 1, sys.stdout).show
-    )
+    result = new_result(plan, once, supervisor)
+    progress, any_is_right = Progress(result, sys.stdout), False
+    for event in pending_events(result, once, supervisor):
+        record_event(result, event)
+        progress.show(event)
+        any_is_right |= isinstance(event, Finished) and isinstance(event.outcome, CheckedCell)
     supervisor.stop_worker(gently=True)
-    for row in document["configs"]:
-        for key, cell in row_cells(row):
-            if cell["status"] != "ok":
-                say(wrapped(f"{key}: {cell['status']} on {row['label']}: {cell['error']}"))
+    say(failure_lines(result))
     say("One checked call was made for each cell, on a GPU inside the NVTX range attnbench. No time or file is saved.")
-    return 0 if _has_ok_cell(document) else 1
+    return 0 if any_is_right else 1
 
 
-def _fill_store(
-    store: ResultStore, plan: Plan, method: Method, supervisor: Supervisor, began: float, resumed: bool
-) -> None:
-    document = store.document
-    earlier_s = document["method"].get("elapsed_s") or 0.0
-    calls = (method.iters + (method.warmup or 0)) if method.iters else None
-    progress = Progress(plan.cases, pending_cells(document), calls, sys.stdout)
+def _fill_store(store: ResultStore, method: Method, supervisor: Supervisor, began: float, resumed: bool) -> None:
+    result = store.result
+    earlier_s, progress = result.method.elapsed_s or 0.0, Progress(result, sys.stdout)
 
     def save(row: int | None = None) -> None:
-        document["method"]["elapsed_s"] = round(earlier_s + time.monotonic() - began, 2)
+        result.method.elapsed_s = round(earlier_s + time.monotonic() - began, 2)
         store.save(row)
 
     def remaining() -> Iterator[Event]:
         if resumed:
-            yield from careful_events(document, plan.cases, method, supervisor, save)
-        yield from supervisor.measure(plan.cases, pending_cells(document), method)
+            yield from careful_events(result, method, supervisor, save)
+        yield from pending_events(result, method, supervisor)
 
     try:
         for event in remaining():
-            record_event(document, event)
-            if event.kind == "cell":
+            record_event(result, event)
+            if isinstance(event, Finished):
                 save(event.row)
             progress.show(event)
     except KeyboardInterrupt:
-        if document.pop("in_flight", None):  # the user stopped it; the cell is not to blame
+        if result.in_flight:  # the user stopped it; the cell is not to blame
+            result.in_flight = None
             save()
         raise
-    document["complete"] = True
+    result.complete = True
     save()
 
 
-def _measure_into(
-    store: ResultStore, plan: Plan, method: Method, supervisor: Supervisor, began: float, resumed: bool
-) -> int:
+def _measure_into(store: ResultStore, method: Method, supervisor: Supervisor, began: float, resumed: bool) -> int:
     go_on = f"{store.path} holds the finished cells; add --resume to the same command to go on."
     try:
-        _fill_store(store, plan, method, supervisor, began, resumed)
+        _fill_store(store, method, supervisor, began, resumed)
     except KeyboardInterrupt:
         say(["", one_line(f"Interrupted. {go_on}")], sys.stderr)
         return 130
@@ -5800,39 +6016,36 @@ def _measure_into(
         raise CannotMeasureError(f"{error} {go_on}") from None
     except OSError as error:
         raise CannotMeasureError(f"the file could not be saved ({os_reason(error)}). Fix that. {go_on}") from None
-    document, path = store.document, store.path.resolve()
-    say(summary_lines(run_from_document(path.name, document), document))
+    result, path = store.result, store.path.resolve()
+    say(summary_lines(run_from_document(path.name, load_results(path)), result))
     say(["", one_line(f"For a page with charts: {own_command()} report {quote_path(path)} -o report.html")])
-    say(one_line(f"Done in {duration(document['method']['elapsed_s'])}. Saved {path}"))
-    if not _has_ok_cell(document):
+    say(one_line(f"Done in {duration(result.method.elapsed_s or 0.0)}. Saved {path}"))
+    if not result.has_a_time:
         say("attnbench: no cell could be measured; the reasons are above.", sys.stderr)
-    return 0 if _has_ok_cell(document) else 1
+    return 0 if result.has_a_time else 1
 
 
 def _resume(
-    args: argparse.Namespace, found: tuple[Path, JsonDict], plan: Plan, supervisor: Supervisor, began: float
+    args: argparse.Namespace, found: tuple[Path, Result], plan: Plan, supervisor: Supervisor, began: float
 ) -> int:
-    path, document = found
-    if document.get("complete"):
+    path, result = found
+    if result.complete:
         say(one_line(f"{path} is complete already. Run without --resume for a new file."))
         return 0
     if not _selection_from(args).is_given:
-        plan = Plan([case_from_row(row) for row in document["configs"]])
+        plan = Plan([row.case for row in result.rows])
         if any(case.samples for case in plan.cases):
             raise InputError(f"cannot resume {path}: it replays saved tensors. Give the same --replay again.")
-    given = {"warmup": args.warmup, "iters": args.iters, "seed": args.seed}
-    require_same_request(path, document, plan.cases, given)
-    if args.max_vram != document["method"].get("max_vram_gib"):
-        raise InputError(
-            f"cannot resume {path}: its --max-vram is {document['method'].get('max_vram_gib')}. Give the same."
-        )
+    saved = result.method
+    require_same_request(path, result, plan.cases, {"warmup": args.warmup, "iters": args.iters, "seed": args.seed})
+    if args.max_vram != saved.max_vram_gib:
+        raise InputError(f"cannot resume {path}: its --max-vram is {saved.max_vram_gib}. Give the same.")
     if args.backends is None:
-        supervisor.keep_only([key for key in supervisor.states if key in document["backends"] or key not in BACKENDS])
-    require_same_machine(path, document, supervisor)
-    saved = document["method"]
-    method = Method(saved.get("warmup"), saved.get("iters"), saved.get("seed") or 0, tensor_files=plan.tensor_files)
+        supervisor.keep_only([key for key in supervisor.states if key in result.backends or key not in BACKENDS])
+    require_same_machine(path, result, supervisor)
+    method = Method(saved.warmup, saved.iters, saved.seed or 0, tensor_files=plan.tensor_files)
     say(one_line(f"Resuming {path}"))
-    return _measure_into(ResultStore(document, path, exists=True), plan, method, supervisor, began, resumed=True)
+    return _measure_into(ResultStore(result, path, exists=True), method, supervisor, began, resumed=True)
 
 
 def run_command(args: argparse.Namespace) -> int:
@@ -5852,16 +6065,17 @@ def run_command(args: argparse.Namespace) -> int:
         supervisor.survey(keys)
         show_system(supervisor, sys.stdout)
         require_a_backend(supervisor)
+        plan = plan.in_dtypes(supervisor.dtype_of)
         if args.profile_once:
             return _profile_once(plan, method, supervisor)
-        wanted = destination.path(_default_name(supervisor))
+        wanted = destination.path(result_file_name(supervisor.env["gpu"], supervisor.env["total_mib"]))
         if args.resume:
             if found := find_resumable(wanted):
                 return _resume(args, found, plan, supervisor, began)
             say(one_line(f"There is no {wanted} to resume, so this is a new run."))
-        store = ResultStore(new_document(plan, method, supervisor), wanted, exists=False)
-        say("Measuring; times are ms for one queued call.")
-        return _measure_into(store, plan, method, supervisor, began, resumed=False)
+        store = ResultStore(new_result(plan, method, supervisor), wanted, exists=False)
+        say("Measuring; times are the card's ms for one call.")
+        return _measure_into(store, method, supervisor, began, resumed=False)
 
 
 # ---- commands/shapes.py ----
@@ -5909,44 +6123,48 @@ def shapes_command(args: argparse.Namespace) -> int:
     return 0
 
 
+# ---- analysis/damage.py ----
+# Figures that cannot all be true. No advice is given from a file that has any.
+
+_LOOSEST_REL_L2 = ACCURACY_LIMITS["4-bit"].rel_l2 * max(LIMIT_SLACK.values())
+
+
+def _cell_damage(cell: TimedCell) -> Iterator[str]:
+    # A wall time adds the launch and the wait to the card's time; these bounds are far outside that.
+    shortest, longest = (cell.median_ms - 1) / 4, 4 * cell.median_ms + 1
+    far = f"far from the {cell.median_ms:g} ms of its samples"
+    if cell.queued_ms is not None and cell.queued_ms < shortest:
+        yield f"queued_ms is {cell.queued_ms:g}, {far}"
+    is_short = cell.gpu_ms is not None and cell.gpu_ms < shortest and "host_bound" not in cell.warnings
+    if is_short or (cell.gpu_ms or 0) > longest:
+        yield f"gpu_ms is {cell.gpu_ms:g}, {far}"
+    if (cell.launch_ms or 0) > longest:
+        yield f"launch_ms is {cell.launch_ms:g}, {far}"
+    if cell.rel_l2 is None or cell.cosine is None or cell.rel_l2 > _LOOSEST_REL_L2 or not 0.8 <= cell.cosine <= 1:
+        yield "it is ok, but its accuracy is missing or past every limit"
+
+
+def damage_in(result: Result) -> Iterator[str]:
+    for row in [] if result.is_old else result.rows:
+        for key, cell in row.timed().items():
+            yield from (f"{row.case.label}, {key}: {fault}" for fault in _cell_damage(cell))
+
+
 # ---- analysis/check.py ----
 # Is a result file valid, and fit to share?
 
-_REQUIRED = {
-    "tool": ("version", "sha256"),
-    "method": ("seed", "thresholds", "elapsed_s"),
-    "env": ("python", "torch", "gpu", "vram_gb", "total_mib", "platform"),
-}
-_OK_CELL_KEYS = (
-    "mean_ms",
-    "min_ms",
-    "max_ms",
-    "stdev_ms",
-    "tflops",
-    "samples_ms",
-    "gpu_ms",
-    "queued_ms",
-    "peak_vram_mib",
-    "extra_vram_mib",
-    "cosine",
-    "rel_l2",
-    "warnings",
-)
 _PERSONAL_KEYS = ("host", "hostname", "host_name", "user", "username", "user_name", "home", "serial", "uuid")
 _NOISY_SHARE = 0.25
 
 
-def _cell_faults(cell: JsonDict, case: Case, iters: object) -> Iterator[str]:
-    if cell["status"] != "ok":
-        if "median_ms" in cell or not isinstance(cell.get("error"), str) or not cell["error"]:
-            yield f"a {cell['status']} cell must have an error and no median_ms"
+def _cell_faults(cell: Cell, case: Case, iters: int | None) -> Iterator[str]:
+    if isinstance(cell, FailedCell):
+        if not cell.error:
+            yield f"a {cell.status} cell must have an error"
         return
-    if missing := [name for name in _OK_CELL_KEYS if name not in cell]:
-        yield f"{', '.join(missing)} missing"
-        return
-    samples = cell["samples_ms"]
-    if not isinstance(samples, list) or not samples or not all(is_number(s) and s > 0 for s in samples):
-        yield "samples_ms is not a list of times"
+    samples = cell.samples_ms
+    if not samples or cell.queued_ms is None:
+        yield "samples_ms or queued_ms is missing"
         return
     derived = {
         "median_ms": statistics.median(samples),
@@ -5957,20 +6175,29 @@ def _cell_faults(cell: JsonDict, case: Case, iters: object) -> Iterator[str]:
         "tflops": case.flops / statistics.median(samples) / 1e9,
     }
     for name, value in derived.items():
-        if not is_number(cell[name]) or not math.isclose(cell[name], value, rel_tol=2e-3, abs_tol=2e-5):
-            yield f"{name} is {cell[name]}, but its samples give {value:.5g}"
+        saved = getattr(cell, name)
+        if saved is None or not math.isclose(saved, value, rel_tol=2e-3, abs_tol=2e-5):
+            yield f"{name} is {saved}, but its samples give {value:.5g}"
     if iters is not None and len(samples) != iters:
         yield f"{len(samples)} samples, but the method says {iters}"
-    least_share = 0 if "host_bound" in cell["warnings"] else 0.5
-    if cell["gpu_ms"] and cell["median_ms"] > 20 and not least_share < cell["gpu_ms"] / cell["median_ms"] < 2:
-        yield f"gpu_ms is {cell['gpu_ms']}, far from the {cell['median_ms']} ms of its samples"
-    loosest = ACCURACY_LIMITS["4-bit"].rel_l2 * max(LIMIT_SLACK.values())
-    if cell["rel_l2"] is None or cell["cosine"] is None or cell["rel_l2"] > loosest or cell["cosine"] < 0.8:
-        yield "it is ok, but its accuracy is missing or past every limit"
-    if cell.get("error"):
-        yield "an ok cell has an error"
-    if unknown := set(cell["warnings"]) - set(CELL_WARNINGS):
+    least_share = 0 if "host_bound" in cell.warnings else 0.5
+    if cell.gpu_ms and cell.median_ms > 20 and not least_share < cell.gpu_ms / cell.median_ms < 2:
+        yield f"gpu_ms is {cell.gpu_ms:g}, far from the {cell.median_ms:g} ms of its samples"
+    if unknown := set(cell.warnings) - set(CELL_WARNINGS):
         yield f"unknown warnings: {', '.join(sorted(unknown))}"
+
+
+def _missing_facts(result: Result) -> Iterator[str]:
+    """What another person needs to repeat the run."""
+    facts = {
+        "tool.version": result.tool.get("version"),
+        "tool.sha256": result.tool.get("sha256"),
+        "method.seed": result.method.seed,
+        "method.thresholds": result.method.thresholds,
+        "method.elapsed_s": result.method.elapsed_s,
+        **{f"env.{name}": result.env.get(name) for name in ("python", "torch", "platform")},
+    }
+    return (f"{name} is missing" for name, value in facts.items() if value is None)
 
 
 def _personal_details(value: Any, where: str) -> Iterator[str]:
@@ -5989,34 +6216,28 @@ def _personal_details(value: Any, where: str) -> Iterator[str]:
             yield f"{where[:-1]} holds a home folder, a user name or a host name"
 
 
-def check_result(document: JsonDict) -> tuple[list[str], list[str]]:
-    """Faults, which make the file unfit to share, and remarks."""
+def check_result(document: JsonDict, result: Result) -> tuple[list[str], list[str]]:
+    """Faults, which make the file unfit to share, and remarks. `document` is the same file, with any unknown keys."""
     faults = list(_personal_details(document, ""))
-    if document["format"] == 0:
+    if result.is_old:
         return [*faults, "the old tool wrote it, so no output was checked; it still compares. Run attnbench."], []
-    for section, names in _REQUIRED.items():
-        faults += [f"{section}.{name} is missing" for name in names if name not in document[section]]
-    working = [key for key, state in document["backends"].items() if state.get("state") == "ok"]
-    warnings: collections.Counter[str] = collections.Counter()
-    measured = absent = 0
-    for row in document["configs"]:
-        case = case_from_row(row)
-        absent += 0 if row.get("skip") else sum(key not in row for key in working)
-        for key, cell in row_cells(row):
-            faults += [f"{case.label}, {key}: {f}" for f in _cell_faults(cell, case, document["method"].get("iters"))]
-            if cell["status"] == "ok":
-                measured += 1
-                warnings.update(cell.get("warnings", ()))
-    if absent or document.get("complete") is not True:
+    faults += [*_missing_facts(result), *damage_in(result)]
+    for row in result.rows:
+        for key, cell in row.cells.items():
+            faults += [f"{row.case.label}, {key}: {f}" for f in _cell_faults(cell, row.case, result.method.iters)]
+    timed = [cell for row in result.rows for cell in row.timed().values()]
+    warnings, measured = collections.Counter[str](name for cell in timed for name in cell.warnings), len(timed)
+    absent = sum(map(len, result.pending_cells().values()))
+    if absent or not result.complete:
         faults.append(f"it is not complete ({absent} cells are missing). Finish it with --resume.")
     elif not measured:
         faults.append("it has no measured cell")
     if warnings["gpu_busy"]:
         faults.append(f"{warnings['gpu_busy']} cells are gpu_busy: {CELL_WARNINGS['gpu_busy']}")
-    if warnings["noisy"] > max(2, _NOISY_SHARE * measured) and document["env"].get("device") != "cpu":
+    if warnings["noisy"] > max(2, _NOISY_SHARE * measured) and result.card.kind != "cpu":
         faults.append(f"{warnings['noisy']} of {measured} cells are noisy: {CELL_WARNINGS['noisy']}")
     remarks = [f"{warnings[name]} of {measured} cells are {name}" for name in ("noisy", "throttled") if warnings[name]]
-    return faults, remarks
+    return list(dict.fromkeys(faults)), remarks
 
 
 # ---- analysis/compare.py ----
@@ -6054,7 +6275,7 @@ class Change:
     verdict: str
 
 
-def compare_cells(reference: Cell | None, cell: Cell | None) -> Change | None:
+def compare_cells(reference: SlimCell | None, cell: SlimCell | None) -> Change | None:
     if (
         not (reference and cell and reference.status == cell.status == "ok")
         or reference.kernel_only != cell.kernel_only
@@ -6077,12 +6298,12 @@ def compare_cells(reference: Cell | None, cell: Cell | None) -> Change | None:
     return Change(speedup, basis, verdict)
 
 
-def paired_rows(reference: Run, run: Run) -> Iterator[tuple[Row | None, Row]]:
+def paired_rows(reference: Run, run: Run) -> Iterator[tuple[SlimRow | None, SlimRow]]:
     by_key = {row.key: row for row in reference.rows}
     return ((by_key.get(row.key), row) for row in run.rows)
 
 
-def cell_changes(reference: Run, run: Run) -> Iterator[tuple[Row, str, Cell | None, Change | None]]:
+def cell_changes(reference: Run, run: Run) -> Iterator[tuple[SlimRow, str, SlimCell | None, Change | None]]:
     """For each cell of `run`: its row, its backend, the reference's cell and the change."""
     for before, row in paired_rows(reference, run):
         for key, cell in row.cells.items():
@@ -6090,7 +6311,7 @@ def cell_changes(reference: Run, run: Run) -> Iterator[tuple[Row, str, Cell | No
             yield row, key, old, compare_cells(old, cell)
 
 
-def _best_cell(row: Row) -> Cell | None:
+def _best_cell(row: SlimRow) -> SlimCell | None:
     """Chosen by the time that is then compared."""
     steady = (cell for cell in row.cells.values() if cell.is_steady)
     return min(steady, key=lambda cell: cell.gpu_ms or cell.median_ms, default=None)
@@ -7126,8 +7347,8 @@ def _shared_rules() -> JsonDict:
         "maxNesting": MAX_NESTING,
         "maxRows": MAX_ROWS,
         "timeRange": TIME_RANGE_MS,
-        "times": CELL_TIMES,
-        "figures": CELL_FIGURES,
+        "times": [name for name, kind, _ in RECORD_FIELDS[TimedCell] if kind == "Time"],
+        "figures": [name for name, kind, _ in RECORD_FIELDS[TimedCell] if kind == "Amount"],
         "statuses": CELL_STATUSES,
         "failed": FAILED_STATUSES,
         "unsteady": sorted(UNSTEADY_WARNINGS, reverse=True),
@@ -7145,7 +7366,7 @@ def _shared_rules() -> JsonDict:
     }
 
 
-def _packed_cell(key: str, cell: Cell) -> list[object]:
+def _packed_cell(key: str, cell: SlimCell) -> list[object]:
     """The order that unpackCell in reader.js reads."""
     if cell.status != "ok":
         return [key, cell.status, cell.error]
@@ -7235,7 +7456,7 @@ def check_command(args: argparse.Namespace) -> int:
     status = 0
     for path, in_folder in expand_result_paths(args.files):
         try:
-            faults, remarks = check_result(load_results(path))
+            faults, remarks = check_result(*read_both_forms(path))
         except InputError as error:
             say(one_line(f"FAULT {error}"))
             status = max(status, 1 if in_folder or isinstance(error, InvalidResultError) else 2)
@@ -7246,6 +7467,445 @@ def check_command(args: argparse.Namespace) -> int:
             say(one_line(f"      {fault}"))
         status = max(status, int(bool(faults)))
     return status
+
+
+# ---- measure/tensors.py ----
+# The tensors that a trial works on.
+
+class Tensors(Protocol):
+    case: Case
+    grad_out: Tensor | None
+    are_real: bool  # a model's own values, not our random ones
+
+    def operands(self) -> Operands:
+        """New views each time, so that a kernel which reshapes them in place affects no other."""
+
+    def changed(self) -> bool: ...
+
+    def restore(self) -> None: ...
+
+
+class BorrowedTensors:
+    """A caller's q, k and v. With `protect`, kernels get copies: give it for a backend that `may_change_inputs`."""
+
+    are_real = True
+
+    def __init__(self, case: Case, operands: Operands, protect: bool) -> None:
+        self.case, self._lent = case, operands
+        self.grad_out: Tensor | None = None
+        self._own = [operands.q, operands.k, operands.v]
+        self._copies = []
+        if protect:
+            self._copies = [tensor.new_empty_strided(tensor.shape, tensor.stride()) for tensor in self._own]
+            self.restore()
+
+    def operands(self) -> Operands:
+        q, k, v = (tensor.detach() for tensor in self._copies or self._own)
+        return dataclasses.replace(self._lent, q=q, k=k, v=v)
+
+    def changed(self) -> bool:
+        return not all(copy.equal(tensor) for copy, tensor in zip(self._copies, self._own, strict=False))
+
+    def restore(self) -> None:
+        for copy, tensor in zip(self._copies, self._own, strict=False):
+            copy.copy_(tensor)
+
+
+# ---- measure/calls.py ----
+# A backend's call on a set of inputs, as it is checked and timed.
+
+@contextlib.contextmanager
+def _refusing_sdpa(title: str) -> Iterator[None]:
+    """A kernel that hands the work to SDPA must not get that time under its own name."""
+    import torch
+
+    seen = []
+    mode_type: Any = torch.overrides.TorchFunctionMode
+
+    def notice(mode: object, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        if "scaled_dot_product" in getattr(function, "__name__", ""):
+            seen.append(function)
+        return function(*args, **(kwargs or {}))
+
+    with type("SdpaWatch", (mode_type,), {"__torch_function__": notice})():
+        yield
+    if seen:
+        raise UnsupportedError(f"{title} quietly runs PyTorch's SDPA instead on this input")
+
+
+@contextlib.contextmanager
+def _nvtx_ranges(names: tuple[str, ...]) -> Iterator[None]:
+    import torch
+
+    with contextlib.ExitStack() as ranges:
+        for name in names:
+            ranges.enter_context(torch.cuda.nvtx.range("{}", name.encode("ascii", "replace").decode()))
+        yield
+
+
+class KernelCall:
+    def __init__(self, kernel: LoadedKernel, inputs: Tensors) -> None:
+        self.backend, self.inputs = kernel.backend, inputs
+        self._operands = inputs.operands()
+        self._leaves = (self._operands.q, self._operands.k, self._operands.v)
+        self._geometry = [(leaf.shape, leaf.stride(), leaf.storage_offset(), leaf.data) for leaf in self._leaves]
+        with self._grad_mode():
+            for leaf in self._leaves:
+                leaf.requires_grad_(inputs.case.backward)
+            self.bound = kernel.bind(inputs.case)
+            self.ran = self.bound.identify(self._operands)
+        self._attend = functools.partial(self.bound.attend, self._operands)
+        # Anything between the clock and the kernel is timed with it, so the plain call stays bare.
+        case = inputs.case
+        self.run: Callable[[], Any] = self._with_gradients if case.backward else self._attend
+        if case.merge_heads and not case.backward:
+            self.run = self._with_merged_heads
+
+    def _grad_mode(self) -> Any:
+        import torch
+
+        return torch.set_grad_enabled(self.inputs.case.backward)
+
+    def _with_gradients(self) -> list[Any]:
+        import torch
+
+        with self._grad_mode():
+            out = self._attend()
+            if not getattr(out, "requires_grad", False):
+                raise UnsupportedError(f"{self.backend.title} has no backward pass: its output carries no gradient")
+            return [out.detach(), *torch.autograd.grad(out, self._leaves, self.inputs.grad_out, allow_unused=True)]
+
+    def _with_merged_heads(self) -> Any:
+        """The model's reshape copies the output unless it is token-major already."""
+        out = self._attend()
+        return out.transpose(1, 2).contiguous().transpose(1, 2) if getattr(out, "ndim", 0) == 4 else out
+
+    def results(self, returned: Any) -> list[Any]:
+        return list(returned) if self.inputs.case.backward else [returned]
+
+    @contextlib.contextmanager
+    def watched(self, for_profiler: bool) -> Iterator[None]:
+        """For the first call: see which code really runs."""
+        names = ("attnbench", self.backend.key, self.inputs.case.label) if for_profiler else ()
+        guard = contextlib.nullcontext() if self.backend.may_call_sdpa else _refusing_sdpa(self.backend.title)
+        seen: list[str] = []
+        with self.bound.watch_dispatch(seen), guard, _nvtx_ranges(names):
+            yield
+        self.ran = seen[-1] if seen else self.ran
+
+    def run_afresh(self) -> Any:
+        """For a kernel that changes its inputs: queued calls cannot wait for new values, but need their shapes."""
+        self.restore_views()
+        return self.run()
+
+    def restore_views(self) -> bool:
+        """Undo any in-place reshaping of q, k and v, and say whether there was any."""
+        changed = False
+        for leaf, (shape, strides, offset, original) in zip(self._leaves, self._geometry, strict=True):
+            if (leaf.shape, leaf.stride(), leaf.storage_offset()) != (shape, strides, offset):
+                leaf.data, changed = original, True
+        return changed
+
+
+def poison(results: list[Any]) -> None:
+    """Spoil a checked output, so that no later call can pass by returning the same memory."""
+    import torch
+
+    for tensor in results:
+        if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
+            with contextlib.suppress(RuntimeError), torch.inference_mode():  # overlapping views refuse writes
+                tensor.fill_(torch.nan)
+
+
+# ---- measure/device.py ----
+# The device that a worker measures on.
+
+_Result = TypeVar("_Result")
+_DRIVER_MARGIN = 128 * MIB  # kernels and libraries that the driver loads later
+_MOST_POISONED_BLOCKS = 64
+
+
+@contextlib.contextmanager
+def _collection_paused() -> Iterator[None]:
+    """Older garbage freed in the middle of a call would hide that much of the call's own memory."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def system_memory() -> tuple[int, int]:
+    """Available and total bytes."""
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, whose first field is its size
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return status[2], status[1]
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    available = total // 2
+    with contextlib.suppress(OSError, IndexError):
+        available = int(Path("/proc/meminfo").read_text("ascii").split("MemAvailable:")[1].split()[0]) * 1024
+    with contextlib.suppress(OSError, ValueError):
+        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text("ascii")))
+    return available, total
+
+
+class CpuDevice:
+    name = "cpu"
+    is_gpu = False
+    card = Card("cpu")
+
+    def __init__(self, cap_gib: float | None) -> None:
+        self.cap_bytes = int(cap_gib * GIB) if cap_gib else sys.maxsize
+
+    def synchronize(self) -> None:
+        """CPU calls return when they are done."""
+
+    def claim_memory(self) -> int:
+        """Give back what is cached, and return the bytes that tensors may take in all."""
+        return min(int(system_memory()[0] * 0.85), self.cap_bytes)
+
+    def used_mib(self) -> int | None:
+        return None
+
+    def peak_of(self, function: Callable[[], _Result], needed: bool = True) -> tuple[_Result, int | None]:
+        """Call `function`, and return its result and the most memory that it held."""
+        import torch
+
+        if not needed:
+            return function(), None
+        with _collection_paused(), torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+            result = function()
+        changes = [(e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]"]
+        held = peak = 0
+        for _, change in sorted(changes, key=lambda pair: pair[0]):
+            held += change
+            peak = max(peak, held)
+        return result, peak
+
+    def poison_free_memory(self, output_bytes: int) -> None:
+        """A kernel that never writes its output must not find the last kernel's answer there."""
+        import torch
+
+        blocks = [torch.full((output_bytes,), 255, dtype=torch.uint8) for _ in range(3 if output_bytes < GIB else 1)]
+        del blocks
+
+
+class GpuDevice:
+    is_gpu = True
+
+    def __init__(self, index: int, cap_gib: float | None) -> None:
+        import torch
+
+        torch.cuda.set_device(index)
+        self.name = f"cuda:{index}"
+        self.properties: Any = torch.cuda.get_device_properties(index)
+        flash_built_in = getattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)()
+        if torch.version.hip:
+            self.card = Card("hip", flash_built_in=flash_built_in)
+        else:
+            self.card = Card("cuda", (self.properties.major, self.properties.minor), flash_built_in)
+        self.cap_bytes = int(cap_gib * GIB) if cap_gib else sys.maxsize
+        self.first_fraction: float = getattr(torch.cuda, "get_per_process_memory_fraction", lambda: 1.0)()
+        self.last_load = 0.0
+        self._cycles_per_ms = 0.0
+
+    def synchronize(self) -> None:
+        import torch
+
+        torch.cuda.synchronize()
+
+    def claim_memory(self) -> int:
+        import torch
+
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        reserved = torch.cuda.memory_reserved()
+        # Where the GPU shares the system's memory, the system needs some of it.
+        margin = total // 10 if getattr(self.properties, "is_integrated", False) else _DRIVER_MARGIN
+        outside_allocator = total - free - reserved
+        budget = min(min(total, self.cap_bytes) - outside_allocator - margin, int(self.first_fraction * total))
+        # Windows spills an over-full card into system memory and crawls; a capped allocator fails instead.
+        torch.cuda.set_per_process_memory_fraction(max(budget, MIB) / total)
+        return max(budget, 0)
+
+    def used_mib(self) -> int | None:
+        import torch
+
+        free, total = torch.cuda.mem_get_info()
+        return (total - free) // MIB
+
+    def peak_of(self, function: Callable[[], _Result], needed: bool = True) -> tuple[_Result, int | None]:
+        import torch
+
+        def counter(name: str) -> int:
+            stats = torch.cuda.memory_stats_as_nested_dict()
+            # The cudaMallocAsync allocator leaves the exact counter at zero.
+            return int(stats["requested_bytes"]["all"][name] or stats["allocated_bytes"]["all"][name])
+
+        with _collection_paused():
+            torch.cuda.reset_peak_memory_stats()
+            before = counter("current")
+            result = function()
+            return result, counter("peak") - before
+
+    def poison_free_memory(self, output_bytes: int) -> None:
+        import torch
+
+        try:
+            segments = torch.cuda.memory_snapshot()
+        except RuntimeError:  # cudaMallocAsync lists no blocks: cover what it has cached, an output at a time
+            cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+            sizes = [output_bytes] * min(max(1, cached // output_bytes), _MOST_POISONED_BLOCKS)
+        else:
+            sizes = [block["size"] for s in segments for block in s["blocks"] if block["state"] == "inactive"]
+        blocks: list[Tensor] = []
+        with contextlib.suppress(torch.cuda.OutOfMemoryError):
+            for size in sorted((size for size in sizes if size >= output_bytes), reverse=True):
+                blocks.append(torch.full((size,), 255, dtype=torch.uint8, device=self.name))
+
+    def event(self) -> Any:
+        """An event recorded now, in the stream's order."""
+        import torch
+
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def spin(self, milliseconds: float) -> None:
+        """Keep the stream busy at almost no power: the host gets ahead, and the card rests at full clocks."""
+        import torch
+
+        sleep: Any = torch.cuda._sleep
+        if not self._cycles_per_ms:
+            sleep(4_000_000)
+            start = self.event()
+            sleep(4_000_000)
+            end = self.event()
+            end.synchronize()
+            self._cycles_per_ms = 4_000_000 / start.elapsed_time(end)
+        sleep(int(milliseconds * self._cycles_per_ms))
+
+    def rest(self, milliseconds: float) -> None:
+        """Let this long pass since the last sustained load."""
+        remaining = milliseconds - (time.perf_counter() - self.last_load) * 1000
+        if remaining > 0:
+            self.spin(remaining)
+
+
+Device = CpuDevice | GpuDevice
+
+
+def open_device(choice: str | None, cap_gib: float | None) -> Device:
+    import torch
+
+    count = torch.cuda.device_count() if choice != "cpu" and torch.cuda.is_available() else 0
+    if choice == "cpu" or (choice is None and not count):
+        return CpuDevice(cap_gib)
+    index = int(choice or 0)
+    if index >= count:
+        remedy = f"Choose 0 to {count - 1}, or cpu." if count else "Use --device cpu, or run doctor to see why."
+        raise InputError(f"--device {index}: torch sees {count} GPU(s). {remedy}")
+    return GpuDevice(index, cap_gib)
+
+
+# ---- measure/environment.py ----
+# What a result says about its machine, and which backends load there.
+
+def installed_version(*distributions: str) -> str | None:
+    for name in distributions:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            return importlib.metadata.version(name)
+    return None
+
+
+def _cpu_name() -> str:
+    with contextlib.suppress(OSError, IndexError):
+        return Path("/proc/cpuinfo").read_text("utf-8").split("model name")[1].split(":")[1].splitlines()[0].strip()
+    return platform.processor() or platform.machine()
+
+
+def _cudnn_version() -> str | None:
+    import torch
+
+    try:
+        return str(torch.backends.cudnn.version() or "") or None
+    except RuntimeError:  # a cuDNN that is not the one torch was built with
+        return None
+
+
+def describe_environment(device: Device) -> JsonDict:
+    import torch
+
+    name, total_mib, capability = f"CPU {_cpu_name()}", system_memory()[1] // MIB, "n/a"
+    if isinstance(device, GpuDevice):
+        card = device.properties
+        name, total_mib = card.name, card.total_memory // MIB
+        capability = card.gcnArchName.split(":")[0] if device.card.kind == "hip" else f"sm_{card.major}{card.minor}"
+    return {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "cuda_rt": torch.version.cuda or "n/a",
+        "hip": torch.version.hip,
+        "gpu": name,
+        "vram_gb": marketed_gb(total_mib),
+        "total_mib": total_mib,
+        "compute_cap": capability,
+        "device": device.card.kind,
+        "platform": platform.platform(),
+        "cpu": _cpu_name(),
+        "cpu_cores": os.cpu_count(),
+        "sageattention": installed_version("sageattention") or "n/a",
+        "sageattn3": installed_version("sageattn3") or "n/a",
+        "triton": installed_version("triton", "triton-windows", "pytorch-triton", "pytorch-triton-rocm") or "n/a",
+        "cudnn": _cudnn_version() if device.is_gpu else None,
+        "allocator": torch.cuda.get_allocator_backend() if device.is_gpu else None,
+    }
+
+
+def error_text(error: BaseException) -> str:
+    """An exception with its causes, which often hold the real fault."""
+    parts: list[str] = []
+    current: BaseException | None = error
+    while current is not None and len(parts) < 3:
+        parts.append(f"{type(current).__name__}: {current}".strip(": \n"))
+        current = current.__cause__
+    return "; caused by ".join(parts)
+
+
+def _is_findable(module: str) -> bool:
+    if module in sys.modules:
+        return True
+    spec = importlib.util.find_spec(module)
+    # A bare folder of that name, such as a source checkout, is not an install; flash_attn alone ships as one.
+    return spec is not None and (spec.origin is not None or module.startswith("flash_attn"))
+
+
+def source_of(loaded: Any) -> str:
+    module = loaded if hasattr(loaded, "__file__") else sys.modules.get(getattr(loaded, "__module__", None) or "")
+    return str(getattr(module, "__file__", None) or getattr(sys.modules["torch"], "__file__", ""))
+
+
+def load_backend(backend: Backend, card: Card) -> tuple[BackendState, Any]:
+    """The backend's state, and what its `bind` needs if that state is "ok"."""
+    unsuitable = card_refusal(backend, card)
+    version = installed_version(*backend.package.distributions)
+    try:
+        if backend.package.modules and not any(map(_is_findable, backend.package.modules)):
+            raise NotInstalledError("not installed")
+        loaded = backend.load(card)
+    except NotInstalledError as error:
+        if unsuitable and card.kind != "cpu":
+            return BackendState("unsupported", None, unsuitable), None
+        return BackendState("missing", None, str(error)), None
+    except UnsupportedError as error:
+        return BackendState("unsupported", version, str(error)), None
+    except (Exception, SystemExit) as error:
+        return BackendState("broken", version, error_text(error)), None
+    version = version or str(getattr(loaded, "__version__", "")) or None
+    if unsuitable:
+        return BackendState("unsupported", version, unsuitable), None
+    return BackendState("ok", version), loaded
 
 
 # ---- measure/inputs.py ----
@@ -7280,10 +7940,12 @@ def needle_rows(case: Case) -> list[int]:
 class Inputs:
     """Owns the buffers. It keeps no spare copy: `restore` draws the same numbers again."""
 
-    def __init__(self, case: Case, device: str, seed: int, saved: list[Tensor] | None = None) -> None:
+    are_real = False
+
+    def __init__(self, case: Case, device: str, seed: int) -> None:
         import torch
 
-        self.case, self.device, self._seed, self._saved = case, device, case_seed(case, seed), saved
+        self.case, self.device, self._seed = case, device, case_seed(case, seed)
         sizes, self._placements = place_inputs(case)
         dtype = torch_dtype(case.dtype)
         self._buffers = [torch.empty(size + -size % _BUFFER_MULTIPLE, dtype=dtype, device=device) for size in sizes]
@@ -7301,7 +7963,6 @@ class Inputs:
         self._checksums = self._checksum()
 
     def operands(self) -> Operands:
-        """New views each time, so that a kernel which reshapes them in place affects no other."""
         q, k, v = (
             self._buffers[place.buffer].as_strided(place.shape, place.strides, place.offset).detach()
             for place in self._placements
@@ -7315,12 +7976,7 @@ class Inputs:
         for buffer in (*self._buffers, self.grad_out):
             if buffer is not None:
                 buffer.normal_(generator=generator)
-        views = self.operands()
-        if self._saved:
-            for view, tensor in zip((views.q, views.k, views.v), self._saved, strict=True):
-                view.copy_(tensor)
-        else:
-            self._shape_values(views)
+        self._shape_values(self.operands())
         if self.mask is not None:
             self._fill_mask(self.mask)
 
@@ -7380,199 +8036,6 @@ class Inputs:
                 allowed = (key < keys - keys // 4).expand(len(row), -1)
             blocked = 0.0 if mask.dtype == torch.bool else torch.finfo(mask.dtype).min
             mask[:, :, start : start + step] = allowed if mask.dtype == torch.bool else ~allowed * blocked
-
-
-# ---- measure/calls.py ----
-# A backend's call on a set of inputs, as it is checked and timed.
-
-@contextlib.contextmanager
-def _refusing_sdpa(title: str) -> Iterator[None]:
-    """A kernel that hands the work to SDPA must not get that time under its own name."""
-    import torch
-
-    seen = []
-    mode_type: Any = torch.overrides.TorchFunctionMode
-
-    def notice(mode: object, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        if "scaled_dot_product" in getattr(function, "__name__", ""):
-            seen.append(function)
-        return function(*args, **(kwargs or {}))
-
-    with type("SdpaWatch", (mode_type,), {"__torch_function__": notice})():
-        yield
-    if seen:
-        raise UnsupportedError(f"{title} quietly runs PyTorch's SDPA instead on this input")
-
-
-class KernelCall:
-    def __init__(self, backend: Backend, loaded: Any, inputs: Inputs) -> None:
-        self.backend, self.inputs = backend, inputs
-        self._operands = inputs.operands()
-        self._leaves = (self._operands.q, self._operands.k, self._operands.v)
-        self._geometry = [(leaf.shape, leaf.stride(), leaf.storage_offset(), leaf.data) for leaf in self._leaves]
-        with self._grad_mode():
-            for leaf in self._leaves:
-                leaf.requires_grad_(inputs.case.backward)
-            self.bound = backend.bind(loaded, inputs.case, CallStyle(True, False))
-            self.ran = self.bound.identify(self._operands)
-        self._attend = functools.partial(self.bound.attend, self._operands)
-        # Anything between the clock and the kernel is timed with it, so the plain call stays bare.
-        case = inputs.case
-        self.run: Callable[[], Any] = self._with_gradients if case.backward else self._attend
-        if case.merge_heads and not case.backward:
-            self.run = self._with_merged_heads
-
-    def _grad_mode(self) -> Any:
-        import torch
-
-        return torch.set_grad_enabled(self.inputs.case.backward)
-
-    def _with_gradients(self) -> list[Any]:
-        import torch
-
-        with self._grad_mode():
-            out = self._attend()
-            if not getattr(out, "requires_grad", False):
-                raise UnsupportedError(f"{self.backend.title} has no backward pass: its output carries no gradient")
-            return [out.detach(), *torch.autograd.grad(out, self._leaves, self.inputs.grad_out, allow_unused=True)]
-
-    def _with_merged_heads(self) -> Any:
-        """The model's reshape copies the output unless it is token-major already."""
-        out = self._attend()
-        return out.transpose(1, 2).contiguous().transpose(1, 2) if getattr(out, "ndim", 0) == 4 else out
-
-    def results(self, returned: Any) -> list[Any]:
-        return list(returned) if self.inputs.case.backward else [returned]
-
-    @contextlib.contextmanager
-    def watched(self) -> Iterator[None]:
-        """For the first call: see which code really runs."""
-        guard = contextlib.nullcontext() if self.backend.may_call_sdpa else _refusing_sdpa(self.backend.title)
-        seen: list[str] = []
-        with self.bound.watch_dispatch(seen), guard:
-            yield
-        self.ran = seen[-1] if seen else self.ran
-
-    def run_afresh(self) -> Any:
-        """For a kernel that changes its inputs: queued calls cannot wait for new values, but need their shapes."""
-        self.restore_views()
-        return self.run()
-
-    def restore_views(self) -> bool:
-        """Undo any in-place reshaping of q, k and v, and say whether there was any."""
-        changed = False
-        for leaf, (shape, strides, offset, original) in zip(self._leaves, self._geometry, strict=True):
-            if (leaf.shape, leaf.stride(), leaf.storage_offset()) != (shape, strides, offset):
-                leaf.data, changed = original, True
-        return changed
-
-
-def poison(results: list[Any]) -> None:
-    """Spoil a checked output, so that no later call can pass by returning the same memory."""
-    import torch
-
-    for tensor in results:
-        if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
-            with contextlib.suppress(RuntimeError), torch.inference_mode():  # overlapping views refuse writes
-                tensor.fill_(torch.nan)
-
-
-# ---- measure/environment.py ----
-# What a result says about its machine, and which backends load there.
-
-def installed_version(*distributions: str) -> str | None:
-    for name in distributions:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            return importlib.metadata.version(name)
-    return None
-
-
-def _cpu_name() -> str:
-    with contextlib.suppress(OSError, IndexError):
-        return Path("/proc/cpuinfo").read_text("utf-8").split("model name")[1].split(":")[1].splitlines()[0].strip()
-    return platform.processor() or platform.machine()
-
-
-def _cudnn_version() -> str | None:
-    import torch
-
-    try:
-        return str(torch.backends.cudnn.version() or "") or None
-    except RuntimeError:  # a cuDNN that is not the one torch was built with
-        return None
-
-
-def describe_environment(device: Device) -> JsonDict:
-    import torch
-
-    name, total_mib, capability = f"CPU {_cpu_name()}", system_memory()[1] // MIB, "n/a"
-    if isinstance(device, GpuDevice):
-        card = device.properties
-        name, total_mib = card.name, card.total_memory // MIB
-        capability = card.gcnArchName.split(":")[0] if device.card.kind == "hip" else f"sm_{card.major}{card.minor}"
-    return {
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-        "cuda_rt": torch.version.cuda or "n/a",
-        "hip": torch.version.hip,
-        "gpu": name,
-        "vram_gb": marketed_gb(total_mib),
-        "total_mib": total_mib,
-        "compute_cap": capability,
-        "device": device.card.kind,
-        "platform": platform.platform(),
-        "cpu": _cpu_name(),
-        "cpu_cores": os.cpu_count(),
-        "sageattention": installed_version("sageattention") or "n/a",
-        "sageattn3": installed_version("sageattn3") or "n/a",
-        "triton": installed_version("triton", "triton-windows", "pytorch-triton", "pytorch-triton-rocm") or "n/a",
-        "cudnn": _cudnn_version() if isinstance(device, GpuDevice) else None,
-    }
-
-
-def error_text(error: BaseException) -> str:
-    """An exception with its causes, which often hold the real fault."""
-    parts: list[str] = []
-    current: BaseException | None = error
-    while current is not None and len(parts) < 3:
-        parts.append(f"{type(current).__name__}: {current}".strip(": \n"))
-        current = current.__cause__
-    return "; caused by ".join(parts)
-
-
-def _is_findable(module: str) -> bool:
-    if module in sys.modules:
-        return True
-    spec = importlib.util.find_spec(module)
-    # A bare folder of that name, such as a source checkout, is not an install; flash_attn alone ships as one.
-    return spec is not None and (spec.origin is not None or module.startswith("flash_attn"))
-
-
-def _source_of(loaded: Any) -> str:
-    module = loaded if hasattr(loaded, "__file__") else sys.modules.get(getattr(loaded, "__module__", None) or "")
-    return str(getattr(module, "__file__", None) or getattr(sys.modules["torch"], "__file__", ""))
-
-
-def load_backend(backend: Backend, card: Card) -> tuple[JsonDict, Any]:
-    """The backend's state, and what its `bind` needs if that state is "ok"."""
-    unsuitable = card_refusal(backend, card)
-    version = installed_version(*backend.package.distributions)
-    try:
-        if backend.package.modules and not any(map(_is_findable, backend.package.modules)):
-            raise NotInstalledError("not installed")
-        loaded = backend.load(card)
-    except NotInstalledError as error:
-        if unsuitable and card.kind != "cpu":
-            return {"state": "unsupported", "version": None, "reason": unsuitable}, None
-        return {"state": "missing", "version": None, "reason": str(error)}, None
-    except UnsupportedError as error:
-        return {"state": "unsupported", "version": version, "reason": str(error)}, None
-    except (Exception, SystemExit) as error:
-        return {"state": "broken", "version": version, "reason": error_text(error)}, None
-    version = version or str(getattr(loaded, "__version__", "")) or None
-    if unsuitable:
-        return {"state": "unsupported", "version": version, "reason": unsuitable}, None
-    return {"state": "ok", "version": version, "reason": None, "source": _source_of(loaded)}, loaded
 
 
 # ---- measure/growth.py ----
@@ -7678,13 +8141,13 @@ class MemoryPredictor:
         seen = self._largest_seen.get(_kind_of_call(backend, case))
         return worst_case_bytes(case) <= room or (seen is not None and 2 * growth_bound(*seen, case) <= room)
 
-    def predict(self, backend: Backend, loaded: Any, case: Case, budget: int) -> int:
+    def predict(self, kernel: LoadedKernel, case: Case, budget: int) -> int:
         """The kernel's peak bytes above its inputs, output included."""
         room = budget - input_bytes(case)
-        if not isinstance(self._device, GpuDevice):
+        if not self._device.is_gpu:
             # Probes are slow on a CPU. What a second head adds to the first settles most rows.
             few_heads = (dataclasses.replace(case, batch=1, heads=n, kv_heads=0, mask_shape=()) for n in (1, 2))
-            one, two = (self._fit(backend, loaded, few, PROBE_BASE // 2, budget) for few in few_heads)
+            one, two = (self._fit(kernel, few, PROBE_BASE // 2, budget) for few in few_heads)
             estimate = one + max(two - one, output_bytes(case) // (case.batch * case.heads)) * (
                 case.batch * case.heads - 1
             )
@@ -7693,38 +8156,386 @@ class MemoryPredictor:
         base = PROBE_BASE
         while base > 128 and worst_case_bytes(shrunk_case(case, base * PROBE_STEPS[-1], 0)) > 2 * budget:
             base //= 2
-        estimate = self._fit(backend, loaded, case, base, budget)
+        estimate = self._fit(kernel, case, base, budget)
         # A chunked kernel is quadratic only up to its chunk: before refusing a cell, look at longer probes.
         while estimate > room and 2 * base * PROBE_STEPS[-1] <= longest_side(case) / 2:
             longest_probe = shrunk_case(case, base * PROBE_STEPS[-1], base * PROBE_STEPS[0])
-            if 4 * self._probe(backend, loaded, longest_probe) > min(budget / 4, 2**31):
+            if 4 * self._probe(kernel, longest_probe) > min(budget / 4, 2**31):
                 break
             base *= 2
-            estimate = self._fit(backend, loaded, case, base, budget)
+            estimate = self._fit(kernel, case, base, budget)
         return estimate
 
-    def _fit(self, backend: Backend, loaded: Any, case: Case, base: int, budget: int) -> int:
+    def _fit(self, kernel: LoadedKernel, case: Case, base: int, budget: int) -> int:
         if longest_side(case) <= base * PROBE_STEPS[-1]:
-            return self._probe(backend, loaded, dataclasses.replace(case, samples=()))
+            return self._probe(kernel, dataclasses.replace(case, samples=()))
         probes = [shrunk_case(case, base * step, base * PROBE_STEPS[0]) for step in PROBE_STEPS]
-        points = [(longest_side(probe), self._probe(backend, loaded, probe)) for probe in probes]
+        points = [(longest_side(probe), self._probe(kernel, probe)) for probe in probes]
         growth = fit_growth(points)
         # Scratch buffers that stop growing at some size inflate a short probe's slope; one longer probe corrects it.
         longer = shrunk_case(case, min(longest_side(case), LONG_PROBE), base * PROBE_STEPS[0])
         is_cheap = not growth.quadratic and growth.bytes_at(LONG_PROBE) + input_bytes(longer) < budget / 3
-        if is_cheap and isinstance(self._device, GpuDevice) and longest_side(longer) > points[-1][0]:
-            return self._probe(backend, loaded, longer) * longest_side(case) // longest_side(longer)
+        if is_cheap and self._device.is_gpu and longest_side(longer) > points[-1][0]:
+            return self._probe(kernel, longer) * longest_side(case) // longest_side(longer)
         return growth.bytes_at(longest_side(case))
 
-    def _probe(self, backend: Backend, loaded: Any, case: Case) -> int:
-        key = (backend.key, call_key(case))
+    def _probe(self, kernel: LoadedKernel, case: Case) -> int:
+        key = (kernel.backend.key, call_key(case))
         if key not in self._probes:
             gc.collect()  # a bound call can refer to itself, and so keep the last probe's inputs
-            call = KernelCall(backend, loaded, Inputs(case, self._device.name, 0))
-            self._announce(backend.key)
+            call = KernelCall(kernel, Inputs(case, self._device.name, 0))
+            self._announce(kernel.backend.key)
             self._probes[key] = self._device.peak_of(call.run)[1] or 0
             self._device.synchronize()
         return self._probes[key]
+
+
+# ---- measure/stopping.py ----
+# When a cell has enough samples.
+
+def relative_noise(samples: Sequence[float]) -> float | None:
+    """The standard error of the median, as a share of it; None for a single sample."""
+    if len(samples) < 2:
+        return None
+    median = statistics.median(samples)
+    deviations = sorted(abs(sample - median) for sample in samples)
+    # With an odd count one deviation is the median's own zero, which would flatter a short series.
+    spread = statistics.median(deviations[len(samples) % 2 :])
+    return 1.858 * spread / math.sqrt(len(samples)) / median if median > 0 else 0.0
+
+
+@dataclass(frozen=True)
+class StoppingRule:
+    min_samples: int
+    noise_target: float
+    wall_limit_ms: float
+    min_ms: float = 2.0
+
+    def stop_reason(self, samples: Sequence[float], spent_ms: float) -> str | None:
+        """None while more samples are wanted. The floors come first: no limit leaves a cell without them."""
+        if len(samples) < self.min_samples or spent_ms < self.min_ms:
+            return None
+        noise = relative_noise(samples)
+        if noise is not None and noise <= self.noise_target:
+            return "steady"
+        return "time_limit" if spent_ms >= self.wall_limit_ms else None
+
+
+def rule_for(call_ms: float, budget: Budget) -> StoppingRule:
+    samples = 6 if call_ms < 8 else 3 if call_ms < 300 else 2
+    limit_ms = max(budget.wall_limit_ms, (samples + 0.5) * call_ms)
+    return StoppingRule(samples, budget.noise_target, limit_ms)
+
+
+# ---- measure/timing.py ----
+# Timing one cell, a turn at a time. docs/method.md explains the figures.
+
+class Phase(enum.IntEnum):
+    """Every kernel of a row ends one phase before any begins the next."""
+
+    START = 0
+    RESTED = 1
+    LOADED = 2
+
+
+@dataclass(frozen=True)
+class Announcer:
+    """Tells whoever keeps watch whose code runs next. `kernel` takes the seconds that queued calls will add."""
+
+    kernel: Callable[[float], None] = lambda seconds: None
+    own_work: Callable[[], None] = lambda: None
+
+
+@dataclass(frozen=True)
+class Sample:
+    wall_ms: float
+    launch_ms: float
+    device_ms: float | None
+
+
+def timed_call(device: Device, run: Callable[[], Any], on_device_too: bool) -> tuple[Any, Sample]:
+    """One synchronised call. Events cost microseconds, so short calls are timed without them."""
+    gpu = device if on_device_too and isinstance(device, GpuDevice) else None
+    device.synchronize()
+    start = gpu.event() if gpu else None
+    began = time.perf_counter()
+    returned = run()
+    launched = time.perf_counter()
+    end = gpu.event() if gpu else None
+    device.synchronize()
+    ended = time.perf_counter()
+    return returned, Sample(
+        (ended - began) * 1000, (launched - began) * 1000, start.elapsed_time(end) if start else None
+    )
+
+
+class Timer:
+    """Times each call by itself, which is all that a CPU needs."""
+
+    def __init__(self, device: Device, flops: float, method: Method, announce: Announcer) -> None:
+        self.device, self.method, self.announce = device, method, announce
+        self._flops, self._budget = flops, method.budget
+        self._wall: list[Sample] = []
+        self._call_ms = self._launch_ms = self._spent_ms = 0.0
+        self._warmups_left = method.warmup
+        self._last: Any = None
+
+    def attach(self, run: Callable[[], Any], reset: Callable[[Any], None], first: Sample) -> None:
+        """`reset` gets each call's result before the next single call. `first` is the call that was checked."""
+        self._run, self._reset, self._first = run, reset, first
+
+    def next_phase(self) -> Phase | None:
+        """None when the cell has enough samples."""
+        if not self._call_ms:
+            return Phase.START
+        return None if self._stop_reason() else Phase.LOADED
+
+    def take_turn(self) -> Any:
+        """Returns what the last call returned, to be checked; None if it was not kept."""
+        phase = self.next_phase()
+        if phase == Phase.START:
+            self._start()
+        elif phase == Phase.RESTED:
+            self._rested_turn()
+        else:
+            self._loaded_turn()
+        return self._take_last()
+
+    def cell(self) -> TimedCell:
+        """The times, and the warnings about them."""
+        wall = tuple(round(sample.wall_ms, 4) for sample in self._wall)
+        median_ms, (gpu_ms, queued_ms) = statistics.median(wall), self._card_times()
+        launch_ms = statistics.median(sample.launch_ms for sample in self._wall)
+        noise = relative_noise(self._ranked_samples())
+        warnings: list[CellWarning] = []
+        if noise is not None and noise > self._budget.noisy_above:
+            warnings.append("noisy")
+        if gpu_ms is not None and launch_ms > 0.9 * gpu_ms:
+            warnings.append("host_bound")
+        return TimedCell(
+            median_ms=round(median_ms, 5),
+            mean_ms=round(statistics.fmean(wall), 5),
+            min_ms=min(wall),
+            max_ms=max(wall),
+            stdev_ms=round(statistics.stdev(wall), 5) if len(wall) > 1 else 0.0,
+            gpu_ms=gpu_ms and round(gpu_ms, 5),
+            queued_ms=round(queued_ms or median_ms, 5),
+            launch_ms=round(launch_ms, 5),
+            noise=noise and round(noise, 5),
+            tflops=float(f"{self._flops / median_ms / 1e9:.6g}"),
+            stopped=self._stop_reason(),
+            samples_ms=wall,
+            warnings=tuple(warnings),
+        )
+
+    def _card_times(self) -> tuple[float | None, float | None]:
+        """Of one call, and of a queued one."""
+        return None, None
+
+    def _ranked_samples(self) -> list[float]:
+        return [sample.wall_ms for sample in self._wall]
+
+    @property
+    def _times_singly(self) -> bool:
+        return True
+
+    def _stop_reason(self) -> str | None:
+        if self.method.iters is not None and self._times_singly:
+            return "count" if len(self._wall) >= self.method.iters else None
+        return rule_for(self._call_ms, self._budget).stop_reason(self._ranked_samples(), self._spent_ms)
+
+    def _start(self) -> None:
+        """Learn the call's length from a second call. A long call is too dear to waste: it counts."""
+        sample = self._length_sample()
+        self._call_ms, self._launch_ms = sample.wall_ms, sample.launch_ms
+        is_long = self._call_ms >= self._budget.settled_above_ms
+        if self._warmups_left:
+            self._warmups_left -= 1
+        elif is_long and self.method.iters is None and abs(self._first.wall_ms / sample.wall_ms - 1) < 0.015:
+            self._keep([self._first, sample])  # the first call compiled nothing
+        elif is_long or (self.method.warmup == 0 and not self.device.is_gpu):
+            self._keep([sample])
+
+    def _length_sample(self) -> Sample:
+        return self._sample(True)
+
+    def _rested_turn(self) -> None:
+        """A CPU needs no rest."""
+
+    def _loaded_turn(self) -> None:
+        self._warm_up()
+        count = 1 if self._call_ms >= self._budget.settled_above_ms else 3 if self._call_ms >= 8 else 10
+        if self.method.iters is not None:
+            count = min(math.ceil(2000 / self._call_ms), self.method.iters - len(self._wall))
+        self._keep([self._sample(True) for _ in range(count)])
+
+    def _warm_up(self) -> None:
+        for _ in range(self._warmups_left or 0):
+            self._sample(False)
+            self._warmups_left = 0
+
+    def _sample(self, on_device_too: bool) -> Sample:
+        self._reset(self._take_last())
+        self.announce.kernel(0.0)
+        self._last, sample = timed_call(self.device, self._run, on_device_too)
+        return sample
+
+    def _take_last(self) -> Any:
+        last, self._last = self._last, None
+        return last
+
+    def _keep(self, samples: list[Sample]) -> None:
+        self._wall += samples
+        self._spent_ms += sum(sample.wall_ms for sample in samples)
+
+
+class GpuTimer(Timer):
+    """Keeps the card's time apart from the host's. Long calls are still timed one by one."""
+
+    def __init__(self, gpu: GpuDevice, flops: float, method: Method, announce: Announcer) -> None:
+        super().__init__(gpu, flops, method, announce)
+        self._gpu, self._is_rested = gpu, flops < method.budget.rested_below_flops
+        self._device_ms: list[float] = []
+        self._queued_ms: list[float] = []
+        self._loaded_turns = 0
+        self._head_start = 2.0
+
+    def next_phase(self) -> Phase | None:
+        if not self._call_ms or self._times_singly:
+            return super().next_phase()
+        if not self._stop_reason():
+            return Phase.RESTED if self._is_rested else Phase.LOADED
+        is_counted = len(self._wall) >= (self.method.iters or 0)
+        return None if is_counted and self._loaded_turns >= self._budget.least_loaded_turns else Phase.LOADED
+
+    def _card_times(self) -> tuple[float | None, float | None]:
+        return statistics.median(self._device_ms), statistics.median(self._queued_ms or self._device_ms)
+
+    def _ranked_samples(self) -> list[float]:
+        return self._device_ms
+
+    @property
+    def _times_singly(self) -> bool:
+        return self._call_ms >= self._budget.shared_above_ms
+
+    def _keep(self, samples: list[Sample]) -> None:
+        super()._keep(samples)
+        self._device_ms += [sample.device_ms for sample in samples if sample.device_ms is not None]
+
+    def _length_sample(self) -> Sample:
+        sample = self._sample(True)
+        if sample.wall_ms >= 10:
+            return sample
+        return min(sample, self._sample(True), self._sample(True), key=lambda one: one.wall_ms)
+
+    def _rested_turn(self) -> None:
+        """Each call waits behind a spin, long enough for the host to queue all of it and for the card to rest."""
+        gpu = self._gpu
+        gpu.rest(self._budget.rest_ms)
+        began = time.perf_counter()
+        spin_ms = max(self._call_ms, self._head_start * self._launch_ms + 0.1)
+        count = 15 if self._call_ms < 0.15 else 3
+        self.announce.kernel(count * (spin_ms + self._call_ms) / 1000)
+        marks = []
+        for _ in range(count):
+            gpu.spin(spin_ms)
+            start = gpu.event()
+            self._run()
+            marks.append((start, gpu.event(), not start.query()))
+        gpu.synchronize()
+        # A kernel that waits for the device can never be queued ahead; it gets the host_bound warning.
+        gives_up = self._head_start >= 8
+        self._device_ms += [start.elapsed_time(end) for start, end, hidden in marks if hidden or gives_up]
+        if not gives_up and sum(hidden for _, _, hidden in marks) < count / 2:
+            self._head_start *= 2
+        self._spent_ms += (time.perf_counter() - began) * 1000
+
+    def _loaded_turn(self) -> None:
+        began = time.perf_counter()
+        if self._times_singly:
+            if self._call_ms < self._budget.settled_above_ms and self.method.warmup is None:
+                self._sample(False)
+            super()._loaded_turn()
+        else:
+            self._warm_up()
+            self._queued_calls()
+            if not self._wall:
+                self._wall_calls()
+            self._spent_ms += (time.perf_counter() - began) * 1000
+        self._loaded_turns += 1
+        self._gpu.last_load = time.perf_counter()
+
+    def _queued_calls(self) -> None:
+        """Back to back with no wait between, once the clocks have settled under this kernel."""
+        gpu, budget = self._gpu, self._budget
+        self._take_last()
+        device_ms = statistics.median(self._device_ms) if self._device_ms else self._call_ms - self._launch_ms / 2
+        pace_ms = max(device_ms, self._launch_ms, 0.01)
+        settle = math.ceil((budget.settle_ms if device_ms > self._launch_ms else 5) / pace_ms)
+        queue_ms = budget.rested_queue_ms if self._is_rested else budget.loaded_queue_ms
+        count = max(rule_for(self._call_ms, budget).min_samples, math.ceil(queue_ms / pace_ms))
+        self.announce.kernel((settle + count) * pace_ms / 500)
+        for _ in range(settle):
+            self._run()
+        marks = [gpu.event()]
+        for index in range(count):
+            self._run()
+            if not self._is_rested or index == count - 1:
+                marks.append(gpu.event())
+        gpu.synchronize()
+        self._queued_ms.append(marks[0].elapsed_time(marks[-1]) / count)
+        if not self._is_rested:
+            self._device_ms += [start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
+
+    def _wall_calls(self) -> None:
+        budget = self._budget
+        wall_ms = budget.rested_wall_ms if self._is_rested else budget.loaded_wall_ms
+        count = min(budget.max_wall_samples, max(3 if self._call_ms > 15 else 9, math.ceil(wall_ms / self._call_ms)))
+        # After the long wait for a queue, the host needs a few calls to launch at its usual pace again.
+        for _ in range(0 if self.method.warmup == 0 else 5 if self._call_ms < 15 else 1):
+            self._sample(False)
+        self._wall += [self._sample(False) for _ in range(self.method.iters or count)]
+
+
+def new_timer(device: Device, flops: float, method: Method, announce: Announcer | None = None) -> Timer:
+    if isinstance(device, GpuDevice):
+        return GpuTimer(device, flops, method, announce or Announcer())
+    return Timer(device, flops, method, announce or Announcer())
+
+
+# ---- measure/pace.py ----
+# How quickly this machine does the work that a model has besides attention.
+
+def _repeat(run: Callable[[], object], count: int) -> None:
+    for _ in range(count):
+        run()
+
+
+def _matmul_tflops(device: Device, dtype: str, budget: Budget) -> float:
+    """Under sustained load and on random values, since the power limit sets the rate."""
+    import torch
+
+    side, load_ms = (4096, budget.pace_ms) if device.is_gpu else (256, 10.0)
+    left, right, out = (torch.randn(side, side, dtype=torch_dtype(dtype), device=device.name) for _ in range(3))
+    product = functools.partial(torch.mm, left, right.T, out=out)
+    count = math.ceil(load_ms / min(timed_call(device, product, False)[1].wall_ms for _ in range(3)))
+    _repeat(product, count)
+    total_ms = timed_call(device, functools.partial(_repeat, product, count), False)[1].wall_ms
+    return float(f"{2 * side**3 * count / total_ms / 1e9:.4g}")
+
+
+def _layer_ms(device: Device) -> float:
+    """Layers so small that only their launch counts."""
+    import torch
+
+    layers = torch.nn.Sequential(torch.nn.LayerNorm(64), torch.nn.Linear(64, 64), torch.nn.GELU()).to(device.name)
+    block = functools.partial(_repeat, functools.partial(layers, torch.ones(1, 8, 64, device=device.name)), 30)
+    block_ms = statistics.median(timed_call(device, block, False)[1].launch_ms for _ in range(21))
+    return float(f"{block_ms / 30 / len(layers):.4g}")
+
+
+def measure_pace(device: Device, dtypes: Sequence[str], budget: Budget) -> Pace:
+    return Pace({dtype: _matmul_tflops(device, dtype, budget) for dtype in dtypes}, _layer_ms(device))
 
 
 # ---- measure/reference.py ----
@@ -7930,8 +8741,8 @@ def _compare(got: Tensor, want: Expected, needles: list[int], precision: str, sl
 class Judge:
     """Holds the reference for one set of inputs. Make it before any kernel can change them."""
 
-    def __init__(self, inputs: Inputs, captured: bool = False) -> None:
-        case, operands = inputs.case, inputs.operands()
+    def __init__(self, inputs: Tensors) -> None:
+        case, operands, captured = inputs.case, inputs.operands(), inputs.are_real
         self.expected = [expected_output(case, operands)]
         if inputs.grad_out is not None:
             self.expected += expected_gradients(case, operands, inputs.grad_out)
@@ -7969,9 +8780,9 @@ class Judge:
 
 
 # ---- measure/captured.py ----
-# Inputs made of the tensors that a capture saved.
+# The tensors that a capture saved.
 
-def captured_inputs(case: Case, sample: str, tensor_files: Sequence[str], device: str) -> Inputs | None:
+def captured_tensors(case: Case, sample: str, tensor_files: Sequence[str], device: str) -> BorrowedTensors | None:
     """`sample` is "<number of the file>:<name>". None if the model's own values were not finite already."""
     number, _, name = sample.partition(":")
     path = Path(tensor_files[int(number)])
@@ -7980,23 +8791,148 @@ def captured_inputs(case: Case, sample: str, tensor_files: Sequence[str], device
         tensors = [file.get_tensor(f"{name}.{part}") for part in "qkv"]
     if not all(tensor.isfinite().all() for tensor in tensors):
         return None
-    return Inputs(sample_case(case, name, index), device, 0, saved=tensors)
+    laid_out = Inputs(sample_case(case, name, index), device, 0)
+    views = laid_out.operands()
+    for view, tensor in zip((views.q, views.k, views.v), tensors, strict=True):
+        view.copy_(tensor)
+    return BorrowedTensors(laid_out.case, views, protect=False)  # they are used once
+
+
+# ---- measure/trial.py ----
+# One kernel on one set of tensors: checked, then timed. It owns neither the process nor the allocator.
+
+TrialCell = TimedCell | CheckedCell | FailedCell
+
+
+class CellFailedError(Exception):
+    def __init__(self, cell: FailedCell) -> None:
+        self.cell = cell
+
+
+def failure_cell(error: BaseException) -> FailedCell:
+    """The table of rules in diagnosis/ may refine `crashed`."""
+    if isinstance(error, CellFailedError):
+        return error.cell
+    if isinstance(error, UnsupportedError):
+        return FailedCell("unsupported", str(error))
+    return FailedCell("crashed", error_text(error))
+
+
+def _rounded_accuracy(verdict: Verdict) -> tuple[float | None, float | None]:
+    if verdict.cosine is None or verdict.rel_l2 is None:
+        return None, None
+    return round(verdict.cosine, 6), float(f"{verdict.rel_l2:.4g}")
+
+
+class Trial:
+    """Call `check`, then `take_turn` while there is a `next_phase`, then `cell`. A fault raises."""
+
+    def __init__(self, kernel: LoadedKernel, tensors: Tensors, judge: Judge, timer: Timer) -> None:
+        self.call = KernelCall(kernel, tensors)
+        self.extra_bytes: int | None = None
+        self.accuracy = CheckedCell(None, None)
+        self._tensors, self._judge, self._timer = tensors, judge, timer
+        self._device, self._announce = timer.device, timer.announce
+        self._mutates = False
+
+    def check(self) -> None:
+        self._device.poison_free_memory(output_bytes(self._tensors.case))
+        self._announce.kernel(0.0)
+        with self.call.watched(self._timer.method.nvtx and self._device.is_gpu):
+            timed = functools.partial(timed_call, self._device, self.call.run, True)
+            (returned, first), self.extra_bytes = self._device.peak_of(timed, needed=False)
+        self.accuracy = CheckedCell(*self._accept(returned, ""))
+        self._timer.attach(self.call.run_afresh if self._mutates else self.call.run, self._between_calls, first)
+
+    def next_phase(self) -> Phase | None:
+        return None if self._timer.method.check_only else self._timer.next_phase()
+
+    def take_turn(self) -> None:
+        returned = self._timer.take_turn()
+        if returned is not None:
+            self._accept(returned, "on a repeated call, ")  # a race or a stale cache can spare the first call
+        elif self._mutates:
+            self._announce.own_work()
+            self._tensors.restore()
+
+    def cell(self) -> TimedCell | CheckedCell:
+        warnings: tuple[CellWarning, ...] = ("mutates_input",) if self._mutates else ()
+        if (self.accuracy.rel_l2 or 0.0) > LOW_ACCURACY_REL_L2:
+            warnings += ("low_accuracy",)
+        if self._timer.method.check_only:
+            return dataclasses.replace(self.accuracy, warnings=warnings, ran=self.call.ran)
+        times = self._timer.cell()
+        return dataclasses.replace(
+            times,
+            kernel_only_ms=self._kernel_only_ms(),
+            peak_vram_mib=self._device.used_mib(),
+            extra_vram_mib=None if self.extra_bytes is None else round(self.extra_bytes / MIB, 1),
+            cosine=self.accuracy.cosine,
+            rel_l2=self.accuracy.rel_l2,
+            accuracy_on=self.accuracy.accuracy_on,
+            warnings=times.warnings + warnings,
+            ran=self.call.ran,
+        )
+
+    def _accept(self, returned: Any, when: str) -> tuple[float | None, float | None]:
+        """Judge a result and spoil it. Then put back the inputs, which it may share memory with."""
+        self._announce.own_work()
+        verdict = self._judge.verdict(self.call.results(returned), self.call.backend.precision)
+        poison(self.call.results(returned))
+        if self.call.restore_views() | self._tensors.changed():
+            self._mutates = True
+            self._tensors.restore()
+        cosine, rel_l2 = _rounded_accuracy(verdict)
+        if verdict.fault:
+            raise CellFailedError(FailedCell("wrong", when + verdict.fault, cosine=cosine, rel_l2=rel_l2))
+        return cosine, rel_l2
+
+    def _between_calls(self, returned: Any) -> None:
+        if returned is not None and not self._device.is_gpu:
+            poison(self.call.results(returned))
+        if self._mutates:
+            self.call.restore_views()
+            self._tensors.restore()
+
+    def _kernel_only_ms(self) -> float | None:
+        prepare = self.call.bound.prepare_kernel_only
+        if prepare is None:
+            return None
+        try:
+            self._announce.kernel(0.0)
+            kernel, samples = prepare(self._tensors.operands()), list[float]()
+            while len(samples) < 3 or (len(samples) < 20 and sum(samples) < 50):
+                self._announce.kernel(0.0)
+                samples.append(timed_call(self._device, kernel, False)[1].wall_ms)
+        except (AttributeError, ImportError, TypeError):  # a fork whose inner functions differ
+            return None
+        finally:
+            self._tensors.restore()
+        return round(statistics.median(samples[1:]), 5)
+
+
+def run_trial(kernel: LoadedKernel, tensors: Tensors, timer: Timer) -> TrialCell:
+    """A whole trial, for a kernel that takes turns with no other."""
+    if reason := refusal(kernel.backend, tensors.case):
+        return FailedCell("unsupported", reason)
+    try:
+        trial = Trial(kernel, tensors, Judge(tensors), timer)
+        trial.check()
+        while trial.next_phase() is not None:
+            trial.take_turn()
+        return trial.cell()
+    except Exception as error:
+        return failure_cell(error)
 
 
 # ---- measure/row.py ----
-# Measuring one row: check every backend first, then time them in turns.
+# A worker's row: admit the kernels that fit, check each one, then time them in turns.
 
 _CHECK_ROOM = 192 * MIB  # the reference and the check, which never run during a call
-COMFY_SDPA_MIN_ELEMENTS = 131072
 
 
 class WorkerPoisonedError(Exception):
     """A device fault: nothing that this process measures from now on can be trusted."""
-
-
-class _CellFailedError(Exception):
-    def __init__(self, status: str, error: str, **more: Any) -> None:
-        self.cell = {"status": status, "error": error, **more}
 
 
 @dataclass
@@ -8005,34 +8941,16 @@ class Bench:
 
     device: Device
     channel: Channel
-    backends: dict[str, Backend]
-    sdpa_order: tuple[str, ...]
+    comfyui: ComfyUI
     predictor: MemoryPredictor
-    loaded: dict[str, Any] = field(default_factory=dict)
+    kernels: dict[str, LoadedKernel] = field(default_factory=dict)
 
 
 @dataclass
 class _Entrant:
-    """A backend that passed its first check and is being timed."""
-
-    call: KernelCall
-    accuracy: Verdict
-    extra_bytes: int | None
-    first: Sample
-    mutates: bool = False
-    accuracy_on: str = "random"
-    twins: list[str] = field(default_factory=list)
+    trial: Trial
+    twins: list[str] = field(default_factory=list)  # backends that run the same code
     windows: list[tuple[float, float]] = field(default_factory=list)
-    timer: CellTimer | None = None
-
-
-def failure_cell(error: BaseException) -> JsonDict:
-    """The supervisor's table of rules may refine `crashed`."""
-    if isinstance(error, _CellFailedError):
-        return error.cell
-    if isinstance(error, UnsupportedError):
-        return {"status": "unsupported", "error": str(error)}
-    return {"status": "crashed", "error": error_text(error)}
 
 
 def raise_if_poisoned(device: Device, text: str) -> None:
@@ -8044,27 +8962,21 @@ def raise_if_poisoned(device: Device, text: str) -> None:
         raise WorkerPoisonedError
 
 
-def _accuracy_fields(verdict: Verdict) -> JsonDict:
-    if verdict.cosine is None or verdict.rel_l2 is None:
-        return {}
-    return {"cosine": round(verdict.cosine, 6), "rel_l2": float(f"{verdict.rel_l2:.4g}")}
-
-
-class RowRun:
-    def __init__(self, bench: Bench, index: int, case: Case, keys: list[str], method: Method) -> None:
-        self._bench, self._index, self._case, self._method = bench, index, case, method
+class RowMeasurement:
+    def __init__(self, bench: Bench, job: Job, method: Method) -> None:
+        self._bench, self._index, self._case, self._method = bench, job.row, job.case, method
         self._device, self._channel = bench.device, bench.channel
-        self._open = list(keys)
-        self._budget = 0
+        self._open = list(job.keys)
+        self._free_bytes = 0
         self._entrants: dict[str, _Entrant] = {}
-        self._finished: dict[str, tuple[str, JsonDict]] = {}  # by the name of the code that ran
+        self._finished: dict[str, tuple[str, TrialCell, _Entrant]] = {}  # by the name of the code that ran
 
     def run(self) -> None:
         self._channel.doing(self._index, None)
-        budget = self._budget = self._device.claim_memory()
+        self._free_bytes = self._device.claim_memory()
         for key in list(self._open):
             with self._cell_of(key):
-                self._admit(key, budget)
+                self._admit(self._bench.kernels[key])
         if not self._open:
             return
         try:
@@ -8075,27 +8987,30 @@ class RowRun:
             self._judge = Judge(self._inputs)
             self._report_comfy_sdpa()
         except Exception as error:
-            cell = {"status": "crashed", "error": f"while preparing the inputs: {error_text(error)}"}
+            cell = FailedCell("crashed", f"while preparing the inputs: {error_text(error)}")
             for key in list(self._open):
                 self._close(key, cell)
-            raise_if_poisoned(self._device, cell["error"])
+            raise_if_poisoned(self._device, cell.error)
             return
         for key in list(self._open):
             with self._cell_of(key):
-                self._first_call(key)
-            if not isinstance(self._device, GpuDevice):
+                self._enter(key)
+            if not self._device.is_gpu:
                 self._time_entrants()  # a CPU has no cool card to share out, and its cells are saved sooner
         self._time_entrants()
 
-    def _close(self, key: str, cell: JsonDict) -> None:
+    def _close(self, key: str, cell: TrialCell) -> None:
         entrant = self._entrants.pop(key, None)
-        if entrant and entrant.call.ran:
-            cell = {**cell, "ran": entrant.call.ran}
-            self._finished[entrant.call.ran] = (key, cell)
-        self._open.remove(key)
-        self._channel.send("cell", row=self._index, key=key, cell=cell)
+        if entrant and entrant.trial.call.ran:
+            cell = dataclasses.replace(cell, ran=entrant.trial.call.ran)
+            self._finished[cell.ran] = (key, cell, entrant)
+        self._send(key, cell, entrant)
         for twin in entrant.twins if entrant else ():
-            self._close(twin, {**cell, "same_as": key})
+            self._send(twin, dataclasses.replace(cell, same_as=key), entrant)
+
+    def _send(self, key: str, cell: TrialCell, entrant: _Entrant | None) -> None:
+        self._open.remove(key)
+        self._channel.send(Finished(self._index, key, cell, tuple(entrant.windows) if entrant else ()))
 
     @contextlib.contextmanager
     def _cell_of(self, key: str) -> Iterator[None]:
@@ -8109,189 +9024,92 @@ class RowRun:
                 cell = failure_cell(error)
         if cell is None:
             return
-        if "No available kernel" in cell["error"] or "No viable backend" in cell["error"]:
+        if "No available kernel" in cell.error or "No viable backend" in cell.error:
             reasons = [str(warning.message).split(" (Triggered")[0] for warning in caught]
-            cell["error"] += " " + " ".join(r for r in reasons if "runtime disabled" not in r and "because:" not in r)
+            reasons = [reason for reason in reasons if "runtime disabled" not in reason and "because:" not in reason]
+            cell = dataclasses.replace(cell, error=" ".join([cell.error, *reasons]))
         self._close(key, cell)
-        raise_if_poisoned(self._device, cell["error"])
+        raise_if_poisoned(self._device, cell.error)
         self._channel.doing(self._index, None)
         if hasattr(self, "_inputs") and self._inputs.changed():
             self._inputs.restore()
 
-    def _admit(self, key: str, budget: int) -> None:
-        backend, case, predictor = self._bench.backends[key], self._case, self._bench.predictor
-        if reason := refusal(backend, case):
+    def _admit(self, kernel: LoadedKernel) -> None:
+        case, predictor, free = self._case, self._bench.predictor, self._free_bytes
+        if reason := refusal(kernel.backend, case):
             raise UnsupportedError(reason)
         inputs = input_bytes(case)
-        check_room = min(_CHECK_ROOM, 8 * inputs)
-        needed = inputs + output_bytes(case) + check_room
-        if needed <= budget and not self._method.nvtx and not predictor.surely_fits(backend, case, budget - inputs):
-            needed = max(needed, inputs + predictor.predict(backend, self._bench.loaded[key], case, budget))
-        if needed > budget:
-            message = f"out of memory: needs about {needed / GIB:.2f} GiB, and {budget / GIB:.2f} GiB is free"
-            raise _CellFailedError("oom", message, needs_mib=needed // MIB)
+        needed = inputs + output_bytes(case) + min(_CHECK_ROOM, 8 * inputs)
+        if needed <= free and not self._method.nvtx and not predictor.surely_fits(kernel.backend, case, free - inputs):
+            needed = max(needed, inputs + predictor.predict(kernel, case, free))
+        if needed > free:
+            message = f"out of memory: needs about {needed / GIB:.2f} GiB, and {free / GIB:.2f} GiB is free"
+            raise CellFailedError(FailedCell("oom", message, needs_mib=needed // MIB))
 
     def _report_comfy_sdpa(self) -> None:
-        """Say so where ComfyUI's own order of SDPA kernels picks another than the bare call does."""
-        case, order, operands = self._case, self._bench.sdpa_order, self._inputs.operands()
-        if order and isinstance(self._device, GpuDevice) and operands.q.numel() >= COMFY_SDPA_MIN_ELEMENTS:
+        case, operands = self._case, self._inputs.operands()
+        order = sdpa_order_for(self._bench.comfyui, self._device.card, case)
+        if order and self._device.is_gpu:
             bare, ordered = sdpa_choice(case, operands), sdpa_choice(case, operands, order)
             if ordered not in (bare, "", "math"):
-                self._channel.send("comfy_sdpa", row=self._index, key=f"sdpa_{ordered}")
+                self._channel.send(SdpaChosen(self._index, f"sdpa_{ordered}"))
+
+    def _new_timer(self, key: str, method: Method) -> Timer:
+        doing = functools.partial(self._channel.doing, self._index)
+        announce = Announcer(functools.partial(doing, key), functools.partial(doing, None))
+        return new_timer(self._device, self._case.flops, method, announce)
 
     def _joins_twin(self, key: str, ran: str) -> bool:
         if ran in self._finished:
-            twin, cell = self._finished[ran]
-            self._close(key, {**cell, "same_as": twin})
+            twin, cell, measured = self._finished[ran]
+            self._send(key, dataclasses.replace(cell, same_as=twin), measured)
             return True
-        entrant = next((e for e in self._entrants.values() if ran and e.call.ran == ran), None)
+        entrant = next((one for one in self._entrants.values() if ran and one.trial.call.ran == ran), None)
         if entrant:
             entrant.twins.append(key)
         return entrant is not None
 
-    def _first_call(self, key: str) -> None:
-        backend = self._bench.backends[key]
-        call = KernelCall(backend, self._bench.loaded[key], self._inputs)
-        if self._joins_twin(key, call.ran):
+    def _enter(self, key: str) -> None:
+        kernel = self._bench.kernels[key]
+        trial = Trial(kernel, self._inputs, self._judge, self._new_timer(key, self._method))
+        if self._joins_twin(key, trial.call.ran):
             return
-        self._make_room()
-        self._device.poison_free_memory(output_bytes(self._case))
-        self._channel.doing(self._index, key)
-        with call.watched(), self._nvtx_range(key):
-            timed = functools.partial(timed_call, self._device, call.run, True)
-            (returned, first), extra_bytes = self._device.peak_of(timed, needed=False)
-        self._channel.doing(self._index, None)
-        verdict = self._judge.verdict(call.results(returned), backend.precision)
-        entrant = self._entrants[key] = _Entrant(call, verdict, extra_bytes, first)
-        self._discard(entrant, returned)
-        del returned
-        if verdict.fault:
-            raise _CellFailedError("wrong", verdict.fault, **_accuracy_fields(verdict))
-        if extra_bytes is not None:
-            self._bench.predictor.remember(backend, self._case, extra_bytes)
-        self._check_on_captured(key, entrant)
+        if 4 * input_bytes(self._case) > self._free_bytes:
+            self._device.claim_memory()  # the card is nearly full, and the driver's share grows as kernels load
+        self._entrants[key] = _Entrant(trial)
+        trial.check()
+        if trial.extra_bytes is not None:
+            self._bench.predictor.remember(kernel.backend, self._case, trial.extra_bytes)
+        self._check_on_captured(key, trial)
 
-    def _make_room(self) -> None:
-        """On a nearly full card, measure what is free again: the driver's share grows as kernels load."""
-        if 4 * input_bytes(self._case) > self._budget:
-            self._device.claim_memory()
-
-    def _nvtx_range(self, key: str) -> Any:
-        import torch
-
-        if not (self._method.nvtx and isinstance(self._device, GpuDevice)):
-            return contextlib.nullcontext()
-        ranges, push = contextlib.ExitStack(), torch.cuda.nvtx.range
-        for name in ("attnbench", key, self._case.label.encode("ascii", "replace").decode()):
-            ranges.enter_context(push("{}", name))
-        return ranges
-
-    def _discard(self, entrant: _Entrant, returned: Any) -> None:
-        """Spoil a checked result, and put back the inputs, which it may share memory with."""
-        poison(entrant.call.results(returned))
-        if entrant.call.restore_views() | self._inputs.changed():
-            entrant.mutates = True
-            self._inputs.restore()
-
-    def _check_on_captured(self, key: str, entrant: _Entrant) -> None:
-        verdicts = []
+    def _check_on_captured(self, key: str, trial: Trial) -> None:
         for sample in self._case.samples:
-            inputs = captured_inputs(self._case, sample, self._method.tensor_files, self._device.name)
-            if inputs is None:
+            tensors = captured_tensors(self._case, sample, self._method.tensor_files, self._device.name)
+            if tensors is None:
                 continue
-            judge, call = (
-                Judge(inputs, captured=True),
-                KernelCall(entrant.call.backend, self._bench.loaded[key], inputs),
-            )
-            self._device.poison_free_memory(output_bytes(inputs.case))
-            self._channel.doing(self._index, key)
-            results = call.results(timed_call(self._device, call.run, False)[0])
-            self._channel.doing(self._index, None)
-            verdict = judge.verdict(results, call.backend.precision)
-            poison(results)
-            if verdict.fault:
-                error = f"on the captured tensors, {verdict.fault}"
-                raise _CellFailedError("wrong", error, accuracy_on="captured", **_accuracy_fields(verdict))
-            verdicts.append(verdict)
-        if verdicts:
-            entrant.accuracy, entrant.accuracy_on = max(verdicts, key=lambda v: v.rel_l2 or 0.0), "captured"
+            cell = run_trial(self._bench.kernels[key], tensors, self._new_timer(key, Method(check_only=True)))
+            if isinstance(cell, FailedCell):
+                error = f"on the captured tensors, {cell.error}"
+                raise CellFailedError(dataclasses.replace(cell, error=error, accuracy_on="captured"))
+            if not trial.accuracy.accuracy_on or (cell.rel_l2 or 0.0) > (trial.accuracy.rel_l2 or 0.0):
+                trial.accuracy = CheckedCell(cell.cosine, cell.rel_l2, "captured")
 
     def _time_entrants(self) -> None:
-        if self._method.check_only:
-            for key, entrant in list(self._entrants.items()):
-                self._close(key, self._ok_cell(entrant, {}, []))
-        for key, entrant in list(self._entrants.items()):
-            entrant.timer = self._new_timer(key, entrant)
-            self._turn(key, functools.partial(entrant.timer.start, entrant.first))
-        for wants, take in (
-            (CellTimer.wants_rested_turn, CellTimer.rested_turn),
-            (CellTimer.wants_loaded_turn, CellTimer.loaded_turn),
-        ):
-            while waiting := [(key, e.timer) for key, e in self._entrants.items() if e.timer and wants(e.timer)]:
-                for key, timer in waiting:
-                    self._turn(key, functools.partial(take, timer))
+        while self._entrants:
+            phases = {key: entrant.trial.next_phase() for key, entrant in self._entrants.items()}
+            earliest = min((phase for phase in phases.values() if phase is not None), default=None)
+            for key, phase in phases.items():
+                if phase == earliest:
+                    with self._cell_of(key):
+                        self._turn(key, self._entrants[key])
 
-    def _new_timer(self, key: str, entrant: _Entrant) -> CellTimer:
-        def between_calls(returned: Any) -> None:
-            if returned is not None and not isinstance(self._device, GpuDevice):
-                poison(entrant.call.results(returned))
-            if entrant.mutates:
-                entrant.call.restore_views()
-                self._inputs.restore()
-
-        run = entrant.call.run_afresh if entrant.mutates else entrant.call.run
-        announce = functools.partial(self._channel.doing, self._index, key)
-        return CellTimer(self._device, run, self._case.flops, self._method, announce, between_calls)
-
-    def _turn(self, key: str, take: Callable[[], Any]) -> None:
-        entrant = self._entrants[key]
-        with self._cell_of(key):
+    def _turn(self, key: str, entrant: _Entrant) -> None:
+        if entrant.trial.next_phase() is not None:
             began = time.time()
-            returned = take()
+            entrant.trial.take_turn()
             entrant.windows.append((began, time.time()))
-            self._channel.doing(self._index, None)
-            if returned is not None:
-                # A race or a stale cache can spare the first call.
-                verdict = self._judge.verdict(entrant.call.results(returned), entrant.call.backend.precision)
-                self._discard(entrant, returned)
-                del returned
-                if verdict.fault:
-                    raise _CellFailedError("wrong", f"on a repeated call, {verdict.fault}", **_accuracy_fields(verdict))
-            elif entrant.mutates:
-                self._inputs.restore()
-            timer = entrant.timer
-            if timer and not timer.wants_rested_turn() and not timer.wants_loaded_turn():
-                times, flagged = timer.figures(self._case.flops)
-                self._close(key, self._ok_cell(entrant, {**times, **self._kernel_only(key, entrant)}, flagged))
-
-    def _kernel_only(self, key: str, entrant: _Entrant) -> JsonDict:
-        prepare = entrant.call.bound.prepare_kernel_only
-        if prepare is None:
-            return {}
-        try:
-            self._channel.doing(self._index, key)
-            kernel, samples = prepare(self._inputs.operands()), list[float]()
-            while len(samples) < 3 or (len(samples) < 20 and sum(samples) < 50):
-                self._channel.doing(self._index, key)
-                samples.append(timed_call(self._device, kernel, False)[1].wall_ms)
-        except (AttributeError, ImportError, TypeError):  # a fork whose inner functions differ
-            return {"kernel_only_ms": None}
-        finally:
-            self._inputs.restore()
-        return {"kernel_only_ms": round(statistics.median(samples[1:]), 5)}
-
-    def _ok_cell(self, entrant: _Entrant, times: JsonDict, flagged: list[str]) -> JsonDict:
-        coarse = (entrant.accuracy.rel_l2 or 0.0) > LOW_ACCURACY_REL_L2
-        return {
-            "status": "ok",
-            **times,
-            "peak_vram_mib": self._device.used_mib(),
-            "extra_vram_mib": None if entrant.extra_bytes is None else round(entrant.extra_bytes / MIB, 1),
-            **_accuracy_fields(entrant.accuracy),
-            **({"accuracy_on": "captured"} if entrant.accuracy_on == "captured" else {}),
-            "warnings": flagged + ["mutates_input"] * entrant.mutates + ["low_accuracy"] * coarse,
-            "windows": entrant.windows,
-        }
+        if entrant.trial.next_phase() is None:
+            self._close(key, entrant.trial.cell())
 
 
 # ---- measure/worker.py ----
@@ -8314,15 +9132,17 @@ def _guard_process() -> None:
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def _open_bench(channel: Channel, setup: JsonDict) -> Bench:
+def _open_bench(channel: Channel, setup: Setup) -> Bench:
     import torch
 
     torch.set_grad_enabled(False)
-    device = open_device(setup["device"], setup["max_vram"])
+    for name in TORCH_SWITCHES:
+        if hasattr(torch.backends.cuda, name):
+            getattr(torch.backends.cuda, name)(True)
+    device = open_device(setup.device, setup.max_vram)
     uuid = getattr(device.properties, "uuid", None) if isinstance(device, GpuDevice) else None
-    channel.send("ready", env=describe_environment(device), uuid=uuid and str(uuid), pid=os.getpid())
-    predictor = MemoryPredictor(device, channel.doing_in_this_row)
-    return Bench(device, channel, with_user_kernels(setup["kernels"]), tuple(setup["sdpa_order"]), predictor)
+    channel.send(Ready(describe_environment(device), uuid and str(uuid), os.getpid()))
+    return Bench(device, channel, setup.comfyui, MemoryPredictor(device, channel.doing_in_this_row))
 
 
 def _collect_and_freeze() -> None:
@@ -8331,79 +9151,81 @@ def _collect_and_freeze() -> None:
     gc.freeze()
 
 
-def _serve_load(bench: Bench, request: JsonDict) -> None:
-    for key in request["keys"]:
-        bench.channel.doing(None, key)
-        state, bench.loaded[key] = load_backend(bench.backends[key], bench.device.card)
-        bench.channel.send("backend", key=key, state=state)
+def _serve_load(bench: Bench, backend: Backend) -> None:
+    bench.channel.doing(None, backend.key)
+    state, module = load_backend(backend, bench.device.card)
+    bench.kernels[backend.key] = LoadedKernel(backend, module, bench.comfyui.call_style)
+    bench.channel.send(Loaded(backend.key, state, source_of(module) if state.state == "ok" else ""))
 
 
-def _serve_measure(bench: Bench, request: JsonDict) -> None:
-    method = Method(**request["method"])
-    for job in request["jobs"]:
-        _collect_and_freeze()
-        RowRun(bench, job["row"], case_from_row(job["case"]), job["keys"], method).run()
+def _predict(bench: Bench, kernel: LoadedKernel, case: Case, free_bytes: int) -> Prediction | FailedCell:
+    if reason := refusal(kernel.backend, case):
+        return FailedCell("unsupported", reason)
+    try:
+        return Prediction(bench.predictor.predict(kernel, case, free_bytes), free_bytes)
+    except (Exception, SystemExit) as error:
+        return failure_cell(error)
 
 
-def _serve_predict(bench: Bench, request: JsonDict) -> None:
+def _serve_predict(bench: Bench, request: Predict) -> None:
     _collect_and_freeze()
-    budget = bench.device.claim_memory()
-    for job in request["jobs"]:
+    free_bytes = bench.device.claim_memory()
+    for job in request.jobs:
         _collect_and_freeze()
-        case = case_from_row(job["case"])
-        for key in job["keys"]:
-            bench.channel.doing(job["row"], None)
-            backend = bench.backends[key]
-            cell: JsonDict = {"status": "unsupported", "error": refusal(backend, case)}
-            try:
-                if not cell["error"]:
-                    needed = bench.predictor.predict(backend, bench.loaded[key], case, budget)
-                    cell = {"status": "ok", "extra_bytes": needed, "free_bytes": budget}
-            except (Exception, SystemExit) as error:
-                cell = failure_cell(error)
-            bench.channel.send("cell", row=job["row"], key=key, cell=cell)
-            raise_if_poisoned(bench.device, cell.get("error", ""))
+        for key in job.keys:
+            bench.channel.doing(job.row, None)
+            outcome = _predict(bench, bench.kernels[key], job.case, free_bytes)
+            bench.channel.send(Finished(job.row, key, outcome))
+            raise_if_poisoned(bench.device, outcome.error if isinstance(outcome, FailedCell) else "")
 
 
-def _serve_speed(bench: Bench, request: JsonDict) -> None:
+def _serve_speed(bench: Bench, request: AskSpeed) -> None:
     """SDPA's rate here, from which the supervisor picks the rows that a CPU has time for."""
-    sdpa = bench.backends["sdpa"]
-    for dtype in request["dtypes"]:
-        case = (
-            Case(1, 2, 512, 128, dtype=dtype, backward=True)
-            if request["backward"]
-            else Case(1, 4, 768, 128, dtype=dtype)
-        )
-        call = KernelCall(sdpa, sdpa.load(bench.device.card), Inputs(case, bench.device.name, 0))
+    sdpa = LoadedKernel(BACKENDS["sdpa"], BACKENDS["sdpa"].load(bench.device.card), bench.comfyui.call_style)
+    heads, tokens = (2, 512) if request.backward else (4, 768)
+    for dtype in request.dtypes:
+        case = Case(1, heads, tokens, 128, dtype=dtype, backward=request.backward)
+        call = KernelCall(sdpa, Inputs(case, bench.device.name, 0))
         fastest_ms = min(timed_call(bench.device, call.run, False)[1].wall_ms for _ in range(3))
-        bench.channel.send("speed", dtype=dtype, flops_per_s=case.flops / fastest_ms * 1000)
+        bench.channel.send(Speed(dtype, case.flops / fastest_ms * 1000))
 
 
-_SERVICES: dict[str, Callable[[Bench, JsonDict], None]] = {
-    "load": _serve_load,
-    "measure": _serve_measure,
-    "predict": _serve_predict,
-    "speed": _serve_speed,
-}
+def _serve(bench: Bench, backends: dict[str, Backend], request: Request) -> None:
+    if isinstance(request, Load):
+        for key in request.keys:
+            _serve_load(bench, backends[key])
+    elif isinstance(request, Measure):
+        for job in request.jobs:
+            _collect_and_freeze()
+            RowMeasurement(bench, job, request.method).run()
+    elif isinstance(request, Predict):
+        _serve_predict(bench, request)
+    elif isinstance(request, AskSpeed):
+        _serve_speed(bench, request)
+    elif isinstance(request, AskPace):
+        bench.device.claim_memory()
+        bench.channel.send(measure_pace(bench.device, request.dtypes, request.budget))
 
 
 def worker_main() -> int:
     channel = Channel()
     _guard_process()
+    setup = channel.receive()
+    assert isinstance(setup, Setup)
     try:
-        bench = _open_bench(channel, channel.receive())
+        bench, backends = _open_bench(channel, setup), with_user_kernels(setup.kernels)
     except Exception as error:
         is_input = isinstance(error, InputError)
-        channel.send("failed", error=str(error) if is_input else error_text(error), is_input=is_input)
+        channel.send(StartFailed(str(error) if is_input else error_text(error), is_input))
         return 1
-    channel.send("done")
-    while (request := channel.receive())["kind"] != "quit":
+    channel.send(Done())
+    while not isinstance(request := channel.receive(), Quit):
         try:
-            _SERVICES[request["kind"]](bench, request)
+            _serve(bench, backends, request)
         except WorkerPoisonedError:
-            channel.send("poisoned")
+            channel.send(Done(is_poisoned=True))
             return 1
-        channel.send("done")
+        channel.send(Done())
     return 0
 
 
@@ -8458,6 +9280,11 @@ def _device_name(text: str) -> str:
     return name
 
 
+def _add_dtype_option(parser: argparse.ArgumentParser, scope: str = "") -> None:
+    about = f"{scope}default: what ComfyUI picks for that model on this card"
+    parser.add_argument("--dtype", choices=list(DTYPE_BYTES), type=str.lower, help=about)
+
+
 def _add_device_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--backends", type=_name_list, action="extend", metavar="A,B", help="only these backends")
@@ -8482,6 +9309,7 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--models", type=_name_list, action="extend", metavar="A,B", help="only these models' rows")
     add("--shape", action="append", default=[], metavar="BxHxSxD[:fp16|bf16]", help="this shape instead of the table")
     add("--suite", metavar="NAME", help=", ".join(SUITES))
+    _add_dtype_option(parser, "for --suite comfyui; ")
     add("--cases", metavar="FILE", help="a CSV or JSON file of cases")
     _add_measuring_options(parser)
     add("--seed", type=_whole_from(0), metavar="N", help="for the random inputs (default: 0)")

@@ -2,12 +2,15 @@
 
 import types
 
-from attnbench.backends.record import Card
+from attnbench.backends.record import CallStyle, Card, LoadedKernel
 from attnbench.backends.registry import BACKENDS
+from attnbench.backends.user import user_backend
 from attnbench.measure import row, timing
 from attnbench.measure.device import CpuDevice, GpuDevice
 from attnbench.measure.memory import MemoryPredictor
-from attnbench.measure.stopping import Method
+from attnbench.measure.messages import Doing, Finished, Job, decode_message, encode_message
+from attnbench.measure.method import Method
+from attnbench.policy.version import ComfyUI
 
 
 class SimulatedGpu(GpuDevice):
@@ -48,24 +51,32 @@ class SimulatedGpu(GpuDevice):
 
 
 class Messages(list):
-    def send(self, kind, **content):
-        self.append({"kind": kind, **content})
+    def send(self, reply):
+        self.append(decode_message(encode_message(reply)))
 
     def doing(self, row, key, expected_s=0.0):
         if key:
-            self.send("doing", key=key)
+            self.send(Doing(row, key))
 
     @property
     def cells(self):
-        return {message["key"]: message["cell"] for message in self if message["kind"] == "cell"}
+        return {message.key: message.outcome for message in self if isinstance(message, Finished)}
 
 
-def measure_row(monkeypatch, device, case, loaded, backends=None, sdpa_order=(), **method):
+def own_kernel(function, name="a"):
+    return LoadedKernel(user_backend(f"{name}=m:f"), function, CallStyle())
+
+
+def use_virtual_clock(monkeypatch, gpu):
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: gpu.host_ms / 1000))
+
+
+def measure_row(monkeypatch, device, case, loaded, backends=None, comfyui=None, **method):
     """`loaded` maps each key to what its backend's load returned."""
     if isinstance(device, SimulatedGpu):
-        monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: device.host_ms / 1000))
-    messages = Messages()
-    predictor = MemoryPredictor(device, lambda key: None)
-    bench = row.Bench(device, messages, {**BACKENDS, **(backends or {})}, sdpa_order, predictor, loaded)
-    row.RowRun(bench, 0, case, list(loaded), Method(**method)).run()
+        use_virtual_clock(monkeypatch, device)
+    messages, comfyui, backends = Messages(), comfyui or ComfyUI(), {**BACKENDS, **(backends or {})}
+    kernels = {key: LoadedKernel(backends[key], module, comfyui.call_style) for key, module in loaded.items()}
+    bench = row.Bench(device, messages, comfyui, MemoryPredictor(device, lambda key: None), kernels)
+    row.RowMeasurement(bench, Job(0, case, tuple(loaded)), Method(**method)).run()
     return messages

@@ -111,7 +111,7 @@ UNREADABLE = {
     "foreign.json": ('{"nodes": []}', "not a result file"),
     "newer.json": ('{"format": 2, "rows": {}}', "newer"),
     "nan.json": (json.dumps(old_result()).replace("4.0", "NaN"), "NaN"),
-    "negative.json": (json.dumps(old_result()).replace("4.0", "-4"), "row 1, sdpa: median_ms"),
+    "negative.json": (json.dumps(old_result()).replace("4.0", "-4"), "row 1: sdpa: median_ms"),
     "shape.json": (json.dumps(old_result()).replace('"batch": 1', '"batch": "1"'), "batch must be"),
     "deep.json": ("[" * 100_000, "limit of 32 levels"),
 }

@@ -49,8 +49,8 @@ def cells_of(case, *names):
 )
 def test_a_faulty_kernel_gets_no_time(name, fault):
     cells = cells_of(CASE, name)
-    assert cells["sdpa"]["status"] == "ok"
-    assert cells[name]["status"] == "wrong" and fault in cells[name]["error"] and "median_ms" not in cells[name]
+    assert cells["sdpa"].status == "ok"
+    assert cells[name].status == "wrong" and fault in cells[name].error and not hasattr(cells[name], "median_ms")
 
 
 @pytest.mark.parametrize(
@@ -94,14 +94,14 @@ def test_an_exact_backend_is_held_to_exact_limits():
 
 def test_a_kernel_that_changes_its_inputs_harms_no_other():
     cells = cells_of(CASE, "mutates", "good")
-    assert cells["mutates"]["status"] == "ok" and "mutates_input" in cells["mutates"]["warnings"]
-    assert cells["good"]["rel_l2"] == cells["sdpa"]["rel_l2"] and "mutates_input" not in cells["good"]["warnings"]
+    assert cells["mutates"].status == "ok" and "mutates_input" in cells["mutates"].warnings
+    assert cells["good"].rel_l2 == cells["sdpa"].rel_l2 and "mutates_input" not in cells["good"].warnings
 
 
 @pytest.mark.parametrize("feature", [{"mask": "window"}, {"mask": "padding"}, {"causal": True}])
 def test_a_dropped_mask_never_gets_a_time(feature):
     cells = cells_of(Case(1, 2, 300, 64, **feature), "good", "drops_mask", "quadratic")
-    assert [cell["status"] for cell in (cells["good"], cells["drops_mask"], cells["quadratic"])] == [
+    assert [cell.status for cell in (cells["good"], cells["drops_mask"], cells["quadratic"])] == [
         "ok",
         "wrong",
         "unsupported",
@@ -110,8 +110,8 @@ def test_a_dropped_mask_never_gets_a_time(feature):
 
 def test_gradients_are_checked():
     cells = cells_of(Case(1, 2, 200, 64, dtype="bf16", backward=True), "good", "wrong_gradient", "no_gradient")
-    assert cells["good"]["status"] == "ok" and cells["no_gradient"]["status"] == "unsupported"
-    assert "gradient of k" in cells["wrong_gradient"]["error"]
+    assert cells["good"].status == "ok" and cells["no_gradient"].status == "unsupported"
+    assert "gradient of k" in cells["wrong_gradient"].error
 
 
 @st.composite
@@ -136,7 +136,7 @@ def test_the_reference_in_pieces_equals_sdpa(case):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reference, "_PIECE_ELEMENTS", 4096)
         cell = measure_row(None, CpuDevice(None), case, {"sdpa": SDPA}, check_only=True).cells["sdpa"]
-    assert cell["status"] == "ok" and cell["rel_l2"] < 1e-4
+    assert cell.status == "ok" and cell.rel_l2 < 1e-4
 
 
 def test_layouts_have_the_models_strides():

@@ -9,8 +9,8 @@ from attnbench.measure import row
 from attnbench.measure.device import CpuDevice
 from attnbench.measure.environment import load_backend
 from attnbench.policy.installation import choose_comfyui
+from attnbench.results.result import Result, Row
 from attnbench.run.runner import record_event
-from attnbench.run.supervisor import Event
 from attnbench.workloads.case import Case, checked_case
 from simulated_gpu import SimulatedGpu, measure_row
 from support import ROOT, on_pretend_card, only_result, run_tool
@@ -21,9 +21,9 @@ SAGE3 = [key for key in BACKENDS if key.startswith("sa3")]
 FLASH = ["fa2", "fa3", "fa4"]
 
 
-def checked(case, keys):
+def checked(case, keys, comfyui=None):
     loaded = {key: load_backend(BACKENDS[key], HOPPER if key == "fa3" else BLACKWELL)[1] for key in keys}
-    return measure_row(None, CpuDevice(None), checked_case(case), loaded, check_only=True).cells
+    return measure_row(None, CpuDevice(None), checked_case(case), loaded, None, comfyui, check_only=True).cells
 
 
 @pytest.mark.parametrize(
@@ -45,14 +45,14 @@ def test_each_backend_is_right_or_says_why_not(install, features, refused):
     install("sage2", "sage3", "others")
     keys = [*SAGE2, *SAGE3, "ck_int8", *FLASH, "xformers"]
     cells = checked(Case(1, 4, 130, 64, **features), keys)
-    assert {key: cells[key]["status"] for key in keys} == {k: "unsupported" if k in refused else "ok" for k in keys}
+    assert {key: cells[key].status for key in keys} == {k: "unsupported" if k in refused else "ok" for k in keys}
 
 
 def test_packed_lengths(install):
     install("sage2", "others")
     cells = checked(Case(1, 2, 200, 64, lengths=(70, 130), causal=True), ["sa2", "sa2_fp16_triton", "sa2_fp8", *FLASH])
-    assert [key for key, cell in cells.items() if cell["status"] != "ok"] == ["sa2_fp8"]
-    assert cells["sa2_fp16_triton"]["same_as"] == "sa2"
+    assert [key for key, cell in cells.items() if cell.status != "ok"] == ["sa2_fp8"]
+    assert cells["sa2_fp16_triton"].same_as == "sa2"
 
 
 @pytest.mark.parametrize(
@@ -69,8 +69,8 @@ def test_the_dispatch_is_observed_and_twins_are_measured_once(install, arch, twi
     package = __import__("sageattention")
     package.ARCH, entry = arch, package.sageattn_qk_int8_pv_fp8_cuda
     cells = checked(Case(1, 2, 130, 64), SAGE2)
-    assert [key for key, cell in cells.items() if cell.get("same_as") == "sa2"] == twins
-    assert cells["sa2"]["ran"].startswith("sageattn_qk_int8_pv_") and package.sageattn_qk_int8_pv_fp8_cuda is entry
+    assert [key for key, cell in cells.items() if cell.same_as == "sa2"] == twins
+    assert cells["sa2"].ran.startswith("sageattn_qk_int8_pv_") and package.sageattn_qk_int8_pv_fp8_cuda is entry
 
 
 def test_a_kernel_that_quietly_runs_sdpa_gets_no_time(install):
@@ -79,7 +79,7 @@ def test_a_kernel_that_quietly_runs_sdpa_gets_no_time(install):
         q, k, v
     )
     cell = checked(Case(1, 2, 130, 64), ["sa3"])["sa3"]
-    assert cell["status"] == "unsupported" and "SDPA instead" in cell["error"]
+    assert cell.status == "unsupported" and "SDPA instead" in cell.error
 
 
 @pytest.mark.parametrize(
@@ -98,10 +98,16 @@ def test_what_a_card_can_run(card, keys):
 def test_version_1_is_never_filed_as_version_2(install):
     """Field reports 4 and 14."""
     install("sage1")
-    assert load_backend(BACKENDS["sa2"], HOPPER)[0]["state"] == "missing"
-    assert checked(Case(1, 2, 130, 64), ["sa1"])["sa1"]["warnings"] == ["mutates_input"]
+    assert load_backend(BACKENDS["sa2"], HOPPER)[0].state == "missing"
     install("sage2")
-    assert load_backend(BACKENDS["sa1"], HOPPER)[0]["state"] == "missing"
+    assert load_backend(BACKENDS["sa1"], HOPPER)[0].state == "missing"
+
+
+@pytest.mark.parametrize(("version", "warnings"), [("0.19", ("mutates_input",)), ("0.33", ())])
+def test_sage_gets_the_arguments_of_that_comfyui(install, version, warnings):
+    """Version 1 smooths the keys in place, unless it is told not to."""
+    install("sage1")
+    assert checked(Case(1, 2, 130, 64), ["sa1"], choose_comfyui(version))["sa1"].warnings == warnings
 
 
 def test_sage3_gets_its_own_process_when_it_conflicts(tmp_path):
@@ -117,16 +123,14 @@ def test_the_baseline_on_windows_is_comfyuis_order(monkeypatch, tmp_path):
     """Field report 17: without flash, bare SDPA takes the slow kernel, and ComfyUI takes cuDNN."""
     monkeypatch.chdir(tmp_path)
     assert choose_comfyui("0.19", windows=False).sdpa_order == ()
-    order = choose_comfyui("0.19", windows=True).sdpa_order
+    comfyui = choose_comfyui("0.19", windows=True)
     monkeypatch.setattr(row, "sdpa_choice", lambda case, operands, order=(): order[0] if order else "efficient")
     loaded = {"sdpa": torch.nn.functional.scaled_dot_product_attention}
     for tokens, baseline in ((1024, "sdpa_cudnn"), (1023, "sdpa")):
-        document = {"configs": [{"baseline": "sdpa"}]}
-        for message in measure_row(
-            monkeypatch, SimulatedGpu(), Case(1, 2, tokens, 64), loaded, None, order, check_only=True
-        ):
-            record_event(document, Event(message["kind"], 0, message["key"], message.get("cell")))
-        assert document["configs"][0]["baseline"] == baseline
+        result = Result({}, {}, [Row(case := Case(1, 2, tokens, 64))])
+        for message in measure_row(monkeypatch, SimulatedGpu(), case, loaded, None, comfyui, check_only=True):
+            record_event(result, message)
+        assert result.rows[0].defaults.kernel == baseline
 
 
 def test_choosing_backends():

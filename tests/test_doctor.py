@@ -43,14 +43,14 @@ def edited_sage(folder, name, text):
 def test_an_import_that_fails_is_broken_on_any_device(install, tmp_path, module, error, card):
     install(edited_sage(tmp_path, module, f"raise ImportError({error!r})"))
     state = explain_backend("sa2", load_backend(BACKENDS["sa2"], card)[0], WINDOWS)
-    assert state["state"] == "broken" and "another torch" in state["reason"] and "ann/" not in state["reason"]
-    assert TAGS in state["remedy"]
+    assert state.state == "broken" and "another torch" in state.reason and "ann/" not in state.reason
+    assert TAGS in state.remedy
 
 
 def test_4_version_1_from_pypi(install):
     install("sage1")
     state = explain_backend("sa2_fp8", load_backend(BACKENDS["sa2_fp8"], Card("cuda", (8, 9)))[0], WINDOWS)
-    assert state["state"] == "missing" and "version 1" in state["reason"] and TAGS in state["remedy"]
+    assert state.state == "missing" and "version 1" in state.reason and TAGS in state.remedy
 
 
 COMPILER_FAULT = """
@@ -88,7 +88,7 @@ def test_an_install_that_imports_but_fails_a_real_call(tmp_path, code, state, re
 def test_7_sage3_on_a_b200(install):
     install("sage3")
     state = explain_backend("sa3", load_backend(BACKENDS["sa3"], Card("cuda", (10, 0)))[0], WINDOWS)
-    assert state["state"] == "unsupported" and "will not help" in state["remedy"]
+    assert state.state == "unsupported" and "will not help" in state.remedy
 
 
 def test_8_black_frames_that_random_inputs_do_not_show(tmp_path):
@@ -108,7 +108,9 @@ def test_11_and_12_a_fault_in_one_layout_or_length_marks_only_that_row(monkeypat
     statuses = [
         measure_row(
             monkeypatch, SimulatedGpu(), case, {"a": wraps_offsets}, {"a": user_backend("a=m:f")}, check_only=True
-        ).cells["a"]["status"]
+        )
+        .cells["a"]
+        .status
         for layout, tokens in (("HND", 270), ("HND:fused3/fused3/fused3", 250), ("HND:fused3/fused3/fused3", 270))
         for case in [Case(1, 2, tokens, 64, layout=layout)]
     ]
@@ -125,8 +127,8 @@ def test_13_and_15_a_buffer_that_would_spill_is_counted_beforehand(monkeypatch):
 
     gpu, case = SimulatedGpu(budget=6 * 2**30), Case(1, 56, 73_774, 16)
     cell = measure_row(monkeypatch, gpu, case, {"a": with_delta_s}, {"a": user_backend("a=m:f")}).cells["a"]
-    assert cell["status"] == "oom" and 8.88 < cell["needs_mib"] / 1024 < 10.5 and max(lengths) < case.seq
-    assert "smaller size" in explain_cell(cell, "", WINDOWS)["remedy"]
+    assert cell.status == "oom" and 8.88 < cell.needs_mib / 1024 < 10.5 and max(lengths) < case.seq
+    assert "smaller size" in explain_cell(cell, "", WINDOWS).remedy
 
 
 def pretend_gpu(monkeypatch, hip=None, integrated=False):
@@ -157,7 +159,7 @@ def test_the_allocator_is_capped_at_what_is_really_free(monkeypatch, integrated,
 def test_23_an_amd_card_that_looks_like_an_rtx_50(monkeypatch, install):
     install("sage2", "sage3")
     card = pretend_gpu(monkeypatch, hip="6.4")[0].card
-    states = {key: load_backend(BACKENDS[key], card)[0]["state"] for key in ("sdpa", "sa2_fp8", "sa3", "sdpa_cudnn")}
+    states = {key: load_backend(BACKENDS[key], card)[0].state for key in ("sdpa", "sa2_fp8", "sa3", "sdpa_cudnn")}
     assert states == {"sdpa": "ok", "sa2_fp8": "unsupported", "sa3": "unsupported", "sdpa_cudnn": "unsupported"}
 
 

@@ -10,7 +10,7 @@ from attnbench.measure.device import CpuDevice, GpuDevice
 from attnbench.measure.growth import fit_growth, shrunk_case
 from attnbench.measure.memory import MemoryPredictor
 from attnbench.workloads.case import Case
-from simulated_gpu import SimulatedGpu, measure_row
+from simulated_gpu import SimulatedGpu, measure_row, own_kernel
 from support import kernels, only_result, run_tool
 
 LENGTHS = (1024, 1536, 2048, 2560)
@@ -36,8 +36,8 @@ def test_a_probe_keeps_the_text_length_and_the_padding():
 def test_prediction_at_a_length_that_was_never_run(device):
     predictor, case = MemoryPredictor(device, lambda key: None), Case(1, 2, 60_000, 16, dtype="fp32")
     with torch.no_grad():
-        quadratic = predictor.predict(user_backend("a=m:f"), faulty_kernels.quadratic, case, 2**33)
-        linear = predictor.predict(user_backend("b=m:f"), faulty_kernels.good, case, 2**33)
+        quadratic = predictor.predict(own_kernel(faulty_kernels.quadratic), case, 2**33)
+        linear = predictor.predict(own_kernel(faulty_kernels.good, "b"), case, 2**33)
     assert quadratic == pytest.approx(2 * 4 * case.pairs, rel=0.05)  # the scores and their softmax
     assert linear < 64 * 2**20
 

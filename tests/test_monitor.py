@@ -6,6 +6,7 @@ import types
 
 import pytest
 
+from attnbench.results.cells import TimedCell
 from attnbench.run.monitor import Monitor
 
 UUID = "aaaa-bbbb"
@@ -49,8 +50,7 @@ def watched_cell(own_pid=10):
     monitor.own_pids.add(own_pid)
     monitor.note_idle_load()
     time.sleep(0.6)
-    cell = {"peak_vram_mib": 111, "warnings": [], "windows": [(time.time() - 0.1, time.time())]}
-    monitor.annotate(cell)
+    cell = monitor.annotate(TimedCell(1.0, peak_vram_mib=111), [(time.time() - 0.1, time.time())])
     monitor.close()
     return cell, monitor.constants()
 
@@ -58,8 +58,9 @@ def watched_cell(own_pid=10):
 def test_the_card_is_found_by_uuid(monkeypatch):
     fake_nvml(monkeypatch)
     assert watched_cell() == (
-        {"peak_vram_mib": 3072, "clock_mhz": 1800, "power_w": 300, "temperature_c": 70}
-        | {"throttle_reasons": ["power_cap"], "warnings": []},
+        TimedCell(
+            1.0, peak_vram_mib=3072, clock_mhz=1800, power_w=300, temperature_c=70, throttle_reasons=("power_cap",)
+        ),
         {"driver": "580.1", "power_limit_w": 450, "vram_monitor": "pynvml"},
     )
 
@@ -69,7 +70,7 @@ def test_what_cannot_be_read_is_null(monkeypatch, handle):
     refused = ("nvmlDeviceGetMemoryInfo", "nvmlDeviceGetPowerUsage", "nvmlDeviceGetCurrentClocksThrottleReasons")
     fake_nvml(monkeypatch, handle, **dict.fromkeys(refused, OSError("Not Supported")))
     cell, _ = watched_cell()
-    assert (cell["peak_vram_mib"], cell["power_w"], cell["throttle_reasons"], cell["clock_mhz"]) == (
+    assert (cell.peak_vram_mib, cell.power_w, cell.throttle_reasons, cell.clock_mhz) == (
         111,
         None,
         None,
@@ -94,7 +95,7 @@ def loads(*pids):
 )
 def test_warnings(monkeypatch, changes, own_pid, warnings):
     fake_nvml(monkeypatch, **changes)
-    assert watched_cell(own_pid)[0]["warnings"] == warnings
+    assert watched_cell(own_pid)[0].warnings == tuple(warnings)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the stand-in is a shell script")
@@ -111,4 +112,4 @@ def test_nvidia_smi_is_the_fall_back(monkeypatch, tmp_path):
     (tmp_path / "nvidia-smi").chmod(0o755)
     cell, constants = watched_cell()
     assert constants == {"driver": "535.2", "power_limit_w": None, "vram_monitor": "nvidia-smi"}
-    assert (cell["peak_vram_mib"], cell["clock_mhz"], cell["warnings"]) == (111, 1500, ["throttled"])
+    assert (cell.peak_vram_mib, cell.clock_mhz, cell.warnings) == (111, 1500, ("throttled",))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from attnbench.measure.stopping import Method
+from attnbench.measure.method import Method
 from attnbench.run import process
 from attnbench.run.plan import CPU_BUDGET_S, cpu_seconds, rows_too_slow_for_cpu
 from attnbench.workloads.suites import standard_cases

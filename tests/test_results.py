@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from attnbench import load_results
 from attnbench.analysis.runs import load_runs
 from attnbench.cli import main
-from attnbench.results.document import CELL_WARNINGS
+from attnbench.results.cells import CELL_WARNINGS
 from attnbench.views.report import report_page
 from attnbench.workloads.generation import model_cases
 from attnbench.workloads.models import MODELS
@@ -145,7 +145,7 @@ def test_users_text_stays_text(cli, tmp_path):
         (lambda r: r["configs"][0]["sdpa"].update(median_ms=0.01), "its samples give"),
         (lambda r: r["configs"][0]["sdpa"].update(tflops=900), "tflops is 900"),
         (lambda r: r["configs"][0]["sdpa"].update(status="wrong", error="x"), "no median_ms"),
-        (lambda r: r["configs"][0]["sdpa"].update(status="great"), "status 'great'"),
+        (lambda r: r["configs"][0]["sdpa"].update(status="great"), "status is 'great'"),
         (lambda r: r["configs"][0]["sdpa"].update(rel_l2=0.9), "accuracy"),
         (lambda r: r["configs"][0]["sdpa"].update(warnings=["gpu_busy"]), "another program"),
         (lambda r: [row["sdpa"].update(warnings=["noisy"]) for row in r["configs"]], "are noisy"),

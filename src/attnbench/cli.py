@@ -17,6 +17,7 @@ from .identity import STANDALONE, VERSION
 from .measure.worker import worker_main
 from .text import one_line, os_reason
 from .views.console import prepare_streams, say
+from .workloads.case import DTYPE_BYTES
 from .workloads.suites import SUITES
 
 _COMMANDS = {
@@ -67,6 +68,11 @@ def _device_name(text: str) -> str:
     return name
 
 
+def _add_dtype_option(parser: argparse.ArgumentParser, scope: str = "") -> None:
+    about = f"{scope}default: what ComfyUI picks for that model on this card"
+    parser.add_argument("--dtype", choices=list(DTYPE_BYTES), type=str.lower, help=about)
+
+
 def _add_device_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--backends", type=_name_list, action="extend", metavar="A,B", help="only these backends")
@@ -91,6 +97,7 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--models", type=_name_list, action="extend", metavar="A,B", help="only these models' rows")
     add("--shape", action="append", default=[], metavar="BxHxSxD[:fp16|bf16]", help="this shape instead of the table")
     add("--suite", metavar="NAME", help=", ".join(SUITES))
+    _add_dtype_option(parser, "for --suite comfyui; ")
     add("--cases", metavar="FILE", help="a CSV or JSON file of cases")
     _add_measuring_options(parser)
     add("--seed", type=_whole_from(0), metavar="N", help="for the random inputs (default: 0)")

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from ..backends.record import Switch
 from ..backends.registry import BACKENDS
 from ..backends.sdpa import PYTORCH_SWITCH
-from .runs import Cell, Row
+from .runs import SlimCell, SlimRow
 
 NO_SWITCH = "ComfyUI has no switch for it"
 DEFAULT_SETTING = "no flag (ComfyUI's default)"
-_NOT_MEASURED = Cell("unsupported", error="no time is known for one of the calls")
+_NOT_MEASURED = SlimCell("unsupported", error="no time is known for one of the calls")
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Advice:
     options: list[Option]
 
 
-def _switch_of(key: str, rows: Sequence[Row]) -> Switch | None:
+def _switch_of(key: str, rows: Sequence[SlimRow]) -> Switch | None:
     if key not in BACKENDS:
         return Switch(f"your own kernel {key}, called from a node's attention override")
     # A flag gets ComfyUI's own order of SDPA kernels, which is not always the bare call's.
@@ -49,11 +49,11 @@ def _switch_of(key: str, rows: Sequence[Row]) -> Switch | None:
     return switch
 
 
-def _heaviest(rows: Sequence[Row]) -> Row:
+def _heaviest(rows: Sequence[SlimRow]) -> SlimRow:
     return max(rows, key=lambda row: row.case.flops * row.case.calls)
 
 
-def _route(key: str, switch: Switch | None, row: Row, checks_masks: bool) -> tuple[str, str]:
+def _route(key: str, switch: Switch | None, row: SlimRow, checks_masks: bool) -> tuple[str, str]:
     """The backend that really serves this call under that setting, and why if it is another."""
     case, cell = row.case, row.cells.get(key)
     if switch is None:
@@ -73,7 +73,7 @@ def _route(key: str, switch: Switch | None, row: Row, checks_masks: bool) -> tup
     return key, ""
 
 
-def _add_up(key: str, how: str, rows: Sequence[Row], routes: Sequence[tuple[str, str]]) -> Option:
+def _add_up(key: str, how: str, rows: Sequence[SlimRow], routes: Sequence[tuple[str, str]]) -> Option:
     cells = [row.cells.get(served_by, _NOT_MEASURED) for row, (served_by, _) in zip(rows, routes, strict=True)]
     notes = tuple(dict.fromkeys(why for _, why in routes if why))
     if failed := [cell for cell in cells if not cell.is_ranked]:
@@ -103,7 +103,7 @@ def _is_clear_gain(option: Option, baseline: Option, floor: float) -> bool:
     return baseline.attention_s - option.attention_s > noise_s
 
 
-def advise(rows: Sequence[Row], noise_floor: float, checks_masks: bool) -> Advice:
+def advise(rows: Sequence[SlimRow], noise_floor: float, checks_masks: bool) -> Advice:
     """`noise_floor` is the share of the default's time below which a gap is not believed."""
     baseline = _add_up(_heaviest(rows).baseline, DEFAULT_SETTING, rows, [(row.baseline, "") for row in rows])
     options = [baseline]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..backends.registry import BACKENDS
 from ..text import JsonDict
-from .runs import Cell, Row, Run, best_kernel, geometric_mean
+from .runs import Run, SlimCell, SlimRow, best_kernel, geometric_mean
 
 BEST_OF_EACH = "best"
 # Between two runs a time moves by more than its own samples show.
@@ -40,7 +40,7 @@ class Change:
     verdict: str
 
 
-def compare_cells(reference: Cell | None, cell: Cell | None) -> Change | None:
+def compare_cells(reference: SlimCell | None, cell: SlimCell | None) -> Change | None:
     if (
         not (reference and cell and reference.status == cell.status == "ok")
         or reference.kernel_only != cell.kernel_only
@@ -63,12 +63,12 @@ def compare_cells(reference: Cell | None, cell: Cell | None) -> Change | None:
     return Change(speedup, basis, verdict)
 
 
-def paired_rows(reference: Run, run: Run) -> Iterator[tuple[Row | None, Row]]:
+def paired_rows(reference: Run, run: Run) -> Iterator[tuple[SlimRow | None, SlimRow]]:
     by_key = {row.key: row for row in reference.rows}
     return ((by_key.get(row.key), row) for row in run.rows)
 
 
-def cell_changes(reference: Run, run: Run) -> Iterator[tuple[Row, str, Cell | None, Change | None]]:
+def cell_changes(reference: Run, run: Run) -> Iterator[tuple[SlimRow, str, SlimCell | None, Change | None]]:
     """For each cell of `run`: its row, its backend, the reference's cell and the change."""
     for before, row in paired_rows(reference, run):
         for key, cell in row.cells.items():
@@ -76,7 +76,7 @@ def cell_changes(reference: Run, run: Run) -> Iterator[tuple[Row, str, Cell | No
             yield row, key, old, compare_cells(old, cell)
 
 
-def _best_cell(row: Row) -> Cell | None:
+def _best_cell(row: SlimRow) -> SlimCell | None:
     """Chosen by the time that is then compared."""
     steady = (cell for cell in row.cells.values() if cell.is_steady)
     return min(steady, key=lambda cell: cell.gpu_ms or cell.median_ms, default=None)

@@ -6,14 +6,14 @@ import statistics
 from collections.abc import Callable, Sequence
 
 from ..errors import InputError
-from ..results.document import FAILED_STATUSES
+from ..results.cells import FAILED_STATUSES
 from ..workloads.case import Case, call_key
-from .runs import Cell, Row, Run
+from .runs import Run, SlimCell, SlimRow
 
 MAX_EXTRAPOLATION = 2.0  # in work, beyond the largest or the smallest row
 _MINOR_SHARE = 0.02  # calls that make up less of the work may be guessed roughly
 _TOKEN_WEIGHTS = (0, 64, 128, 256, 512, 1024, 2048)
-_Point = tuple[Case, Cell]
+_Point = tuple[Case, SlimCell]
 
 
 def _is_comparable(known: Case, case: Case) -> bool:
@@ -47,13 +47,13 @@ def _interpolate(points: Sequence[tuple[float, float]], x: float) -> float:
 
 
 def _measure_of(
-    points: Sequence[_Point], x: Callable[[Case], float], y: Callable[[Cell], float | None], case: Case
+    points: Sequence[_Point], x: Callable[[Case], float], y: Callable[[SlimCell], float | None], case: Case
 ) -> float | None:
     known = [(x(other), value) for other, cell in points if (value := y(cell)) and value > 0]
     return _interpolate(known, x(case)) if known else None
 
 
-def _estimate_cell(known: list[_Point], case: Case, is_minor: bool) -> Cell | None:
+def _estimate_cell(known: list[_Point], case: Case, is_minor: bool) -> SlimCell | None:
     if failed := next((cell for _, cell in known if cell.status in FAILED_STATUSES), None):
         return dataclasses.replace(failed, error=f"on a like row of that file: {failed.error}")
     if too_big := next((cell for other, cell in known if cell.status == "oom" and other.tokens <= case.tokens), None):
@@ -73,7 +73,7 @@ def _estimate_cell(known: list[_Point], case: Case, is_minor: bool) -> Cell | No
     return dataclasses.replace(nearest, median_ms=time_ms or 0.0, queued_ms=time_ms, extra_vram_mib=memory)
 
 
-def estimate_rows(run: Run, cases: Sequence[Case]) -> tuple[list[Row], list[Case]]:
+def estimate_rows(run: Run, cases: Sequence[Case]) -> tuple[list[SlimRow], list[Case]]:
     """A row for each case, and the cases that had to be interpolated."""
     measured = {call_key(row.case): row for row in run.rows if row.cells}
     total_flops = sum(case.flops * case.calls for case in cases)

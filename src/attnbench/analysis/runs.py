@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import InputError
-from ..results.document import FAILED_STATUSES, row_cells
+from ..results.cells import FAILED_STATUSES, UNSTEADY_WARNINGS
 from ..results.reader import expand_result_paths, load_results
+from ..results.serial import row_cells
 from ..text import JsonDict
 from ..workloads.case import Case, call_key, case_from_row, label_group
 
-UNSTEADY_WARNINGS = frozenset(("noisy", "gpu_busy"))
 CLEAR_LEAD = 1.02  # a smaller gain is a tie, which the default or the earlier kernel keeps
 
 
 @dataclass(slots=True)
-class Cell:
+class SlimCell:
     status: str
     median_ms: float = 0.0  # 0 unless the status is "ok"
     gpu_ms: float | None = None
@@ -39,7 +39,7 @@ class Cell:
 
     @property
     def is_steady(self) -> bool:
-        return self.is_ranked and UNSTEADY_WARNINGS.isdisjoint(self.warnings)
+        return self.is_ranked and set(UNSTEADY_WARNINGS).isdisjoint(self.warnings)
 
     @property
     def paid_ms(self) -> float:
@@ -48,14 +48,14 @@ class Cell:
 
 
 @dataclass(slots=True)
-class Row:
+class SlimRow:
     case: Case
     key: tuple[Any, ...]  # the call, and which repeat of it in its file this is
     model: str
     baseline: str
     comfy_sdpa: str
     skip: str
-    cells: dict[str, Cell]
+    cells: dict[str, SlimCell]
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Run:
     comfyui: str
     is_old: bool
     complete: bool
-    rows: list[Row]
+    rows: list[SlimRow]
 
     @property
     def card(self) -> str:
@@ -77,20 +77,20 @@ class Run:
     def backend_keys(self) -> list[str]:
         return list(dict.fromkeys(key for row in self.rows for key in row.cells))
 
-    def by_model(self) -> dict[str, list[Row]]:
-        models: dict[str, list[Row]] = {}
+    def by_model(self) -> dict[str, list[SlimRow]]:
+        models: dict[str, list[SlimRow]] = {}
         for row in self.rows:
             models.setdefault(row.model, []).append(row)
         return models
 
 
-def _slim_cell(cell: JsonDict) -> Cell:
+def _slim_cell(cell: JsonDict) -> SlimCell:
     if cell["status"] != "ok":
-        return Cell(sys.intern(cell["status"]), error=str(cell.get("error") or ""))
+        return SlimCell(sys.intern(cell["status"]), error=str(cell.get("error") or ""))
     noise = cell.get("noise")
     if "noise" not in cell and cell.get("stdev_ms") is not None:
         noise = 1.25 * cell["stdev_ms"] / cell["median_ms"] / math.sqrt(50)  # the old tool's default count
-    return Cell(
+    return SlimCell(
         "ok",
         cell["median_ms"],
         cell.get("gpu_ms"),
@@ -99,7 +99,7 @@ def _slim_cell(cell: JsonDict) -> Cell:
         cell.get("tflops"),
         cell.get("extra_vram_mib"),
         cell.get("rel_l2"),
-        tuple(map(sys.intern, cell.get("warnings", ()))),
+        tuple(map(sys.intern, cell.get("warnings") or ())),
         unchecked=bool(cell.get("unchecked")),
         kernel_only=bool(cell.get("kernel_only")),
     )
@@ -118,7 +118,7 @@ def run_from_document(name: str, document: JsonDict) -> Run:
         baseline = row.get("baseline") or "sdpa"
         comfy_sdpa = row.get("comfy_sdpa") or ("sdpa" if baseline == "xformers" else baseline)
         skip = str(row.get("skip") or "")
-        rows.append(Row(case, (call, repeats[call]), label_group(case.label), baseline, comfy_sdpa, skip, cells))
+        rows.append(SlimRow(case, (call, repeats[call]), label_group(case.label), baseline, comfy_sdpa, skip, cells))
     comfyui = str(document.get("method", {}).get("comfyui"))
     is_old = document["format"] == 0
     return Run(name, document["env"], document["backends"], comfyui, is_old, bool(document.get("complete")), rows)
@@ -151,12 +151,12 @@ def geometric_mean(ratios: Sequence[float]) -> float:
     return math.exp(math.fsum(map(math.log, ratios)) / len(ratios))
 
 
-def fastest_key(row: Row) -> str | None:
+def fastest_key(row: SlimRow) -> str | None:
     ranked = [key for key, cell in row.cells.items() if cell.is_ranked]
     return min(ranked, key=lambda key: (row.cells[key].paid_ms, key != row.baseline), default=None)
 
 
-def _steady_gain(rows: Sequence[Row], old_key: str | None, new_key: str) -> tuple[float | None, int]:
+def _steady_gain(rows: Sequence[SlimRow], old_key: str | None, new_key: str) -> tuple[float | None, int]:
     """The gain over `old_key` (None for the baseline) on the rows that both ran steadily, and their number."""
     pairs = ((row.case.calls, row.cells.get(old_key or row.baseline), row.cells.get(new_key)) for row in rows)
     times = [(n, old.paid_ms, new.paid_ms) for n, old, new in pairs if old and new and old.is_steady and new.is_steady]
@@ -175,7 +175,7 @@ class Best:
     rows: int
 
 
-def best_kernel(rows: Sequence[Row]) -> Best | None:
+def best_kernel(rows: Sequence[SlimRow]) -> Best | None:
     """The fastest kernel that failed on none of these rows. Two kernels meet only on rows that both ran steadily."""
     keys = dict.fromkeys([*(row.baseline for row in rows), *(key for row in rows for key in row.cells)])
     champion = None

@@ -158,6 +158,18 @@ class Backend:
     may_conflict: bool = False  # if its import fails beside others, it is tried in a worker of its own
 
 
+@dataclass(frozen=True)
+class LoadedKernel:
+    """A backend that is imported, with the way in which ComfyUI calls it."""
+
+    backend: Backend
+    module: Any  # what its `load` returned
+    style: CallStyle
+
+    def bind(self, case: Case) -> BoundKernel:
+        return self.backend.bind(self.module, case, self.style)
+
+
 def refusal(backend: Backend, case: Case) -> str | None:
     """Why this backend cannot serve this case, where that is known beforehand."""
     limits = backend.limits

@@ -10,15 +10,15 @@ from ..analysis.estimate import estimate_rows
 from ..analysis.runs import run_from_document
 from ..backends.registry import select_backends
 from ..errors import CannotMeasureError, InputError
-from ..measure.stopping import Method
-from ..results.document import row_cells
+from ..measure.messages import Prediction
+from ..measure.method import Budget, Method
 from ..results.naming import result_file_name
 from ..results.reader import load_results
+from ..results.serial import head_to_json, row_cells, row_to_json
 from ..results.store import ResultStore, ensure_writable, parse_destination
 from ..run.plan import Plan, cpu_seconds
-from ..run.runner import measure_document, new_document, pending_cells, require_a_backend
+from ..run.runner import new_result, pending_events, record_event, require_a_backend
 from ..run.supervisor import Supervisor
-from ..text import JsonDict
 from ..units import MIB
 from ..views.advice_text import advice_json, advice_lines, step_prediction
 from ..views.console import duration, say, say_json
@@ -96,7 +96,7 @@ def _measured(
     cases, destination, notes = generation.cases, parse_destination(args.out), []
     if args.out:
         ensure_writable(destination)
-    method = Method(args.warmup, args.iters, loaded_turns=_ADVICE_TURNS, tensor_files=tensor_files)
+    method = Method(args.warmup, args.iters, budget=Budget(least_loaded_turns=_ADVICE_TURNS), tensor_files=tensor_files)
     with Supervisor(setup_from(args)) as supervisor:
         supervisor.survey(keys)
         show_system(supervisor, sys.stderr)
@@ -104,10 +104,13 @@ def _measured(
         on_cpu = supervisor.env["device"] == "cpu"
         if on_cpu:
             _refuse_slow_cpu(generation, supervisor)
-        document: JsonDict = new_document(Plan(cases), method, supervisor)
-        measure_document(
-            document, cases, method, supervisor, Progress(cases, pending_cells(document), None, sys.stderr).show
-        )
+        result = new_result(Plan(cases), method, supervisor)
+        progress = Progress(result, sys.stderr)
+        for event in pending_events(result, method, supervisor):
+            record_event(result, event)
+            progress.show(event)
+        result.complete = True
+        document = head_to_json(result) | {"configs": [row_to_json(row) for row in result.rows]}
         run = run_from_document("", document)
         advice = advise(run.rows, _NOISE_FLOORS["cpu" if on_cpu else "gpu"], supervisor.setup.comfyui.sage_checks_masks)
         supervisor.keep_only(
@@ -115,14 +118,13 @@ def _measured(
         )
         largest = max(cases, key=lambda case: case.pairs)
         predicted = {
-            k: c["extra_bytes"] / MIB for k, c in supervisor.predict([largest])[0].items() if c["status"] == "ok"
+            k: c.extra_bytes / MIB for k, c in supervisor.predict([largest])[0].items() if isinstance(c, Prediction)
         }
         stress = dataclasses.replace(large_value_case(largest.dtype), head_dim=largest.head_dim)
-        events = supervisor.measure([stress], {0: supervisor.working}, Method(check_only=True))
-        large_values = {event.key: event.cell["status"] for event in events if event.kind == "cell"}
+        large_values: dict[str, str] = {k: c.status for k, c in supervisor.check(stress, supervisor.working).items()}
     if args.out:
         name = result_file_name(run.env["gpu"], run.env["total_mib"])
-        notes.append(f"Saved {ResultStore(document, destination.path(name), exists=False).path}")
+        notes.append(f"Saved {ResultStore(result, destination.path(name), exists=False).path}")
     if any(cell.get("accuracy_on") for row in document["configs"] for _, cell in row_cells(row)):
         notes.append("Accuracy was judged on the captured tensors.")
     return with_details(advice, large_values, predicted), run.card, notes

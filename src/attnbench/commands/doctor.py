@@ -10,7 +10,7 @@ from ..backends.registry import BACKENDS, select_backends
 from ..diagnosis.explain import explain_log, find_cause
 from ..errors import CannotMeasureError
 from ..identity import VERSION
-from ..measure.stopping import Method
+from ..results.cells import CheckedCell, FailedCell
 from ..run.supervisor import Supervisor, torch_is_installed
 from ..text import JsonDict, read_text_file, shareable, without_personal_details
 from ..views.console import say, say_json, wrapped
@@ -40,37 +40,34 @@ def _explain(args: argparse.Namespace) -> int:
     return 0
 
 
-def _state_after_call(cell: JsonDict, supervisor: Supervisor) -> JsonDict:
-    if cell["status"] == "ok":
-        ran = f"; it runs {cell['ran']}" if cell.get("ran") else ""
-        return {"reason": f"a real call is right (relative error {cell['rel_l2']:.2%}){ran}", "ran": cell.get("ran")}
-    cause = find_cause(cell["error"], supervisor.system)
-    state = cause.state if cause and cause.state in ("broken", "missing") else cell["status"]
+def _state_after_call(cell: CheckedCell | FailedCell, supervisor: Supervisor) -> JsonDict:
+    if isinstance(cell, CheckedCell):
+        ran = f"; it runs {cell.ran}" if cell.ran else ""
+        return {"reason": f"a real call is right (relative error {cell.rel_l2:.2%}){ran}", "ran": cell.ran or None}
+    cause = find_cause(cell.error, supervisor.system)
+    state = cause.state if cause and cause.state in ("broken", "missing") else cell.status
+    reason = f"Unknown error: {cell.error}" if state == "crashed" else cell.error
     return {
         "state": "crashed" if state in ("oom", "timeout") else state,
-        "reason": f"{cause.reason} ({cell['error']})"
-        if cause
-        else f"{'Unknown error: ' * (state == 'crashed')}{cell['error']}",
-        "remedy": cell.get("remedy") or "Use another kernel.",
+        "reason": f"{cause.reason} ({cell.error})" if cause else reason,
+        "remedy": cell.remedy or "Use another kernel.",
     }
 
 
 def _examine(supervisor: Supervisor) -> dict[str, JsonDict]:
     """One real, checked call for each backend that loaded, and one on large values."""
     report = {
-        key: {**state, "source": shareable(supervisor.sources.get(key, "")) or None}
+        key: {**dataclasses.asdict(state), "source": shareable(supervisor.sources.get(key, "")) or None}
         for key, state in supervisor.states.items()
     }
     # Some faults spare tiny inputs.
     ordinary = Case(1, 2, 520, 128) if supervisor.env["device"] == "cpu" else Case(1, 16, 4200, 128)
-    cases, method = [ordinary, large_value_case("fp16")], Method(check_only=True)
-    for event in supervisor.measure(cases, {0: supervisor.working}, method):
-        if event.kind == "cell":
-            report[event.key].update(_state_after_call(event.cell, supervisor))
+    for key, cell in supervisor.check(ordinary, supervisor.working).items():
+        report[key].update(_state_after_call(cell, supervisor))
     passed = [key for key, state in report.items() if state["state"] == "ok"]
-    for event in supervisor.measure(cases, {1: passed}, method):
-        if event.kind == "cell" and event.cell["status"] in ("wrong", "crashed"):
-            report[event.key]["warning"] = _LARGE_VALUE_WARNING
+    for key, cell in supervisor.check(large_value_case("fp16"), passed).items():
+        if cell.status in ("wrong", "crashed"):
+            report[key]["warning"] = _LARGE_VALUE_WARNING
     return report
 
 

@@ -4,9 +4,10 @@ import argparse
 from typing import TextIO
 
 from ..identity import VERSION
+from ..measure.messages import Setup
 from ..policy.installation import choose_comfyui, comfy_python, which_python_to_use
 from ..run.sensors import unused_card_notice
-from ..run.supervisor import Setup, Supervisor
+from ..run.supervisor import Supervisor
 from ..views.console import say, wrapped
 from ..views.run_summary import backend_lines, environment_lines
 

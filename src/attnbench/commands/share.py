@@ -11,7 +11,7 @@ from ..analysis.check import check_result
 from ..analysis.compare import compare_runs
 from ..analysis.runs import Run, load_runs
 from ..errors import InputError
-from ..results.reader import InvalidResultError, expand_result_paths, load_results
+from ..results.reader import InvalidResultError, expand_result_paths, read_both_forms
 from ..results.store import replace_file
 from ..text import one_line, os_reason
 from ..views.comparison import comparison_csv, comparison_json, comparison_markdown, comparison_table
@@ -63,7 +63,7 @@ def check_command(args: argparse.Namespace) -> int:
     status = 0
     for path, in_folder in expand_result_paths(args.files):
         try:
-            faults, remarks = check_result(load_results(path))
+            faults, remarks = check_result(*read_both_forms(path))
         except InputError as error:
             say(one_line(f"FAULT {error}"))
             status = max(status, 1 if in_folder or isinstance(error, InvalidResultError) else 2)

@@ -1,10 +1,13 @@
 """From an error's text to its cause and remedy."""
 
+import dataclasses
 import re
 import sys
 from dataclasses import dataclass
 
 from ..backends.registry import BACKENDS
+from ..results.cells import FailedCell
+from ..results.result import BackendState
 from ..text import JsonDict, one_line, shareable
 from .rules import FALLBACK_RULE, RULES, UNKNOWN_REMEDY, Rule
 
@@ -88,9 +91,9 @@ def find_cause(text: str, system: System, states: tuple[str, ...] = ()) -> Findi
     return next(filter(None, (_apply(rule, text, system) for rule in rules)), None)
 
 
-def explain_cell(cell: JsonDict, log: str, system: System) -> JsonDict:
+def explain_cell(cell: FailedCell, log: str, system: System) -> FailedCell:
     """A failed cell with its final status, its cause and a remedy, fit to share."""
-    status, error = cell["status"], cell["error"][:20_000]
+    status, error = cell.status, cell.error[:20_000]
     cause = find_cause(error, system, () if status == "crashed" else (status,))
     if status == "crashed" and (cause is None or cause.kind in ("compiler", "process_crash")):
         # A compiler, or a process that aborts, gives its real complaint only on the error stream.
@@ -100,13 +103,13 @@ def explain_cell(cell: JsonDict, log: str, system: System) -> JsonDict:
         elif cause is None and "the worker" in error and log.strip():
             error += f"; its last output: {log.strip().splitlines()[-1]}"
     if cause is None:
-        remedy = {"remedy": UNKNOWN_REMEDY, "cause": "unknown"} if status == "crashed" else {}
-        return {**cell, "error": shareable(error, 600), **remedy}
+        kind, remedy = ("unknown", UNKNOWN_REMEDY) if status == "crashed" else ("", "")
+        return dataclasses.replace(cell, error=shareable(error, 600), cause=kind, remedy=remedy)
     if cause.state in ("oom", "unsupported"):
-        status = cause.state
+        status = "oom" if cause.state == "oom" else "unsupported"
     if status == "oom" and "out of memory" not in error:
         error = f"out of memory: {error}"  # the old viewer looks for these words
-    return {**cell, "status": status, "error": shareable(error, 600), "cause": cause.kind, "remedy": cause.remedy}
+    return dataclasses.replace(cell, status=status, error=shareable(error, 600), cause=cause.kind, remedy=cause.remedy)
 
 
 def _missing_remedy(key: str, reason: str, system: System) -> str:
@@ -117,22 +120,22 @@ def _missing_remedy(key: str, reason: str, system: System) -> str:
     return f"To use it, install it with ComfyUI's Python: {where}. A binary must be {system.wording()['wheel']}."
 
 
-def explain_backend(key: str, state: JsonDict, system: System) -> JsonDict:
+def explain_backend(key: str, state: BackendState, system: System, log: str = "") -> BackendState:
     """A backend's state as the result file holds it."""
-    log, reason, remedy = state.pop("log", ""), state["reason"], None
-    if state["state"] == "missing":
+    reason, remedy = state.reason or "", None
+    if state.state == "missing":
         remedy = _missing_remedy(key, reason, system)
-    elif state["state"] == "unsupported":
+    elif state.state == "unsupported":
         remedy = "Reinstalling will not help: use another kernel."
         if "on the CPU" in reason:
             remedy = "Run on a GPU that it supports, with a GPU build of torch."
-    elif state["state"] == "broken":
+    elif state.state == "broken":
         cause = find_cause(f"{reason[:20_000]}\n{log}", system, ("broken", "missing", "crashed", "oom"))
         reason = f"{cause.reason} ({reason})" if cause else f"Unknown error: {reason}"
         remedy = cause.remedy if cause else f"{UNKNOWN_REMEDY} The install must be {system.wording()['wheel']}."
-        if state["version"]:
-            remedy += f" Installed now: version {one_line(state['version'])}."
-    return {**state, "reason": reason and shareable(reason, 800), "remedy": remedy}
+        if state.version:
+            remedy += f" Installed now: version {one_line(state.version)}."
+    return dataclasses.replace(state, reason=shareable(reason, 800) or None, remedy=remedy)
 
 
 def explain_log(log: str) -> list[Finding]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from .inputs import Inputs, needle_rows
+from .inputs import needle_rows
 from .limits import LIMIT_SLACK, Deviation, exceeded_limit
 from .reference import EDGE_ROWS, Expected, expected_gradients, expected_output, pick_rows
+from .tensors import Tensors
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -87,8 +88,8 @@ def _compare(got: Tensor, want: Expected, needles: list[int], precision: str, sl
 class Judge:
     """Holds the reference for one set of inputs. Make it before any kernel can change them."""
 
-    def __init__(self, inputs: Inputs, captured: bool = False) -> None:
-        case, operands = inputs.case, inputs.operands()
+    def __init__(self, inputs: Tensors) -> None:
+        case, operands, captured = inputs.case, inputs.operands(), inputs.are_real
         self.expected = [expected_output(case, operands)]
         if inputs.grad_out is not None:
             self.expected += expected_gradients(case, operands, inputs.grad_out)

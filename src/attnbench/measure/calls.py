@@ -7,8 +7,8 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..backends.record import Backend, CallStyle, UnsupportedError
-from .inputs import Inputs
+from ..backends.record import LoadedKernel, UnsupportedError
+from .tensors import Tensors
 
 
 @contextlib.contextmanager
@@ -30,16 +30,26 @@ def _refusing_sdpa(title: str) -> Iterator[None]:
         raise UnsupportedError(f"{title} quietly runs PyTorch's SDPA instead on this input")
 
 
+@contextlib.contextmanager
+def _nvtx_ranges(names: tuple[str, ...]) -> Iterator[None]:
+    import torch
+
+    with contextlib.ExitStack() as ranges:
+        for name in names:
+            ranges.enter_context(torch.cuda.nvtx.range("{}", name.encode("ascii", "replace").decode()))
+        yield
+
+
 class KernelCall:
-    def __init__(self, backend: Backend, loaded: Any, inputs: Inputs) -> None:
-        self.backend, self.inputs = backend, inputs
+    def __init__(self, kernel: LoadedKernel, inputs: Tensors) -> None:
+        self.backend, self.inputs = kernel.backend, inputs
         self._operands = inputs.operands()
         self._leaves = (self._operands.q, self._operands.k, self._operands.v)
         self._geometry = [(leaf.shape, leaf.stride(), leaf.storage_offset(), leaf.data) for leaf in self._leaves]
         with self._grad_mode():
             for leaf in self._leaves:
                 leaf.requires_grad_(inputs.case.backward)
-            self.bound = backend.bind(loaded, inputs.case, CallStyle(True, False))
+            self.bound = kernel.bind(inputs.case)
             self.ran = self.bound.identify(self._operands)
         self._attend = functools.partial(self.bound.attend, self._operands)
         # Anything between the clock and the kernel is timed with it, so the plain call stays bare.
@@ -71,11 +81,12 @@ class KernelCall:
         return list(returned) if self.inputs.case.backward else [returned]
 
     @contextlib.contextmanager
-    def watched(self) -> Iterator[None]:
+    def watched(self, for_profiler: bool) -> Iterator[None]:
         """For the first call: see which code really runs."""
+        names = ("attnbench", self.backend.key, self.inputs.case.label) if for_profiler else ()
         guard = contextlib.nullcontext() if self.backend.may_call_sdpa else _refusing_sdpa(self.backend.title)
         seen: list[str] = []
-        with self.bound.watch_dispatch(seen), guard:
+        with self.bound.watch_dispatch(seen), guard, _nvtx_ranges(names):
             yield
         self.ran = seen[-1] if seen else self.ran
 

@@ -1,4 +1,4 @@
-"""Inputs made of the tensors that a capture saved."""
+"""The tensors that a capture saved."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from pathlib import Path
 from ..workloads.case import Case
 from ..workloads.tensor_file import read_tensor_index, sample_case
 from .inputs import Inputs
+from .tensors import BorrowedTensors
 
 
-def captured_inputs(case: Case, sample: str, tensor_files: Sequence[str], device: str) -> Inputs | None:
+def captured_tensors(case: Case, sample: str, tensor_files: Sequence[str], device: str) -> BorrowedTensors | None:
     """`sample` is "<number of the file>:<name>". None if the model's own values were not finite already."""
     number, _, name = sample.partition(":")
     path = Path(tensor_files[int(number)])
@@ -20,4 +21,8 @@ def captured_inputs(case: Case, sample: str, tensor_files: Sequence[str], device
         tensors = [file.get_tensor(f"{name}.{part}") for part in "qkv"]
     if not all(tensor.isfinite().all() for tensor in tensors):
         return None
-    return Inputs(sample_case(case, name, index), device, 0, saved=tensors)
+    laid_out = Inputs(sample_case(case, name, index), device, 0)
+    views = laid_out.operands()
+    for view, tensor in zip((views.q, views.k, views.v), tensors, strict=True):
+        view.copy_(tensor)
+    return BorrowedTensors(laid_out.case, views, protect=False)  # they are used once

@@ -1,16 +1,14 @@
 """The worker's line to its supervisor."""
 
 import contextlib
-import json
 import os
 import queue
 import signal
 import sys
 import threading
 import time
-from typing import Any
 
-from ..text import JsonDict
+from .messages import Doing, Reply, Request, decode_message, encode_message
 
 MESSAGE_MARK = "@attnbench "  # start-up hooks can print before the channel is made private
 ANNOUNCE_EVERY_S = 0.05
@@ -31,22 +29,22 @@ class Channel:
         os.dup2(2, 1)
         with open(os.devnull, "rb") as nothing:
             os.dup2(nothing.fileno(), 0)
-        self._requests: queue.SimpleQueue[JsonDict] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
         self._announced: tuple[tuple[int | None, str | None], float] = ((None, None), 0.0)
         threading.Thread(target=self._listen, daemon=True).start()
 
     def _listen(self) -> None:
         with contextlib.suppress(OSError, ValueError), os.fdopen(self._in, "rb") as requests:
             for line in requests:
-                self._requests.put(json.loads(line))
+                self._requests.put(decode_message(line))
         _die_with_children()  # the supervisor is gone
 
-    def receive(self) -> JsonDict:
+    def receive(self) -> Request:
         return self._requests.get()
 
-    def send(self, kind: str, **content: Any) -> None:
+    def send(self, reply: Reply) -> None:
         try:
-            self._out.write(f"\n{MESSAGE_MARK}{json.dumps({'kind': kind, **content})}\n")
+            self._out.write(f"\n{MESSAGE_MARK}{encode_message(reply)}\n")
             self._out.flush()
         except OSError:
             _die_with_children()
@@ -56,7 +54,7 @@ class Channel:
         subject, now = (row, key), time.monotonic()
         if expected_s or subject != self._announced[0] or now - self._announced[1] > ANNOUNCE_EVERY_S:
             self._announced = (subject, now)
-            self.send("doing", row=row, key=key, expected_s=expected_s)
+            self.send(Doing(row, key, expected_s))
 
     def doing_in_this_row(self, key: str) -> None:
         self.doing(self._announced[0][0], key)

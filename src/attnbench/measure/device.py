@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _Result = TypeVar("_Result")
 _DRIVER_MARGIN = 128 * MIB  # kernels and libraries that the driver loads later
+_MOST_POISONED_BLOCKS = 64
 
 
 @contextlib.contextmanager
@@ -50,6 +51,7 @@ def system_memory() -> tuple[int, int]:
 
 class CpuDevice:
     name = "cpu"
+    is_gpu = False
     card = Card("cpu")
 
     def __init__(self, cap_gib: float | None) -> None:
@@ -89,6 +91,8 @@ class CpuDevice:
 
 
 class GpuDevice:
+    is_gpu = True
+
     def __init__(self, index: int, cap_gib: float | None) -> None:
         import torch
 
@@ -149,8 +153,9 @@ class GpuDevice:
 
         try:
             segments = torch.cuda.memory_snapshot()
-        except RuntimeError:
-            sizes = [output_bytes]
+        except RuntimeError:  # cudaMallocAsync lists no blocks: cover what it has cached, an output at a time
+            cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+            sizes = [output_bytes] * min(max(1, cached // output_bytes), _MOST_POISONED_BLOCKS)
         else:
             sizes = [block["size"] for s in segments for block in s["blocks"] if block["state"] == "inactive"]
         blocks: list[Tensor] = []

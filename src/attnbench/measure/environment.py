@@ -11,6 +11,7 @@ from typing import Any
 
 from ..backends.record import Backend, Card, NotInstalledError, UnsupportedError, card_refusal
 from ..results.naming import marketed_gb
+from ..results.result import BackendState
 from ..text import JsonDict
 from ..units import MIB
 from .device import Device, GpuDevice, system_memory
@@ -62,7 +63,8 @@ def describe_environment(device: Device) -> JsonDict:
         "sageattention": installed_version("sageattention") or "n/a",
         "sageattn3": installed_version("sageattn3") or "n/a",
         "triton": installed_version("triton", "triton-windows", "pytorch-triton", "pytorch-triton-rocm") or "n/a",
-        "cudnn": _cudnn_version() if isinstance(device, GpuDevice) else None,
+        "cudnn": _cudnn_version() if device.is_gpu else None,
+        "allocator": torch.cuda.get_allocator_backend() if device.is_gpu else None,
     }
 
 
@@ -84,12 +86,12 @@ def _is_findable(module: str) -> bool:
     return spec is not None and (spec.origin is not None or module.startswith("flash_attn"))
 
 
-def _source_of(loaded: Any) -> str:
+def source_of(loaded: Any) -> str:
     module = loaded if hasattr(loaded, "__file__") else sys.modules.get(getattr(loaded, "__module__", None) or "")
     return str(getattr(module, "__file__", None) or getattr(sys.modules["torch"], "__file__", ""))
 
 
-def load_backend(backend: Backend, card: Card) -> tuple[JsonDict, Any]:
+def load_backend(backend: Backend, card: Card) -> tuple[BackendState, Any]:
     """The backend's state, and what its `bind` needs if that state is "ok"."""
     unsuitable = card_refusal(backend, card)
     version = installed_version(*backend.package.distributions)
@@ -99,13 +101,13 @@ def load_backend(backend: Backend, card: Card) -> tuple[JsonDict, Any]:
         loaded = backend.load(card)
     except NotInstalledError as error:
         if unsuitable and card.kind != "cpu":
-            return {"state": "unsupported", "version": None, "reason": unsuitable}, None
-        return {"state": "missing", "version": None, "reason": str(error)}, None
+            return BackendState("unsupported", None, unsuitable), None
+        return BackendState("missing", None, str(error)), None
     except UnsupportedError as error:
-        return {"state": "unsupported", "version": version, "reason": str(error)}, None
+        return BackendState("unsupported", version, str(error)), None
     except (Exception, SystemExit) as error:
-        return {"state": "broken", "version": version, "reason": error_text(error)}, None
+        return BackendState("broken", version, error_text(error)), None
     version = version or str(getattr(loaded, "__version__", "")) or None
     if unsuitable:
-        return {"state": "unsupported", "version": version, "reason": unsuitable}, None
-    return {"state": "ok", "version": version, "reason": None, "source": _source_of(loaded)}, loaded
+        return BackendState("unsupported", version, unsuitable), None
+    return BackendState("ok", version), loaded

@@ -43,10 +43,12 @@ def needle_rows(case: Case) -> list[int]:
 class Inputs:
     """Owns the buffers. It keeps no spare copy: `restore` draws the same numbers again."""
 
-    def __init__(self, case: Case, device: str, seed: int, saved: list[Tensor] | None = None) -> None:
+    are_real = False
+
+    def __init__(self, case: Case, device: str, seed: int) -> None:
         import torch
 
-        self.case, self.device, self._seed, self._saved = case, device, case_seed(case, seed), saved
+        self.case, self.device, self._seed = case, device, case_seed(case, seed)
         sizes, self._placements = place_inputs(case)
         dtype = torch_dtype(case.dtype)
         self._buffers = [torch.empty(size + -size % _BUFFER_MULTIPLE, dtype=dtype, device=device) for size in sizes]
@@ -64,7 +66,6 @@ class Inputs:
         self._checksums = self._checksum()
 
     def operands(self) -> Operands:
-        """New views each time, so that a kernel which reshapes them in place affects no other."""
         q, k, v = (
             self._buffers[place.buffer].as_strided(place.shape, place.strides, place.offset).detach()
             for place in self._placements
@@ -78,12 +79,7 @@ class Inputs:
         for buffer in (*self._buffers, self.grad_out):
             if buffer is not None:
                 buffer.normal_(generator=generator)
-        views = self.operands()
-        if self._saved:
-            for view, tensor in zip((views.q, views.k, views.v), self._saved, strict=True):
-                view.copy_(tensor)
-        else:
-            self._shape_values(views)
+        self._shape_values(self.operands())
         if self.mask is not None:
             self._fill_mask(self.mask)
 

@@ -7,11 +7,11 @@ import gc
 from collections.abc import Callable
 from typing import Any
 
-from ..backends.record import Backend
+from ..backends.record import Backend, LoadedKernel
 from ..workloads.case import Case, call_key
 from ..workloads.layout import input_bytes, output_bytes
 from .calls import KernelCall
-from .device import Device, GpuDevice
+from .device import Device
 from .growth import PROBE_STEPS, fit_growth, growth_bound, longest_side, shrunk_case, worst_case_bytes
 from .inputs import Inputs
 
@@ -41,13 +41,13 @@ class MemoryPredictor:
         seen = self._largest_seen.get(_kind_of_call(backend, case))
         return worst_case_bytes(case) <= room or (seen is not None and 2 * growth_bound(*seen, case) <= room)
 
-    def predict(self, backend: Backend, loaded: Any, case: Case, budget: int) -> int:
+    def predict(self, kernel: LoadedKernel, case: Case, budget: int) -> int:
         """The kernel's peak bytes above its inputs, output included."""
         room = budget - input_bytes(case)
-        if not isinstance(self._device, GpuDevice):
+        if not self._device.is_gpu:
             # Probes are slow on a CPU. What a second head adds to the first settles most rows.
             few_heads = (dataclasses.replace(case, batch=1, heads=n, kv_heads=0, mask_shape=()) for n in (1, 2))
-            one, two = (self._fit(backend, loaded, few, PROBE_BASE // 2, budget) for few in few_heads)
+            one, two = (self._fit(kernel, few, PROBE_BASE // 2, budget) for few in few_heads)
             estimate = one + max(two - one, output_bytes(case) // (case.batch * case.heads)) * (
                 case.batch * case.heads - 1
             )
@@ -56,35 +56,35 @@ class MemoryPredictor:
         base = PROBE_BASE
         while base > 128 and worst_case_bytes(shrunk_case(case, base * PROBE_STEPS[-1], 0)) > 2 * budget:
             base //= 2
-        estimate = self._fit(backend, loaded, case, base, budget)
+        estimate = self._fit(kernel, case, base, budget)
         # A chunked kernel is quadratic only up to its chunk: before refusing a cell, look at longer probes.
         while estimate > room and 2 * base * PROBE_STEPS[-1] <= longest_side(case) / 2:
             longest_probe = shrunk_case(case, base * PROBE_STEPS[-1], base * PROBE_STEPS[0])
-            if 4 * self._probe(backend, loaded, longest_probe) > min(budget / 4, 2**31):
+            if 4 * self._probe(kernel, longest_probe) > min(budget / 4, 2**31):
                 break
             base *= 2
-            estimate = self._fit(backend, loaded, case, base, budget)
+            estimate = self._fit(kernel, case, base, budget)
         return estimate
 
-    def _fit(self, backend: Backend, loaded: Any, case: Case, base: int, budget: int) -> int:
+    def _fit(self, kernel: LoadedKernel, case: Case, base: int, budget: int) -> int:
         if longest_side(case) <= base * PROBE_STEPS[-1]:
-            return self._probe(backend, loaded, dataclasses.replace(case, samples=()))
+            return self._probe(kernel, dataclasses.replace(case, samples=()))
         probes = [shrunk_case(case, base * step, base * PROBE_STEPS[0]) for step in PROBE_STEPS]
-        points = [(longest_side(probe), self._probe(backend, loaded, probe)) for probe in probes]
+        points = [(longest_side(probe), self._probe(kernel, probe)) for probe in probes]
         growth = fit_growth(points)
         # Scratch buffers that stop growing at some size inflate a short probe's slope; one longer probe corrects it.
         longer = shrunk_case(case, min(longest_side(case), LONG_PROBE), base * PROBE_STEPS[0])
         is_cheap = not growth.quadratic and growth.bytes_at(LONG_PROBE) + input_bytes(longer) < budget / 3
-        if is_cheap and isinstance(self._device, GpuDevice) and longest_side(longer) > points[-1][0]:
-            return self._probe(backend, loaded, longer) * longest_side(case) // longest_side(longer)
+        if is_cheap and self._device.is_gpu and longest_side(longer) > points[-1][0]:
+            return self._probe(kernel, longer) * longest_side(case) // longest_side(longer)
         return growth.bytes_at(longest_side(case))
 
-    def _probe(self, backend: Backend, loaded: Any, case: Case) -> int:
-        key = (backend.key, call_key(case))
+    def _probe(self, kernel: LoadedKernel, case: Case) -> int:
+        key = (kernel.backend.key, call_key(case))
         if key not in self._probes:
             gc.collect()  # a bound call can refer to itself, and so keep the last probe's inputs
-            call = KernelCall(backend, loaded, Inputs(case, self._device.name, 0))
-            self._announce(backend.key)
+            call = KernelCall(kernel, Inputs(case, self._device.name, 0))
+            self._announce(kernel.backend.key)
             self._probes[key] = self._device.peak_of(call.run)[1] or 0
             self._device.synchronize()
         return self._probes[key]

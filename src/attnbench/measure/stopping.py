@@ -1,9 +1,11 @@
-"""When a cell has enough samples, and the method that a run uses."""
+"""When a cell has enough samples."""
 
 import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+from .method import Budget
 
 
 def relative_noise(samples: Sequence[float]) -> float | None:
@@ -19,10 +21,10 @@ def relative_noise(samples: Sequence[float]) -> float | None:
 
 @dataclass(frozen=True)
 class StoppingRule:
-    min_samples: int = 6
+    min_samples: int
+    noise_target: float
+    wall_limit_ms: float
     min_ms: float = 2.0
-    noise_target: float = 0.01
-    wall_limit_ms: float = 500.0
 
     def stop_reason(self, samples: Sequence[float], spent_ms: float) -> str | None:
         """None while more samples are wanted. The floors come first: no limit leaves a cell without them."""
@@ -34,17 +36,7 @@ class StoppingRule:
         return "time_limit" if spent_ms >= self.wall_limit_ms else None
 
 
-def rule_for(call_ms: float) -> StoppingRule:
+def rule_for(call_ms: float, budget: Budget) -> StoppingRule:
     samples = 6 if call_ms < 8 else 3 if call_ms < 300 else 2
-    return StoppingRule(min_samples=samples, wall_limit_ms=max(500.0, (samples + 0.5) * call_ms))
-
-
-@dataclass(frozen=True)
-class Method:
-    warmup: int | None = None
-    iters: int | None = None
-    seed: int = 0
-    loaded_turns: int = 1  # at least this many turns under load; advice takes more
-    check_only: bool = False
-    nvtx: bool = False
-    tensor_files: tuple[str, ...] = ()
+    limit_ms = max(budget.wall_limit_ms, (samples + 0.5) * call_ms)
+    return StoppingRule(samples, budget.noise_target, limit_ms)

@@ -9,22 +9,40 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Callable
 
-from ..backends.record import refusal
-from ..backends.registry import with_user_kernels
+from ..backends.record import Backend, LoadedKernel, refusal
+from ..backends.registry import BACKENDS, with_user_kernels
 from ..errors import InputError
-from ..text import JsonDict
-from ..workloads.case import Case, case_from_row
+from ..policy.settings import TORCH_SWITCHES
+from ..results.cells import FailedCell
+from ..workloads.case import Case
 from .calls import KernelCall
 from .channel import Channel
 from .device import GpuDevice, open_device
-from .environment import describe_environment, error_text, load_backend
+from .environment import describe_environment, error_text, load_backend, source_of
 from .inputs import Inputs
 from .memory import MemoryPredictor
-from .row import Bench, RowRun, WorkerPoisonedError, failure_cell, raise_if_poisoned
-from .stopping import Method
+from .messages import (
+    AskPace,
+    AskSpeed,
+    Done,
+    Finished,
+    Load,
+    Loaded,
+    Measure,
+    Predict,
+    Prediction,
+    Quit,
+    Ready,
+    Request,
+    Setup,
+    Speed,
+    StartFailed,
+)
+from .pace import measure_pace
+from .row import Bench, RowMeasurement, WorkerPoisonedError, raise_if_poisoned
 from .timing import timed_call
+from .trial import failure_cell
 
 _PR_SET_PDEATHSIG = 1
 _NO_WINDOWS_ERROR_BOXES = 0x0003
@@ -43,15 +61,17 @@ def _guard_process() -> None:
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def _open_bench(channel: Channel, setup: JsonDict) -> Bench:
+def _open_bench(channel: Channel, setup: Setup) -> Bench:
     import torch
 
     torch.set_grad_enabled(False)
-    device = open_device(setup["device"], setup["max_vram"])
+    for name in TORCH_SWITCHES:
+        if hasattr(torch.backends.cuda, name):
+            getattr(torch.backends.cuda, name)(True)
+    device = open_device(setup.device, setup.max_vram)
     uuid = getattr(device.properties, "uuid", None) if isinstance(device, GpuDevice) else None
-    channel.send("ready", env=describe_environment(device), uuid=uuid and str(uuid), pid=os.getpid())
-    predictor = MemoryPredictor(device, channel.doing_in_this_row)
-    return Bench(device, channel, with_user_kernels(setup["kernels"]), tuple(setup["sdpa_order"]), predictor)
+    channel.send(Ready(describe_environment(device), uuid and str(uuid), os.getpid()))
+    return Bench(device, channel, setup.comfyui, MemoryPredictor(device, channel.doing_in_this_row))
 
 
 def _collect_and_freeze() -> None:
@@ -60,77 +80,79 @@ def _collect_and_freeze() -> None:
     gc.freeze()
 
 
-def _serve_load(bench: Bench, request: JsonDict) -> None:
-    for key in request["keys"]:
-        bench.channel.doing(None, key)
-        state, bench.loaded[key] = load_backend(bench.backends[key], bench.device.card)
-        bench.channel.send("backend", key=key, state=state)
+def _serve_load(bench: Bench, backend: Backend) -> None:
+    bench.channel.doing(None, backend.key)
+    state, module = load_backend(backend, bench.device.card)
+    bench.kernels[backend.key] = LoadedKernel(backend, module, bench.comfyui.call_style)
+    bench.channel.send(Loaded(backend.key, state, source_of(module) if state.state == "ok" else ""))
 
 
-def _serve_measure(bench: Bench, request: JsonDict) -> None:
-    method = Method(**request["method"])
-    for job in request["jobs"]:
-        _collect_and_freeze()
-        RowRun(bench, job["row"], case_from_row(job["case"]), job["keys"], method).run()
+def _predict(bench: Bench, kernel: LoadedKernel, case: Case, free_bytes: int) -> Prediction | FailedCell:
+    if reason := refusal(kernel.backend, case):
+        return FailedCell("unsupported", reason)
+    try:
+        return Prediction(bench.predictor.predict(kernel, case, free_bytes), free_bytes)
+    except (Exception, SystemExit) as error:
+        return failure_cell(error)
 
 
-def _serve_predict(bench: Bench, request: JsonDict) -> None:
+def _serve_predict(bench: Bench, request: Predict) -> None:
     _collect_and_freeze()
-    budget = bench.device.claim_memory()
-    for job in request["jobs"]:
+    free_bytes = bench.device.claim_memory()
+    for job in request.jobs:
         _collect_and_freeze()
-        case = case_from_row(job["case"])
-        for key in job["keys"]:
-            bench.channel.doing(job["row"], None)
-            backend = bench.backends[key]
-            cell: JsonDict = {"status": "unsupported", "error": refusal(backend, case)}
-            try:
-                if not cell["error"]:
-                    needed = bench.predictor.predict(backend, bench.loaded[key], case, budget)
-                    cell = {"status": "ok", "extra_bytes": needed, "free_bytes": budget}
-            except (Exception, SystemExit) as error:
-                cell = failure_cell(error)
-            bench.channel.send("cell", row=job["row"], key=key, cell=cell)
-            raise_if_poisoned(bench.device, cell.get("error", ""))
+        for key in job.keys:
+            bench.channel.doing(job.row, None)
+            outcome = _predict(bench, bench.kernels[key], job.case, free_bytes)
+            bench.channel.send(Finished(job.row, key, outcome))
+            raise_if_poisoned(bench.device, outcome.error if isinstance(outcome, FailedCell) else "")
 
 
-def _serve_speed(bench: Bench, request: JsonDict) -> None:
+def _serve_speed(bench: Bench, request: AskSpeed) -> None:
     """SDPA's rate here, from which the supervisor picks the rows that a CPU has time for."""
-    sdpa = bench.backends["sdpa"]
-    for dtype in request["dtypes"]:
-        case = (
-            Case(1, 2, 512, 128, dtype=dtype, backward=True)
-            if request["backward"]
-            else Case(1, 4, 768, 128, dtype=dtype)
-        )
-        call = KernelCall(sdpa, sdpa.load(bench.device.card), Inputs(case, bench.device.name, 0))
+    sdpa = LoadedKernel(BACKENDS["sdpa"], BACKENDS["sdpa"].load(bench.device.card), bench.comfyui.call_style)
+    heads, tokens = (2, 512) if request.backward else (4, 768)
+    for dtype in request.dtypes:
+        case = Case(1, heads, tokens, 128, dtype=dtype, backward=request.backward)
+        call = KernelCall(sdpa, Inputs(case, bench.device.name, 0))
         fastest_ms = min(timed_call(bench.device, call.run, False)[1].wall_ms for _ in range(3))
-        bench.channel.send("speed", dtype=dtype, flops_per_s=case.flops / fastest_ms * 1000)
+        bench.channel.send(Speed(dtype, case.flops / fastest_ms * 1000))
 
 
-_SERVICES: dict[str, Callable[[Bench, JsonDict], None]] = {
-    "load": _serve_load,
-    "measure": _serve_measure,
-    "predict": _serve_predict,
-    "speed": _serve_speed,
-}
+def _serve(bench: Bench, backends: dict[str, Backend], request: Request) -> None:
+    if isinstance(request, Load):
+        for key in request.keys:
+            _serve_load(bench, backends[key])
+    elif isinstance(request, Measure):
+        for job in request.jobs:
+            _collect_and_freeze()
+            RowMeasurement(bench, job, request.method).run()
+    elif isinstance(request, Predict):
+        _serve_predict(bench, request)
+    elif isinstance(request, AskSpeed):
+        _serve_speed(bench, request)
+    elif isinstance(request, AskPace):
+        bench.device.claim_memory()
+        bench.channel.send(measure_pace(bench.device, request.dtypes, request.budget))
 
 
 def worker_main() -> int:
     channel = Channel()
     _guard_process()
+    setup = channel.receive()
+    assert isinstance(setup, Setup)
     try:
-        bench = _open_bench(channel, channel.receive())
+        bench, backends = _open_bench(channel, setup), with_user_kernels(setup.kernels)
     except Exception as error:
         is_input = isinstance(error, InputError)
-        channel.send("failed", error=str(error) if is_input else error_text(error), is_input=is_input)
+        channel.send(StartFailed(str(error) if is_input else error_text(error), is_input))
         return 1
-    channel.send("done")
-    while (request := channel.receive())["kind"] != "quit":
+    channel.send(Done())
+    while not isinstance(request := channel.receive(), Quit):
         try:
-            _SERVICES[request["kind"]](bench, request)
+            _serve(bench, backends, request)
         except WorkerPoisonedError:
-            channel.send("poisoned")
+            channel.send(Done(is_poisoned=True))
             return 1
-        channel.send("done")
+        channel.send(Done())
     return 0

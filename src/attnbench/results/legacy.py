@@ -4,8 +4,8 @@ import math
 import re
 
 from ..text import JsonDict
-from .document import row_cells
 from .naming import marketed_gb
+from .serial import row_cells
 
 # The old tool rounded memory to a power of two. These cards' true sizes tell what it was.
 OLD_CARD_SIZES = (

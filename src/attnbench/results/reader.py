@@ -7,60 +7,16 @@ from typing import Any
 
 from ..errors import InputError
 from ..text import JsonDict, os_reason, parse_json, read_text_file
-from ..workloads.case import case_from_row
-from .document import CELL_STATUSES, RESULT_FORMAT, row_cells
 from .legacy import upgrade_old_result
+from .result import RESULT_FORMAT, Result
+from .serial import result_from_json
 
 RESULT_LIMIT_MIB = 32
 MAX_ROWS = 10_000
-CELL_TIMES = ("median_ms", "gpu_ms", "queued_ms")
-CELL_FIGURES = ("tflops", "extra_vram_mib", "peak_vram_mib", "rel_l2", "cosine", "noise", "stdev_ms", "kernel_only_ms")
-TIME_RANGE_MS = (1e-6, 1e12)
-_NUMBER_TYPES = (float, int)
 
 
 class InvalidResultError(InputError):
     """A result file whose content breaks the format."""
-
-
-def is_number(value: Any) -> bool:
-    return type(value) in _NUMBER_TYPES and -1e30 < value < 1e30
-
-
-def _check_cell(cell: JsonDict) -> None:
-    if cell.get("status") not in CELL_STATUSES:
-        raise InputError(f"status {str(cell.get('status'))[:40]!r} is not one of {', '.join(CELL_STATUSES)}")
-    if cell["status"] != "ok":
-        return
-    # This runs for every cell of every file, so is_number is written out.
-    shortest, longest = TIME_RANGE_MS
-    for name in CELL_TIMES:
-        value: Any = cell.get(name)
-        if not (type(value) in _NUMBER_TYPES and shortest <= value <= longest) and (
-            value is not None or name == "median_ms"
-        ):
-            raise InputError(f"{name} is {repr(value)[:40]}, not a time above zero")
-    for name in CELL_FIGURES:
-        value = cell.get(name)
-        if value is not None and not (type(value) in _NUMBER_TYPES and -1e30 < value < 1e30):
-            raise InputError(f"{name} is {repr(value)[:40]}, not a number")
-    warnings = cell.get("warnings", [])
-    if type(warnings) is not list or (warnings and not all(isinstance(warning, str) for warning in warnings)):
-        raise InputError("warnings is not a list of names")
-
-
-def _check_rows(rows: list[JsonDict]) -> None:
-    for number, row in enumerate(rows, 1):
-        key = ""
-        try:
-            case_from_row(row)
-            if not all(isinstance(row.get(name, ""), str) for name in ("baseline", "comfy_sdpa")):
-                raise InputError("baseline is not a backend's key")
-            for key in dict(row_cells(row)):
-                _check_cell(row[key])
-        except InputError as error:
-            where = f"row {number}, {key[:40]}" if key else f"row {number}"
-            raise InvalidResultError(f"{where}: {error}. The file was edited or damaged; get a fresh copy.") from None
 
 
 def _as_document(data: Any) -> JsonDict:
@@ -81,9 +37,23 @@ def _as_document(data: Any) -> JsonDict:
             raise InputError(f"`{name}` is not an object. The file was edited or damaged; get a fresh copy.")
     if not all(isinstance(backend, dict) for backend in data["backends"].values()):
         raise InputError("`backends` holds something that is not an object. Get a fresh copy.")
-    document: JsonDict = upgrade_old_result(data) if version is None else data
-    _check_rows(document["configs"])
-    return document
+    return upgrade_old_result(data) if version is None else dict(data)
+
+
+def read_both_forms(path: Path, name: str = "") -> tuple[JsonDict, Result]:
+    data = parse_json(read_text_file(path, RESULT_LIMIT_MIB), path)
+    try:
+        document = _as_document(data)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    try:
+        return document, result_from_json(document, name or path.name)
+    except InputError as error:
+        raise InvalidResultError(f"{path}: {error}. The file was edited or damaged; get a fresh copy.") from None
+
+
+def read_result(path: Path, name: str = "") -> Result:
+    return read_both_forms(path, name)[1]
 
 
 def load_results(path: str | os.PathLike[str]) -> JsonDict:
@@ -91,12 +61,7 @@ def load_results(path: str | os.PathLike[str]) -> JsonDict:
 
     Raises ValueError, with the file's name and the cause, if it cannot be read.
     """
-    file = Path(path)
-    data = parse_json(read_text_file(file, RESULT_LIMIT_MIB), file)
-    try:
-        return _as_document(data)
-    except InputError as error:
-        raise type(error)(f"{file}: {error}") from None
+    return read_both_forms(Path(path))[0]
 
 
 def expand_result_paths(arguments: Sequence[str]) -> Iterator[tuple[Path, bool]]:

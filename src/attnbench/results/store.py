@@ -11,6 +11,8 @@ from pathlib import Path
 
 from ..errors import InputError
 from ..text import JsonDict, os_reason
+from .result import Result
+from .serial import head_to_json, row_to_json
 
 
 def _staging_path(path: Path) -> Path:
@@ -110,21 +112,20 @@ def _object_lines(mapping: JsonDict, indent: str) -> str:
 class ResultStore:
     """One cell a line. Rows are kept as text, since the file is written again after every cell."""
 
-    def __init__(self, document: JsonDict, path: Path, exists: bool) -> None:
-        self.document = document
-        self._rows = [_object_lines(row, "    ") for row in document["configs"]]
+    def __init__(self, result: Result, path: Path, exists: bool) -> None:
+        self.result = result
+        self._rows = [_object_lines(row_to_json(row), "    ") for row in result.rows]
         self.path = path if exists else create_file(path, self._text())
 
     def _text(self) -> bytes:
         head = [
             f"  {_compact_json(key)}: {_object_lines(value, '  ') if isinstance(value, dict) else _compact_json(value)}"
-            for key, value in self.document.items()
-            if key != "configs"
+            for key, value in head_to_json(self.result).items()
         ]
         rows = '  "configs": [\n    ' + ",\n    ".join(self._rows) + "\n  ]"
         return ("{\n" + ",\n".join([*head, rows]) + "\n}\n").encode("ascii")
 
     def save(self, changed_row: int | None = None) -> None:
         if changed_row is not None:
-            self._rows[changed_row] = _object_lines(self.document["configs"][changed_row], "    ")
+            self._rows[changed_row] = _object_lines(row_to_json(self.result.rows[changed_row]), "    ")
         replace_file(self.path, self._text())

@@ -1,11 +1,13 @@
 """Watching the card during a run. It lives in the supervisor, so it never takes the worker's interpreter lock."""
 
 import contextlib
+import dataclasses
 import statistics
 import threading
 import time
 from collections.abc import Sequence
 
+from ..results.cells import TimedCell
 from ..text import JsonDict
 from .sensors import BUSY_PERCENT, NvmlSensor, Reading, SmiSensor
 
@@ -64,25 +66,33 @@ class Monitor:
         inside = [r for r in recent if any(start <= r.time <= end for start, end in windows)]
         return inside or sorted(recent, key=lambda reading: abs(reading.time - windows[-1][1]))[:1]
 
-    def annotate(self, cell: JsonDict) -> None:
-        """Replace an ok cell's `windows`, the spans in which it was timed, by what the card did then."""
-        readings = self._during(cell.pop("windows", None) or [(time.time(), time.time())])
+    def annotate(self, cell: TimedCell, windows: Sequence[Sequence[float]]) -> TimedCell:
+        """The cell with what the card did in `windows`, the spans in which it was timed."""
+        readings = self._during(windows or [(time.time(), time.time())])
 
         def values(name: str) -> list[float]:
             return [value for reading in readings if (value := getattr(reading, name)) is not None]
 
-        for name in ("clock_mhz", "power_w", "temperature_c"):
-            cell[name] = round(statistics.median(values(name))) if values(name) else None
-        if values("used_mib"):
-            cell["peak_vram_mib"] = round(max(values("used_mib")))
+        def median(name: str) -> int | None:
+            return round(statistics.median(values(name))) if values(name) else None
+
         reasons = [name for bit, name in THROTTLE_REASONS.items() if any(int(r) & bit for r in values("reasons"))]
-        cell["throttle_reasons"] = reasons if values("reasons") else None
+        clock_mhz, warnings = median("clock_mhz"), cell.warnings
         # Every card meets its power cap under load; that is a fault only if it costs much of the clock.
-        is_slowed = cell["clock_mhz"] is not None and cell["clock_mhz"] < _LOW_CLOCK_SHARE * self._top_clock
+        is_slowed = clock_mhz is not None and clock_mhz < _LOW_CLOCK_SHARE * self._top_clock
         if set(reasons) - {"power_cap"} or (reasons and is_slowed):
-            cell["warnings"].append("throttled")
+            warnings += ("throttled",)
         if self.was_busy_at_start or any(values("shared")):
-            cell["warnings"].append("gpu_busy")
+            warnings += ("gpu_busy",)
+        return dataclasses.replace(
+            cell,
+            peak_vram_mib=round(max(values("used_mib"))) if values("used_mib") else cell.peak_vram_mib,
+            clock_mhz=clock_mhz,
+            power_w=median("power_w"),
+            temperature_c=median("temperature_c"),
+            throttle_reasons=tuple(reasons) if values("reasons") else None,
+            warnings=warnings,
+        )
 
     def close(self) -> None:
         self._stop.set()

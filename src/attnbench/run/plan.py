@@ -1,15 +1,16 @@
 """Which rows a run measures."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import InputError, unknown_name
-from ..measure.stopping import Method
+from ..measure.method import Method
 from ..workloads.case import Case, parse_shape
 from ..workloads.case_files import read_case_file
-from ..workloads.models import MODELS
+from ..workloads.generation import retyped
+from ..workloads.models import MODELS, Model
 from ..workloads.replay import read_replay
 from ..workloads.suites import SUITES, model_id_of
 
@@ -26,6 +27,7 @@ class Selection:
     case_file: str | None = None
     replays: Sequence[str] = ()
     backward: bool = False
+    dtype: str | None = None
 
     @property
     def is_given(self) -> bool:
@@ -38,6 +40,15 @@ class Plan:
     built_in_rows: int = 0  # the first rows, which a CPU may skip; a user's own rows always run
     tensor_files: tuple[str, ...] = ()
     notes: list[str] = field(default_factory=list)
+    dtype: str | None = None  # the user's choice for the models' own calls
+
+    def in_dtypes(self, dtype_of: Callable[[Model], str]) -> "Plan":
+        """With the catalogue's calls in the user's dtype, or else in the one that `dtype_of` gives."""
+        built_in = [
+            retyped(case, self.dtype or dtype_of(MODELS[case.model])) if case.model else case
+            for case in self.cases[: self.built_in_rows]
+        ]
+        return dataclasses.replace(self, cases=built_in + self.cases[self.built_in_rows :])
 
 
 def _only_models(cases: list[Case], names: Sequence[str]) -> list[Case]:
@@ -65,13 +76,15 @@ def make_plan(selection: Selection) -> Plan:
     suite = (selection.suite or "standard").lower()
     if suite not in SUITES:
         raise unknown_name("suite", suite, SUITES)
+    if selection.dtype and suite != "comfyui":
+        raise InputError("--dtype is for --suite comfyui. Other rows name their own, as in --shape 1x24x4352x128:bf16")
     built_in = SUITES[suite]() if selection.suite or not own else []
     if selection.models and built_in:
         built_in = _only_models(built_in, selection.models)
     elif selection.models:
         own = _only_models(own, selection.models)
     cases = [dataclasses.replace(case, backward=selection.backward) for case in built_in + own]
-    return Plan(cases, len(built_in), tensor_files, notes)
+    return Plan(cases, len(built_in), tensor_files, notes, selection.dtype).in_dtypes(lambda model: model.dtypes[0])
 
 
 def cpu_seconds(case: Case, flops_per_s: dict[str, float], method: Method) -> float:

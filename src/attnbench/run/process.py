@@ -4,7 +4,6 @@ import collections
 import contextlib
 import ctypes
 import functools
-import json
 import os
 import queue
 import signal
@@ -17,15 +16,16 @@ from typing import IO, Any
 
 from ..identity import worker_command
 from ..measure.channel import ANNOUNCE_EVERY_S, MESSAGE_MARK
-from ..text import JsonDict
+from ..measure.messages import Doing, Done, Quit, Reply, Request, decode_message, encode_message
+from ..results.cells import Failure
 
 _WINDOWS_EXITS = {0xC0000005: "access violation", 0xC00000FD: "stack overflow", 0xC0000409: "abort"}
 
 
 class WorkerLostError(Exception):
-    """`status` is "crashed", "timeout", or "poisoned" when the worker has reported its fault already."""
+    """`status` is None when the worker has reported its fault already."""
 
-    def __init__(self, status: str, message: str) -> None:
+    def __init__(self, status: Failure | None, message: str) -> None:
         super().__init__(message)
         self.status = status
 
@@ -70,12 +70,12 @@ def _exit_text(code: int | None) -> str:
 
 
 class WorkerProcess:
-    def __init__(self) -> None:
+    def __init__(self, variables: dict[str, str]) -> None:
         pipe = subprocess.PIPE
-        self._process = start_child(worker_command(), stdin=pipe, stdout=pipe, stderr=pipe)
-        self._messages: queue.SimpleQueue[JsonDict | None] = queue.SimpleQueue()
+        self._process = start_child(worker_command(), stdin=pipe, stdout=pipe, stderr=pipe, env=os.environ | variables)
+        self._messages: queue.SimpleQueue[Reply | None] = queue.SimpleQueue()
         self._log: collections.deque[bytes] = collections.deque(maxlen=80)
-        self.doing: JsonDict = {"row": None, "key": None, "expected_s": 0.0}
+        self.doing = Doing()
         # Threads, because Windows cannot wait on a pipe.
         for reader, stream in ((self._read_messages, self._process.stdout), (self._read_log, self._process.stderr)):
             threading.Thread(target=reader, args=(stream,), daemon=True).start()
@@ -85,7 +85,7 @@ class WorkerProcess:
         with stream:
             for line in stream:
                 if line.startswith(mark) and line.endswith(b"\n"):
-                    self._messages.put(json.loads(line[len(mark) :]))
+                    self._messages.put(decode_message(line[len(mark) :]))
         self._messages.put(None)
 
     def _read_log(self, stream: IO[bytes]) -> None:
@@ -98,25 +98,25 @@ class WorkerProcess:
         time.sleep(0.02)
         return "".join(self._log.popleft().decode("utf-8", "replace") for _ in range(len(self._log)))
 
-    def _send(self, request: JsonDict) -> None:
+    def _send(self, request: Request) -> None:
         assert self._process.stdin
         with contextlib.suppress(OSError):  # a dead worker shows as the end of its messages
-            self._process.stdin.write(json.dumps(request).encode() + b"\n")
+            self._process.stdin.write(encode_message(request).encode() + b"\n")
             self._process.stdin.flush()
 
-    def request(self, request: JsonDict, limit_s: Callable[[JsonDict], float]) -> Iterator[JsonDict]:
+    def request(self, request: Request, limit_s: Callable[[Doing], float]) -> Iterator[Reply]:
         """Yield the worker's messages. `limit_s` gives the time allowed for what it says it is doing."""
-        self.doing = {"row": None, "key": None, "expected_s": 0.0}
+        self.doing = Doing()
         self._send(request)
-        while (message := self._next_message(limit_s(self.doing)))["kind"] != "done":
-            if message["kind"] == "poisoned":
-                raise WorkerLostError("poisoned", "a device fault")
-            if message["kind"] == "doing":
+        while not isinstance(message := self._next_message(limit_s(self.doing)), Done):
+            if isinstance(message, Doing):
                 self.doing = message
             yield message
+        if message.is_poisoned:
+            raise WorkerLostError(None, "a device fault")
 
-    def _next_message(self, limit_s: float) -> JsonDict:
-        deadline = time.monotonic() + limit_s + self.doing["expected_s"] + 2 * ANNOUNCE_EVERY_S
+    def _next_message(self, limit_s: float) -> Reply:
+        deadline = time.monotonic() + limit_s + self.doing.expected_s + 2 * ANNOUNCE_EVERY_S
         while True:
             has_ended = self._process.poll() is not None  # a grandchild can keep the pipe open
             try:
@@ -136,7 +136,7 @@ class WorkerProcess:
     def stop(self, gently: bool = False) -> None:
         """Killing saves seconds of tidying up, but a profiler writes its report at a normal exit."""
         if gently:
-            self._send({"kind": "quit"})
+            self._send(Quit())
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(60)
         kill_child(self._process)

@@ -1,105 +1,91 @@
-"""From a plan and a supervisor to a result document."""
+"""From a plan and a supervisor to a result."""
 
 import dataclasses
 import datetime
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from ..errors import CannotMeasureError
 from ..identity import tool_record
 from ..measure.limits import ACCURACY_LIMITS, LIMIT_SLACK
-from ..measure.stopping import Method, StoppingRule
-from ..measure.timing import RESTED_BELOW_FLOPS
-from ..results.document import RESULT_FORMAT, pending_keys
-from ..text import JsonDict
-from ..workloads.case import Case, case_to_row
+from ..measure.messages import Event, Finished, SdpaChosen
+from ..measure.method import Method
+from ..policy.attention import starting_defaults
+from ..policy.version import version_text
+from ..results.cells import FailedCell, TimedCell
+from ..results.result import MethodRecord, Result, Row
+from ..workloads.models import MODELS
 from .plan import CPU_SKIP_REASON, Plan, rows_too_slow_for_cpu
-from .supervisor import Event, Supervisor
+from .supervisor import Supervisor
 
 
 def require_a_backend(supervisor: Supervisor) -> None:
     if not supervisor.working:
-        lines = [f"\n  {key}: {s['state']}: {s['reason']}. {s['remedy']}" for key, s in supervisor.states.items()]
+        lines = [f"\n  {key}: {s.state}: {s.reason}. {s.remedy}" for key, s in supervisor.states.items()]
         raise CannotMeasureError("none of the chosen backends works here." + "".join(lines))
 
 
-def _method_record(method: Method, supervisor: Supervisor) -> JsonDict:
-    rule = StoppingRule()
-    return {
-        "warmup": method.warmup,
-        "iters": method.iters,
-        "stopping_rule": {"noise_target": rule.noise_target, "wall_limit_ms": rule.wall_limit_ms},
-        "rested_below_flops": RESTED_BELOW_FLOPS,
-        "seed": method.seed,
-        "thresholds": {name: dataclasses.asdict(limits) for name, limits in ACCURACY_LIMITS.items()},
-        "threshold_slack": LIMIT_SLACK,
-        "comfyui": supervisor.setup.comfyui.rule,
-        "max_vram_gib": supervisor.setup.max_vram,
-        "idle_load_percent": supervisor.monitor.idle_load,
-        "date": datetime.datetime.now(datetime.timezone.utc).date().isoformat(),
-        "elapsed_s": 0.0,
-    }
+def _method_record(plan: Plan, method: Method, supervisor: Supervisor) -> MethodRecord:
+    budget, comfyui = method.budget, supervisor.setup.comfyui
+    return MethodRecord(
+        warmup=method.warmup,
+        iters=method.iters,
+        stopping_rule={"noise_target": budget.noise_target, "wall_limit_ms": budget.wall_limit_ms},
+        rested_below_flops=budget.rested_below_flops,
+        budget=dataclasses.asdict(budget),
+        seed=method.seed,
+        thresholds={name: dataclasses.asdict(limits) for name, limits in ACCURACY_LIMITS.items()},
+        threshold_slack=LIMIT_SLACK,
+        comfyui=comfyui.rule,
+        comfyui_version=version_text(comfyui.version) or None,
+        comfyui_origin=comfyui.origin,
+        dtype=plan.dtype,
+        max_vram_gib=supervisor.setup.max_vram,
+        idle_load_percent=supervisor.monitor.idle_load,
+        date=datetime.datetime.now(datetime.timezone.utc).date().isoformat(),
+        elapsed_s=0.0,
+    )
 
 
-def new_document(plan: Plan, method: Method, supervisor: Supervisor) -> JsonDict:
-    baseline = "xformers" if supervisor.xformers_is_default else "sdpa"
-    rows = [{**case_to_row(case), "baseline": baseline} for case in plan.cases]
+def new_result(plan: Plan, method: Method, supervisor: Supervisor) -> Result:
+    defaults = starting_defaults(supervisor.card, supervisor.xformers_works)
+    rows = [Row(case, defaults) for case in plan.cases]
     built_in = plan.cases[: plan.built_in_rows]
     if supervisor.env["device"] == "cpu" and built_in:
-        speeds = supervisor.speeds(built_in)
-        for index in rows_too_slow_for_cpu(built_in, speeds, method):
-            rows[index]["skip"] = CPU_SKIP_REASON
-    return {
-        "format": RESULT_FORMAT,
-        "complete": False,
-        "tool": tool_record(),
-        "method": _method_record(method, supervisor),
-        "env": supervisor.env,
-        "backends": supervisor.states,
-        "configs": rows,
-    }
+        for index in rows_too_slow_for_cpu(built_in, supervisor.speeds(built_in), method):
+            rows[index].skip = CPU_SKIP_REASON
+    result = Result(supervisor.env, supervisor.states, rows, _method_record(plan, method, supervisor), tool_record())
+    if not method.check_only:
+        dtypes = {plan.dtype or supervisor.dtype_of(model) for model in MODELS.values()}
+        result.pace = supervisor.pace(sorted(dtypes), method.budget)
+    return result
 
 
-def pending_cells(document: JsonDict) -> dict[int, list[str]]:
-    return {index: keys for index, row in enumerate(document["configs"]) if (keys := pending_keys(document, row))}
+def record_event(result: Result, event: Event) -> None:
+    if isinstance(event, SdpaChosen):
+        row = result.rows[event.row]
+        row.defaults = row.defaults.with_sdpa(event.key)
+    elif isinstance(event, Finished) and isinstance(event.outcome, TimedCell | FailedCell):
+        # In the backends' order, whichever finished first, so that a tie falls the same way in the saved file.
+        cells = {**result.rows[event.row].cells, event.key: event.outcome}
+        result.rows[event.row].cells = {key: cells[key] for key in (*result.backends, *cells) if key in cells}
 
 
-def record_event(document: JsonDict, event: Event) -> None:
-    row = document["configs"][event.row]
-    if event.kind == "cell":
-        row[event.key] = event.cell
-    elif event.kind == "comfy_sdpa":
-        row["comfy_sdpa"] = event.key
-        if row["baseline"] != "xformers":
-            row["baseline"] = event.key
+def pending_events(result: Result, method: Method, supervisor: Supervisor) -> Iterator[Event]:
+    return supervisor.measure([row.case for row in result.rows], result.pending_cells(), method)
 
 
-def measure_document(
-    document: JsonDict, cases: Sequence[Case], method: Method, supervisor: Supervisor, show: Callable[[Event], None]
-) -> None:
-    """Fill in a document that no file backs."""
-    began = time.monotonic()
-    for event in supervisor.measure(cases, pending_cells(document), method):
-        record_event(document, event)
-        show(event)
-    document["complete"] = True
-    document["method"]["elapsed_s"] = round(time.monotonic() - began, 1)
-
-
-def careful_events(
-    document: JsonDict, cases: Sequence[Case], method: Method, supervisor: Supervisor, save: Callable[[], None]
-) -> Iterator[Event]:
+def careful_events(result: Result, method: Method, supervisor: Supervisor, save: Callable[[], None]) -> Iterator[Event]:
     """Resume one cell at a time, naming each in the file first.
 
     A kernel that takes the whole machine down leaves no record; this way the next resume gets past it.
     """
-    row, keys = next(iter(pending_cells(document).items()), (0, []))
+    row, keys = next(iter(result.pending_cells().items()), (0, []))
     for key in keys:
-        if document.get("in_flight") == [row, key]:
+        if result.in_flight == (row, key):
             error = "the machine or the run died in this cell, on a resume as before"
-            yield Event("cell", row, key, {"status": "crashed", "error": error})
+            yield Finished(row, key, FailedCell("crashed", error))
             continue
-        document["in_flight"] = [row, key]
+        result.in_flight = (row, key)
         save()
-        yield from supervisor.measure(cases, {row: [key]}, method)
-    document.pop("in_flight", None)
+        yield from supervisor.measure([one.case for one in result.rows], {row: [key]}, method)
+    result.in_flight = None

@@ -1,12 +1,12 @@
 """A line for each finished row, with the time left."""
 
 import time
-from collections.abc import Sequence
 from typing import TextIO
 
-from ..run.supervisor import Event
+from ..measure.messages import Doing, Event, Finished
+from ..results.cells import FailedCell, TimedCell
+from ..results.result import Result
 from ..text import one_line
-from ..workloads.case import Case
 from .console import duration, figure, say, wrapped, write_text
 
 _CELL_OVERHEAD_S = 0.15
@@ -14,8 +14,10 @@ _CALLS_PER_CELL = 3
 
 
 class Progress:
-    def __init__(self, cases: Sequence[Case], pending: dict[int, list[str]], calls: int | None, stream: TextIO) -> None:
-        self._cases, self._stream, self._calls = cases, stream, calls or _CALLS_PER_CELL
+    def __init__(self, result: Result, stream: TextIO) -> None:
+        pending, method = result.pending_cells(), result.method
+        self._cases, self._stream = [row.case for row in result.rows], stream
+        self._calls = method.iters + (method.warmup or 0) if method.iters else _CALLS_PER_CELL
         self._waiting = {row: list(keys) for row, keys in pending.items()}
         self._results: dict[int, dict[str, str]] = {row: dict.fromkeys(keys, "") for row, keys in pending.items()}
         self._rates: dict[str, float] = {}  # seconds for each FLOP, from each backend's largest row so far
@@ -36,17 +38,17 @@ class Progress:
             self._status_width, self._status_at = len(text), time.monotonic()
 
     def show(self, event: Event) -> None:
-        case = self._cases[event.row]
-        if event.kind == "doing" and time.monotonic() - self._status_at > 0.2:
-            self._status(one_line(f"running {event.key} on {case.label}", 78))
-        if event.kind != "cell":
+        if isinstance(event, Doing) and event.row is not None and time.monotonic() - self._status_at > 0.2:
+            self._status(one_line(f"running {event.key} on {self._cases[event.row].label}", 78))
+        if not isinstance(event, Finished):
             return
-        cell = event.cell
-        time_ms = cell.get("queued_ms")
-        self._results[event.row][event.key] = figure(time_ms) if time_ms else cell["status"]
-        if time_ms and case.flops >= self._largest.get(event.key, 0):
-            self._largest[event.key] = case.flops
-            self._rates[event.key] = 0.0 if "same_as" in cell else (cell["gpu_ms"] or time_ms) / 1000 / case.flops
+        case, cell = self._cases[event.row], event.outcome
+        self._results[event.row][event.key] = cell.status if isinstance(cell, FailedCell) else "ok"
+        if isinstance(cell, TimedCell):
+            self._results[event.row][event.key] = figure(cell.card_ms)
+            if case.flops >= self._largest.get(event.key, 0):
+                self._largest[event.key] = case.flops
+                self._rates[event.key] = 0.0 if cell.same_as else cell.card_ms / 1000 / case.flops
         self._waiting[event.row].remove(event.key)
         if not self._waiting[event.row]:
             del self._waiting[event.row]

@@ -8,12 +8,14 @@ from collections.abc import Sequence
 
 from ..analysis.advice import NO_SWITCH
 from ..analysis.compare import OLD_FILE_NOTE
-from ..analysis.runs import CLEAR_LEAD, UNSTEADY_WARNINGS, Cell, Run
+from ..analysis.runs import CLEAR_LEAD, Run, SlimCell
 from ..backends.registry import BACKENDS
-from ..results.document import CELL_STATUSES, CELL_WARNINGS, FAILED_STATUSES, RESULT_FORMAT
+from ..results.cells import CELL_STATUSES, CELL_WARNINGS, FAILED_STATUSES, UNSTEADY_WARNINGS, TimedCell
 from ..results.legacy import OLD_CARD_SIZES, OLD_ERROR_STATUSES
 from ..results.naming import MARKETED_SIZES
-from ..results.reader import CELL_FIGURES, CELL_TIMES, MAX_ROWS, RESULT_LIMIT_MIB, TIME_RANGE_MS
+from ..results.reader import MAX_ROWS, RESULT_LIMIT_MIB
+from ..results.result import RESULT_FORMAT
+from ..results.serial import RECORD_FIELDS, TIME_RANGE_MS
 from ..text import MAX_NESTING, JsonDict
 from ..workloads.case import DTYPE_BYTES, DTYPE_NAMES, OPTIONAL_CALL_DEFAULTS, case_to_row
 from .assets import PAGE_SCRIPTS, PAGE_STYLE, PAGE_TEMPLATE
@@ -27,8 +29,8 @@ def _shared_rules() -> JsonDict:
         "maxNesting": MAX_NESTING,
         "maxRows": MAX_ROWS,
         "timeRange": TIME_RANGE_MS,
-        "times": CELL_TIMES,
-        "figures": CELL_FIGURES,
+        "times": [name for name, kind, _ in RECORD_FIELDS[TimedCell] if kind == "Time"],
+        "figures": [name for name, kind, _ in RECORD_FIELDS[TimedCell] if kind == "Amount"],
         "statuses": CELL_STATUSES,
         "failed": FAILED_STATUSES,
         "unsteady": sorted(UNSTEADY_WARNINGS, reverse=True),
@@ -46,7 +48,7 @@ def _shared_rules() -> JsonDict:
     }
 
 
-def _packed_cell(key: str, cell: Cell) -> list[object]:
+def _packed_cell(key: str, cell: SlimCell) -> list[object]:
     """The order that unpackCell in reader.js reads."""
     if cell.status != "ok":
         return [key, cell.status, cell.error]

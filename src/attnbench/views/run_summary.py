@@ -2,9 +2,12 @@
 
 import collections
 from collections.abc import Sequence
+from typing import Any
 
-from ..analysis.runs import Row, Run, fastest_key
-from ..results.document import CELL_WARNINGS, row_cells
+from ..analysis.runs import Run, SlimRow, fastest_key
+from ..measure.messages import Prediction
+from ..results.cells import CELL_WARNINGS, FailedCell
+from ..results.result import BackendState, Result
 from ..text import JsonDict, one_line
 from ..units import MIB
 from ..workloads.case import Case
@@ -25,21 +28,21 @@ def environment_lines(env: JsonDict) -> list[str]:
     )
 
 
-def backend_lines(states: dict[str, JsonDict], sources: dict[str, str]) -> list[str]:
+def backend_lines(states: dict[str, BackendState], sources: dict[str, str]) -> list[str]:
     """Backends in the same state for the same reason share a line."""
     groups: dict[tuple[str, str], list[str]] = {}
     for key, state in states.items():
-        detail = f"{state['version'] or ''} from {sources.get(key)}" if state["state"] == "ok" else state["reason"]
-        if state["state"] == "broken":
-            detail += f" {state['remedy']}"
-        groups.setdefault((state["state"], detail.strip()), []).append(key)
+        detail = f"{state.version or ''} from {sources.get(key)}" if state.state == "ok" else str(state.reason)
+        if state.state == "broken":
+            detail += f" {state.remedy}"
+        groups.setdefault((state.state, detail.strip()), []).append(key)
     ordered = sorted(groups.items(), key=lambda group: group[0][0] != "ok")
     return [
         line for (state, detail), keys in ordered for line in wrapped(f"{', '.join(keys)}: {state}, {detail}", "  ")
     ]
 
 
-def _row_summary(row: Row) -> list[str]:
+def _row_summary(row: SlimRow) -> list[str]:
     name = row.case.label.removeprefix(f"[{row.model}]").strip() or row.case.shape_text
     fastest, default = fastest_key(row), row.cells.get(row.baseline)
     default_ms = default.paid_ms if default and default.is_ranked else None
@@ -58,20 +61,18 @@ def _row_summary(row: Row) -> list[str]:
     ]
 
 
-def _failure_lines(document: JsonDict) -> list[str]:
-    groups: dict[tuple[str, str, str], list[tuple[str, JsonDict]]] = {}
-    for row in document["configs"]:
-        for key, cell in row_cells(row):
-            if cell["status"] != "ok":
-                groups.setdefault((key, cell["status"], cell.get("cause") or cell["error"]), []).append(
-                    (row["label"], cell)
-                )
+def failure_lines(result: Result) -> list[str]:
+    groups: dict[tuple[str, str, str], list[tuple[str, FailedCell]]] = {}
+    for row in result.rows:
+        for key, cell in row.cells.items():
+            if isinstance(cell, FailedCell):
+                groups.setdefault((key, cell.status, cell.cause or cell.error), []).append((row.case.label, cell))
     lines = []
     for (key, status, _), cells in groups.items():
-        label, cell = cells[0]
+        label, first = cells[0]
         where = label if len(cells) == 1 else f"{len(cells)} rows, such as {label}"
-        remedy = "" if status == "unsupported" else cell.get("remedy", "")
-        lines += wrapped(f"{key}: {status} on {where}: {cell['error'].rstrip('.')}. {remedy}", "  ")
+        remedy = "" if status == "unsupported" else first.remedy
+        lines += wrapped(f"{key}: {status} on {where}: {first.error.rstrip('.')}. {remedy}", "  ")
     return ["", "Cells without a time", *lines] if lines else []
 
 
@@ -84,7 +85,7 @@ def _warning_lines(run: Run) -> list[str]:
     lines = []
     for warning, keys in counts.items():
         where = ", ".join(f"{key} in {count} of {len(run.rows)} rows" for key, count in keys.items())
-        lines += wrapped(f"{warning}: {CELL_WARNINGS.get(warning)} ({where}).", "  ")
+        lines += wrapped(f"{warning}: {dict[Any, str](CELL_WARNINGS).get(warning)} ({where}).", "  ")
     return ["", "Warnings", *lines] if lines else []
 
 
@@ -114,7 +115,7 @@ def _weighted_lines(run: Run) -> list[str]:
     return ["", "All calls, weighted by their counts (advise --replay names the setting)", *table] if totals else []
 
 
-def summary_lines(run: Run, document: JsonDict) -> list[str]:
+def summary_lines(run: Run, result: Result) -> list[str]:
     table = [["", "default ms", "fastest correct", "ms", "speed-up", ""]]
     for model, rows in run.by_model().items():
         if measured := [_row_summary(row) for row in rows if not row.skip]:
@@ -128,7 +129,7 @@ def summary_lines(run: Run, document: JsonDict) -> list[str]:
         footer += " Add it to --backends to see them."
     if skipped := [row.skip for row in run.rows if row.skip]:
         footer += f" {len(skipped)} of {len(run.rows)} rows were {one_line(skipped[0])}."
-    extras = _weighted_lines(run) + _stress_lines(run) + _failure_lines(document) + _warning_lines(run)
+    extras = _weighted_lines(run) + _stress_lines(run) + failure_lines(result) + _warning_lines(run)
     return ["", *lines, "", *wrapped(footer, "", ""), *extras]
 
 
@@ -138,12 +139,12 @@ def plan_lines(cases: Sequence[Case], keys: Sequence[str]) -> list[str]:
     return [f"Plan: {len(cases)} rows", *table, "", *wrapped(f"Backends, where they work: {', '.join(keys)}")]
 
 
-def prediction_lines(cases: Sequence[Case], predictions: Sequence[dict[str, JsonDict]]) -> list[str]:
-    def describe(case: Case, cell: JsonDict) -> str:
-        if cell["status"] != "ok":
-            return str(cell["status"])
-        fits = input_bytes(case) + cell["extra_bytes"] <= cell["free_bytes"]
-        return figure(cell["extra_bytes"] / MIB, " MiB") + ("" if fits else " (does not fit)")
+def prediction_lines(cases: Sequence[Case], predictions: Sequence[dict[str, Prediction | FailedCell]]) -> list[str]:
+    def describe(case: Case, cell: Prediction | FailedCell) -> str:
+        if isinstance(cell, FailedCell):
+            return cell.status
+        fits = input_bytes(case) + cell.extra_bytes <= cell.free_bytes
+        return figure(cell.extra_bytes / MIB, " MiB") + ("" if fits else " (does not fit)")
 
     lines = ["", "Predicted attention memory above the inputs, from small probes"]
     for case, cells in zip(cases, predictions, strict=True):

@@ -128,6 +128,11 @@ def model_cases(model: Model, workload: Workload, passes: int = 1, dtype: str | 
     ]
 
 
+def retyped(case: Case, dtype: str) -> Case:
+    """One of `model_cases` in another dtype."""
+    return dataclasses.replace(case, dtype=dtype, label=case.label.removesuffix(case.dtype) + dtype)
+
+
 def _stage(model: Model, workload: Workload, dtype: str, steps: int, passes_per_step: int) -> Stage:
     passes = steps * passes_per_step
     cases = model_cases(model, workload, passes, dtype)

@@ -1,0 +1,44 @@
+"""How quickly this machine does the work that a model has besides attention."""
+
+import functools
+import math
+import statistics
+from collections.abc import Callable, Sequence
+
+from ..results.result import Pace
+from .device import Device
+from .inputs import torch_dtype
+from .method import Budget
+from .timing import timed_call
+
+
+def _repeat(run: Callable[[], object], count: int) -> None:
+    for _ in range(count):
+        run()
+
+
+def _matmul_tflops(device: Device, dtype: str, budget: Budget) -> float:
+    """Under sustained load and on random values, since the power limit sets the rate."""
+    import torch
+
+    side, load_ms = (4096, budget.pace_ms) if device.is_gpu else (256, 10.0)
+    left, right, out = (torch.randn(side, side, dtype=torch_dtype(dtype), device=device.name) for _ in range(3))
+    product = functools.partial(torch.mm, left, right.T, out=out)
+    count = math.ceil(load_ms / min(timed_call(device, product, False)[1].wall_ms for _ in range(3)))
+    _repeat(product, count)
+    total_ms = timed_call(device, functools.partial(_repeat, product, count), False)[1].wall_ms
+    return float(f"{2 * side**3 * count / total_ms / 1e9:.4g}")
+
+
+def _layer_ms(device: Device) -> float:
+    """Layers so small that only their launch counts."""
+    import torch
+
+    layers = torch.nn.Sequential(torch.nn.LayerNorm(64), torch.nn.Linear(64, 64), torch.nn.GELU()).to(device.name)
+    block = functools.partial(_repeat, functools.partial(layers, torch.ones(1, 8, 64, device=device.name)), 30)
+    block_ms = statistics.median(timed_call(device, block, False)[1].launch_ms for _ in range(21))
+    return float(f"{block_ms / 30 / len(layers):.4g}")
+
+
+def measure_pace(device: Device, dtypes: Sequence[str], budget: Budget) -> Pace:
+    return Pace({dtype: _matmul_tflops(device, dtype, budget) for dtype in dtypes}, _layer_ms(device))

@@ -1,0 +1,109 @@
+"""What became of one kernel on one call. docs/result-format.md explains the fields."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+Failure = Literal["wrong", "unsupported", "oom", "crashed", "timeout"]
+CellWarning = Literal["noisy", "throttled", "gpu_busy", "host_bound", "mutates_input", "low_accuracy"]
+# The reader holds a field to the name of its type.
+Time = float  # above zero
+Amount = float  # zero or more
+Count = int  # zero or more
+
+FAILED_STATUSES: tuple[Failure, ...] = ("wrong", "crashed", "timeout")  # the kernel is at fault
+CELL_STATUSES = ("ok", "unsupported", "oom", *FAILED_STATUSES)
+UNSTEADY_WARNINGS: tuple[CellWarning, ...] = ("noisy", "gpu_busy")
+CELL_WARNINGS: dict[CellWarning, str] = {
+    "noisy": "the times varied by more than 3%; close other programs and run again",
+    "throttled": "heat or the power limit cut the card's clock hard; a cooler card is faster",
+    "gpu_busy": "another program was using the card; close it and run again",
+    "host_bound": "the CPU takes longer to launch the call than the card takes to run it",
+    "mutates_input": "the kernel changes its inputs; the other kernels got clean ones",
+    "low_accuracy": "relative error above 10%, as 4-bit kernels have; look at your pictures",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class TimedCell:
+    status = "ok"
+
+    median_ms: Time
+    mean_ms: Time | None = None
+    min_ms: Amount | None = None
+    max_ms: Time | None = None
+    stdev_ms: Amount | None = None
+    gpu_ms: Time | None = None
+    queued_ms: Time | None = None
+    launch_ms: Amount | None = None
+    noise: Amount | None = None
+    tflops: Amount | None = None
+    stopped: str | None = None
+    samples_ms: tuple[Time, ...] = ()
+    kernel_only_ms: Amount | None = None
+    peak_vram_mib: Amount | None = None
+    extra_vram_mib: Amount | None = None
+    cosine: float | None = None
+    rel_l2: Amount | None = None
+    accuracy_on: str = ""
+    warnings: tuple[CellWarning, ...] = ()
+    ran: str = ""
+    same_as: str = ""
+    clock_mhz: Amount | None = None
+    power_w: Amount | None = None
+    temperature_c: float | None = None
+    throttle_reasons: tuple[str, ...] | None = None
+    # Only in the old tool's files.
+    unchecked: bool = False
+    kernel_only: bool = False
+
+    @property
+    def card_ms(self) -> float:
+        """The card's time for a call. Every ranking uses it."""
+        return self.gpu_ms or self.median_ms
+
+    @property
+    def host_ms(self) -> float:
+        """The host's time to launch a call; 0 where it is not known, or where the host is the device."""
+        if self.gpu_ms is None:
+            return 0.0
+        if self.launch_ms is not None:
+            return self.launch_ms
+        # Release 1.0 shows it only where it set the pace of queued calls.
+        return (self.queued_ms or 0.0) if "host_bound" in self.warnings else 0.0
+
+    @property
+    def is_steady(self) -> bool:
+        return not any(warning in UNSTEADY_WARNINGS for warning in self.warnings)
+
+
+@dataclass(frozen=True, slots=True)
+class FailedCell:
+    status: Failure
+    error: str = ""
+    cause: str = ""
+    remedy: str = ""
+    needs_mib: Amount | None = None
+    cosine: float | None = None
+    rel_l2: Amount | None = None
+    accuracy_on: str = ""
+    ran: str = ""
+    same_as: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class CheckedCell:
+    """A right output that was not timed. No file holds one."""
+
+    status = "ok"
+
+    cosine: float | None
+    rel_l2: float | None
+    accuracy_on: str = ""
+    warnings: tuple[CellWarning, ...] = ()
+    ran: str = ""
+    same_as: str = ""
+
+
+Cell = TimedCell | FailedCell

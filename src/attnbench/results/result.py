@@ -1,0 +1,134 @@
+"""A result: the machine, the method, and a row of cells for each call."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ..backends.record import Card, card_from_env
+from ..policy.attention import Defaults
+from ..policy.version import ComfyUI, parse_version
+from ..text import JsonDict
+from ..workloads.case import Case, label_group
+from .cells import Amount, Cell, Count, Time, TimedCell
+
+RESULT_FORMAT = 1
+State = Literal["ok", "missing", "broken", "unsupported"]
+Dtype = str
+
+
+@dataclass(frozen=True)
+class BackendState:
+    state: State
+    version: str | None = None
+    reason: str | None = None
+    remedy: str | None = None
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How quickly this machine does the rest of a model's work."""
+
+    matmul_tflops: dict[str, Time]  # by dtype
+    layer_ms: Time  # the host's time to launch one small layer
+
+
+@dataclass
+class MethodRecord:
+    warmup: Count | None = None
+    iters: Count | None = None
+    stopping_rule: JsonDict | None = None
+    rested_below_flops: Amount | None = None
+    budget: JsonDict | None = None
+    seed: Count | None = None
+    thresholds: JsonDict | None = None
+    threshold_slack: JsonDict | None = None
+    comfyui: str | None = None
+    comfyui_version: str | None = None
+    comfyui_origin: str | None = None
+    dtype: Dtype | None = None
+    max_vram_gib: Amount | None = None
+    idle_load_percent: Amount | None = None
+    date: str | None = None
+    elapsed_s: Amount | None = None
+
+
+@dataclass
+class Row:
+    case: Case
+    defaults: Defaults = field(default_factory=Defaults)
+    skip: str = ""
+    cells: dict[str, Cell] = field(default_factory=dict)
+
+    @property
+    def group(self) -> str:
+        return sys.intern(label_group(self.case.label))
+
+    def timed(self) -> dict[str, TimedCell]:
+        """The cells that hold a whole call's time."""
+        return {key: cell for key, cell in self.cells.items() if isinstance(cell, TimedCell) and not cell.kernel_only}
+
+
+@dataclass
+class Result:
+    env: JsonDict
+    backends: dict[str, BackendState]
+    rows: list[Row]
+    method: MethodRecord = field(default_factory=MethodRecord)
+    tool: JsonDict = field(default_factory=dict)
+    pace: Pace | None = None
+    complete: bool = False
+    in_flight: tuple[int, str] | None = None
+    page_answers: JsonDict | None = None  # written for the page; Python works its own out again
+    name: str = ""
+    is_old: bool = False
+
+    @property
+    def card(self) -> Card:
+        return card_from_env(self.env)
+
+    @property
+    def card_title(self) -> str:
+        size = self.env.get("vram_gb")
+        return f"{self.env.get('gpu') or 'unknown card'}" + (f" {size} GB" if size else "")
+
+    @property
+    def card_mib(self) -> float | None:
+        """The memory that the run acted on."""
+        size = 1024 * (self.env.get("vram_gb") or 0) if self.is_old else self.env["total_mib"]
+        return min(filter(None, (size, 1024 * (self.method.max_vram_gib or 0))), default=None)
+
+    @property
+    def comfyui(self) -> ComfyUI:
+        """The ComfyUI that its baselines are for."""
+        version = parse_version(self.method.comfyui_version)
+        windows = str(self.env.get("platform")).lower().startswith("win")
+        origin: Literal["file", "assumed"] = "file" if self.method.comfyui else "assumed"
+        return ComfyUI(version, origin, self.method.comfyui != "v0.19", windows)
+
+    @property
+    def working(self) -> list[str]:
+        return [key for key, backend in self.backends.items() if backend.state == "ok"]
+
+    @property
+    def backend_keys(self) -> list[str]:
+        """Those that have a cell."""
+        return list(dict.fromkeys(key for row in self.rows for key in row.cells))
+
+    @property
+    def has_a_time(self) -> bool:
+        return any(row.timed() for row in self.rows)
+
+    def by_group(self) -> dict[str, list[Row]]:
+        groups: dict[str, list[Row]] = {}
+        for row in self.rows:
+            groups.setdefault(row.group, []).append(row)
+        return groups
+
+    def pending_cells(self) -> dict[int, list[str]]:
+        working = self.working
+        absent = (
+            (n, [key for key in working if key not in row.cells]) for n, row in enumerate(self.rows) if not row.skip
+        )
+        return {number: keys for number, keys in absent if keys}
