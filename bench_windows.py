@@ -120,7 +120,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import TracebackType
-from typing import Any, IO, Literal, Protocol, TYPE_CHECKING, TextIO, TypeVar, get_args
+from typing import Any, IO, Literal, NamedTuple, Protocol, TYPE_CHECKING, TextIO, TypeVar, get_args
 
 sys.modules.setdefault(__name__, type(sys)(__name__))
 
@@ -1412,6 +1412,464 @@ def select_backends(names: Sequence[str] | None, kernel_specs: Sequence[str]) ->
     return [key for key in known if key in chosen]
 
 
+# ---- policy/version.py ----
+# One ComfyUI, and where its versions differ. docs/comfyui.md lists the changes.
+
+OLDEST_KNOWN = (0, 19)
+NEWEST_KNOWN = (0, 33)
+FLASH_FIRST_SINCE = (0, 30)
+_SAGE_REWORKED_IN = (0, 28)
+
+Origin = Literal["found", "given", "assumed", "file"]
+Edition = Literal["portable", "desktop", "old desktop", "manual", "unknown"]
+
+
+def parse_version(text: object) -> Version:
+    """Empty if the text is no version."""
+    match = re.fullmatch(r"v?([0-9]{1,3}(?:\.[0-9]{1,3}){1,2})", str(text).strip(), re.IGNORECASE)
+    return tuple(map(int, match[1].split("."))) if match else ()
+
+
+def version_text(version: Version) -> str:
+    return ".".join(map(str, version))
+
+
+@dataclass(frozen=True)
+class ComfyUI:
+    version: Version = ()  # empty where it is not known
+    origin: Origin = "assumed"
+    flash_first: bool = True  # in its order of SDPA's kernels
+    windows: bool = False
+    edition: Edition = "unknown"
+
+    @property
+    def release(self) -> Version:
+        """The release whose behaviour holds."""
+        return self.version[:2] or (NEWEST_KNOWN if self.flash_first else OLDEST_KNOWN)
+
+    @property
+    def rule(self) -> str:
+        """A result's `method.comfyui`."""
+        return "newer" if self.flash_first else "v0.19"
+
+    @property
+    def sdpa_order(self) -> tuple[str, ...]:
+        """Empty where it leaves the choice to PyTorch."""
+        if self.flash_first:
+            return ("flash", "cudnn", "efficient", "math")
+        return ("cudnn", "flash", "efficient", "math") if self.windows else ()
+
+    @property
+    def call_style(self) -> CallStyle:
+        is_reworked = self.release >= _SAGE_REWORKED_IN
+        return CallStyle(sage_smooths_keys=not is_reworked, sage_gets_repeated_keys=is_reworked)
+
+    @property
+    def sage_checks_masks(self) -> bool:
+        return self.release >= _SAGE_REWORKED_IN
+
+    @property
+    def checkpoints_may_choose(self) -> bool:
+        """Whether a checkpoint can name a kernel for its layers, which a flag then does not change."""
+        return self.release > NEWEST_KNOWN if self.version else self.flash_first
+
+    def facts(self) -> dict[str, str | None]:
+        return {"rule": self.rule, "version": version_text(self.version) or None, "origin": self.origin}
+
+    def reserved_mib(self, card_mib: float) -> int:
+        """What it keeps free on the card."""
+        if not self.windows:
+            return 400
+        return 700 if card_mib > 15 * 1024 else 600
+
+
+# ---- policy/attention.py ----
+# Which kernel ComfyUI runs for a call: by default, and under a flag or a node.
+
+DEFAULT_CANDIDATES = ("sdpa", "sdpa_flash", "sdpa_cudnn", "sdpa_efficient", "xformers")
+_ORDER_APPLIES_FROM = 131072  # elements of q
+_AMD_WITH_SDPA = r"gfx(90a|942|950|110[01]|115[01])"
+_AMD_WITH_SDPA_FROM_ROCM_7 = r"gfx120[01]"
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """Backend keys for one call."""
+
+    kernel: str = "sdpa"  # with no flag
+    sdpa: str = "sdpa"  # under its own order of SDPA's kernels, which is what other kernels fall back to
+
+    def with_sdpa(self, key: str) -> "Defaults":
+        return Defaults("xformers" if self.kernel == "xformers" else key, key)
+
+
+@dataclass(frozen=True)
+class Route:
+    """The backend that really serves a call, and why if it is not the one that was turned on."""
+
+    backend: str
+    reason: str = ""
+
+
+def starting_defaults(card: Card, xformers_works: bool) -> Defaults:
+    """Until PyTorch has said which of SDPA's kernels it takes."""
+    return Defaults("xformers" if xformers_works and card.kind != "cpu" else "sdpa")
+
+
+def sdpa_order_for(comfyui: ComfyUI, card: Card, case: Case) -> tuple[str, ...]:
+    """Empty where it makes the bare call."""
+    is_large = case.batch * case.heads * case.seq * case.head_dim >= _ORDER_APPLIES_FROM
+    return comfyui.sdpa_order if is_large and card.kind != "cpu" else ()
+
+
+def default_is_sub_quadratic(card: Card, env: JsonDict, defaults: Defaults) -> bool:
+    """On most AMD chips it takes SDPA only when asked to."""
+    if card.kind != "hip" or defaults.kernel == "xformers" or re.match(_AMD_WITH_SDPA, card.architecture):
+        return False
+    is_rocm_7 = re.match(r"([7-9]|[1-9][0-9])\.", str(env.get("hip")))
+    return not (is_rocm_7 and re.match(_AMD_WITH_SDPA_FROM_ROCM_7, card.architecture))
+
+
+def switch_for(key: str, defaults: Defaults, comfyui: ComfyUI) -> Switch | None:
+    """How this ComfyUI is made to run that backend, if it can be."""
+    if key not in BACKENDS:
+        return Switch(f"your own kernel {key}, called from a node's attention override")
+    switch = BACKENDS[key].switch
+    if key.startswith("sdpa"):  # the flag gets ComfyUI's own order, which is not always the bare call's
+        switch = PYTORCH_SWITCH if key == defaults.sdpa else None
+    if switch is None or switch.since > comfyui.release:
+        return None
+    if switch.node and switch.node.since > comfyui.release:
+        switch = dataclasses.replace(switch, node=None)
+    if defaults.kernel == "xformers" and switch.beats_xformers_since > comfyui.release:
+        switch = dataclasses.replace(switch, flag=f"{switch.flag} --disable-xformers")
+    return switch
+
+
+def why_no_switch(key: str, comfyui: ComfyUI) -> str:
+    switch = BACKENDS[key].switch
+    if switch and switch.since > comfyui.release:
+        return f"needs ComfyUI {version_text(switch.since)} or later"
+    return "ComfyUI has no switch for it"
+
+
+def route_call(
+    key: str, switch: Switch | None, case: Case, defaults: Defaults, refused: bool, comfyui: ComfyUI
+) -> Route:
+    """`refused` says that the kernel cannot serve this call."""
+    if switch is None:
+        return Route(key)
+    if switch.flag == PYTORCH_SWITCH.flag:
+        return Route(defaults.sdpa)
+    if not switch.flag and not case.patchable:
+        return Route(defaults.kernel, "this model ignores patch nodes")
+    if switch.low_precision and not case.low_precision:
+        return Route(defaults.sdpa, "this model refuses low precision, so it runs SDPA")
+    # A kernel that drops a mask raises nothing, so only a ComfyUI that looks for that falls back.
+    if refused and case.mask and (switch.mask_falls_back or (switch.falls_back and comfyui.sage_checks_masks)):
+        return Route(defaults.sdpa, "masked calls fall back to SDPA")
+    if refused and not case.mask and switch.falls_back:
+        return Route(defaults.sdpa, "calls that it cannot serve fall back to SDPA")
+    return Route(key)
+
+
+# ---- workloads/models.py ----
+# The model catalogue: from a workload's size to the attention calls of one forward pass.
+
+@dataclass(frozen=True)
+class Workload:
+    """What the user asks a model for. A field that the model does not use is 0."""
+
+    width: int = 0
+    height: int = 0
+    frames: int = 0
+    seconds: float = 0
+    text: int = 0
+
+
+@dataclass(frozen=True)
+class ModelCall:
+    role: str
+    heads: int
+    head_dim: int
+    calls: int
+    q_len: int
+    kv_len: int
+    layout: str
+    masked: bool = False
+
+
+Formula = Callable[[Workload], list[ModelCall]]
+
+
+@dataclass(frozen=True)
+class Bulk:
+    """A forward pass outside attention, as benchmarks/model_sizes.py counts it in ComfyUI's code."""
+
+    billion_weights: float  # that a token of the longest call meets
+    operations: int  # that the host launches
+
+
+@dataclass(frozen=True)
+class Model:
+    id: str
+    name: str
+    formula: Formula
+    default: Workload
+    steps: int
+    cfg: float
+    dtypes: tuple[str, ...]  # the 16-bit types that ComfyUI allows it, the preferred one first
+    bulk: Bulk | None
+    pixel_step: int = 8  # the latent drops any remainder
+    frame_step: int = 4  # frame counts are first_frames + k * frame_step
+    first_frames: int = 1
+    frames_round_up: bool = False
+    half_size_steps: int = 0  # of the default steps, those that run at half the size
+    batches_cfg: bool = False  # its text has one length, so both passes of a step are launched as one
+    low_precision: bool = True
+    patchable: bool = True
+    observed: bool = True  # False: read from ComfyUI's source, never seen running
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def _patches(w: Workload, latent: int = 8, patch: int = 2) -> int:
+    return ceil_div(w.width // latent, patch) * ceil_div(w.height // latent, patch)
+
+
+def _grid(w: Workload, cell: int = 16) -> int:
+    return _patches(w, cell, 1)
+
+
+def _latent_frames(w: Workload, step: int = 4) -> int:
+    return (w.frames - 1) // step + 1
+
+
+def _square(role: str, heads: int, calls: int, length: int, layout: str, head_dim: int = 128) -> ModelCall:
+    return ModelCall(role, heads, head_dim, calls, length, length, layout)
+
+
+def _sdxl_calls(w: Workload) -> list[ModelCall]:
+    high, low = _patches(w), _patches(w, patch=4)
+    return [
+        ModelCall("self-high", 10, 64, 10, high, high, "NHD"),
+        ModelCall("cross-high", 10, 64, 10, high, w.text, "NHD"),
+        ModelCall("self-low", 20, 64, 60, low, low, "NHD"),
+        ModelCall("cross-low", 20, 64, 60, low, w.text, "NHD"),
+    ]
+
+
+def _joint(heads: int, calls: int, layout: str, image: Callable[[Workload], int], head_dim: int = 128) -> Formula:
+    return lambda w: [_square("joint", heads, calls, image(w) + w.text, layout, head_dim)]
+
+
+def _two_streams(heads: int, double: int, single: int, fused: int, length: int) -> list[ModelCall]:
+    return [
+        _square("joint-double", heads, double, length, "HND"),
+        _square("joint-single", heads, single, length, f"HND:hnd/hnd/fused{fused}"),
+    ]
+
+
+def _flux1_calls(w: Workload) -> list[ModelCall]:
+    return _two_streams(24, 19, 38, 7, _patches(w) + w.text)
+
+
+def _flux2(heads: int, double: int, single: int) -> Formula:
+    return lambda w: _two_streams(heads, double, single, 9, _grid(w) + max(512, w.text))
+
+
+def _z_image_calls(w: Workload) -> list[ModelCall]:
+    text, image, layout = _round_up(w.text, 32), _round_up(_patches(w), 32), "HND:nhd/nhd/nhd"
+    return [
+        _square("text", 30, 2, text, layout),
+        _square("image", 30, 2, image, layout),
+        _square("joint", 30, 30, image + text, layout),
+    ]
+
+
+def _with_reference_image(w: Workload) -> int:
+    return _patches(w) + 4096
+
+
+def _ltx_calls(w: Workload) -> list[ModelCall]:
+    video = _latent_frames(w, 8) * _grid(w, 32)
+    audio = w.frames  # 25 audio tokens a second, at 25 frames a second
+    text = _round_up(max(1024, w.text), 128)
+    return [
+        ModelCall("self", 32, 128, 48, video, video, "NHD"),
+        ModelCall("cross", 32, 128, 48, video, text, "NHD"),
+        ModelCall("audio-self", 32, 64, 48, audio, audio, "NHD"),
+        ModelCall("audio-cross", 32, 64, 48, audio, text, "NHD"),
+        ModelCall("audio-to-video", 32, 64, 48, video, audio, "NHD"),
+        ModelCall("video-to-audio", 32, 64, 48, audio, video, "NHD"),
+    ]
+
+
+def _wan(heads: int, blocks: int, latent: int) -> Formula:
+    def calls(w: Workload) -> list[ModelCall]:
+        video = _latent_frames(w) * _patches(w, latent)
+        return [
+            ModelCall("self", heads, 128, blocks, video, video, "NHD"),
+            ModelCall("cross", heads, 128, blocks, video, w.text, "NHD"),
+        ]
+
+    return calls
+
+
+def _hunyuan_calls(w: Workload) -> list[ModelCall]:
+    return [
+        _square("text", 16, 2, w.text, "HND:fused3/fused3/fused3"),
+        _square("joint", 16, 54, _latent_frames(w) * _grid(w) + w.text, "HND"),
+    ]
+
+
+def _ace(heads: int, blocks: int) -> Formula:
+    def calls(w: Workload) -> list[ModelCall]:
+        latent, layout = round(25 * w.seconds), "HND:nhd/hnd/hnd"
+        audio = ceil_div(latent, 2)
+        lyrics = max(1, w.text - 74)  # the text is a caption of 74 tokens, then the lyrics
+        return [
+            _square("lyric-encoder", 16, 8, lyrics, layout),
+            _square("timbre-encoder", 16, 4, latent, layout),
+            ModelCall("self-window", heads, 128, blocks // 2, audio, audio, layout, masked=True),
+            ModelCall("cross", heads, 128, blocks, audio, w.text + 1, layout),
+            _square("self", heads, blocks // 2, audio, layout),
+        ]
+
+    return calls
+
+
+def _minimax_tokens(w: Workload) -> int:
+    return (5 * ((w.frames - 5) // 17) + 2) * _grid(w, 32) + 2 * round(40 * w.frames / 24)
+
+
+def _qwen21_calls(w: Workload) -> list[ModelCall]:
+    return [ModelCall("joint", 32, 128, 32, _grid(w), _grid(w) + w.text, "NHD")]
+
+
+def _krea_calls(w: Workload) -> list[ModelCall]:
+    return [_square("text", 20, 2, w.text, "HND:hnd/hnd/nhd"), _square("joint", 48, 28, _patches(w) + w.text, "HND")]
+
+
+def _flux3_calls(w: Workload) -> list[ModelCall]:
+    return [_square("image", 24, 5, _grid(w), "NHD"), _square("joint", 24, 28, _grid(w) + w.text, "NHD")]
+
+
+def _image(text: int, side: int = 1024) -> Workload:
+    return Workload(side, side, text=text)
+
+
+_SONG = Workload(seconds=120, text=400)
+
+_FP16_FIRST, _BF16_FIRST, _BF16_ONLY = ("fp16", "bf16"), ("bf16", "fp16"), ("bf16",)
+
+# fmt: off
+MODELS = {model.id: model for model in (
+    Model("sdxl", "SDXL-1.0", _sdxl_calls, _image(77),
+          25, 7, _FP16_FIRST, Bulk(0.73, 5419), batches_cfg=True),
+    Model("sd35-large", "SD3.5-Large", _joint(38, 38, "NHD", _patches, 64), _image(154),
+          20, 4, _FP16_FIRST, Bulk(2.70, 5206), batches_cfg=True),
+    Model("flux1", "Flux.1-Dev (Kontext, Krea)", _flux1_calls, _image(256),
+          20, 1, _BF16_FIRST, Bulk(6.46, 4248)),
+    Model("flux2", "Flux.2-Dev", _flux2(48, 8, 48), _image(512),
+          20, 1, _BF16_FIRST, Bulk(27.49, 3117), pixel_step=16),
+    Model("flux2-klein-9b", "Flux.2-Dev (Klein 9B)", _flux2(32, 8, 24), _image(512),
+          20, 5, _BF16_FIRST, Bulk(6.99, 2085), pixel_step=16),
+    Model("flux2-klein-4b", "Flux.2 Klein 4B", _flux2(24, 5, 20), _image(512),
+          20, 5, _BF16_FIRST, Bulk(3.07, 1586), pixel_step=16),
+    Model("z-image", "Z-Image (Turbo)", _z_image_calls, _image(32),
+          8, 1, _BF16_FIRST, Bulk(5.66, 3163)),
+    Model("qwen-image", "Qwen-Image-2512", _joint(24, 60, "HND", _patches), _image(89, 1328),
+          50, 4, _BF16_ONLY, Bulk(6.80, 9095)),
+    Model("qwen-image-edit", "Qwen-Image-Edit-2511", _joint(24, 60, "HND", _with_reference_image), _image(220),
+          40, 4, _BF16_ONLY, Bulk(6.80, 9133)),
+    Model("ernie-image", "ERNIE-Image (Turbo)", _joint(32, 36, "NHD", _grid), _image(256),
+          20, 4, _BF16_ONLY, Bulk(7.85, 2745), pixel_step=16, patchable=False),
+    Model("ltx-2.3", "LTX-2.3", _ltx_calls, Workload(1280, 720, 126, text=1024),
+          11, 1, _BF16_ONLY, Bulk(13.07, 22518), pixel_step=32, frame_step=8, half_size_steps=8),
+    Model("wan2.2", "Wan2.2", _wan(40, 40, 8), Workload(640, 640, 81, text=512),
+          20, 3.5, _FP16_FIRST, Bulk(11.99, 4747)),
+    Model("wan2.2-5b", "Wan2.2 5B", _wan(24, 30, 16), Workload(1280, 704, 121, text=512),
+          20, 5, _FP16_FIRST, Bulk(4.35, 3597), pixel_step=16),
+    Model("hunyuanvideo-1.5", "HunyuanVideo-1.5", _hunyuan_calls, Workload(1280, 720, 121, text=77),
+          20, 6, _FP16_FIRST, Bulk(2.72, 6658), pixel_step=16),
+    Model("ace-step-1.5", "ACE-Step-1.5", _ace(16, 24), _SONG,
+          8, 1, _BF16_ONLY, Bulk(1.19, 5464), low_precision=False, patchable=False),
+    Model("ace-step-1.5-xl", "ACE-Step-1.5 XL", _ace(32, 32), _SONG,
+          50, 7, _BF16_ONLY, Bulk(2.45, 6724), low_precision=False, patchable=False),
+    Model("minimax-h3", "MiniMax H3", _joint(56, 50, "HND:fused3/fused3/fused3", _minimax_tokens),
+          Workload(864, 480, 124, text=256), 20, 1, _BF16_ONLY, Bulk(19.27, 5651),
+          pixel_step=32, frame_step=17, first_frames=5, frames_round_up=True, observed=False),
+    Model("qwen-image-2.1", "Qwen-Image-2.1", _qwen21_calls, _image(256),
+          25, 1, _BF16_ONLY, None, pixel_step=16, observed=False),
+    Model("krea2", "Krea 2", _krea_calls, _image(256),
+          8, 1, _BF16_FIRST, Bulk(12.29, 3558), observed=False),
+    Model("flux3-klein", "FLUX 3 Klein", _flux3_calls, _image(320),
+          50, 3.5, _BF16_FIRST, None, pixel_step=16, observed=False),
+)}
+# fmt: on
+
+
+def find_model(name: str) -> Model:
+    model = MODELS.get(name.strip().lower())
+    if model is None:
+        raise unknown_name("model", name, MODELS)
+    return model
+
+
+# ---- policy/settings.py ----
+# How ComfyUI sets torch up, and the dtype in which it runs a model.
+
+# Functions of torch.backends.cuda that it calls with True.
+TORCH_SWITCHES = ("allow_fp16_bf16_reduction_math_sdp",)
+_ALLOCATOR_VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
+# Maxwell, and two cards of the 16 series.
+_NO_ASYNC_ALLOCATOR = (
+    r"GTX (TITAN X|9[5-8]0|7[45]\d|8[56]0M|16[35]0)|GeForce ([89][1-4]\dM|MX1[13]0)|Quadro [KM]\d|Tesla M"
+)
+_FP16_ON_WINDOWS_ONLY = r"10[5-8]0|titan x|p[3-6][02]00|p100|p[46]"
+_FP16_IS_BROKEN = r"16[356]0|T(500|550|600|1000|1200|2000)|MX[45]50|CMP 30HX"
+_AMD_WITHOUT_BF16 = r"gfx(103[015]|101[012]|90[06]|803)"
+
+
+def comfy_environment(current: Mapping[str, str], torch_version: str, card_names: Sequence[str]) -> dict[str, str]:
+    """The variables that it sets before torch loads. An allocator that the user has named stays."""
+    variables = {"TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL": "1"}
+    cuda = re.search(r"\+cu([0-9]+)", torch_version)
+    if cuda is None or any("backend" in current.get(name, "") for name in (_ALLOCATOR_VARIABLE, "PYTORCH_ALLOC_CONF")):
+        return variables
+    if int(cuda[1]) >= 130 or not any(re.search(_NO_ASYNC_ALLOCATOR, name) for name in card_names):
+        options = (current.get(_ALLOCATOR_VARIABLE), "backend:cudaMallocAsync")
+        variables[_ALLOCATOR_VARIABLE] = ",".join(filter(None, options))
+    return variables
+
+
+def half_dtypes(card: Card, windows: bool) -> tuple[str, ...]:
+    """The 16-bit types that it computes in on this card. A CPU stands in for a recent card."""
+    if card.kind == "hip" and re.match(_AMD_WITHOUT_BF16, card.architecture):
+        return ("fp16",)
+    if card.kind != "cuda" or card.capability >= (8, 0):
+        return ("fp16", "bf16")
+    if card.capability >= (7, 0):
+        return () if re.search(_FP16_IS_BROKEN, card.name) else ("fp16",)
+    return (
+        ("fp16",)
+        if windows and card.capability >= (6, 0) and re.search(_FP16_ON_WINDOWS_ONLY, card.name.lower())
+        else ()
+    )
+
+
+def model_dtype(model: Model, card: Card, windows: bool) -> str:
+    usable = half_dtypes(card, windows)
+    return next((dtype for dtype in model.dtypes if dtype in usable), "fp32")
+
+
 # ---- results/cells.py ----
 # What became of one kernel on one call. docs/result-format.md explains the fields.
 
@@ -1519,6 +1977,1262 @@ class CheckedCell:
 Cell = TimedCell | FailedCell
 
 
+# ---- results/result.py ----
+# A result: the machine, the method, and a row of cells for each call.
+
+RESULT_FORMAT = 1
+State = Literal["ok", "missing", "broken", "unsupported"]
+Dtype = str
+
+
+@dataclass(frozen=True)
+class BackendState:
+    state: State
+    version: str | None = None
+    reason: str | None = None
+    remedy: str | None = None
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How quickly this machine does the rest of a model's work."""
+
+    matmul_tflops: dict[str, Time]  # by dtype
+    layer_ms: Time  # the host's time to launch one small layer
+
+
+@dataclass
+class MethodRecord:
+    warmup: Count | None = None
+    iters: Count | None = None
+    stopping_rule: JsonDict | None = None
+    rested_below_flops: Amount | None = None
+    budget: JsonDict | None = None
+    seed: Count | None = None
+    thresholds: JsonDict | None = None
+    threshold_slack: JsonDict | None = None
+    comfyui: str | None = None
+    comfyui_version: str | None = None
+    comfyui_origin: str | None = None
+    dtype: Dtype | None = None
+    max_vram_gib: Amount | None = None
+    idle_load_percent: Amount | None = None
+    date: str | None = None
+    elapsed_s: Amount | None = None
+
+
+@dataclass
+class Row:
+    case: Case
+    defaults: Defaults = field(default_factory=Defaults)
+    skip: str = ""
+    cells: dict[str, Cell] = field(default_factory=dict)
+
+    @property
+    def group(self) -> str:
+        return sys.intern(label_group(self.case.label))
+
+    def timed(self) -> dict[str, TimedCell]:
+        """The cells that hold a whole call's time."""
+        return {key: cell for key, cell in self.cells.items() if isinstance(cell, TimedCell) and not cell.kernel_only}
+
+    def fastest(self) -> str | None:
+        """A steady cell if there is one; the default on a tie."""
+        timed = self.timed()
+        return min(
+            timed, key=lambda k: (not timed[k].is_steady, timed[k].card_ms, k != self.defaults.kernel), default=None
+        )
+
+    def fastest_steady(self) -> str | None:
+        key = self.fastest()
+        return key if key and self.timed()[key].is_steady else None
+
+
+@dataclass
+class Result:
+    env: JsonDict
+    backends: dict[str, BackendState]
+    rows: list[Row]
+    method: MethodRecord = field(default_factory=MethodRecord)
+    tool: JsonDict = field(default_factory=dict)
+    pace: Pace | None = None
+    complete: bool = False
+    in_flight: tuple[int, str] | None = None
+    page_answers: JsonDict | None = None  # written for the page; Python works its own out again
+    name: str = ""
+    is_old: bool = False
+
+    @property
+    def card(self) -> Card:
+        return card_from_env(self.env)
+
+    @property
+    def card_title(self) -> str:
+        size = self.env.get("vram_gb")
+        return f"{self.env.get('gpu') or 'unknown card'}" + (f" {size} GB" if size else "")
+
+    @property
+    def card_mib(self) -> float | None:
+        """The memory that the run acted on."""
+        size = 1024 * (self.env.get("vram_gb") or 0) if self.is_old else self.env["total_mib"]
+        return min(filter(None, (size, 1024 * (self.method.max_vram_gib or 0))), default=None)
+
+    @property
+    def comfyui(self) -> ComfyUI:
+        """The ComfyUI that its baselines are for."""
+        version = parse_version(self.method.comfyui_version)
+        windows = str(self.env.get("platform")).lower().startswith("win")
+        origin: Literal["file", "assumed"] = "file" if self.method.comfyui else "assumed"
+        return ComfyUI(version, origin, self.method.comfyui != "v0.19", windows)
+
+    @property
+    def working(self) -> list[str]:
+        return [key for key, backend in self.backends.items() if backend.state == "ok"]
+
+    @property
+    def backend_keys(self) -> list[str]:
+        """Those that have a cell."""
+        return list(dict.fromkeys(key for row in self.rows for key in row.cells))
+
+    @property
+    def has_a_time(self) -> bool:
+        return any(row.timed() for row in self.rows)
+
+    def pending_cells(self) -> dict[int, list[str]]:
+        working = self.working
+        absent = (
+            (n, [key for key in working if key not in row.cells]) for n, row in enumerate(self.rows) if not row.skip
+        )
+        return {number: keys for number, keys in absent if keys}
+
+
+# ---- workloads/generation.py ----
+# From what the user typed to the cases of one generation.
+
+MAX_SIDE = 16384  # ComfyUI's limit, for pixels and for frames
+MAX_SECONDS = 1000
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Steps at one size. Each case's `calls`, and the work outside attention, count all of those steps."""
+
+    cases: list[Case]
+    other_flops: float = 0.0  # 0 where the model's size is not known
+    other_operations: int = 0
+    calls_per_launch: int = 1
+
+
+@dataclass(frozen=True)
+class Generation:
+    title: str
+    stages: list[Stage]
+    steps: int  # 0 where it is not known
+    notes: list[str]
+
+    @property
+    def cases(self) -> list[Case]:
+        return [case for stage in self.stages for case in stage.cases]
+
+
+def _parse_size(text: str, model: Model, notes: list[str]) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*([0-9]{1,9})\s*[xX\u00d7*]\s*([0-9]{1,9})\s*", text)
+    if not match:
+        raise InputError(f"--size {text[:40]!r} is not WIDTHxHEIGHT. Example: --size 1280x720")
+    width, height = int(match[1]), int(match[2])
+    smallest = 2 * model.pixel_step
+    if min(width, height) < smallest or max(width, height) > MAX_SIDE:
+        raise InputError(f"--size {width}x{height}: each side must be from {smallest} to {MAX_SIDE} for {model.id}.")
+    snapped = width - width % model.pixel_step, height - height % model.pixel_step
+    if snapped != (width, height):
+        notes.append(
+            f"Size {width}x{height} is snapped to {snapped[0]}x{snapped[1]}, as in ComfyUI: "
+            f"{model.id} takes multiples of {model.pixel_step}."
+        )
+    return width, height
+
+
+def _snap_frames(frames: int, model: Model, notes: list[str]) -> int:
+    if not 1 <= frames <= MAX_SIDE:
+        raise InputError(f"--frames must be from 1 to {MAX_SIDE}, not {frames}.")
+    excess = (frames - model.first_frames) % model.frame_step
+    if not excess:
+        return frames
+    snapped = frames - excess + (model.frame_step if model.frames_round_up else 0)
+    notes.append(
+        f"{frames} frames are snapped to {snapped}, as in ComfyUI: "
+        f"{model.id} makes {model.frame_step}k+{model.first_frames} frames."
+    )
+    # Formulas round down by themselves, and LTX sizes its audio by the frames asked for.
+    return snapped if model.frames_round_up else frames
+
+
+def resolve_workload(
+    model: Model, size: str | None, frames: int | None, seconds: float | None, text: int | None
+) -> tuple[Workload, list[str]]:
+    """The model's default workload with the user's choices, and a note for each one that was snapped."""
+    workload = model.default
+    notes: list[str] = []
+    options = {
+        "--size": (size, workload.width),
+        "--frames": (frames, workload.frames),
+        "--seconds": (seconds, workload.seconds),
+    }
+    for option, (given, used) in options.items():
+        if given is not None and not used:
+            usable = [name for name, (_, default) in options.items() if default]
+            raise InputError(f"{model.id} has no use for {option}. It takes {', '.join(usable)} and --text-tokens.")
+    if size is not None:
+        width, height = _parse_size(size, model, notes)
+        workload = dataclasses.replace(workload, width=width, height=height)
+    if frames is not None:
+        workload = dataclasses.replace(workload, frames=_snap_frames(frames, model, notes))
+    if seconds is not None:
+        if not 1 <= seconds <= MAX_SECONDS:
+            raise InputError(f"--seconds must be from 1 to {MAX_SECONDS}, not {seconds:g}.")
+        workload = dataclasses.replace(workload, seconds=seconds)
+    if text is not None:
+        workload = dataclasses.replace(workload, text=text)
+    if not model.observed:
+        notes.append(f"{model.id} is known from ComfyUI's source only: its calls have not been observed.")
+    return workload, notes
+
+
+def workload_text(workload: Workload) -> str:
+    if workload.seconds:
+        return f"{workload.seconds:g} s"
+    return f"{workload.width}x{workload.height}" + (f", {workload.frames} frames" if workload.frames else "")
+
+
+def model_cases(model: Model, workload: Workload, passes: int = 1, dtype: str | None = None) -> list[Case]:
+    dtype = dtype or model.dtypes[0]
+    return [
+        checked_case(
+            Case(
+                1,
+                call.heads,
+                call.q_len,
+                call.head_dim,
+                f"[{model.name}] {call.role} {workload_text(workload)} {dtype}",
+                dtype,
+                kv_len=call.kv_len,
+                mask="window" if call.masked else "",
+                layout=call.layout,
+                merge_heads=True,
+                model=model.id,
+                calls=call.calls * passes,
+                low_precision=model.low_precision,
+                patchable=model.patchable,
+            )
+        )
+        for call in model.formula(workload)
+    ]
+
+
+def retyped(case: Case, dtype: str) -> Case:
+    """One of `model_cases` in another dtype."""
+    return dataclasses.replace(case, dtype=dtype, label=case.label.removesuffix(case.dtype) + dtype)
+
+
+def _stage(model: Model, workload: Workload, dtype: str, steps: int, passes_per_step: int) -> Stage:
+    passes = steps * passes_per_step
+    cases = model_cases(model, workload, passes, dtype)
+    if model.bulk is None:
+        return Stage(cases)
+    together = passes_per_step if model.batches_cfg else 1
+    flops = 2e9 * model.bulk.billion_weights * max(case.seq for case in cases)
+    return Stage(cases, flops * passes, model.bulk.operations * passes // together, together)
+
+
+def plan_generation(
+    model: Model, workload: Workload, dtype: str, steps: int | None = None, cfg: float | None = None
+) -> Generation:
+    guidance = model.cfg if cfg is None else cfg
+    passes_per_step = 1 if guidance == 1 else 2
+    total_steps = steps or model.steps
+    half_steps = 0 if steps else model.half_size_steps
+    stages, notes = [_stage(model, workload, dtype, total_steps - half_steps, passes_per_step)], []
+    if half_steps:
+        width, height = (max(side // 2, model.pixel_step) for side in (workload.width, workload.height))
+        half = dataclasses.replace(workload, width=width, height=height)
+        stages.append(_stage(model, half, dtype, half_steps, passes_per_step))
+        notes.append(f"{half_steps} of the steps run at half size, as in ComfyUI's template; --steps ends that.")
+    title = f"{model.id}, {workload_text(workload)}, {total_steps} steps, CFG {guidance:g}, {dtype}"
+    return Generation(title, stages, total_steps, notes)
+
+
+# ---- analysis/baseline.py ----
+# What a result's gains are over, when that is not what it recorded or not what it measured.
+
+def _is_ruled_out(key: str, result: Result, row: Row) -> bool:
+    state, cell = result.backends.get(key), row.cells.get(key)
+    if (state and state.state == "unsupported") or (cell and cell.status == "unsupported"):
+        return True
+    if row.case.dtype == "fp32":
+        return key != "sdpa_efficient"
+    return not BACKENDS[key].runs_on(result.card) or (key == "sdpa_flash" and bool(row.case.mask))
+
+
+def _ordered_sdpa(result: Result, row: Row, comfyui: ComfyUI) -> str:
+    """The first kernel in ComfyUI's order that the file does not rule out."""
+    bare = row.cells.get("sdpa")
+    for name in sdpa_order_for(comfyui, result.card, row.case):
+        key = f"sdpa_{name}"
+        if key not in BACKENDS or (bare and bare.ran == key):
+            break
+        if not _is_ruled_out(key, result, row):
+            return key
+    return "sdpa"
+
+
+def rows_under(result: Result, comfyui: ComfyUI) -> list[Row]:
+    """Its rows, with that ComfyUI's defaults. The old tool's files do not say which kernel SDPA took."""
+    if result.is_old or comfyui.sdpa_order == result.comfyui.sdpa_order:
+        return result.rows
+    return [
+        dataclasses.replace(row, defaults=row.defaults.with_sdpa(_ordered_sdpa(result, row, comfyui)))
+        for row in result.rows
+    ]
+
+
+def measured_defaults(row: Row) -> Defaults:
+    """Where a default has no cell, the nearest exact kernel that has one stands in."""
+
+    def measured(key: str) -> str:
+        return next((other for other in (key, row.defaults.sdpa, *DEFAULT_CANDIDATES) if other in row.cells), key)
+
+    return Defaults(measured(row.defaults.kernel), measured(row.defaults.sdpa))
+
+
+# ---- measure/limits.py ----
+# How far an output may be from the reference. docs/accuracy.md says where the figures come from.
+
+@dataclass(frozen=True)
+class Deviation:
+    """An output's distance from the reference, or the largest distance allowed."""
+
+    rel_l2: float  # over all sampled rows
+    gain: float  # |1 - the output's projection on the reference|: rounding leaves it near 0, a wrong scale does not
+    part_rel_l2: float  # the worst of each head and of the last rows
+    part_gain: float
+    row_rel_l2: float  # the worst single row
+
+
+ACCURACY_LIMITS = {
+    "exact": Deviation(rel_l2=0.02, gain=0.01, part_rel_l2=0.03, part_gain=0.02, row_rel_l2=0.10),
+    "8-bit": Deviation(rel_l2=0.10, gain=0.03, part_rel_l2=0.15, part_gain=0.06, row_rel_l2=0.45),
+    "4-bit": Deviation(rel_l2=0.28, gain=0.04, part_rel_l2=0.35, part_gain=0.10, row_rel_l2=0.85),
+}
+# Rounding weighs more where few keys decide a row, in gradients, and in outputs too small to average it out.
+LIMIT_SLACK = {"peaked": 2.0, "captured": 2.0, "gradient": 2.0, "tiny": 1.5}
+LOW_ACCURACY_REL_L2 = 0.10
+
+_FAULTS = {
+    "rel_l2": "relative error",
+    "gain": "scale error",
+    "part_rel_l2": "relative error of {part}",
+    "part_gain": "scale error of {gain_part}",
+    "row_rel_l2": "relative error of {row}",
+}
+
+
+def exceeded_limit(found: Deviation, precision: str, slack: float, **places: str) -> str | None:
+    for name, what in _FAULTS.items():
+        value, limit = getattr(found, name), getattr(ACCURACY_LIMITS[precision], name) * slack
+        if not value <= limit:
+            return f"{what.format(**places)} is {value:.3g}, above the limit of {limit:.3g}"
+    return None
+
+
+# ---- analysis/damage.py ----
+# Figures that cannot all be true. No advice is given from a file that has any.
+
+_LOOSEST_REL_L2 = ACCURACY_LIMITS["4-bit"].rel_l2 * max(LIMIT_SLACK.values())
+
+
+def _cell_damage(cell: TimedCell) -> Iterator[str]:
+    # A wall time adds the launch and the wait to the card's time; these bounds are far outside that.
+    shortest, longest = (cell.median_ms - 1) / 4, 4 * cell.median_ms + 1
+    far = f"far from the {cell.median_ms:g} ms of its samples"
+    if cell.queued_ms is not None and cell.queued_ms < shortest:
+        yield f"queued_ms is {cell.queued_ms:g}, {far}"
+    is_short = cell.gpu_ms is not None and cell.gpu_ms < shortest and "host_bound" not in cell.warnings
+    if is_short or (cell.gpu_ms or 0) > longest:
+        yield f"gpu_ms is {cell.gpu_ms:g}, {far}"
+    if (cell.launch_ms or 0) > longest:
+        yield f"launch_ms is {cell.launch_ms:g}, {far}"
+    if cell.rel_l2 is None or cell.cosine is None or cell.rel_l2 > _LOOSEST_REL_L2 or not 0.8 <= cell.cosine <= 1:
+        yield "it is ok, but its accuracy is missing or past every limit"
+
+
+def damage_in(result: Result) -> Iterator[str]:
+    for row in [] if result.is_old else result.rows:
+        for key, cell in row.timed().items():
+            yield from (f"{row.case.label}, {key}: {fault}" for fault in _cell_damage(cell))
+
+
+# ---- analysis/estimate.py ----
+# Times for calls that a result never made, from the calls that it did.
+
+_MOST_WORK = 2.0  # times that of the largest row
+_LEAST_WORK = 1 / 8  # of the smallest row's
+_MINOR_SHARE = 0.10  # calls that make up less of the work may be guessed roughly
+# Attending costs time for each pair. Reading a token, or quantising it too, costs about as much as this many pairs.
+_PAIRS_PER_TOKEN = {"exact": 128, "8-bit": 512, "4-bit": 512}
+_Point = tuple[Case, TimedCell]
+
+
+class NoAnswerError(InputError):
+    """A result cannot answer that question."""
+
+
+def _work(case: Case, key: str) -> float:
+    per_token = _PAIRS_PER_TOKEN[BACKENDS[key].precision if key in BACKENDS else "exact"]
+    return float((case.pairs + per_token * case.tokens) * case.head_dim)
+
+
+def _interpolate(points: Sequence[tuple[float, float]], x: float, power_below: float) -> float:
+    """Straight on log axes between the neighbours, and in proportion above the last point."""
+    below = max((point for point in points if point[0] <= x), default=None)
+    above = min((point for point in points if point[0] > x), default=None)
+    if below is None:
+        return float(min(points)[1] * (x / min(points)[0]) ** power_below)
+    if above is None:
+        return below[1] * x / below[0]
+    share = math.log(x / below[0]) / math.log(above[0] / below[0])
+    return float(below[1] * (above[1] / below[1]) ** share)
+
+
+def _extra_mib(points: Sequence[_Point], case: Case) -> float | None:
+    # Memory depends on the copies that a layout causes.
+    same_copies = [p for p in points if (p[0].layout, bool(p[0].kv_len)) == (case.layout, bool(case.kv_len))]
+    known = [(c.tokens * c.head_dim, cell.extra_vram_mib) for c, cell in same_copies or points if cell.extra_vram_mib]
+    return _interpolate(known, case.tokens * case.head_dim, 1.0) if known else None
+
+
+def _estimate_cell(key: str, rows: Sequence[Row], case: Case, is_minor: bool) -> Cell | None:
+    known = [(row.case, row.cells[key]) for row in rows if key in row.cells]
+    for other, cell in known:
+        if isinstance(cell, FailedCell) and cell.status in FAILED_STATUSES:
+            return dataclasses.replace(cell, error=f"on a like row of that file: {cell.error}")
+        if cell.status == "oom" and other.tokens <= case.tokens:
+            return cell
+    points = [(other, cell) for other, cell in known if isinstance(cell, TimedCell) and not cell.kernel_only]
+    if not points:
+        return next((cell for _, cell in known if cell.status == "unsupported"), None)
+    times, work = [(_work(other, key), cell.card_ms) for other, cell in points], _work(case, key)
+    if not is_minor and not min(times)[0] * _LEAST_WORK <= work <= max(times)[0] * _MOST_WORK:
+        return None
+    card_ms = _interpolate(times, work, 0.5)  # a small call leaves part of the card idle
+    # Rounding depends on the dtype; launching costs about the same at every size.
+    nearest = min(points, key=lambda p: (p[0].dtype != case.dtype, abs(math.log(_work(p[0], key) / work))))[1]
+    launches = [cell.host_ms for _, cell in points if cell.host_ms]
+    return dataclasses.replace(
+        nearest,
+        median_ms=card_ms,
+        gpu_ms=nearest.gpu_ms and card_ms,
+        launch_ms=statistics.median(launches) if launches else 0.0,
+        extra_vram_mib=_extra_mib(points, case),
+    )
+
+
+class Estimator:
+    def __init__(self, name: str, rows: Sequence[Row], half_dtypes: Sequence[str]) -> None:
+        """`half_dtypes` are those that the card runs at one speed."""
+        self._name, self._half_dtypes = name, set(half_dtypes)
+        self._measured = {call_key(row.case): row for row in rows if row.cells}
+        self._keys = list(dict.fromkeys(key for row in rows for key in row.cells))
+
+    def has_measured(self, case: Case) -> bool:
+        return call_key(case) in self._measured
+
+    def rows_for(self, cases: Sequence[Case]) -> list[Row]:
+        total_flops = sum(case.flops * case.calls for case in cases)
+        return [
+            dataclasses.replace(self._measured[call_key(case)], case=case)
+            if self.has_measured(case)
+            else self._estimate_row(case, case.flops * case.calls < _MINOR_SHARE * total_flops)
+            for case in cases
+        ]
+
+    def _like_rows(self, case: Case, masked: bool, is_minor: bool) -> list[Row]:
+        def is_like(known: Case) -> bool:
+            is_plain = known.inputs == "normal" and not (known.causal or known.backward or known.lengths or known.v_dim)
+            same_speed = known.dtype == case.dtype or {known.dtype, case.dtype} <= self._half_dtypes
+            return is_plain and same_speed and bool(known.mask) == masked
+
+        rows = [row for row in self._measured.values() if is_like(row.case)]
+        return [row for row in rows if row.case.head_dim == case.head_dim] or (rows if is_minor else [])
+
+    def _estimate_row(self, case: Case, is_minor: bool) -> Row:
+        rows, keys = self._like_rows(case, bool(case.mask), is_minor), self._keys
+        if case.mask and not rows:
+            # Whether another kernel applies a mask can only be tried. The defaults do, at roughly their usual speed.
+            rows, keys = self._like_rows(case, False, is_minor), [key for key in keys if key in DEFAULT_CANDIDATES]
+        cells: dict[str, Cell] = {}
+        for key in self._keys:
+            if key in BACKENDS and (reason := refusal(BACKENDS[key], case)):
+                cells[key] = FailedCell("unsupported", reason)
+            elif key in keys and (cell := _estimate_cell(key, rows, case, is_minor)):
+                cells[key] = cell
+        if not any(cell.status in ("ok", "oom") for cell in cells.values()):
+            raise NoAnswerError(
+                f"{self._name} has no {case.dtype} row near {case.shape_text} ({case.label}), and advise does not "
+                "extrapolate that far. Choose a size closer to that file's rows, use a file from --suite comfyui, "
+                "or run advise on that card."
+            )
+        nearest = min(rows, key=lambda row: abs(math.log(row.case.flops / case.flops)))
+        return Row(case, nearest.defaults, cells=cells)
+
+
+# ---- workloads/layout.py ----
+# Where q, k, v and the mask lie in memory.
+
+@dataclass(frozen=True)
+class Placement:
+    """A (batch, heads, tokens, dim) view into one of the case's flat buffers."""
+
+    buffer: int
+    offset: int
+    shape: tuple[int, int, int, int]
+    strides: tuple[int, ...]
+
+
+def named_strides(memory: str, shape: tuple[int, int, int, int]) -> tuple[int, int, int]:
+    """Batch, head and token strides for "hnd", "nhd" or "fusedX"."""
+    _, heads, tokens, dim = shape
+    if memory == "hnd":
+        return heads * tokens * dim, tokens * dim, dim
+    token_stride = heads * dim * (1 if memory == "nhd" else int(memory.removeprefix("fused")))
+    return tokens * token_stride, dim, token_stride
+
+
+def place_inputs(case: Case) -> tuple[list[int], list[Placement]]:
+    """The buffers' sizes in elements, and the views of q, k and v."""
+    order, _, detail = case.layout.partition(":")
+    memories = detail.split("/") if detail else [order.lower()] * 3
+    sizes: list[int] = []
+    placements = []
+    fused: dict[tuple[str, tuple[int, ...]], int] = {}
+    for index, (memory, shape) in enumerate(zip(memories, case.shapes, strict=True)):
+        buffer, offset = len(sizes), 0
+        if case.strides:
+            strides = case.strides[3 * index : 3 * index + 3]
+            size = shape[3] + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=False))
+        else:
+            strides = named_strides(memory, shape)
+            size = shape[0] * strides[0]
+            if memory.startswith("fused") and int(memory.removeprefix("fused")) >= 3:
+                # Slices of one projection share its buffer, as they do in the model.
+                buffer, offset = fused.setdefault((memory, shape), buffer), index * shape[1] * shape[3]
+        if buffer == len(sizes):
+            sizes.append(size)
+        placements.append(Placement(buffer, offset, shape, (*strides, 1)))
+    return sizes, placements
+
+
+def mask_dimensions(case: Case) -> tuple[int, ...]:
+    if case.mask_shape:
+        return case.mask_shape
+    return (1, 1, case.seq, case.key_len) if case.mask == "window" else (case.batch, 1, 1, case.key_len)
+
+
+def output_bytes(case: Case) -> int:
+    return case.batch * case.heads * case.seq * case.value_dim * DTYPE_BYTES[case.dtype]
+
+
+def input_bytes(case: Case) -> int:
+    elements = sum(place_inputs(case)[0])
+    if case.mask:
+        batch, heads, rows, keys = mask_dimensions(case)
+        elements += batch * heads * rows * keys
+    return elements * DTYPE_BYTES[case.dtype] + (output_bytes(case) if case.backward else 0)
+
+
+# ---- analysis/options.py ----
+# What one setting costs over a generation: its calls added up, beside the rest of the model's work.
+
+# Both come from whole passes of ComfyUI's models; docs/advice.md has the figures.
+_REST_OVER_MATMULS = 1.3  # norms, activations and copies add to the matrix products
+_LAYERS_PER_OPERATION = 1.0
+_USUAL_LAYER_MS = 0.01
+_ROUGH_ABOVE = 0.25  # of an option's time
+
+
+@dataclass(frozen=True)
+class Option:
+    """`advise --json` prints these fields."""
+
+    backend: str
+    how: str
+    status: str  # a cell's, or "untested"
+    attention_s: float | None = None  # what attention adds to the generation
+    saved_s: float | None = None
+    step_gain: float | None = None
+    card_s: float | None = None
+    launch_s: float | None = None
+    noise_s: float = 0.0
+    host_sets_pace: bool = False
+    steady: bool = True
+    extra_vram_mib: float | None = None
+    predicted_vram_mib: float | None = None
+    needs_mib: float | None = None  # the largest call, with its inputs
+    fits: bool | None = None
+    rel_l2: float | None = None
+    selectable: bool = True
+    large_values: str | None = None  # its status on the large-value stress input, where that is known
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class StageLoad:
+    """A stage's rows, and its seconds outside attention; 0 where those are not known."""
+
+    rows: list[Row]
+    card_s: float
+    host_s: float
+    calls_per_launch: int
+
+    @property
+    def rest_s(self) -> float:
+        return max(self.card_s, self.host_s)
+
+
+def guessed_pace(rows: Sequence[Row]) -> Pace | None:
+    """For a file without one. It is good enough to tell whether launches hide behind the card's work, and no more."""
+    cells = [(row.case, cell) for row in rows for key, cell in row.timed().items() if key in DEFAULT_CANDIDATES]
+    tflops = max((case.flops / cell.gpu_ms / 1e9 for case, cell in cells if cell.gpu_ms), default=None)
+    return Pace(dict.fromkeys(DTYPE_BYTES, tflops), _USUAL_LAYER_MS) if tflops else None
+
+
+def stage_load(stage: Stage, rows: list[Row], pace: Pace | None) -> StageLoad:
+    tflops = pace.matmul_tflops.get(stage.cases[0].dtype) if pace else None
+    if pace is None or tflops is None:
+        return StageLoad(rows, 0.0, 0.0, stage.calls_per_launch)
+    card_s = _REST_OVER_MATMULS * stage.other_flops / tflops / 1e12
+    host_s = _LAYERS_PER_OPERATION * stage.other_operations * pace.layer_ms / 1000
+    return StageLoad(rows, card_s, host_s, stage.calls_per_launch)
+
+
+def _needs_mib(key: str, row: Row, cell: TimedCell) -> float:
+    outputs = BACKENDS[key].memory_in_outputs if key in BACKENDS else 1.0
+    extra_mib = outputs * output_bytes(row.case) / MIB if cell.extra_vram_mib is None else cell.extra_vram_mib
+    return input_bytes(row.case) / MIB + extra_mib
+
+
+def _without_a_time(key: str, how: str, served: Sequence[tuple[Row, str]]) -> Option | None:
+    cells = [row.cells.get(backend) for row, backend in served]
+    if failed := [cell for cell in cells if isinstance(cell, FailedCell)]:
+        worst = min(failed, key=lambda cell: cell.status == "unsupported")
+        fits = False if worst.status == "oom" else None
+        return Option(key, how, worst.status, needs_mib=worst.needs_mib, fits=fits, notes=(worst.error,))
+    if None in cells:
+        return Option(key, how, "untested", notes=("no time is known for one of the calls",))
+    return None
+
+
+def add_up(key: str, how: str, loads: Sequence[StageLoad], routes: Sequence[Route], room_mib: float | None) -> Option:
+    """`routes` has one entry for each row of each stage."""
+    rows = [row for load in loads for row in load.rows]
+    served = [(row, route.backend) for row, route in zip(rows, routes, strict=True)]
+    if untimed := _without_a_time(key, how, served):
+        return untimed
+    timed = [(row, row.timed()[backend]) for row, backend in served]
+    cells, remaining = [cell for _, cell in timed], iter(timed)
+    attention_s = card_s = launch_s = host_paced_s = 0.0
+    for load in loads:
+        calls = [(row.case.calls, cell) for row, cell in itertools.islice(remaining, len(load.rows))]
+        card = sum(count * cell.card_ms for count, cell in calls) / 1000
+        host = sum(count * cell.host_ms for count, cell in calls) / 1000 / load.calls_per_launch
+        # The host launches ahead while the card works, so a step takes the longer of the two.
+        added = max(card + (load.card_s - load.rest_s), host + (load.host_s - load.rest_s))
+        attention_s, card_s, launch_s = attention_s + added, card_s + card, launch_s + host
+        if host + load.host_s > card + load.card_s:
+            host_paced_s += added
+    unsteady_s = sum(row.case.calls * cell.card_ms for row, cell in timed if not cell.is_steady) / 1000
+    needs_mib = max(_needs_mib(backend, row, cell) for (row, backend), cell in zip(served, cells, strict=True))
+    warnings = {warning for cell in cells for warning in cell.warnings} & {"noisy", "gpu_busy", "throttled"}
+    return Option(
+        key,
+        how,
+        "ok",
+        attention_s=attention_s,
+        card_s=card_s,
+        launch_s=launch_s,
+        noise_s=sum(row.case.calls * cell.card_ms * (cell.noise or 0.0) for row, cell in timed) / 1000,
+        host_sets_pace=host_paced_s > _ROUGH_ABOVE * attention_s,
+        steady=unsteady_s <= _ROUGH_ABOVE * card_s,
+        extra_vram_mib=max((cell.extra_vram_mib for cell in cells if cell.extra_vram_mib is not None), default=None),
+        needs_mib=needs_mib,
+        fits=None if room_mib is None else needs_mib <= room_mib,
+        rel_l2=max((cell.rel_l2 for cell in cells if cell.rel_l2 is not None), default=None),
+        notes=(*dict.fromkeys(route.reason for route in routes if route.reason), *sorted(warnings)),
+    )
+
+
+# ---- analysis/chooser.py ----
+# Which setting to use. A run's last lines, `advise`, `compare` and the page all ask here.
+
+DEFAULT_SETTING = "no flag (ComfyUI's default)"
+# A lead is a tie below these shares: of attention's time, of the launch time where that sets the pace, of a step.
+_TIE_OF_ATTENTION = {"measured": 0.03, "interpolated": 0.08, "cpu": 0.15}
+_TIE_OF_LAUNCH = 0.25
+_TIE_OF_STEP = 0.01
+
+
+@dataclass(frozen=True)
+class Advice:
+    generation: Generation
+    result: Result
+    comfyui: ComfyUI
+    defaults: Defaults  # ComfyUI's own, for the heaviest call
+    options: list[Option]  # the quickest first
+    baseline: Option  # the default, or the kernel that stands in for it
+    best: Option | None
+    switches: dict[str, Switch]  # of the backends, tested or not, that this ComfyUI would run for this workload
+    untested: list[str]
+    interpolated: list[Case]
+    total_s: float | None  # the whole generation with the baseline, where that is known
+    card_mib: float | None
+    room_mib: float | None  # what ComfyUI leaves of it
+
+    @property
+    def keeps_baseline(self) -> bool:
+        return self.best is not None and self.best.backend == self.baseline.backend
+
+    @property
+    def has_stand_in(self) -> bool:
+        return self.baseline.backend != self.defaults.kernel
+
+    @property
+    def default_is_sub_quadratic(self) -> bool:
+        return default_is_sub_quadratic(self.result.card, self.result.env, self.defaults)
+
+
+def _effort(key: str, switch: Switch | None) -> tuple[int, int]:
+    """How much a user must do for it, then how coarse it is. No switch means the default."""
+    if switch is None:
+        return 0, 0
+    if key not in BACKENDS:
+        return 4, 0
+    backend = BACKENDS[key]
+    steps = 3 if not switch.flag else 1 if backend.package.comes_with_comfyui else 2
+    return steps, get_args(Precision).index(backend.precision)
+
+
+def _is_tie(option: Option, quickest: Option, share: float, rest_s: float) -> bool:
+    assert option.attention_s is not None and quickest.attention_s is not None
+    launches = (one.launch_s or 0.0 for one in (option, quickest) if one.host_sets_pace)
+    margins = (
+        share * option.attention_s,
+        2 * (option.noise_s + quickest.noise_s),
+        _TIE_OF_LAUNCH * min(launches, default=0.0),
+        _TIE_OF_STEP * (option.attention_s + rest_s),
+    )
+    return option.attention_s - quickest.attention_s <= max(margins)
+
+
+def _choose(
+    options: Sequence[Option], baseline: Option, switches: dict[str, Switch], share: float, rest_s: float
+) -> Option | None:
+    """The simplest setting that ties with the quickest. `options` is sorted by time."""
+
+    def simplest(among: list[Option]) -> Option | None:
+        ties = [option for option in among if _is_tie(option, among[0], share, rest_s)]
+        return min(ties, key=lambda o: _effort(o.backend, None if o is baseline else switches[o.backend]), default=None)
+
+    usable = [option for option in options if option.status == "ok" and option.selectable]
+    usable = [option for option in usable if option.fits is not False] or usable
+    steady = simplest([option for option in usable if option.steady or option is baseline])
+    return simplest(usable) if steady is None or steady is baseline else steady
+
+
+class Chooser:
+    """Answers from one result. `comfyui` and `max_vram_gib` replace what the result holds."""
+
+    def __init__(self, result: Result, comfyui: ComfyUI | None = None, max_vram_gib: float | None = None) -> None:
+        self.result, self._card = result, result.card
+        self.comfyui = dataclasses.replace(comfyui, windows=result.comfyui.windows) if comfyui else result.comfyui
+        self.rows = rows_under(result, self.comfyui)
+        self.damage = next(damage_in(result), None)
+        self._card_mib = min(filter(None, (result.card_mib, 1024 * (max_vram_gib or 0))), default=None)
+        self._room_mib = self._card_mib and max(0.0, self._card_mib - self.comfyui.reserved_mib(self._card_mib))
+        self._pace = result.pace or guessed_pace(self.rows)
+        cells = (item for row in self.rows for item in row.cells.items())
+        self._kernel_only = {key for key, cell in cells if isinstance(cell, TimedCell) and cell.kernel_only}
+        self._estimator = Estimator(result.name, self.rows, half_dtypes(self._card, self.comfyui.windows))
+
+    def dtype_of(self, model: Model) -> str:
+        return self.result.method.dtype or model_dtype(model, self._card, self.comfyui.windows)
+
+    def advise(self, generation: Generation, step_seconds: float | None = None) -> Advice:
+        """`step_seconds` is a step's time with the default, as the user saw it. Raises NoAnswerError."""
+        if self.damage:
+            raise NoAnswerError(
+                f"{self.result.name} was edited or damaged, so no advice is given from it ({self.damage}). "
+                "Get a fresh copy, or run again."
+            )
+        recorded = self._estimator.rows_for(generation.cases)
+        defaults = _heaviest(recorded).defaults
+        rows = [dataclasses.replace(row, defaults=measured_defaults(row)) for row in recorded]
+        remaining = iter(rows)
+        loads = [stage_load(s, [next(remaining) for _ in s.cases], self._pace) for s in generation.stages]
+        switches = self._switches(rows)
+        baseline = self._baseline(rows, loads, defaults)
+        others = [
+            self._option(key, rows, loads, switches) for key in self.result.backend_keys if key != baseline.backend
+        ]
+        rest_s = _rest_s(loads if self.result.pace else [], baseline, (step_seconds or 0.0) * generation.steps)
+        baseline, *others = [self._with_gains(option, baseline, rest_s) for option in (baseline, *others)]
+        options = sorted([baseline, *others], key=lambda o: math.inf if o.attention_s is None else o.attention_s)
+        interpolated = [case for case in generation.cases if not self._estimator.has_measured(case)]
+        share = _TIE_OF_ATTENTION["cpu" if self._card.kind == "cpu" else "interpolated" if interpolated else "measured"]
+        best = _choose(options, baseline, switches, share, rest_s)
+        # Without the default's time, only a lead over a kernel that stands in for it is a recommendation.
+        if baseline.status == "untested" or (best is baseline and baseline.backend != defaults.kernel):
+            best = None
+        return Advice(
+            generation,
+            self.result,
+            self.comfyui,
+            defaults,
+            options,
+            baseline,
+            best,
+            switches,
+            self._untested(options),
+            interpolated,
+            baseline.attention_s + rest_s if baseline.attention_s is not None and rest_s else None,
+            self._card_mib,
+            self._room_mib,
+        )
+
+    def _routes(self, key: str, switch: Switch | None, rows: Sequence[Row]) -> list[Route]:
+        def is_refused(row: Row) -> bool:
+            if cell := row.cells.get(key):
+                return cell.status == "unsupported"
+            return key in BACKENDS and refusal(BACKENDS[key], row.case) is not None
+
+        return [route_call(key, switch, row.case, row.defaults, is_refused(row), self.comfyui) for row in rows]
+
+    def _switches(self, rows: Sequence[Row]) -> dict[str, Switch]:
+        """A setting under which the kernel serves no call is no way to turn it on."""
+        switches = {}
+        for key in dict.fromkeys([*BACKENDS, *self.result.backend_keys]):
+            switch = switch_for(key, _heaviest(rows).defaults, self.comfyui)
+            if switch and any(route.backend == key for route in self._routes(key, switch, rows)):
+                switches[key] = switch
+        return switches
+
+    def _baseline(self, rows: Sequence[Row], loads: Sequence[StageLoad], defaults: Defaults) -> Option:
+        key, how = _heaviest(rows).defaults.kernel, DEFAULT_SETTING
+        if default_is_sub_quadratic(self._card, self.result.env, defaults):
+            how = PYTORCH_SWITCH.flag
+        elif self.result.is_old or key != defaults.kernel:
+            how = "no flag (ComfyUI's default itself was not measured)"
+        return add_up(key, how, loads, [Route(row.defaults.kernel) for row in rows], self._room_mib)
+
+    def _option(self, key: str, rows: Sequence[Row], loads: Sequence[StageLoad], switches: dict[str, Switch]) -> Option:
+        switch = switch_for(key, _heaviest(rows).defaults, self.comfyui)
+        how = switch.how if switch else why_no_switch(key, self.comfyui)
+        if key in self._kernel_only:
+            return Option(key, how, "untested", notes=("the old tool timed its kernel only, without quantising",))
+        option = add_up(key, how, loads, self._routes(key, switch, rows), self._room_mib)
+        return dataclasses.replace(option, selectable=key in switches)
+
+    def _with_gains(self, option: Option, baseline: Option, rest_s: float) -> Option:
+        stress = [
+            row.cells[option.backend].status
+            for row in self.rows
+            if row.case.inputs == "large-v" and option.backend in row.cells
+        ]
+        option = dataclasses.replace(option, large_values=min(stress, key=lambda status: status == "ok", default=None))
+        if option.attention_s is None or baseline.attention_s is None:
+            return option
+        saved_s = baseline.attention_s - option.attention_s
+        step_gain = saved_s / (baseline.attention_s + rest_s) if rest_s else None
+        return dataclasses.replace(option, saved_s=saved_s, step_gain=step_gain)
+
+    def _untested(self, options: Sequence[Option]) -> list[str]:
+        tested = {option.backend for option in options if option.status != "untested"}
+        ruled_out = {key for key, state in self.result.backends.items() if state.state == "unsupported"}
+        return [
+            key
+            for key, backend in BACKENDS.items()
+            if backend.runs_on(self._card)
+            and key not in tested | ruled_out
+            and backend.replaced_by not in self.result.working
+        ]
+
+
+def _heaviest(rows: Sequence[Row]) -> Row:
+    return max(rows, key=lambda row: row.case.flops * row.case.calls)
+
+
+def _rest_s(loads: Sequence[StageLoad], baseline: Option, seen_s: float) -> float:
+    """The generation's time outside attention; 0 if it is not known. What the user saw wins, if it can be true."""
+    if baseline.attention_s is not None and seen_s > baseline.attention_s:
+        return seen_s - baseline.attention_s
+    return sum(load.rest_s for load in loads)
+
+
+def with_probes(advice: Advice, large_values: dict[str, str], predicted_mib: dict[str, float]) -> Advice:
+    """Add what only a machine at hand can tell. It does not change the choice."""
+    probed = {
+        option.backend: dataclasses.replace(
+            option, large_values=large_values.get(option.backend), predicted_vram_mib=predicted_mib.get(option.backend)
+        )
+        for option in advice.options
+    }
+    best = advice.best and probed[advice.best.backend]
+    return dataclasses.replace(advice, options=[*probed.values()], baseline=probed[advice.baseline.backend], best=best)
+
+
+# ---- measure/method.py ----
+# How a run measures. docs/method.md gives the reasons.
+
+@dataclass(frozen=True)
+class Budget:
+    """Where the time goes. The result file holds it."""
+
+    noise_target: float = 0.01
+    noisy_above: float = 0.03
+    wall_limit_ms: float = 500.0
+    rested_below_flops: float = 1e12  # by work, not by time, so that a row is measured the same way on every card
+    shared_above_ms: float = 40.0  # launch time is under 1%: one set of calls gives every figure
+    settled_above_ms: float = 150.0  # the clocks settle within the call
+    rest_ms: float = 80.0
+    settle_ms: float = 60.0
+    rested_queue_ms: float = 20.0
+    loaded_queue_ms: float = 45.0
+    rested_wall_ms: float = 10.0
+    loaded_wall_ms: float = 30.0
+    max_wall_samples: int = 30
+    least_loaded_turns: int = 1
+    pace_ms: float = 250.0  # of matrix products to settle the clocks, and as much again to time them
+
+
+@dataclass(frozen=True)
+class Method:
+    warmup: int | None = None
+    iters: int | None = None
+    seed: int = 0
+    budget: Budget = Budget()
+    check_only: bool = False
+    nvtx: bool = False
+    tensor_files: tuple[str, ...] = ()
+
+
+# ---- measure/messages.py ----
+# What a supervisor and its worker say to each other, a line of JSON each.
+
+@dataclass(frozen=True)
+class Setup:
+    """The first request."""
+
+    comfyui: ComfyUI
+    device: str | None = None
+    kernels: tuple[str, ...] = ()
+    max_vram: float | None = None
+    timeout_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Load:
+    keys: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Job:
+    row: int
+    case: Case
+    keys: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Measure:
+    jobs: tuple[Job, ...]
+    method: Method
+
+
+@dataclass(frozen=True)
+class Predict:
+    jobs: tuple[Job, ...]
+
+
+@dataclass(frozen=True)
+class AskSpeed:
+    dtypes: tuple[str, ...]
+    backward: bool
+
+
+@dataclass(frozen=True)
+class AskPace:
+    dtypes: tuple[str, ...]
+    budget: Budget
+
+
+@dataclass(frozen=True)
+class Quit:
+    pass
+
+
+@dataclass(frozen=True)
+class Ready:
+    env: JsonDict
+    uuid: str | None
+    pid: int
+
+
+@dataclass(frozen=True)
+class StartFailed:
+    error: str
+    is_input: bool
+
+
+@dataclass(frozen=True)
+class Loaded:
+    key: str
+    state: BackendState
+    source: str = ""
+
+
+@dataclass(frozen=True)
+class Doing:
+    """The kernel that is about to run; None for the worker's own work."""
+
+    row: int | None = None
+    key: str | None = None
+    expected_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class SdpaChosen:
+    """ComfyUI's order of SDPA's kernels picks another than the bare call does."""
+
+    row: int
+    key: str
+
+
+@dataclass(frozen=True)
+class Prediction:
+    extra_bytes: int
+    free_bytes: int
+
+
+Outcome = TimedCell | CheckedCell | FailedCell | Prediction
+
+
+@dataclass(frozen=True)
+class Finished:
+    row: int
+    key: str
+    outcome: Outcome
+    windows: tuple[tuple[float, float], ...] = ()  # when it was timed
+
+
+@dataclass(frozen=True)
+class Speed:
+    dtype: str
+    flops_per_s: float
+
+
+@dataclass(frozen=True)
+class Done:
+    is_poisoned: bool = False
+
+
+Request = Setup | Load | Measure | Predict | AskSpeed | AskPace | Quit
+Event = Doing | SdpaChosen | Finished
+Reply = Event | Ready | StartFailed | Loaded | Speed | Pace | Done
+_SENT_TYPES = {
+    kind.__name__: kind
+    for kind in get_args(Request | Reply | Outcome | Job | Case | Method | Budget | ComfyUI | BackendState)
+}
+
+
+def _tagged(record: Any) -> JsonDict:
+    return {"@": type(record).__name__} | {f.name: getattr(record, f.name) for f in dataclasses.fields(record)}
+
+
+def _revived(fields: JsonDict) -> Any:
+    if "@" not in fields:
+        return fields
+    kind = _SENT_TYPES[fields.pop("@")]
+    return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()})
+
+
+def encode_message(message: Request | Reply) -> str:
+    return json.dumps(message, default=_tagged)
+
+
+def decode_message(line: bytes) -> Any:
+    return json.loads(line, object_hook=_revived)
+
+
+# ---- identity.py ----
+# What this program is, and how to start it again.
+
+VERSION = "1.1.0"
+STANDALONE = True
+
+
+def own_path() -> Path:
+    """The script, or the package's folder."""
+    here = Path(__file__).resolve()
+    return here if STANDALONE else here.parent
+
+
+def tool_record() -> dict[str, str]:
+    files = [own_path()] if STANDALONE else sorted(own_path().rglob("*.py"))
+    digest = hashlib.sha256()
+    for file in files:
+        digest.update(file.read_bytes())
+    return {"name": "attnbench", "version": VERSION, "sha256": digest.hexdigest()}
+
+
+def quote_path(path: object) -> str:
+    text = str(path)
+    return text if all(c.isalnum() or c in "/\\._-:" for c in text) else f'"{text}"'
+
+
+def own_command() -> str:
+    """What a user types to run this program."""
+    if not STANDALONE:
+        return "attnbench"
+    script = sys.argv[0] if Path(sys.argv[0]).name == own_path().name else own_path()
+    return f"{quote_path(sys.executable)}{' -s' * sys.flags.no_user_site} {quote_path(script)}"
+
+
+def worker_command() -> list[str]:
+    """Start a worker that sees the same packages as this process, even under a ._pth file."""
+    flags = {"-s": sys.flags.no_user_site, "-E": sys.flags.ignore_environment, "-I": sys.flags.isolated}
+    python = [sys.executable, *(flag for flag, is_set in flags.items() if is_set)]
+    if STANDALONE:
+        return [*python, str(own_path()), "_worker"]
+    bootstrap = (
+        "import sys; sys.path[:] = [p for p in sys.path if p] + [sys.argv[1]]; "
+        "from attnbench.cli import main; main(['_worker'])"
+    )
+    return [*python, "-c", bootstrap, str(own_path().parent)]
+
+
+# ---- policy/installation.py ----
+# Finding the ComfyUI on this machine, and the Python that it uses.
+
+_PYTHON_PLACES = (
+    "python_embeded/python.exe",
+    *(f"{venv}/{python}" for venv in (".venv", "venv") for python in ("Scripts/python.exe", "bin/python")),
+)
+_FLASH_FIRST_SOURCE = r"SDPA_BACKEND_PRIORITY = \[\s*SDPBackend\.FLASH_ATTENTION,\s*SDPBackend\.CUDNN_ATTENTION"
+
+
+def _text_if_any(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig", errors="replace")
+    except (OSError, ValueError):
+        return ""
+
+
+def _home() -> Path:
+    return Path(os.path.expanduser("~"))
+
+
+def _app_data(variable: str) -> Path:
+    """Windows names these folders; on Linux the same programs use ~/.config."""
+    return Path(os.environ.get(variable) or _home() / ".config")
+
+
+def _comfyui_in(folder: Path) -> Path | None:
+    places = (folder, folder / "ComfyUI", folder / "resources" / "ComfyUI")
+    return next((place for place in places if os.path.isfile(place / "comfy" / "ops.py")), None)
+
+
+def _nearby_folders() -> list[Path]:
+    """The script may lie beside ComfyUI, in it, or anywhere under its custom_nodes."""
+    starts = [own_path().parent, Path.cwd()]
+    return [*starts, *(up.parent for start in starts for up in (start, *start.parents) if up.name == "custom_nodes")]
+
+
+def _desktop_folders() -> list[Path]:
+    folders = []
+    with contextlib.suppress(ValueError, TypeError, AttributeError):
+        installs = json.loads(_text_if_any(_app_data("APPDATA") / "Comfy Desktop" / "installations.json"))
+        folders = [Path(install["installPath"]) for install in installs if install.get("installPath")]
+    local = _app_data("LOCALAPPDATA")
+    folders += sorted((local / "Comfy-Desktop" / "ComfyUI-Installs").glob("*"))
+    return folders + [local / "Programs" / name for name in ("ComfyUI", "@comfyorgcomfyui-electron")]
+
+
+def _comfy_cli_folders() -> list[Path]:
+    config = configparser.ConfigParser(interpolation=None)
+    with contextlib.suppress(configparser.Error):
+        config.read_string(_text_if_any(_app_data("LOCALAPPDATA") / "comfy-cli" / "config.ini"))
+    chosen = filter(None, map(config.defaults().get, ("default_workspace", "recent_workspace")))
+    return [*map(Path, chosen), _home() / "Documents" / "comfy", _home() / "comfy"]
+
+
+def _installed_folder() -> Path | None:
+    """The ComfyUI that this Python belongs to comes first: its kernels are the ones that are measured."""
+    around_python = Path(sys.prefix).parent
+    folders = [around_python, *_nearby_folders(), *_desktop_folders(), *_comfy_cli_folders(), _home()]
+    return next(filter(None, map(_comfyui_in, folders)), None)
+
+
+def _edition_of(folder: Path) -> Edition:
+    if os.path.isdir(folder.parent / "python_embeded"):
+        return "portable"
+    if folder.parent.name == "resources":
+        return "old desktop"
+    return "desktop" if folder.parent in _desktop_folders() else "manual"
+
+
+def _read_comfyui(folder: Path, origin: Origin, windows: bool) -> ComfyUI:
+    named = re.search(r"__version__ = [\"']([0-9.]+)", _text_if_any(folder / "comfyui_version.py"))
+    version = parse_version(named[1]) if named else ()
+    # A checkout between two releases has the earlier number, and may have the later order.
+    is_in_source = re.search(_FLASH_FIRST_SOURCE, _text_if_any(folder / "comfy" / "ops.py")) is not None
+    flash_first = is_in_source or version >= FLASH_FIRST_SINCE
+    return ComfyUI(version, origin, flash_first, windows, _edition_of(folder.absolute()))
+
+
+def choose_comfyui(given: str | None, windows: bool = sys.platform == "win32") -> ComfyUI:
+    """The folder or version that was given, else the ComfyUI on this machine, else the newest known."""
+    if given is None:
+        folder = _installed_folder()
+        return _read_comfyui(folder, "found", windows) if folder else ComfyUI(windows=windows)
+    if folder := _comfyui_in(Path(os.path.expanduser(given))):
+        return _read_comfyui(folder, "given", windows)
+    if version := parse_version(given):
+        return ComfyUI(version, "given", version >= FLASH_FIRST_SINCE, windows)
+    raise InputError(
+        f"--comfyui {given}: not a version, and there is no comfy/ops.py there. "
+        "Give ComfyUI's own folder, or a version such as 0.33."
+    )
+
+
+def comfy_python() -> Path | None:
+    """The Python of the ComfyUI on this machine, if it is not the one that is running."""
+    installed = _installed_folder()
+    found = [folder / _PYTHON_PLACES[0] for folder in _nearby_folders()]
+    if installed:
+        found += [folder / place for folder in (installed, installed.parent) for place in _PYTHON_PLACES]
+    found = list(filter(os.path.isfile, found))
+    # A virtual environment's python is a link, so compare the folders that hold them.
+    running = Path(sys.executable).parent.resolve()
+    return None if not found or any(python.parent.resolve() == running for python in found) else found[0]
+
+
+def which_python_to_use() -> str:
+    script = quote_path(own_path()) if STANDALONE else "bench_linux.py"
+    if python := comfy_python():
+        return f"Run it with ComfyUI's Python: {quote_path(python)} -s {script}"
+    return (
+        "Run it with the Python that ComfyUI uses: python_embeded\\python.exe -s bench_windows.py for the portable "
+        "build, or the python in ComfyUI's venv. To use this Python, install torch in it: https://pytorch.org"
+    )
+
+
 # ---- results/naming.py ----
 # A result file's name.
 
@@ -1580,288 +3294,6 @@ def result_file_name(gpu_name: str, total_mib: int) -> str:
     if _WINDOWS_DEVICE.match(name):
         name = name.replace(".", "-")
     return f"{name}-{marketed_gb(total_mib)}.json"
-
-
-# ---- policy/version.py ----
-# One ComfyUI, and where its versions differ. docs/comfyui.md lists the changes.
-
-OLDEST_KNOWN = (0, 19)
-NEWEST_KNOWN = (0, 33)
-FLASH_FIRST_SINCE = (0, 30)
-_SAGE_REWORKED_IN = (0, 28)
-
-Origin = Literal["found", "given", "assumed", "file"]
-Edition = Literal["portable", "desktop", "old desktop", "manual", "unknown"]
-
-
-def parse_version(text: object) -> Version:
-    """Empty if the text is no version."""
-    match = re.fullmatch(r"v?([0-9]{1,3}(?:\.[0-9]{1,3}){1,2})", str(text).strip(), re.IGNORECASE)
-    return tuple(map(int, match[1].split("."))) if match else ()
-
-
-def version_text(version: Version) -> str:
-    return ".".join(map(str, version))
-
-
-@dataclass(frozen=True)
-class ComfyUI:
-    version: Version = ()  # empty where it is not known
-    origin: Origin = "assumed"
-    flash_first: bool = True  # in its order of SDPA's kernels
-    windows: bool = False
-    edition: Edition = "unknown"
-
-    @property
-    def release(self) -> Version:
-        """The release whose behaviour holds."""
-        return self.version[:2] or (NEWEST_KNOWN if self.flash_first else OLDEST_KNOWN)
-
-    @property
-    def rule(self) -> str:
-        """A result's `method.comfyui`."""
-        return "newer" if self.flash_first else "v0.19"
-
-    @property
-    def sdpa_order(self) -> tuple[str, ...]:
-        """Empty where it leaves the choice to PyTorch."""
-        if self.flash_first:
-            return ("flash", "cudnn", "efficient", "math")
-        return ("cudnn", "flash", "efficient", "math") if self.windows else ()
-
-    @property
-    def call_style(self) -> CallStyle:
-        is_reworked = self.release >= _SAGE_REWORKED_IN
-        return CallStyle(sage_smooths_keys=not is_reworked, sage_gets_repeated_keys=is_reworked)
-
-    @property
-    def sage_checks_masks(self) -> bool:
-        return self.release >= _SAGE_REWORKED_IN
-
-    @property
-    def checkpoints_may_choose(self) -> bool:
-        """Whether a checkpoint can name a kernel for its layers, which a flag then does not change."""
-        return self.release > NEWEST_KNOWN if self.version else self.flash_first
-
-    def reserved_mib(self, card_mib: float) -> int:
-        """What it keeps free on the card."""
-        if not self.windows:
-            return 400
-        return 700 if card_mib > 15 * 1024 else 600
-
-
-# ---- policy/attention.py ----
-# Which kernel ComfyUI runs for a call: by default, and under a flag or a node.
-
-DEFAULT_CANDIDATES = ("sdpa", "sdpa_flash", "sdpa_cudnn", "sdpa_efficient", "xformers")
-_ORDER_APPLIES_FROM = 131072  # elements of q
-_AMD_WITH_SDPA = r"gfx(90a|942|950|110[01]|115[01])"
-_AMD_WITH_SDPA_FROM_ROCM_7 = r"gfx120[01]"
-
-
-@dataclass(frozen=True)
-class Defaults:
-    """Backend keys for one call."""
-
-    kernel: str = "sdpa"  # with no flag
-    sdpa: str = "sdpa"  # under its own order of SDPA's kernels, which is what other kernels fall back to
-
-    def with_sdpa(self, key: str) -> "Defaults":
-        return Defaults("xformers" if self.kernel == "xformers" else key, key)
-
-
-@dataclass(frozen=True)
-class Route:
-    """The backend that really serves a call, and why if it is not the one that was turned on."""
-
-    backend: str
-    reason: str = ""
-
-
-def starting_defaults(card: Card, xformers_works: bool) -> Defaults:
-    """Until PyTorch has said which of SDPA's kernels it takes."""
-    return Defaults("xformers" if xformers_works and card.kind != "cpu" else "sdpa")
-
-
-def sdpa_order_for(comfyui: ComfyUI, card: Card, case: Case) -> tuple[str, ...]:
-    """Empty where it makes the bare call."""
-    is_large = case.batch * case.heads * case.seq * case.head_dim >= _ORDER_APPLIES_FROM
-    return comfyui.sdpa_order if is_large and card.kind != "cpu" else ()
-
-
-def default_is_sub_quadratic(card: Card, env: JsonDict, defaults: Defaults) -> bool:
-    """On most AMD chips it takes SDPA only when asked to."""
-    if card.kind != "hip" or defaults.kernel == "xformers" or re.match(_AMD_WITH_SDPA, card.architecture):
-        return False
-    is_rocm_7 = re.match(r"([7-9]|[1-9][0-9])\.", str(env.get("hip")))
-    return not (is_rocm_7 and re.match(_AMD_WITH_SDPA_FROM_ROCM_7, card.architecture))
-
-
-def switch_for(key: str, defaults: Defaults, comfyui: ComfyUI) -> Switch | None:
-    """How this ComfyUI is made to run that backend, if it can be."""
-    if key not in BACKENDS:
-        return Switch(f"your own kernel {key}, called from a node's attention override")
-    switch = BACKENDS[key].switch
-    if key.startswith("sdpa"):  # the flag gets ComfyUI's own order, which is not always the bare call's
-        switch = PYTORCH_SWITCH if key == defaults.sdpa else None
-    if switch is None or switch.since > comfyui.release:
-        return None
-    if switch.node and switch.node.since > comfyui.release:
-        switch = dataclasses.replace(switch, node=None)
-    if defaults.kernel == "xformers" and switch.beats_xformers_since > comfyui.release:
-        switch = dataclasses.replace(switch, flag=f"{switch.flag} --disable-xformers")
-    return switch
-
-
-def why_no_switch(key: str, comfyui: ComfyUI) -> str:
-    switch = BACKENDS[key].switch
-    if switch and switch.since > comfyui.release:
-        return f"needs ComfyUI {version_text(switch.since)} or later"
-    return "ComfyUI has no switch for it"
-
-
-def route_call(
-    key: str, switch: Switch | None, case: Case, defaults: Defaults, refused: bool, comfyui: ComfyUI
-) -> Route:
-    """`refused` says that the kernel cannot serve this call."""
-    if switch is None:
-        return Route(key)
-    if switch.flag == PYTORCH_SWITCH.flag:
-        return Route(defaults.sdpa)
-    if not switch.flag and not case.patchable:
-        return Route(defaults.kernel, "this model ignores patch nodes")
-    if switch.low_precision and not case.low_precision:
-        return Route(defaults.sdpa, "this model refuses low precision, so it runs SDPA")
-    # A kernel that drops a mask raises nothing, so only a ComfyUI that looks for that falls back.
-    if refused and case.mask and (switch.mask_falls_back or (switch.falls_back and comfyui.sage_checks_masks)):
-        return Route(defaults.sdpa, "masked calls fall back to SDPA")
-    if refused and not case.mask and switch.falls_back:
-        return Route(defaults.sdpa, "calls that it cannot serve fall back to SDPA")
-    return Route(key)
-
-
-# ---- results/result.py ----
-# A result: the machine, the method, and a row of cells for each call.
-
-RESULT_FORMAT = 1
-State = Literal["ok", "missing", "broken", "unsupported"]
-Dtype = str
-
-
-@dataclass(frozen=True)
-class BackendState:
-    state: State
-    version: str | None = None
-    reason: str | None = None
-    remedy: str | None = None
-
-
-@dataclass(frozen=True)
-class Pace:
-    """How quickly this machine does the rest of a model's work."""
-
-    matmul_tflops: dict[str, Time]  # by dtype
-    layer_ms: Time  # the host's time to launch one small layer
-
-
-@dataclass
-class MethodRecord:
-    warmup: Count | None = None
-    iters: Count | None = None
-    stopping_rule: JsonDict | None = None
-    rested_below_flops: Amount | None = None
-    budget: JsonDict | None = None
-    seed: Count | None = None
-    thresholds: JsonDict | None = None
-    threshold_slack: JsonDict | None = None
-    comfyui: str | None = None
-    comfyui_version: str | None = None
-    comfyui_origin: str | None = None
-    dtype: Dtype | None = None
-    max_vram_gib: Amount | None = None
-    idle_load_percent: Amount | None = None
-    date: str | None = None
-    elapsed_s: Amount | None = None
-
-
-@dataclass
-class Row:
-    case: Case
-    defaults: Defaults = field(default_factory=Defaults)
-    skip: str = ""
-    cells: dict[str, Cell] = field(default_factory=dict)
-
-    @property
-    def group(self) -> str:
-        return sys.intern(label_group(self.case.label))
-
-    def timed(self) -> dict[str, TimedCell]:
-        """The cells that hold a whole call's time."""
-        return {key: cell for key, cell in self.cells.items() if isinstance(cell, TimedCell) and not cell.kernel_only}
-
-
-@dataclass
-class Result:
-    env: JsonDict
-    backends: dict[str, BackendState]
-    rows: list[Row]
-    method: MethodRecord = field(default_factory=MethodRecord)
-    tool: JsonDict = field(default_factory=dict)
-    pace: Pace | None = None
-    complete: bool = False
-    in_flight: tuple[int, str] | None = None
-    page_answers: JsonDict | None = None  # written for the page; Python works its own out again
-    name: str = ""
-    is_old: bool = False
-
-    @property
-    def card(self) -> Card:
-        return card_from_env(self.env)
-
-    @property
-    def card_title(self) -> str:
-        size = self.env.get("vram_gb")
-        return f"{self.env.get('gpu') or 'unknown card'}" + (f" {size} GB" if size else "")
-
-    @property
-    def card_mib(self) -> float | None:
-        """The memory that the run acted on."""
-        size = 1024 * (self.env.get("vram_gb") or 0) if self.is_old else self.env["total_mib"]
-        return min(filter(None, (size, 1024 * (self.method.max_vram_gib or 0))), default=None)
-
-    @property
-    def comfyui(self) -> ComfyUI:
-        """The ComfyUI that its baselines are for."""
-        version = parse_version(self.method.comfyui_version)
-        windows = str(self.env.get("platform")).lower().startswith("win")
-        origin: Literal["file", "assumed"] = "file" if self.method.comfyui else "assumed"
-        return ComfyUI(version, origin, self.method.comfyui != "v0.19", windows)
-
-    @property
-    def working(self) -> list[str]:
-        return [key for key, backend in self.backends.items() if backend.state == "ok"]
-
-    @property
-    def backend_keys(self) -> list[str]:
-        """Those that have a cell."""
-        return list(dict.fromkeys(key for row in self.rows for key in row.cells))
-
-    @property
-    def has_a_time(self) -> bool:
-        return any(row.timed() for row in self.rows)
-
-    def by_group(self) -> dict[str, list[Row]]:
-        groups: dict[str, list[Row]] = {}
-        for row in self.rows:
-            groups.setdefault(row.group, []).append(row)
-        return groups
-
-    def pending_cells(self) -> dict[int, list[str]]:
-        working = self.working
-        absent = (
-            (n, [key for key in working if key not in row.cells]) for n, row in enumerate(self.rows) if not row.skip
-        )
-        return {number: keys for number, keys in absent if keys}
 
 
 # ---- results/serial.py ----
@@ -2177,590 +3609,27 @@ def expand_result_paths(arguments: Sequence[str]) -> Iterator[tuple[Path, bool]]
         yield from ((file, True) for file in found)
 
 
-# ---- analysis/runs.py ----
-# A result reduced to what analysis needs, small enough to hold hundreds.
-
-CLEAR_LEAD = 1.02  # a smaller gain is a tie, which the default or the earlier kernel keeps
-
-
-@dataclass(slots=True)
-class SlimCell:
-    status: str
-    median_ms: float = 0.0  # 0 unless the status is "ok"
-    gpu_ms: float | None = None
-    queued_ms: float | None = None
-    noise: float | None = None
-    tflops: float | None = None
-    extra_vram_mib: float | None = None
-    rel_l2: float | None = None
-    warnings: tuple[str, ...] = ()
-    error: str = ""
-    unchecked: bool = False
-    kernel_only: bool = False
-
-    @property
-    def is_ranked(self) -> bool:
-        return self.status == "ok" and not self.kernel_only
-
-    @property
-    def is_steady(self) -> bool:
-        return self.is_ranked and set(UNSTEADY_WARNINGS).isdisjoint(self.warnings)
-
-    @property
-    def paid_ms(self) -> float:
-        """What a model pays for a call; it ranks the kernels of one card."""
-        return self.queued_ms or self.median_ms
-
-
-@dataclass(slots=True)
-class SlimRow:
-    case: Case
-    key: tuple[Any, ...]  # the call, and which repeat of it in its file this is
-    model: str
-    baseline: str
-    comfy_sdpa: str
-    skip: str
-    cells: dict[str, SlimCell]
-
-
-@dataclass(frozen=True)
-class Run:
-    name: str
-    env: JsonDict
-    backends: JsonDict
-    comfyui: str
-    is_old: bool
-    complete: bool
-    rows: list[SlimRow]
-
-    @property
-    def card(self) -> str:
-        size = self.env.get("vram_gb")
-        return f"{self.env.get('gpu') or 'unknown card'}" + (f" {size} GB" if size else "")
-
-    @property
-    def backend_keys(self) -> list[str]:
-        return list(dict.fromkeys(key for row in self.rows for key in row.cells))
-
-    def by_model(self) -> dict[str, list[SlimRow]]:
-        models: dict[str, list[SlimRow]] = {}
-        for row in self.rows:
-            models.setdefault(row.model, []).append(row)
-        return models
-
-
-def _slim_cell(cell: JsonDict) -> SlimCell:
-    if cell["status"] != "ok":
-        return SlimCell(sys.intern(cell["status"]), error=str(cell.get("error") or ""))
-    noise = cell.get("noise")
-    if "noise" not in cell and cell.get("stdev_ms") is not None:
-        noise = 1.25 * cell["stdev_ms"] / cell["median_ms"] / math.sqrt(50)  # the old tool's default count
-    return SlimCell(
-        "ok",
-        cell["median_ms"],
-        cell.get("gpu_ms"),
-        cell.get("queued_ms"),
-        noise,
-        cell.get("tflops"),
-        cell.get("extra_vram_mib"),
-        cell.get("rel_l2"),
-        tuple(map(sys.intern, cell.get("warnings") or ())),
-        unchecked=bool(cell.get("unchecked")),
-        kernel_only=bool(cell.get("kernel_only")),
-    )
-
-
-def run_from_document(name: str, document: JsonDict) -> Run:
-    repeats: collections.Counter[tuple[Any, ...]] = collections.Counter()
-    order = {key: position for position, key in enumerate(document["backends"])}
-    rows = []
-    for row in document["configs"]:
-        case = case_from_row(row)
-        call = call_key(case)
-        repeats[call] += 1
-        found = sorted(row_cells(row), key=lambda pair: order.get(pair[0], len(order)))
-        cells = {} if row.get("skip") else {sys.intern(key): _slim_cell(cell) for key, cell in found}
-        baseline = row.get("baseline") or "sdpa"
-        comfy_sdpa = row.get("comfy_sdpa") or ("sdpa" if baseline == "xformers" else baseline)
-        skip = str(row.get("skip") or "")
-        rows.append(SlimRow(case, (call, repeats[call]), label_group(case.label), baseline, comfy_sdpa, skip, cells))
-    comfyui = str(document.get("method", {}).get("comfyui"))
-    is_old = document["format"] == 0
-    return Run(name, document["env"], document["backends"], comfyui, is_old, bool(document.get("complete")), rows)
-
-
-def load_runs(arguments: Sequence[str]) -> tuple[list[Run], list[str]]:
-    """The runs, and a message for each file in a folder that could not be read."""
+def read_results(arguments: Sequence[str]) -> tuple[list[Result], list[str]]:
+    """The results, and a message for each file in a folder that could not be read."""
     paths = list(expand_result_paths(arguments))
     names = collections.Counter(path.name for path, _ in paths)
     uses: collections.Counter[str] = collections.Counter()
-    runs, problems = [], []
+    results, problems = [], []
     for path, in_folder in paths:
         # Never the whole path: these names end up on shared pages.
         name = path.name if names[path.name] == 1 or not path.parent.name else f"{path.parent.name}/{path.name}"
         uses[name] += 1
-        gc.freeze()  # the runs read so far all stay, and each collection would walk them again
+        gc.freeze()  # the results read so far all stay, and each collection would walk them again
         try:
-            runs.append(run_from_document(name if uses[name] == 1 else f"{name} ({uses[name]})", load_results(path)))
+            results.append(read_result(path, name if uses[name] == 1 else f"{name} ({uses[name]})"))
         except InputError as error:
             if not in_folder:
                 raise
             problems.append(str(error))
     gc.unfreeze()
-    if not runs:
+    if not results:
         raise InputError("no file could be read.\n" + "\n".join(problems))
-    return runs, problems
-
-
-def geometric_mean(ratios: Sequence[float]) -> float:
-    return math.exp(math.fsum(map(math.log, ratios)) / len(ratios))
-
-
-def fastest_key(row: SlimRow) -> str | None:
-    ranked = [key for key, cell in row.cells.items() if cell.is_ranked]
-    return min(ranked, key=lambda key: (row.cells[key].paid_ms, key != row.baseline), default=None)
-
-
-def _steady_gain(rows: Sequence[SlimRow], old_key: str | None, new_key: str) -> tuple[float | None, int]:
-    """The gain over `old_key` (None for the baseline) on the rows that both ran steadily, and their number."""
-    pairs = ((row.case.calls, row.cells.get(old_key or row.baseline), row.cells.get(new_key)) for row in rows)
-    times = [(n, old.paid_ms, new.paid_ms) for n, old, new in pairs if old and new and old.is_steady and new.is_steady]
-    if not times:
-        return None, 0
-    # Rows with counts are parts of one pass: a short text call must not outvote a long video call.
-    if all(calls for calls, _, _ in times):
-        return sum(calls * old for calls, old, _ in times) / sum(calls * new for calls, _, new in times), len(times)
-    return geometric_mean([old / new for _, old, new in times]), len(times)
-
-
-@dataclass(frozen=True)
-class Best:
-    backend: str
-    gain: float | None  # over ComfyUI's default
-    rows: int
-
-
-def best_kernel(rows: Sequence[SlimRow]) -> Best | None:
-    """The fastest kernel that failed on none of these rows. Two kernels meet only on rows that both ran steadily."""
-    keys = dict.fromkeys([*(row.baseline for row in rows), *(key for row in rows for key in row.cells)])
-    champion = None
-    for key in keys:
-        cells = [row.cells[key] for row in rows if key in row.cells]
-        if any(cell.status in FAILED_STATUSES for cell in cells) or not any(cell.is_steady for cell in cells):
-            continue
-        if champion is None or (_steady_gain(rows, champion, key)[0] or 0) > CLEAR_LEAD:
-            champion = key
-    return None if champion is None else Best(champion, *_steady_gain(rows, None, champion))
-
-
-# ---- analysis/advice.py ----
-# Which setting to use: each backend's calls added up, with ComfyUI's own fall-backs.
-
-NO_SWITCH = "ComfyUI has no switch for it"
-DEFAULT_SETTING = "no flag (ComfyUI's default)"
-_NOT_MEASURED = SlimCell("unsupported", error="no time is known for one of the calls")
-
-
-@dataclass(frozen=True)
-class Option:
-    backend: str
-    how: str
-    status: str
-    attention_s: float | None = None
-    saved_s: float | None = None
-    noise_s: float = 0.0
-    extra_vram_mib: float | None = None
-    predicted_vram_mib: float | None = None
-    rel_l2: float | None = None
-    selectable: bool = True
-    large_values: str | None = None  # its status on the large-value stress input, where that is known
-    notes: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Advice:
-    baseline: Option
-    best: Option | None  # the baseline, when nothing beats it by more than noise
-    options: list[Option]
-
-
-def _switch_of(key: str, rows: Sequence[SlimRow]) -> Switch | None:
-    if key not in BACKENDS:
-        return Switch(f"your own kernel {key}, called from a node's attention override")
-    # A flag gets ComfyUI's own order of SDPA kernels, which is not always the bare call's.
-    if key.startswith("sdpa"):
-        return PYTORCH_SWITCH if key == _heaviest(rows).comfy_sdpa else None
-    switch = BACKENDS[key].switch
-    if switch and key == "fa2" and rows[0].baseline == "xformers":
-        return dataclasses.replace(switch, flag=f"{switch.how} --disable-xformers")
-    return switch
-
-
-def _heaviest(rows: Sequence[SlimRow]) -> SlimRow:
-    return max(rows, key=lambda row: row.case.flops * row.case.calls)
-
-
-def _route(key: str, switch: Switch | None, row: SlimRow, checks_masks: bool) -> tuple[str, str]:
-    """The backend that really serves this call under that setting, and why if it is another."""
-    case, cell = row.case, row.cells.get(key)
-    if switch is None:
-        return key, ""
-    if switch is PYTORCH_SWITCH:
-        return row.comfy_sdpa, ""
-    if not switch.flag and not case.patchable:
-        return row.baseline, "this model ignores patch nodes"
-    if switch.low_precision and not case.low_precision:
-        return row.comfy_sdpa, "this model refuses low precision, so it runs SDPA"
-    if cell and cell.status == "unsupported":
-        # A kernel that drops a mask raises nothing, so only a ComfyUI that looks for that falls back.
-        if case.mask and (switch.mask_falls_back or (switch.falls_back and checks_masks)):
-            return row.comfy_sdpa, "masked calls fall back to SDPA"
-        if not case.mask and switch.falls_back:
-            return row.comfy_sdpa, "calls that it cannot serve fall back to SDPA"
-    return key, ""
-
-
-def _add_up(key: str, how: str, rows: Sequence[SlimRow], routes: Sequence[tuple[str, str]]) -> Option:
-    cells = [row.cells.get(served_by, _NOT_MEASURED) for row, (served_by, _) in zip(rows, routes, strict=True)]
-    notes = tuple(dict.fromkeys(why for _, why in routes if why))
-    if failed := [cell for cell in cells if not cell.is_ranked]:
-        worst = min(failed, key=lambda cell: cell.status in ("unsupported", "ok"))
-        reason = worst.error or "only the kernel's own time is known, not the whole call's"
-        return Option(key, how, "unsupported" if worst.status == "ok" else worst.status, notes=(reason,))
-    seconds = [row.case.calls * cell.paid_ms / 1000 for row, cell in zip(rows, cells, strict=True)]
-    warnings = {warning for cell in cells for warning in cell.warnings} & {"noisy", "gpu_busy", "throttled"}
-    if sum(part for part, cell in zip(seconds, cells, strict=True) if "host_bound" in cell.warnings) > sum(seconds) / 2:
-        notes += ("limited by the CPU's launch time, so this figure is rough",)
-    return Option(
-        key,
-        how,
-        "ok",
-        attention_s=sum(seconds),
-        noise_s=sum(part * (cell.noise or 0.0) for part, cell in zip(seconds, cells, strict=True)),
-        extra_vram_mib=max((cell.extra_vram_mib for cell in cells if cell.extra_vram_mib is not None), default=None),
-        rel_l2=max((cell.rel_l2 for cell in cells if cell.rel_l2 is not None), default=None),
-        notes=(*notes, *sorted(warnings)),
-    )
-
-
-def _is_clear_gain(option: Option, baseline: Option, floor: float) -> bool:
-    if option.attention_s is None or baseline.attention_s is None:
-        return option.attention_s is not None
-    noise_s = max(floor * baseline.attention_s, 2 * (option.noise_s + baseline.noise_s))
-    return baseline.attention_s - option.attention_s > noise_s
-
-
-def advise(rows: Sequence[SlimRow], noise_floor: float, checks_masks: bool) -> Advice:
-    """`noise_floor` is the share of the default's time below which a gap is not believed."""
-    baseline = _add_up(_heaviest(rows).baseline, DEFAULT_SETTING, rows, [(row.baseline, "") for row in rows])
-    options = [baseline]
-    for key in dict.fromkeys(key for row in rows for key in row.cells if key != baseline.backend):
-        switch = _switch_of(key, rows)
-        routes = [_route(key, switch, row, checks_masks) for row in rows]
-        option = _add_up(key, switch.how if switch else NO_SWITCH, rows, routes)
-        # A setting under which the kernel serves no call is no reason to recommend that kernel.
-        is_used = any(served_by == key for served_by, _ in routes)
-        options.append(dataclasses.replace(option, selectable=switch is not None and is_used))
-    if baseline.attention_s is not None:
-        options = [
-            option
-            if option.attention_s is None
-            else dataclasses.replace(option, saved_s=baseline.attention_s - option.attention_s)
-            for option in options
-        ]
-    baseline = options[0]
-    options.sort(key=lambda option: (option.attention_s is None, option.attention_s or 0.0))
-    gains = (option for option in options if option.selectable and _is_clear_gain(option, baseline, noise_floor))
-    return Advice(baseline, next(gains, baseline if baseline.status == "ok" else None), options)
-
-
-def with_details(advice: Advice, large_values: dict[str, str], predicted_mib: dict[str, float]) -> Advice:
-    detailed = {
-        option.backend: dataclasses.replace(
-            option, large_values=large_values.get(option.backend), predicted_vram_mib=predicted_mib.get(option.backend)
-        )
-        for option in advice.options
-    }
-    return Advice(
-        detailed[advice.baseline.backend], advice.best and detailed[advice.best.backend], [*detailed.values()]
-    )
-
-
-# ---- analysis/estimate.py ----
-# Times for calls that a saved result never made, from the calls that it did.
-
-MAX_EXTRAPOLATION = 2.0  # in work, beyond the largest or the smallest row
-_MINOR_SHARE = 0.02  # calls that make up less of the work may be guessed roughly
-_TOKEN_WEIGHTS = (0, 64, 128, 256, 512, 1024, 2048)
-_Point = tuple[Case, SlimCell]
-
-
-def _is_comparable(known: Case, case: Case) -> bool:
-    plain = known.inputs == "normal" and not (known.causal or known.backward or known.lengths or known.v_dim)
-    return plain and bool(known.mask) == bool(case.mask) and (known.dtype == "fp32") == (case.dtype == "fp32")
-
-
-def _work(case: Case, token_weight: int) -> float:
-    return float((case.pairs + token_weight * case.tokens) * case.head_dim)
-
-
-def _token_weight(points: Sequence[_Point]) -> int:
-    """Quantising costs time for each token, attending for each pair. Find the mix that these rows show."""
-    long_calls = [(case, cell) for case, cell in points if cell.paid_ms > 0.5 and "host_bound" not in cell.warnings]
-    if len(long_calls) < 4:
-        return 0
-    return min(
-        _TOKEN_WEIGHTS,
-        key=lambda weight: statistics.pstdev(math.log(c.paid_ms / _work(case, weight)) for case, c in long_calls),
-    )
-
-
-def _interpolate(points: Sequence[tuple[float, float]], x: float) -> float:
-    """Straight on log axes between the neighbours; in proportion above the last point, flat below the first."""
-    below = max((point for point in points if point[0] <= x), default=None)
-    above = min((point for point in points if point[0] > x), default=None)
-    if below is None or above is None:
-        return below[1] * x / below[0] if below else min(points)[1]
-    share = math.log(x / below[0]) / math.log(above[0] / below[0])
-    return float(below[1] * (above[1] / below[1]) ** share)
-
-
-def _measure_of(
-    points: Sequence[_Point], x: Callable[[Case], float], y: Callable[[SlimCell], float | None], case: Case
-) -> float | None:
-    known = [(x(other), value) for other, cell in points if (value := y(cell)) and value > 0]
-    return _interpolate(known, x(case)) if known else None
-
-
-def _estimate_cell(known: list[_Point], case: Case, is_minor: bool) -> SlimCell | None:
-    if failed := next((cell for _, cell in known if cell.status in FAILED_STATUSES), None):
-        return dataclasses.replace(failed, error=f"on a like row of that file: {failed.error}")
-    if too_big := next((cell for other, cell in known if cell.status == "oom" and other.tokens <= case.tokens), None):
-        return too_big
-    points = [(other, cell) for other, cell in known if cell.is_ranked]
-    if not points:
-        return known[0][1] if known else None
-    weight = _token_weight(points)
-    works, work = [_work(other, weight) for other, _ in points], _work(case, weight)
-    if not is_minor and not min(works) / MAX_EXTRAPOLATION <= work <= max(works) * MAX_EXTRAPOLATION:
-        return None
-    time_ms = _measure_of(points, lambda c: _work(c, weight), lambda cell: cell.paid_ms, case)
-    # Memory depends on the copies that a layout causes, and rounding on the dtype.
-    same_copies = [p for p in points if (p[0].layout, bool(p[0].kv_len)) == (case.layout, bool(case.kv_len))]
-    memory = _measure_of(same_copies or points, lambda c: c.tokens * c.head_dim, lambda cell: cell.extra_vram_mib, case)
-    nearest = min(points, key=lambda p: (p[0].dtype != case.dtype, abs(math.log(_work(p[0], weight) / work))))[1]
-    return dataclasses.replace(nearest, median_ms=time_ms or 0.0, queued_ms=time_ms, extra_vram_mib=memory)
-
-
-def estimate_rows(run: Run, cases: Sequence[Case]) -> tuple[list[SlimRow], list[Case]]:
-    """A row for each case, and the cases that had to be interpolated."""
-    measured = {call_key(row.case): row for row in run.rows if row.cells}
-    total_flops = sum(case.flops * case.calls for case in cases)
-    rows, interpolated = [], []
-    for case in cases:
-        if exact := measured.get(call_key(case)):
-            rows.append(dataclasses.replace(exact, case=case))
-            continue
-        is_minor = case.flops * case.calls < _MINOR_SHARE * total_flops
-        comparable = [row for row in measured.values() if _is_comparable(row.case, case)]
-        alike = [row for row in comparable if row.case.head_dim == case.head_dim] or (comparable if is_minor else [])
-        estimates = {
-            key: _estimate_cell([(row.case, row.cells[key]) for row in alike if key in row.cells], case, is_minor)
-            for key in run.backend_keys
-        }
-        cells = {key: cell for key, cell in estimates.items() if cell}
-        if not any(cell.is_ranked for cell in cells.values()):
-            raise InputError(
-                f"{run.name} has no {'masked ' * bool(case.mask)}row near {case.shape_text} ({case.label}), and "
-                f"advise does not extrapolate beyond {MAX_EXTRAPOLATION:g} times the work. Choose a size closer to "
-                "that file's rows, use a file from --suite comfyui, or run advise on that card."
-            )
-        nearest = min(alike, key=lambda row: abs(math.log(row.case.flops / case.flops)))
-        rows.append(dataclasses.replace(nearest, case=case, cells=cells))
-        interpolated.append(case)
-    return rows, interpolated
-
-
-# ---- measure/method.py ----
-# How a run measures. docs/method.md gives the reasons.
-
-@dataclass(frozen=True)
-class Budget:
-    """Where the time goes. The result file holds it."""
-
-    noise_target: float = 0.01
-    noisy_above: float = 0.03
-    wall_limit_ms: float = 500.0
-    rested_below_flops: float = 1e12  # by work, not by time, so that a row is measured the same way on every card
-    shared_above_ms: float = 40.0  # launch time is under 1%: one set of calls gives every figure
-    settled_above_ms: float = 150.0  # the clocks settle within the call
-    rest_ms: float = 80.0
-    settle_ms: float = 60.0
-    rested_queue_ms: float = 20.0
-    loaded_queue_ms: float = 45.0
-    rested_wall_ms: float = 10.0
-    loaded_wall_ms: float = 30.0
-    max_wall_samples: int = 30
-    least_loaded_turns: int = 1
-    pace_ms: float = 250.0  # of matrix products to settle the clocks, and as much again to time them
-
-
-@dataclass(frozen=True)
-class Method:
-    warmup: int | None = None
-    iters: int | None = None
-    seed: int = 0
-    budget: Budget = Budget()
-    check_only: bool = False
-    nvtx: bool = False
-    tensor_files: tuple[str, ...] = ()
-
-
-# ---- measure/messages.py ----
-# What a supervisor and its worker say to each other, a line of JSON each.
-
-@dataclass(frozen=True)
-class Setup:
-    """The first request."""
-
-    comfyui: ComfyUI
-    device: str | None = None
-    kernels: tuple[str, ...] = ()
-    max_vram: float | None = None
-    timeout_s: float | None = None
-
-
-@dataclass(frozen=True)
-class Load:
-    keys: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Job:
-    row: int
-    case: Case
-    keys: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Measure:
-    jobs: tuple[Job, ...]
-    method: Method
-
-
-@dataclass(frozen=True)
-class Predict:
-    jobs: tuple[Job, ...]
-
-
-@dataclass(frozen=True)
-class AskSpeed:
-    dtypes: tuple[str, ...]
-    backward: bool
-
-
-@dataclass(frozen=True)
-class AskPace:
-    dtypes: tuple[str, ...]
-    budget: Budget
-
-
-@dataclass(frozen=True)
-class Quit:
-    pass
-
-
-@dataclass(frozen=True)
-class Ready:
-    env: JsonDict
-    uuid: str | None
-    pid: int
-
-
-@dataclass(frozen=True)
-class StartFailed:
-    error: str
-    is_input: bool
-
-
-@dataclass(frozen=True)
-class Loaded:
-    key: str
-    state: BackendState
-    source: str = ""
-
-
-@dataclass(frozen=True)
-class Doing:
-    """The kernel that is about to run; None for the worker's own work."""
-
-    row: int | None = None
-    key: str | None = None
-    expected_s: float = 0.0
-
-
-@dataclass(frozen=True)
-class SdpaChosen:
-    """ComfyUI's order of SDPA's kernels picks another than the bare call does."""
-
-    row: int
-    key: str
-
-
-@dataclass(frozen=True)
-class Prediction:
-    extra_bytes: int
-    free_bytes: int
-
-
-Outcome = TimedCell | CheckedCell | FailedCell | Prediction
-
-
-@dataclass(frozen=True)
-class Finished:
-    row: int
-    key: str
-    outcome: Outcome
-    windows: tuple[tuple[float, float], ...] = ()  # when it was timed
-
-
-@dataclass(frozen=True)
-class Speed:
-    dtype: str
-    flops_per_s: float
-
-
-@dataclass(frozen=True)
-class Done:
-    is_poisoned: bool = False
-
-
-Request = Setup | Load | Measure | Predict | AskSpeed | AskPace | Quit
-Event = Doing | SdpaChosen | Finished
-Reply = Event | Ready | StartFailed | Loaded | Speed | Pace | Done
-_SENT_TYPES = {
-    kind.__name__: kind
-    for kind in get_args(Request | Reply | Outcome | Job | Case | Method | Budget | ComfyUI | BackendState)
-}
-
-
-def _tagged(record: Any) -> JsonDict:
-    return {"@": type(record).__name__} | {f.name: getattr(record, f.name) for f in dataclasses.fields(record)}
-
-
-def _revived(fields: JsonDict) -> Any:
-    if "@" not in fields:
-        return fields
-    kind = _SENT_TYPES[fields.pop("@")]
-    return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()})
-
-
-def encode_message(message: Request | Reply) -> str:
-    return json.dumps(message, default=_tagged)
-
-
-def decode_message(line: bytes) -> Any:
-    return json.loads(line, object_hook=_revived)
+    return results, problems
 
 
 # ---- results/store.py ----
@@ -3029,411 +3898,6 @@ def read_case_file(path: Path) -> list[Case]:
     if not cases:
         raise InputError(f"{path}: holds no cases. Add one, with at least heads, seq and head_dim.")
     return cases
-
-
-# ---- workloads/models.py ----
-# The model catalogue: from a workload's size to the attention calls of one forward pass.
-
-@dataclass(frozen=True)
-class Workload:
-    """What the user asks a model for. A field that the model does not use is 0."""
-
-    width: int = 0
-    height: int = 0
-    frames: int = 0
-    seconds: float = 0
-    text: int = 0
-
-
-@dataclass(frozen=True)
-class ModelCall:
-    role: str
-    heads: int
-    head_dim: int
-    calls: int
-    q_len: int
-    kv_len: int
-    layout: str
-    masked: bool = False
-
-
-Formula = Callable[[Workload], list[ModelCall]]
-
-
-@dataclass(frozen=True)
-class Bulk:
-    """A forward pass outside attention, as benchmarks/model_sizes.py counts it in ComfyUI's code."""
-
-    billion_weights: float  # that a token of the longest call meets
-    operations: int  # that the host launches
-
-
-@dataclass(frozen=True)
-class Model:
-    id: str
-    name: str
-    formula: Formula
-    default: Workload
-    steps: int
-    cfg: float
-    dtypes: tuple[str, ...]  # the 16-bit types that ComfyUI allows it, the preferred one first
-    bulk: Bulk | None
-    pixel_step: int = 8  # the latent drops any remainder
-    frame_step: int = 4  # frame counts are first_frames + k * frame_step
-    first_frames: int = 1
-    frames_round_up: bool = False
-    half_size_steps: int = 0  # of the default steps, those that run at half the size
-    batches_cfg: bool = False  # its text has one length, so both passes of a step are launched as one
-    low_precision: bool = True
-    patchable: bool = True
-    observed: bool = True  # False: read from ComfyUI's source, never seen running
-
-
-def ceil_div(value: int, divisor: int) -> int:
-    return -(-value // divisor)
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return ceil_div(value, multiple) * multiple
-
-
-def _patches(w: Workload, latent: int = 8, patch: int = 2) -> int:
-    return ceil_div(w.width // latent, patch) * ceil_div(w.height // latent, patch)
-
-
-def _grid(w: Workload, cell: int = 16) -> int:
-    return _patches(w, cell, 1)
-
-
-def _latent_frames(w: Workload, step: int = 4) -> int:
-    return (w.frames - 1) // step + 1
-
-
-def _square(role: str, heads: int, calls: int, length: int, layout: str, head_dim: int = 128) -> ModelCall:
-    return ModelCall(role, heads, head_dim, calls, length, length, layout)
-
-
-def _sdxl_calls(w: Workload) -> list[ModelCall]:
-    high, low = _patches(w), _patches(w, patch=4)
-    return [
-        ModelCall("self-high", 10, 64, 10, high, high, "NHD"),
-        ModelCall("cross-high", 10, 64, 10, high, w.text, "NHD"),
-        ModelCall("self-low", 20, 64, 60, low, low, "NHD"),
-        ModelCall("cross-low", 20, 64, 60, low, w.text, "NHD"),
-    ]
-
-
-def _joint(heads: int, calls: int, layout: str, image: Callable[[Workload], int], head_dim: int = 128) -> Formula:
-    return lambda w: [_square("joint", heads, calls, image(w) + w.text, layout, head_dim)]
-
-
-def _two_streams(heads: int, double: int, single: int, fused: int, length: int) -> list[ModelCall]:
-    return [
-        _square("joint-double", heads, double, length, "HND"),
-        _square("joint-single", heads, single, length, f"HND:hnd/hnd/fused{fused}"),
-    ]
-
-
-def _flux1_calls(w: Workload) -> list[ModelCall]:
-    return _two_streams(24, 19, 38, 7, _patches(w) + w.text)
-
-
-def _flux2(heads: int, double: int, single: int) -> Formula:
-    return lambda w: _two_streams(heads, double, single, 9, _grid(w) + max(512, w.text))
-
-
-def _z_image_calls(w: Workload) -> list[ModelCall]:
-    text, image, layout = _round_up(w.text, 32), _round_up(_patches(w), 32), "HND:nhd/nhd/nhd"
-    return [
-        _square("text", 30, 2, text, layout),
-        _square("image", 30, 2, image, layout),
-        _square("joint", 30, 30, image + text, layout),
-    ]
-
-
-def _with_reference_image(w: Workload) -> int:
-    return _patches(w) + 4096
-
-
-def _ltx_calls(w: Workload) -> list[ModelCall]:
-    video = _latent_frames(w, 8) * _grid(w, 32)
-    audio = w.frames  # 25 audio tokens a second, at 25 frames a second
-    text = _round_up(max(1024, w.text), 128)
-    return [
-        ModelCall("self", 32, 128, 48, video, video, "NHD"),
-        ModelCall("cross", 32, 128, 48, video, text, "NHD"),
-        ModelCall("audio-self", 32, 64, 48, audio, audio, "NHD"),
-        ModelCall("audio-cross", 32, 64, 48, audio, text, "NHD"),
-        ModelCall("audio-to-video", 32, 64, 48, video, audio, "NHD"),
-        ModelCall("video-to-audio", 32, 64, 48, audio, video, "NHD"),
-    ]
-
-
-def _wan(heads: int, blocks: int, latent: int) -> Formula:
-    def calls(w: Workload) -> list[ModelCall]:
-        video = _latent_frames(w) * _patches(w, latent)
-        return [
-            ModelCall("self", heads, 128, blocks, video, video, "NHD"),
-            ModelCall("cross", heads, 128, blocks, video, w.text, "NHD"),
-        ]
-
-    return calls
-
-
-def _hunyuan_calls(w: Workload) -> list[ModelCall]:
-    return [
-        _square("text", 16, 2, w.text, "HND:fused3/fused3/fused3"),
-        _square("joint", 16, 54, _latent_frames(w) * _grid(w) + w.text, "HND"),
-    ]
-
-
-def _ace(heads: int, blocks: int) -> Formula:
-    def calls(w: Workload) -> list[ModelCall]:
-        latent, layout = round(25 * w.seconds), "HND:nhd/hnd/hnd"
-        audio = ceil_div(latent, 2)
-        lyrics = max(1, w.text - 74)  # the text is a caption of 74 tokens, then the lyrics
-        return [
-            _square("lyric-encoder", 16, 8, lyrics, layout),
-            _square("timbre-encoder", 16, 4, latent, layout),
-            ModelCall("self-window", heads, 128, blocks // 2, audio, audio, layout, masked=True),
-            ModelCall("cross", heads, 128, blocks, audio, w.text + 1, layout),
-            _square("self", heads, blocks // 2, audio, layout),
-        ]
-
-    return calls
-
-
-def _minimax_tokens(w: Workload) -> int:
-    return (5 * ((w.frames - 5) // 17) + 2) * _grid(w, 32) + 2 * round(40 * w.frames / 24)
-
-
-def _qwen21_calls(w: Workload) -> list[ModelCall]:
-    return [ModelCall("joint", 32, 128, 32, _grid(w), _grid(w) + w.text, "NHD")]
-
-
-def _krea_calls(w: Workload) -> list[ModelCall]:
-    return [_square("text", 20, 2, w.text, "HND:hnd/hnd/nhd"), _square("joint", 48, 28, _patches(w) + w.text, "HND")]
-
-
-def _flux3_calls(w: Workload) -> list[ModelCall]:
-    return [_square("image", 24, 5, _grid(w), "NHD"), _square("joint", 24, 28, _grid(w) + w.text, "NHD")]
-
-
-def _image(text: int, side: int = 1024) -> Workload:
-    return Workload(side, side, text=text)
-
-
-_SONG = Workload(seconds=120, text=400)
-
-_FP16_FIRST, _BF16_FIRST, _BF16_ONLY = ("fp16", "bf16"), ("bf16", "fp16"), ("bf16",)
-
-# fmt: off
-MODELS = {model.id: model for model in (
-    Model("sdxl", "SDXL-1.0", _sdxl_calls, _image(77),
-          25, 7, _FP16_FIRST, Bulk(0.73, 5419), batches_cfg=True),
-    Model("sd35-large", "SD3.5-Large", _joint(38, 38, "NHD", _patches, 64), _image(154),
-          20, 4, _FP16_FIRST, Bulk(2.70, 5206), batches_cfg=True),
-    Model("flux1", "Flux.1-Dev (Kontext, Krea)", _flux1_calls, _image(256),
-          20, 1, _BF16_FIRST, Bulk(6.46, 4248)),
-    Model("flux2", "Flux.2-Dev", _flux2(48, 8, 48), _image(512),
-          20, 1, _BF16_FIRST, Bulk(27.49, 3117), pixel_step=16),
-    Model("flux2-klein-9b", "Flux.2-Dev (Klein 9B)", _flux2(32, 8, 24), _image(512),
-          20, 5, _BF16_FIRST, Bulk(6.99, 2085), pixel_step=16),
-    Model("flux2-klein-4b", "Flux.2 Klein 4B", _flux2(24, 5, 20), _image(512),
-          20, 5, _BF16_FIRST, Bulk(3.07, 1586), pixel_step=16),
-    Model("z-image", "Z-Image (Turbo)", _z_image_calls, _image(32),
-          8, 1, _BF16_FIRST, Bulk(5.66, 3163)),
-    Model("qwen-image", "Qwen-Image-2512", _joint(24, 60, "HND", _patches), _image(89, 1328),
-          50, 4, _BF16_ONLY, Bulk(6.80, 9095)),
-    Model("qwen-image-edit", "Qwen-Image-Edit-2511", _joint(24, 60, "HND", _with_reference_image), _image(220),
-          40, 4, _BF16_ONLY, Bulk(6.80, 9133)),
-    Model("ernie-image", "ERNIE-Image (Turbo)", _joint(32, 36, "NHD", _grid), _image(256),
-          20, 4, _BF16_ONLY, Bulk(7.85, 2745), pixel_step=16, patchable=False),
-    Model("ltx-2.3", "LTX-2.3", _ltx_calls, Workload(1280, 720, 126, text=1024),
-          11, 1, _BF16_ONLY, Bulk(13.07, 22518), pixel_step=32, frame_step=8, half_size_steps=8),
-    Model("wan2.2", "Wan2.2", _wan(40, 40, 8), Workload(640, 640, 81, text=512),
-          20, 3.5, _FP16_FIRST, Bulk(11.99, 4747)),
-    Model("wan2.2-5b", "Wan2.2 5B", _wan(24, 30, 16), Workload(1280, 704, 121, text=512),
-          20, 5, _FP16_FIRST, Bulk(4.35, 3597), pixel_step=16),
-    Model("hunyuanvideo-1.5", "HunyuanVideo-1.5", _hunyuan_calls, Workload(1280, 720, 121, text=77),
-          20, 6, _FP16_FIRST, Bulk(2.72, 6658), pixel_step=16),
-    Model("ace-step-1.5", "ACE-Step-1.5", _ace(16, 24), _SONG,
-          8, 1, _BF16_ONLY, Bulk(1.19, 5464), low_precision=False, patchable=False),
-    Model("ace-step-1.5-xl", "ACE-Step-1.5 XL", _ace(32, 32), _SONG,
-          50, 7, _BF16_ONLY, Bulk(2.45, 6724), low_precision=False, patchable=False),
-    Model("minimax-h3", "MiniMax H3", _joint(56, 50, "HND:fused3/fused3/fused3", _minimax_tokens),
-          Workload(864, 480, 124, text=256), 20, 1, _BF16_ONLY, Bulk(19.27, 5651),
-          pixel_step=32, frame_step=17, first_frames=5, frames_round_up=True, observed=False),
-    Model("qwen-image-2.1", "Qwen-Image-2.1", _qwen21_calls, _image(256),
-          25, 1, _BF16_ONLY, None, pixel_step=16, observed=False),
-    Model("krea2", "Krea 2", _krea_calls, _image(256),
-          8, 1, _BF16_FIRST, Bulk(12.29, 3558), observed=False),
-    Model("flux3-klein", "FLUX 3 Klein", _flux3_calls, _image(320),
-          50, 3.5, _BF16_FIRST, None, pixel_step=16, observed=False),
-)}
-# fmt: on
-
-
-def find_model(name: str) -> Model:
-    model = MODELS.get(name.strip().lower())
-    if model is None:
-        raise unknown_name("model", name, MODELS)
-    return model
-
-
-# ---- workloads/generation.py ----
-# From what the user typed to the cases of one generation.
-
-MAX_SIDE = 16384  # ComfyUI's limit, for pixels and for frames
-MAX_SECONDS = 1000
-
-
-@dataclass(frozen=True)
-class Stage:
-    """Steps at one size. Each case's `calls`, and the work outside attention, count all of those steps."""
-
-    cases: list[Case]
-    other_flops: float = 0.0  # 0 where the model's size is not known
-    other_operations: int = 0
-    calls_per_launch: int = 1
-
-
-@dataclass(frozen=True)
-class Generation:
-    title: str
-    stages: list[Stage]
-    steps: int  # 0 where it is not known
-    notes: list[str]
-
-    @property
-    def cases(self) -> list[Case]:
-        return [case for stage in self.stages for case in stage.cases]
-
-
-def _parse_size(text: str, model: Model, notes: list[str]) -> tuple[int, int]:
-    match = re.fullmatch(r"\s*([0-9]{1,9})\s*[xX\u00d7*]\s*([0-9]{1,9})\s*", text)
-    if not match:
-        raise InputError(f"--size {text[:40]!r} is not WIDTHxHEIGHT. Example: --size 1280x720")
-    width, height = int(match[1]), int(match[2])
-    smallest = 2 * model.pixel_step
-    if min(width, height) < smallest or max(width, height) > MAX_SIDE:
-        raise InputError(f"--size {width}x{height}: each side must be from {smallest} to {MAX_SIDE} for {model.id}.")
-    snapped = width - width % model.pixel_step, height - height % model.pixel_step
-    if snapped != (width, height):
-        notes.append(
-            f"Size {width}x{height} is snapped to {snapped[0]}x{snapped[1]}, as in ComfyUI: "
-            f"{model.id} takes multiples of {model.pixel_step}."
-        )
-    return width, height
-
-
-def _snap_frames(frames: int, model: Model, notes: list[str]) -> int:
-    if not 1 <= frames <= MAX_SIDE:
-        raise InputError(f"--frames must be from 1 to {MAX_SIDE}, not {frames}.")
-    excess = (frames - model.first_frames) % model.frame_step
-    if not excess:
-        return frames
-    snapped = frames - excess + (model.frame_step if model.frames_round_up else 0)
-    notes.append(
-        f"{frames} frames are snapped to {snapped}, as in ComfyUI: "
-        f"{model.id} makes {model.frame_step}k+{model.first_frames} frames."
-    )
-    # Formulas round down by themselves, and LTX sizes its audio by the frames asked for.
-    return snapped if model.frames_round_up else frames
-
-
-def resolve_workload(
-    model: Model, size: str | None, frames: int | None, seconds: float | None, text: int | None
-) -> tuple[Workload, list[str]]:
-    """The model's default workload with the user's choices, and a note for each one that was snapped."""
-    workload = model.default
-    notes: list[str] = []
-    options = {
-        "--size": (size, workload.width),
-        "--frames": (frames, workload.frames),
-        "--seconds": (seconds, workload.seconds),
-    }
-    for option, (given, used) in options.items():
-        if given is not None and not used:
-            usable = [name for name, (_, default) in options.items() if default]
-            raise InputError(f"{model.id} has no use for {option}. It takes {', '.join(usable)} and --text-tokens.")
-    if size is not None:
-        width, height = _parse_size(size, model, notes)
-        workload = dataclasses.replace(workload, width=width, height=height)
-    if frames is not None:
-        workload = dataclasses.replace(workload, frames=_snap_frames(frames, model, notes))
-    if seconds is not None:
-        if not 1 <= seconds <= MAX_SECONDS:
-            raise InputError(f"--seconds must be from 1 to {MAX_SECONDS}, not {seconds:g}.")
-        workload = dataclasses.replace(workload, seconds=seconds)
-    if text is not None:
-        workload = dataclasses.replace(workload, text=text)
-    if not model.observed:
-        notes.append(f"{model.id} is known from ComfyUI's source only: its calls have not been observed.")
-    return workload, notes
-
-
-def workload_text(workload: Workload) -> str:
-    if workload.seconds:
-        return f"{workload.seconds:g} s"
-    return f"{workload.width}x{workload.height}" + (f", {workload.frames} frames" if workload.frames else "")
-
-
-def model_cases(model: Model, workload: Workload, passes: int = 1, dtype: str | None = None) -> list[Case]:
-    dtype = dtype or model.dtypes[0]
-    return [
-        checked_case(
-            Case(
-                1,
-                call.heads,
-                call.q_len,
-                call.head_dim,
-                f"[{model.name}] {call.role} {workload_text(workload)} {dtype}",
-                dtype,
-                kv_len=call.kv_len,
-                mask="window" if call.masked else "",
-                layout=call.layout,
-                merge_heads=True,
-                model=model.id,
-                calls=call.calls * passes,
-                low_precision=model.low_precision,
-                patchable=model.patchable,
-            )
-        )
-        for call in model.formula(workload)
-    ]
-
-
-def retyped(case: Case, dtype: str) -> Case:
-    """One of `model_cases` in another dtype."""
-    return dataclasses.replace(case, dtype=dtype, label=case.label.removesuffix(case.dtype) + dtype)
-
-
-def _stage(model: Model, workload: Workload, dtype: str, steps: int, passes_per_step: int) -> Stage:
-    passes = steps * passes_per_step
-    cases = model_cases(model, workload, passes, dtype)
-    if model.bulk is None:
-        return Stage(cases)
-    together = passes_per_step if model.batches_cfg else 1
-    flops = 2e9 * model.bulk.billion_weights * max(case.seq for case in cases)
-    return Stage(cases, flops * passes, model.bulk.operations * passes // together, together)
-
-
-def plan_generation(
-    model: Model, workload: Workload, dtype: str, steps: int | None = None, cfg: float | None = None
-) -> Generation:
-    guidance = model.cfg if cfg is None else cfg
-    passes_per_step = 1 if guidance == 1 else 2
-    total_steps = steps or model.steps
-    half_steps = 0 if steps else model.half_size_steps
-    stages, notes = [_stage(model, workload, dtype, total_steps - half_steps, passes_per_step)], []
-    if half_steps:
-        width, height = (max(side // 2, model.pixel_step) for side in (workload.width, workload.height))
-        half = dataclasses.replace(workload, width=width, height=height)
-        stages.append(_stage(model, half, dtype, half_steps, passes_per_step))
-        notes.append(f"{half_steps} of the steps run at half size, as in ComfyUI's template; --steps ends that.")
-    title = f"{model.id}, {workload_text(workload)}, {total_steps} steps, CFG {guidance:g}, {dtype}"
-    return Generation(title, stages, total_steps, notes)
 
 
 # ---- workloads/tensor_file.py ----
@@ -3775,93 +4239,6 @@ def rows_too_slow_for_cpu(cases: Sequence[Case], flops_per_s: dict[str, float], 
         if spent > CPU_BUDGET_S:
             skipped.add(row)
     return skipped
-
-
-# ---- identity.py ----
-# What this program is, and how to start it again.
-
-VERSION = "1.1.0"
-STANDALONE = True
-
-
-def own_path() -> Path:
-    """The script, or the package's folder."""
-    here = Path(__file__).resolve()
-    return here if STANDALONE else here.parent
-
-
-def tool_record() -> dict[str, str]:
-    files = [own_path()] if STANDALONE else sorted(own_path().rglob("*.py"))
-    digest = hashlib.sha256()
-    for file in files:
-        digest.update(file.read_bytes())
-    return {"name": "attnbench", "version": VERSION, "sha256": digest.hexdigest()}
-
-
-def quote_path(path: object) -> str:
-    text = str(path)
-    return text if all(c.isalnum() or c in "/\\._-:" for c in text) else f'"{text}"'
-
-
-def own_command() -> str:
-    """What a user types to run this program."""
-    if not STANDALONE:
-        return "attnbench"
-    script = sys.argv[0] if Path(sys.argv[0]).name == own_path().name else own_path()
-    return f"{quote_path(sys.executable)}{' -s' * sys.flags.no_user_site} {quote_path(script)}"
-
-
-def worker_command() -> list[str]:
-    """Start a worker that sees the same packages as this process, even under a ._pth file."""
-    flags = {"-s": sys.flags.no_user_site, "-E": sys.flags.ignore_environment, "-I": sys.flags.isolated}
-    python = [sys.executable, *(flag for flag, is_set in flags.items() if is_set)]
-    if STANDALONE:
-        return [*python, str(own_path()), "_worker"]
-    bootstrap = (
-        "import sys; sys.path[:] = [p for p in sys.path if p] + [sys.argv[1]]; "
-        "from attnbench.cli import main; main(['_worker'])"
-    )
-    return [*python, "-c", bootstrap, str(own_path().parent)]
-
-
-# ---- measure/limits.py ----
-# How far an output may be from the reference. docs/accuracy.md says where the figures come from.
-
-@dataclass(frozen=True)
-class Deviation:
-    """An output's distance from the reference, or the largest distance allowed."""
-
-    rel_l2: float  # over all sampled rows
-    gain: float  # |1 - the output's projection on the reference|: rounding leaves it near 0, a wrong scale does not
-    part_rel_l2: float  # the worst of each head and of the last rows
-    part_gain: float
-    row_rel_l2: float  # the worst single row
-
-
-ACCURACY_LIMITS = {
-    "exact": Deviation(rel_l2=0.02, gain=0.01, part_rel_l2=0.03, part_gain=0.02, row_rel_l2=0.10),
-    "8-bit": Deviation(rel_l2=0.10, gain=0.03, part_rel_l2=0.15, part_gain=0.06, row_rel_l2=0.45),
-    "4-bit": Deviation(rel_l2=0.28, gain=0.04, part_rel_l2=0.35, part_gain=0.10, row_rel_l2=0.85),
-}
-# Rounding weighs more where few keys decide a row, in gradients, and in outputs too small to average it out.
-LIMIT_SLACK = {"peaked": 2.0, "captured": 2.0, "gradient": 2.0, "tiny": 1.5}
-LOW_ACCURACY_REL_L2 = 0.10
-
-_FAULTS = {
-    "rel_l2": "relative error",
-    "gain": "scale error",
-    "part_rel_l2": "relative error of {part}",
-    "part_gain": "scale error of {gain_part}",
-    "row_rel_l2": "relative error of {row}",
-}
-
-
-def exceeded_limit(found: Deviation, precision: str, slack: float, **places: str) -> str | None:
-    for name, what in _FAULTS.items():
-        value, limit = getattr(found, name), getattr(ACCURACY_LIMITS[precision], name) * slack
-        if not value <= limit:
-            return f"{what.format(**places)} is {value:.3g}, above the limit of {limit:.3g}"
-    return None
 
 
 # ---- diagnosis/rules.py ----
@@ -4293,169 +4670,6 @@ def _without_symptoms(findings: list[Finding]) -> list[Finding]:
     }
     fresh = [f for text, f in unknown.items() if not any(text in other.evidence for other in known)]
     return known + fresh[:20]
-
-
-# ---- policy/installation.py ----
-# Finding the ComfyUI on this machine, and the Python that it uses.
-
-_PYTHON_PLACES = (
-    "python_embeded/python.exe",
-    *(f"{venv}/{python}" for venv in (".venv", "venv") for python in ("Scripts/python.exe", "bin/python")),
-)
-_FLASH_FIRST_SOURCE = r"SDPA_BACKEND_PRIORITY = \[\s*SDPBackend\.FLASH_ATTENTION,\s*SDPBackend\.CUDNN_ATTENTION"
-
-
-def _text_if_any(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig", errors="replace")
-    except (OSError, ValueError):
-        return ""
-
-
-def _home() -> Path:
-    return Path(os.path.expanduser("~"))
-
-
-def _app_data(variable: str) -> Path:
-    """Windows names these folders; on Linux the same programs use ~/.config."""
-    return Path(os.environ.get(variable) or _home() / ".config")
-
-
-def _comfyui_in(folder: Path) -> Path | None:
-    places = (folder, folder / "ComfyUI", folder / "resources" / "ComfyUI")
-    return next((place for place in places if os.path.isfile(place / "comfy" / "ops.py")), None)
-
-
-def _nearby_folders() -> list[Path]:
-    """The script may lie beside ComfyUI, in it, or anywhere under its custom_nodes."""
-    starts = [own_path().parent, Path.cwd()]
-    return [*starts, *(up.parent for start in starts for up in (start, *start.parents) if up.name == "custom_nodes")]
-
-
-def _desktop_folders() -> list[Path]:
-    folders = []
-    with contextlib.suppress(ValueError, TypeError, AttributeError):
-        installs = json.loads(_text_if_any(_app_data("APPDATA") / "Comfy Desktop" / "installations.json"))
-        folders = [Path(install["installPath"]) for install in installs if install.get("installPath")]
-    local = _app_data("LOCALAPPDATA")
-    folders += sorted((local / "Comfy-Desktop" / "ComfyUI-Installs").glob("*"))
-    return folders + [local / "Programs" / name for name in ("ComfyUI", "@comfyorgcomfyui-electron")]
-
-
-def _comfy_cli_folders() -> list[Path]:
-    config = configparser.ConfigParser(interpolation=None)
-    with contextlib.suppress(configparser.Error):
-        config.read_string(_text_if_any(_app_data("LOCALAPPDATA") / "comfy-cli" / "config.ini"))
-    chosen = filter(None, map(config.defaults().get, ("default_workspace", "recent_workspace")))
-    return [*map(Path, chosen), _home() / "Documents" / "comfy", _home() / "comfy"]
-
-
-def _installed_folder() -> Path | None:
-    """The ComfyUI that this Python belongs to comes first: its kernels are the ones that are measured."""
-    around_python = Path(sys.prefix).parent
-    folders = [around_python, *_nearby_folders(), *_desktop_folders(), *_comfy_cli_folders(), _home()]
-    return next(filter(None, map(_comfyui_in, folders)), None)
-
-
-def _edition_of(folder: Path) -> Edition:
-    if os.path.isdir(folder.parent / "python_embeded"):
-        return "portable"
-    if folder.parent.name == "resources":
-        return "old desktop"
-    return "desktop" if folder.parent in _desktop_folders() else "manual"
-
-
-def _read_comfyui(folder: Path, origin: Origin, windows: bool) -> ComfyUI:
-    named = re.search(r"__version__ = [\"']([0-9.]+)", _text_if_any(folder / "comfyui_version.py"))
-    version = parse_version(named[1]) if named else ()
-    # A checkout between two releases has the earlier number, and may have the later order.
-    is_in_source = re.search(_FLASH_FIRST_SOURCE, _text_if_any(folder / "comfy" / "ops.py")) is not None
-    flash_first = is_in_source or version >= FLASH_FIRST_SINCE
-    return ComfyUI(version, origin, flash_first, windows, _edition_of(folder.absolute()))
-
-
-def choose_comfyui(given: str | None, windows: bool = sys.platform == "win32") -> ComfyUI:
-    """The folder or version that was given, else the ComfyUI on this machine, else the newest known."""
-    if given is None:
-        folder = _installed_folder()
-        return _read_comfyui(folder, "found", windows) if folder else ComfyUI(windows=windows)
-    if folder := _comfyui_in(Path(os.path.expanduser(given))):
-        return _read_comfyui(folder, "given", windows)
-    if version := parse_version(given):
-        return ComfyUI(version, "given", version >= FLASH_FIRST_SINCE, windows)
-    raise InputError(
-        f"--comfyui {given}: not a version, and there is no comfy/ops.py there. "
-        "Give ComfyUI's own folder, or a version such as 0.33."
-    )
-
-
-def comfy_python() -> Path | None:
-    """The Python of the ComfyUI on this machine, if it is not the one that is running."""
-    installed = _installed_folder()
-    found = [folder / _PYTHON_PLACES[0] for folder in _nearby_folders()]
-    if installed:
-        found += [folder / place for folder in (installed, installed.parent) for place in _PYTHON_PLACES]
-    found = list(filter(os.path.isfile, found))
-    # A virtual environment's python is a link, so compare the folders that hold them.
-    running = Path(sys.executable).parent.resolve()
-    return None if not found or any(python.parent.resolve() == running for python in found) else found[0]
-
-
-def which_python_to_use() -> str:
-    script = quote_path(own_path()) if STANDALONE else "bench_linux.py"
-    if python := comfy_python():
-        return f"Run it with ComfyUI's Python: {quote_path(python)} -s {script}"
-    return (
-        "Run it with the Python that ComfyUI uses: python_embeded\\python.exe -s bench_windows.py for the portable "
-        "build, or the python in ComfyUI's venv. To use this Python, install torch in it: https://pytorch.org"
-    )
-
-
-# ---- policy/settings.py ----
-# How ComfyUI sets torch up, and the dtype in which it runs a model.
-
-# Functions of torch.backends.cuda that it calls with True.
-TORCH_SWITCHES = ("allow_fp16_bf16_reduction_math_sdp",)
-_ALLOCATOR_VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
-# Maxwell, and two cards of the 16 series.
-_NO_ASYNC_ALLOCATOR = (
-    r"GTX (TITAN X|9[5-8]0|7[45]\d|8[56]0M|16[35]0)|GeForce ([89][1-4]\dM|MX1[13]0)|Quadro [KM]\d|Tesla M"
-)
-_FP16_ON_WINDOWS_ONLY = r"10[5-8]0|titan x|p[3-6][02]00|p100|p[46]"
-_FP16_IS_BROKEN = r"16[356]0|T(500|550|600|1000|1200|2000)|MX[45]50|CMP 30HX"
-_AMD_WITHOUT_BF16 = r"gfx(103[015]|101[012]|90[06]|803)"
-
-
-def comfy_environment(current: Mapping[str, str], torch_version: str, card_names: Sequence[str]) -> dict[str, str]:
-    """The variables that it sets before torch loads. An allocator that the user has named stays."""
-    variables = {"TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL": "1"}
-    cuda = re.search(r"\+cu([0-9]+)", torch_version)
-    if cuda is None or any("backend" in current.get(name, "") for name in (_ALLOCATOR_VARIABLE, "PYTORCH_ALLOC_CONF")):
-        return variables
-    if int(cuda[1]) >= 130 or not any(re.search(_NO_ASYNC_ALLOCATOR, name) for name in card_names):
-        options = (current.get(_ALLOCATOR_VARIABLE), "backend:cudaMallocAsync")
-        variables[_ALLOCATOR_VARIABLE] = ",".join(filter(None, options))
-    return variables
-
-
-def half_dtypes(card: Card, windows: bool) -> tuple[str, ...]:
-    """The 16-bit types that it computes in on this card. A CPU stands in for a recent card."""
-    if card.kind == "hip" and re.match(_AMD_WITHOUT_BF16, card.architecture):
-        return ("fp16",)
-    if card.kind != "cuda" or card.capability >= (8, 0):
-        return ("fp16", "bf16")
-    if card.capability >= (7, 0):
-        return () if re.search(_FP16_IS_BROKEN, card.name) else ("fp16",)
-    return (
-        ("fp16",)
-        if windows and card.capability >= (6, 0) and re.search(_FP16_ON_WINDOWS_ONLY, card.name.lower())
-        else ()
-    )
-
-
-def model_dtype(model: Model, card: Card, windows: bool) -> str:
-    usable = half_dtypes(card, windows)
-    return next((dtype for dtype in model.dtypes if dtype in usable), "fp32")
 
 
 # ---- measure/channel.py ----
@@ -5275,55 +5489,243 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:.0f} min"
 
 
-# ---- views/advice_text.py ----
-# Advice as a table and a sentence.
+# ---- views/wording.py ----
+# Advice in sentences, for every view that gives it.
 
-_ONLY_PART = "Attention is only part of a step: the rest of the model takes as long as before."
+_FLAG_PLACES: dict[Edition, str] = {
+    "portable": "Portable: open {bat} in Notepad, add {flag} to the end of the line with main.py, and restart.",
+    "desktop": "Desktop: add {flag} under Manage > Startup Args, and restart.",
+    "old desktop": 'Desktop: close it; add {keys} to "Comfy.Server.LaunchArgs" in user/default/comfy.settings.json.',
+    "manual": "Command line: python main.py {flag}",
+}
+_USUAL_ERRORS = {"exact": 0.005, "8-bit": 0.05, "4-bit": 0.25}
+WEIGHTS_CHANGE_IT = (
+    "A step's gain assumes unquantised weights that fit the card. It is smaller with offloaded or GGUF weights, "
+    "and larger where fp8 or int8 weights speed up the rest."
+)
 
 
-def _accuracy(option: Option) -> str:
-    return "not checked" if option.rel_l2 is None else f"{option.rel_l2:.2%}"
+def kernel_title(key: str) -> str:
+    return BACKENDS[key].title if key in BACKENDS else key
+
+
+def percent(share: float) -> str:
+    return f"{abs(share):.0%}" if abs(share) >= 0.005 else "under 1%"
+
+
+def _gib(mib: float) -> str:
+    return f"{mib / 1024:.1f} GiB" if mib >= 100 else f"{mib:.0f} MiB"
+
+
+def comfyui_text(comfyui: ComfyUI) -> str:
+    name = version_text(comfyui.version) or version_text(comfyui.release) + (" or later" if comfyui.flash_first else "")
+    origin = {
+        "found": "found on this machine",
+        "given": "as given",
+        "assumed": "assumed; --comfyui names another",
+        "file": "as when the file was measured; --comfyui names another",
+    }
+    return f"ComfyUI {name} ({origin[comfyui.origin]})"
+
+
+def caveats(advice: Advice) -> list[str]:
+    """What must be read before the answer."""
+    default, stand_in = advice.defaults.kernel, advice.baseline.backend
+    if advice.result.is_old:
+        return [
+            "Take care: the old tool wrote this file. Its outputs were not checked, and its SDPA can be far slower "
+            "than ComfyUI's default, so the gains may be much too large. Run attnbench on that card to be sure."
+        ]
+    lines = []
+    if advice.baseline.status == "untested" or advice.has_stand_in:
+        left_out = f"ComfyUI's default here, {default} ({kernel_title(default)}), was not measured"
+        gains = (
+            f"Gains are over {stand_in} instead, and may differ in ComfyUI"
+            if advice.has_stand_in
+            else "No gain is known"
+        )
+        lines.append(f"Take care: {left_out}. {gains}. Run again without --backends, or add {default} to it.")
+    if advice.comfyui.origin == "file" and not advice.comfyui.flash_first and advice.result.card.kind != "cpu":
+        lines.append(
+            f"Take care: that file was measured for a ComfyUI before {version_text(FLASH_FIRST_SINCE)}, which had "
+            f"another default. For a current one, add --comfyui {version_text(NEWEST_KNOWN)}."
+        )
+    if advice.default_is_sub_quadratic:
+        lines.append(
+            "Take care: on this AMD chip ComfyUI by default runs its own attention code (sub-quadratic), which was not "
+            "measured. Gains are over PyTorch's attention, which --use-pytorch-cross-attention turns on."
+        )
+    if advice.result.card.kind == "cpu":
+        lines.append("Take care: this was measured on a CPU. The quick kernels need a graphics card, so run it on one.")
+    if not advice.result.complete:
+        lines.append("Take care: that run is unfinished. Add --resume to its command to test the rest.")
+    return lines
+
+
+def choice_title(advice: Advice | None) -> str:
+    if advice is None or advice.best is None:
+        return "no answer"
+    is_default = advice.keeps_baseline and not advice.default_is_sub_quadratic
+    return "the default" if is_default else kernel_title(advice.best.backend)
+
+
+def gain_text(advice: Advice, option: Option) -> str:
+    """Of a step where that is known. Never a ratio: a kernel five times as quick may save a twelfth of a step."""
+    if option.saved_s is None or not advice.baseline.attention_s:
+        return f"no gain is known (the default: {advice.baseline.status})"
+    direction = "quicker" if option.saved_s >= 0 else "slower"
+    over = f" than {advice.baseline.backend}" if advice.has_stand_in else ""
+    if advice.result.is_old:
+        return f"{direction} than the old tool's SDPA"
+    if option.step_gain is None:
+        return f"attention alone {percent(option.saved_s / advice.baseline.attention_s)} {direction}{over}"
+    return f"a step about {percent(option.step_gain)} {direction}{over}".replace("about under", "under")
+
+
+def _rivals(advice: Advice) -> list[Option]:
+    """The settings that were tested: for each package its flag, or else its quickest mode."""
+    by_package: dict[str, Option] = {}
+    for option in sorted(advice.options, key=lambda option: not option.how.startswith("--")):
+        if option.selectable and option.status != "untested" and option.backend != advice.baseline.backend:
+            package = BACKENDS[option.backend].package.name if option.backend in BACKENDS else option.backend
+            by_package.setdefault(package, option)
+    return list(by_package.values())
+
+
+def _why_not(advice: Advice, option: Option) -> str:
+    title = kernel_title(option.backend)
+    if option.fits is False:
+        return f"{title} does not fit the card"
+    if option.saved_s is None:
+        return (
+            f"{title} cannot serve these calls"
+            if option.status == "unsupported"
+            else f"{title} failed ({option.status})"
+        )
+    if option.saved_s < -0.03 * (advice.baseline.attention_s or 0.0):
+        return f"{title} is slower ({gain_text(advice, option)})"
+    return f"{title} makes no difference that can be told from noise"
+
+
+def reasons_to_keep(advice: Advice) -> str:
+    reasons = [_why_not(advice, option) for option in _rivals(advice)]
+    if reasons:
+        return "; ".join(reasons)
+    unused = [option.notes[0] for option in advice.options if option.notes and option.notes[0].startswith("this model")]
+    return unused[0] if unused else "no other setting was tested"
 
 
 def recommendation(advice: Advice) -> str:
-    best, baseline = advice.best, advice.baseline
+    best = advice.best
     if best is None:
-        return "No setting that ComfyUI offers gives a correct result on these calls here; the table says why."
-    if best.backend == baseline.backend:
+        if advice.baseline.status == "untested" or advice.has_stand_in:
+            return "No setting can be recommended without the default's time."
+        return "No setting that ComfyUI offers worked on these calls here; the table says why."
+    if choice_title(advice) == "the default":
+        return f"Keep ComfyUI's default: {reasons_to_keep(advice)}."
+    sentence = f"Use {kernel_title(best.backend)}: {best.how}."
+    if best.saved_s and best.saved_s > 0 and not advice.result.is_old:
+        before, after = figure(advice.baseline.attention_s), figure(best.attention_s)
+        sentence += f" Attention then takes {after} s a generation instead of {before} s."
+    return sentence
+
+
+def step_sentence(advice: Advice) -> str:
+    best, attention_s, stages = advice.best, advice.baseline.attention_s, advice.generation.stages
+    if best is None or attention_s is None:
+        return ""
+    if advice.total_s is None or best.step_gain is None:
+        attention, other = sum(c.flops * c.calls for c in advice.generation.cases), sum(s.other_flops for s in stages)
+        share = f" ({percent(attention / (attention + other))} of this model's arithmetic)" if other else ""
         return (
-            f"Keep ComfyUI's default ({figure(best.attention_s)} s of attention per generation): another setting "
-            "makes no difference beyond noise, or is slower."
+            f"Attention is only part of a step{share}, so a step changes by less than attention does. "
+            "Give --step-seconds (ComfyUI's s/it) to learn by how much."
         )
-    before = (
-        f"{figure(baseline.attention_s)} s" if baseline.attention_s else f"no time for the default ({baseline.status})"
-    )
-    saved = f" ({figure(best.saved_s)} s saved)" if best.saved_s else ""
-    memory = ""
-    if best.extra_vram_mib is not None and baseline.extra_vram_mib is not None:
-        more = best.extra_vram_mib - baseline.extra_vram_mib
-        amount = f"{abs(more):.0f} MiB {'more' if more > 0 else 'less'}" if abs(more) >= 1 else "no extra"
-        memory = f"{amount} memory and "
-    error = "an output that was not checked" if best.rel_l2 is None else f"a relative error of {_accuracy(best)}"
-    return (
-        f"Use {best.how}: attention per generation goes from {before} to {figure(best.attention_s)} s{saved}, "
-        f"with {memory}{error}."
-    )
+    share = f"Attention is about {percent(attention_s / advice.total_s)} of a step here".replace("about under", "under")
+    sentence = f"{share}." if advice.keeps_baseline else f"{share}; expect about {percent(best.step_gain)} quicker."
+    if best.step_gain < 0:
+        sentence = f"{share}; expect about {percent(best.step_gain)} slower than a default that fitted the card."
+    if best.host_sets_pace or advice.baseline.host_sets_pace:
+        sentence += (
+            " The CPU sets the pace of some steps, so the time to launch a kernel counts, and figures are rough."
+        )
+    return sentence
 
 
-def step_prediction(advice: Advice, steps: int, step_seconds: float | None) -> tuple[float | None, str]:
-    """The new s/it, and the sentence about it."""
-    attention_s, best = advice.baseline.attention_s, advice.best
-    if step_seconds is None:
-        return None, f"{_ONLY_PART} Give --step-seconds (ComfyUI's s/it) to predict the new s/it."
-    if attention_s is None or best is None or best.saved_s is None or not steps:
-        return None, f"{_ONLY_PART} Without the default's time and the number of steps, s/it cannot be predicted."
-    if attention_s / steps > step_seconds:
-        return None, (
-            f"{_ONLY_PART} But the default's attention alone takes {figure(attention_s / steps)} s a step, more than "
-            f"the {step_seconds:g} s/it given. Check the size, frames and CFG, and give s/it (not it/s) with no flag."
+def _node_text(node: Node) -> str:
+    owner = f"from the {node.pack} pack" if node.pack else "built into ComfyUI"
+    return f'the node "{node.name}" ({owner}) after the model\'s loader, with {node.setting}'
+
+
+def _flag_places(flag: str, advice: Advice) -> list[str]:
+    edition = advice.comfyui.edition
+    editions: tuple[Edition, ...] = ("portable", "desktop", "manual") if edition == "unknown" else (edition,)
+    bat = "run_amd_gpu.bat" if advice.result.card.kind == "hip" else "run_nvidia_gpu.bat"
+    keys = ", ".join(f'"{word.removeprefix("--")}": ""' for word in flag.split())
+    return [_FLAG_PLACES[one].format(flag=flag, bat=bat, keys=keys) for one in editions]
+
+
+def how_to_turn_on(advice: Advice, is_installed: bool) -> list[str]:
+    """For the recommended setting. `is_installed` says that it was measured with this Python."""
+    switch = advice.switches.get(advice.best.backend) if advice.best else None
+    if (
+        advice.best is None
+        or switch is None
+        or advice.best.backend not in BACKENDS
+        or choice_title(advice) == "the default"
+    ):
+        return []
+    package, lines = BACKENDS[advice.best.backend].package, []
+    node = switch.node if all(case.patchable for case in advice.generation.cases) else None
+    if package.comes_with_comfyui or is_installed:
+        lines.append(f"{package.name} " + ("comes with ComfyUI." if package.comes_with_comfyui else "is installed."))
+    else:
+        lines.append(f"First install {package.name} with ComfyUI's Python: {package.source}.")
+    if node and not switch.flag:
+        return [*lines, f"Add {_node_text(node)}."]
+    if node and not node.pack:
+        lines.append(f"Simplest, with no restart: add {_node_text(node)}. Or use the flag:")
+    lines += _flag_places(switch.flag, advice)
+    if advice.comfyui.checkpoints_may_choose:
+        remedy = f" For those, add {_node_text(node)}." if node else ""
+        lines.append(
+            f"Some checkpoints, such as certain int8 files, name their own kernel and ignore the flag.{remedy}"
         )
-    after = step_seconds - best.saved_s / steps
-    return after, f"{_ONLY_PART} Expect {step_seconds:g} s/it to become {figure(after)} s/it."
+    return lines
+
+
+def accuracy_sentence(option: Option) -> str:
+    if option.rel_l2 is None:
+        return "Its output was not checked."
+    error = f"It differs from exact attention by {option.rel_l2:.{1 if option.rel_l2 >= 0.01 else 2}%}"
+    if option.backend not in BACKENDS:
+        return f"{error}."
+    precision = BACKENDS[option.backend].precision
+    if option.rel_l2 > _USUAL_ERRORS[precision]:
+        return f"{error}, more than is usual for {precision} kernels: compare a picture with and without it."
+    if precision == "4-bit":
+        return f"{error}, which is usual for 4-bit kernels but can show: compare a picture with and without it."
+    return f"{error}, which is usual for {precision} kernels."
+
+
+def memory_sentences(advice: Advice) -> list[str]:
+    """Whether attention alone fits: for the answer, and for any quicker setting that does not."""
+    best = advice.best
+    if advice.card_mib is None or advice.room_mib is None or advice.result.card.kind == "cpu":
+        return []
+    card, lines = f"the {_gib(advice.room_mib)} that ComfyUI can use of this card's {_gib(advice.card_mib)}", []
+    if best and best.needs_mib is not None and best.fits:
+        lines.append(f"Attention alone needs about {_gib(best.needs_mib)} of {card}; the model needs room too.")
+    for option in dict.fromkeys([advice.baseline, *([best] if best else []), *_rivals(advice)]):
+        if option.fits is False and (option.saved_s is None or option.saved_s >= 0 or option is best):
+            needs = f"needs about {_gib(option.needs_mib)}," if option.needs_mib else "needs"
+            if option.status == "oom":
+                needs = "ran out of memory; it needs"
+            lines.append(
+                f"Warning: with {kernel_title(option.backend)}, attention alone {needs} more than {card}. "
+                "Choose a smaller size or fewer frames for it."
+            )
+    return lines
 
 
 def stress_warnings(advice: Advice) -> list[str]:
@@ -5335,33 +5737,248 @@ def stress_warnings(advice: Advice) -> list[str]:
     ]
 
 
-def advice_lines(title: str, advice: Advice, step_sentence: str, notes: list[str]) -> list[str]:
-    table = [["backend", "attention s", "saved s", "MiB", "predicted MiB", "error", "setting"]]
-    details = []
-    for option in advice.options:
-        times = (
-            [figure(option.attention_s), figure(option.saved_s or None)]
-            if option.status == "ok"
-            else [option.status, "-"]
-        )
-        memory = [figure(option.extra_vram_mib), figure(option.predicted_vram_mib)]
-        table.append([option.backend, *times, *memory, _accuracy(option) if option.status == "ok" else "-", option.how])
-        if option.notes:
-            details += wrapped(f"{option.backend}: {'; '.join(option.notes)}", "  ")
-    sentences = [recommendation(advice), *stress_warnings(advice), step_sentence, *notes]
-    closing = [line for sentence in sentences for line in wrapped(sentence, "", "")]
-    return ["", one_line(title), *text_table(table, right=(1, 2, 3, 4, 5)), *details, "", *closing]
+def _why_untested(advice: Advice, key: str) -> str:
+    state, package = advice.result.backends.get(key), BACKENDS[key].package
+    if option := next((option for option in advice.options if option.backend == key), None):
+        return option.notes[0]
+    if state and state.state == "broken":
+        return "it is installed but does not load; doctor gives the remedy"
+    if state and state.state == "ok":
+        return "the run did not get to it"
+    if state is None and (
+        package.comes_with_comfyui
+        or any(BACKENDS[k].package == package for k in advice.result.working if k in BACKENDS)
+    ):
+        return "the run left it out"
+    reason = "it is not installed" if state else "the run left it out"
+    return f"{reason}. To get it: {package.source}"
 
 
-def advice_json(title: str, advice: Advice, new_step_s: float | None, notes: list[str]) -> JsonDict:
+def untested_sentences(advice: Advice) -> list[str]:
+    """Each package that could be turned on here, and of which nothing was tested."""
+    tested = {BACKENDS[o.backend].package for o in advice.options if o.status != "untested" and o.backend in BACKENDS}
+    lines: dict[Package, str] = {}
+    for key in advice.untested:
+        backend = BACKENDS[key]
+        if key in advice.switches and backend.package not in tested and backend.replaced_by not in advice.untested:
+            why = _why_untested(advice, key)
+            lines.setdefault(backend.package, f"Not tested, but this card could run {backend.title}: {why}.")
+    return list(lines.values())
+
+
+# ---- views/advice_text.py ----
+# What `advise` prints: the answer, what to do, and then the figures.
+
+@dataclasses.dataclass(frozen=True)
+class AdviceReport:
+    advice: Advice
+    source: str  # the file's name; empty if it was measured here
+    step_seconds: float | None
+    notes: Sequence[str]
+
+    @property
+    def title(self) -> str:
+        where = f", from {self.source}" if self.source else ""
+        return f"{self.advice.generation.title}, on {self.advice.result.card_title}{where}"
+
+    def step_prediction(self) -> tuple[float | None, str]:
+        """The new s/it, and the sentence about it."""
+        advice, given = self.advice, self.step_seconds
+        attention_s, best, steps = advice.baseline.attention_s, advice.best, advice.generation.steps
+        if given is None:
+            return None, WEIGHTS_CHANGE_IT if advice.total_s and not advice.keeps_baseline else ""
+        if attention_s is None or best is None or best.saved_s is None or not steps:
+            return None, "Without the default's time and the number of steps, s/it cannot be predicted."
+        if attention_s / steps > given:
+            return None, (
+                f"But the default's attention alone takes {figure(attention_s / steps)} s a step, more than the "
+                f"{given:g} s/it given. Check the size, frames and CFG, and give s/it (not it/s) with no flag."
+            )
+        after = given - best.saved_s / steps
+        return after, f"Expect {given:g} s/it to become {figure(after)} s/it."
+
+    def _answer(self) -> list[str]:
+        sentences = [*caveats(self.advice), recommendation(self.advice), step_sentence(self.advice)]
+        return list(filter(None, sentences))
+
+    def _details(self) -> list[str]:
+        advice, best = self.advice, self.advice.best
+        sentences = [*stress_warnings(advice), self.step_prediction()[1]]
+        if best and not best.steady:
+            sentences.append("Its times were not steady. Close other programs, and measure again to be sure.")
+        if best and not advice.keeps_baseline:
+            sentences.append(accuracy_sentence(best))
+        return list(filter(None, [*sentences, *memory_sentences(advice), *untested_sentences(advice)]))
+
+    def _closing_notes(self) -> list[str]:
+        notes = [f"This answer is for {comfyui_text(self.advice.comfyui)}.", *self.notes]
+        if shapes := ", ".join(dict.fromkeys(case.shape_text for case in self.advice.interpolated)):
+            notes.append(f"Interpolated from that file's other rows, not measured or checked at this shape: {shapes}.")
+        return notes
+
+    def lines(self) -> list[str]:
+        def paragraph(sentences: Sequence[str], indent: str = "") -> list[str]:
+            return ["", *(line for sentence in sentences for line in wrapped(sentence, indent))] if sentences else []
+
+        remarks = [f"{option.backend}: {'; '.join(option.notes)}" for option in self.advice.options if option.notes]
+        return [
+            *["", one_line(self.title), *paragraph(self._answer())],
+            *paragraph(how_to_turn_on(self.advice, is_installed=not self.source)),
+            *paragraph(self._details()),
+            *["", *_option_table(self.advice.options), *paragraph(remarks, "  ")[1:]],
+            *paragraph(self._closing_notes()),
+        ]
+
+    def as_json(self) -> JsonDict:
+        advice = self.advice
+        return {
+            "workload": self.title,
+            "comfyui": advice.comfyui.facts(),
+            "baseline": advice.baseline.backend,
+            "best": advice.best and advice.best.backend,
+            "advice": " ".join(self._answer()),
+            "instructions": how_to_turn_on(advice, is_installed=not self.source),
+            "predicted_step_s": self.step_prediction()[0],
+            "options": [dataclasses.asdict(option) for option in advice.options],
+            "untested": advice.untested,
+            "notes": self._details() + self._closing_notes(),
+        }
+
+
+def _option_row(option: Option) -> list[str]:
+    step = "-"
+    if option.step_gain:
+        step = f"{abs(option.step_gain):.1%} {'quicker' if option.step_gain > 0 else 'slower'}"
+    time, error = option.status, "-"
+    if option.status == "ok":
+        time, error = figure(option.attention_s), "not checked" if option.rel_l2 is None else f"{option.rel_l2:.2%}"
+    memory = [figure(option.extra_vram_mib), figure(option.predicted_vram_mib)]
+    return [kernel_title(option.backend), option.backend, time, step, *memory, error, option.how]
+
+
+def _option_table(options: Sequence[Option]) -> list[str]:
+    header = ["kernel", "key", "attention s", "a step", "MiB", "predicted MiB", "error", "setting"]
+    columns = [column for column in zip(header, *map(_option_row, options), strict=True) if set(column[1:]) != {"-"}]
+    return text_table(list(zip(*columns, strict=True)), right=range(2, len(columns) - 1))
+
+
+# ---- analysis/answers.py ----
+# The chooser's answer for each model that a result has rows of.
+
+@dataclass(frozen=True)
+class Answer:
+    group: str
+    model: str  # the catalogue's id, if the advice is that of `advise MODEL`
+    rows: list[Row]
+    advice: Advice | None  # None where the rows are too far from the model's real calls
+
+
+def _advice_if_any(chooser: Chooser, generation: Generation) -> Advice | None:
+    try:
+        return chooser.advise(generation)
+    except NoAnswerError:
+        return None
+
+
+def _answer(chooser: Chooser, group: str, rows: list[Row]) -> Answer:
+    if model := MODELS.get(model_id_of(rows[0].case)):
+        advice = _advice_if_any(chooser, plan_generation(model, model.default, chooser.dtype_of(model)))
+        # The standard rows have no counts, and are not all the model's true calls.
+        if advice or not rows[0].case.calls:
+            return Answer(group, model.id, rows, advice)
+    cases = [dataclasses.replace(row.case, calls=row.case.calls or 1) for row in rows]
+    return Answer(group, "", rows, _advice_if_any(chooser, Generation("the rows as measured", [Stage(cases)], 0, [])))
+
+
+def answers_of(chooser: Chooser) -> list[Answer]:
+    groups: dict[str, list[Row]] = {}
+    for row in chooser.rows:
+        if row.cells:
+            groups.setdefault(row.group, []).append(row)
+    return [_answer(chooser, group, rows) for group, rows in groups.items()]
+
+
+# ---- views/answer_lines.py ----
+# A line for each model: at the end of a run, in a comparison and on the page.
+
+ANSWER_HEADER = ["model", "use", "expect", "setting"]
+
+
+def answer_cells(answer: Answer) -> list[str]:
+    """Under ANSWER_HEADER."""
+    advice = answer.advice
+    if advice is None or advice.best is None:
+        hint = f"run advise {answer.model} on that card" if answer.model else "-"
+        return [answer.group, choice_title(advice), "-", hint]
+    gain = "-" if advice.keeps_baseline else gain_text(advice, advice.best)
+    if advice.best.fits is False:
+        gain = "too large for this card"
+    elif not advice.best.steady:
+        gain = "unsteady times" if advice.keeps_baseline else f"{gain} (unsteady times)"
+    return [answer.group, choice_title(advice), gain, advice.best.how]
+
+
+def shared_notes(answers: Sequence[Answer]) -> tuple[list[str], list[str]]:
+    """What to read before these answers, and after them."""
+    advices = [answer.advice for answer in answers if answer.advice]
+    before = [line for advice in advices for line in caveats(advice)]
+    after = [line for advice in advices for line in (*stress_warnings(advice), *untested_sentences(advice))]
+    return list(dict.fromkeys(before)), list(dict.fromkeys(after))
+
+
+def run_answer_lines(chooser: Chooser, answers: Sequence[Answer]) -> list[str]:
+    before, after = shared_notes(answers)
+    lines = [line for caveat in before for line in wrapped(caveat)]
+    lines += wrapped(f"What to use, for {comfyui_text(chooser.comfyui)}")
+    lines += text_table([ANSWER_HEADER, *map(answer_cells, answers)])
+    chosen = {
+        a.advice.best.backend: a.advice for a in answers if a.advice and a.advice.best and not a.advice.keeps_baseline
+    }
+    for advice in chosen.values():
+        assert advice.best
+        steps = [*how_to_turn_on(advice, is_installed=True), accuracy_sentence(advice.best)]
+        lines += [
+            "",
+            *wrapped(f"To turn on {choice_title(advice)}"),
+            *(line for step in steps for line in wrapped(step, "  ")),
+        ]
+    if any(advice.total_s for advice in chosen.values()):
+        after.append(WEIGHTS_CHANGE_IT)
+    if any(answer.model for answer in answers):
+        after.append("Each model is at its usual size, which `shapes` lists. For your own size, use `advise`.")
+    return ["", *lines, "", *(line for note in after for line in wrapped(note))]
+
+
+def _page_answer(answer: Answer) -> JsonDict:
+    advice = answer.advice
+    _, title, gain, how = answer_cells(answer)
+    notes = [reasons_to_keep(advice)] if advice and advice.keeps_baseline else []
+    if advice:
+        notes += [line for line in memory_sentences(advice) if line.startswith("Warning")]
     return {
-        "workload": title,
-        "baseline": advice.baseline.backend,
-        "best": advice.best and advice.best.backend,
-        "advice": recommendation(advice),
-        "predicted_step_s": new_step_s,
-        "options": [dataclasses.asdict(option) for option in advice.options],
-        "notes": stress_warnings(advice) + notes,
+        "group": answer.group,
+        "model": answer.model or None,
+        "workload": advice and advice.generation.title,
+        "backend": advice and advice.best and advice.best.backend,
+        "title": title,
+        "gain": gain,
+        "how": how,
+        "notes": notes,
+    }
+
+
+def page_answers(chooser: Chooser) -> JsonDict:
+    """All that the page shows of a choice. It ranks nothing itself, so a finished result holds this too."""
+    answers = answers_of(chooser)
+    before, after = shared_notes(answers)
+    if chooser.damage:
+        before = [f"This file was edited or damaged, so no advice is given from it ({chooser.damage})."]
+    return {
+        "comfyui": comfyui_text(chooser.comfyui),
+        "caveats": before,
+        "notes": after,
+        "models": [_page_answer(answer) for answer in answers],
+        "fastest": [row.fastest_steady() for row in chooser.rows],
     }
 
 
@@ -5418,70 +6035,6 @@ class Progress:
             say([f"[{done}/{total}] {one_line(case.label, 200)}{left}", *wrapped(times, "        ", "")], self._stream)
 
 
-# ---- workloads/layout.py ----
-# Where q, k, v and the mask lie in memory.
-
-@dataclass(frozen=True)
-class Placement:
-    """A (batch, heads, tokens, dim) view into one of the case's flat buffers."""
-
-    buffer: int
-    offset: int
-    shape: tuple[int, int, int, int]
-    strides: tuple[int, ...]
-
-
-def named_strides(memory: str, shape: tuple[int, int, int, int]) -> tuple[int, int, int]:
-    """Batch, head and token strides for "hnd", "nhd" or "fusedX"."""
-    _, heads, tokens, dim = shape
-    if memory == "hnd":
-        return heads * tokens * dim, tokens * dim, dim
-    token_stride = heads * dim * (1 if memory == "nhd" else int(memory.removeprefix("fused")))
-    return tokens * token_stride, dim, token_stride
-
-
-def place_inputs(case: Case) -> tuple[list[int], list[Placement]]:
-    """The buffers' sizes in elements, and the views of q, k and v."""
-    order, _, detail = case.layout.partition(":")
-    memories = detail.split("/") if detail else [order.lower()] * 3
-    sizes: list[int] = []
-    placements = []
-    fused: dict[tuple[str, tuple[int, ...]], int] = {}
-    for index, (memory, shape) in enumerate(zip(memories, case.shapes, strict=True)):
-        buffer, offset = len(sizes), 0
-        if case.strides:
-            strides = case.strides[3 * index : 3 * index + 3]
-            size = shape[3] + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=False))
-        else:
-            strides = named_strides(memory, shape)
-            size = shape[0] * strides[0]
-            if memory.startswith("fused") and int(memory.removeprefix("fused")) >= 3:
-                # Slices of one projection share its buffer, as they do in the model.
-                buffer, offset = fused.setdefault((memory, shape), buffer), index * shape[1] * shape[3]
-        if buffer == len(sizes):
-            sizes.append(size)
-        placements.append(Placement(buffer, offset, shape, (*strides, 1)))
-    return sizes, placements
-
-
-def mask_dimensions(case: Case) -> tuple[int, ...]:
-    if case.mask_shape:
-        return case.mask_shape
-    return (1, 1, case.seq, case.key_len) if case.mask == "window" else (case.batch, 1, 1, case.key_len)
-
-
-def output_bytes(case: Case) -> int:
-    return case.batch * case.heads * case.seq * case.value_dim * DTYPE_BYTES[case.dtype]
-
-
-def input_bytes(case: Case) -> int:
-    elements = sum(place_inputs(case)[0])
-    if case.mask:
-        batch, heads, rows, keys = mask_dimensions(case)
-        elements += batch * heads * rows * keys
-    return elements * DTYPE_BYTES[case.dtype] + (output_bytes(case) if case.backward else 0)
-
-
 # ---- views/run_summary.py ----
 # What a run prints before and after it measures.
 
@@ -5512,23 +6065,33 @@ def backend_lines(states: dict[str, BackendState], sources: dict[str, str]) -> l
     ]
 
 
-def _row_summary(row: SlimRow) -> list[str]:
-    name = row.case.label.removeprefix(f"[{row.model}]").strip() or row.case.shape_text
-    fastest, default = fastest_key(row), row.cells.get(row.baseline)
-    default_ms = default.paid_ms if default and default.is_ranked else None
+def _row_summary(row: Row) -> list[str]:
+    name = row.case.label.removeprefix(f"[{row.group}]").strip() or row.case.shape_text
+    timed, fastest = row.timed(), row.fastest()
     failures = [f"{key} {cell.status}" for key, cell in row.cells.items() if cell.status not in ("ok", "unsupported")]
     if fastest is None:
         return [f"  {name}", "-", "none", "-", "-", ", ".join(failures)]
-    best = row.cells[fastest]
-    gain = f"{default_ms / best.paid_ms:.2f}x" if default_ms else "-"
-    return [
-        f"  {name}",
-        figure(default_ms),
-        fastest,
-        figure(best.paid_ms),
-        gain,
-        ", ".join([*best.warnings, *failures]),
-    ]
+    best, default = timed[fastest], timed.get(measured_defaults(row).kernel)
+    gain = f"{default.card_ms / best.card_ms:.2f}x" if default else "-"
+    marks = ", ".join([*best.warnings, *failures])
+    return [f"  {name}", figure(default.card_ms if default else None), fastest, figure(best.card_ms), gain, marks]
+
+
+def _row_table(groups: dict[str, list[Row]]) -> list[str]:
+    """For a user's own shapes, where the kernel's speed is the question."""
+    table = [["", "baseline ms", "fastest correct", "ms", "speed-up", ""]]
+    for group, rows in groups.items():
+        table += [[group, "", "", "", "", ""], *map(_row_summary, rows)]
+    every_row = [row for rows in groups.values() for row in rows]
+    left_out = ", ".join(
+        dict.fromkeys(row.defaults.kernel for row in every_row if row.defaults.kernel not in row.cells)
+    )
+    over = ", ".join(dict.fromkeys(key for row in every_row if (key := measured_defaults(row).kernel) in row.cells))
+    footer = f"Speed-ups are of attention alone, over ComfyUI's default here: {over}."
+    if left_out:
+        gains = f"Speed-ups are over {over} instead" if over else "There are no speed-ups without it"
+        footer = f"--backends left out ComfyUI's default here, {left_out}. {gains}."
+    return ["", *text_table(table, right=(1, 3, 4), indent=""), *wrapped(footer, "", "")]
 
 
 def failure_lines(result: Result) -> list[str]:
@@ -5546,23 +6109,23 @@ def failure_lines(result: Result) -> list[str]:
     return ["", "Cells without a time", *lines] if lines else []
 
 
-def _warning_lines(run: Run) -> list[str]:
-    counts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-    for row in run.rows:
-        for key, cell in row.cells.items():
+def _warning_lines(result: Result) -> list[str]:
+    counts: dict[CellWarning, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    for row in result.rows:
+        for key, cell in row.timed().items():
             for warning in cell.warnings:
                 counts[warning][key] += 1
     lines = []
     for warning, keys in counts.items():
-        where = ", ".join(f"{key} in {count} of {len(run.rows)} rows" for key, count in keys.items())
-        lines += wrapped(f"{warning}: {dict[Any, str](CELL_WARNINGS).get(warning)} ({where}).", "  ")
+        where = ", ".join(f"{key} in {count}" for key, count in keys.items())
+        lines += wrapped(f"{warning}: {CELL_WARNINGS.get(warning)} ({where} of {len(result.rows)} rows).", "  ")
     return ["", "Warnings", *lines] if lines else []
 
 
-def _stress_lines(run: Run) -> list[str]:
-    rows = [row for row in run.rows if row.model == "stress" and row.cells]
+def _stress_lines(result: Result) -> list[str]:
+    rows = [row for row in result.rows if row.group == "stress" and row.cells]
     lines = []
-    for key in run.backend_keys if rows else ():
+    for key in result.backend_keys if rows else ():
         statuses = [
             (row.cells[key].status, row.case.label.removeprefix("[stress] ")) for row in rows if key in row.cells
         ]
@@ -5573,34 +6136,18 @@ def _stress_lines(run: Run) -> list[str]:
     return ["", "Stress inputs, by kernel", *lines] if lines else []
 
 
-def _weighted_lines(run: Run) -> list[str]:
-    """For a replay: each kernel's time over all the calls, by their counts."""
-    if any(not row.case.calls or row.case.model for row in run.rows):
-        return []
-    totals = []
-    for key in run.backend_keys:
-        if all(key in row.cells and row.cells[key].is_ranked for row in run.rows):
-            totals.append((sum(row.case.calls * row.cells[key].paid_ms for row in run.rows) / 1000, key))
-    table = text_table([(key, figure(seconds, " s")) for seconds, key in sorted(totals)], right=[1])
-    return ["", "All calls, weighted by their counts (advise --replay names the setting)", *table] if totals else []
-
-
-def summary_lines(run: Run, result: Result) -> list[str]:
-    table = [["", "default ms", "fastest correct", "ms", "speed-up", ""]]
-    for model, rows in run.by_model().items():
-        if measured := [_row_summary(row) for row in rows if not row.skip]:
-            table += [[model, "", "", "", "", ""], *measured]
-    lines = text_table(table, right=(1, 3, 4), indent="")
-    baselines = ", ".join(dict.fromkeys(row.baseline for row in run.rows))
-    footer = (
-        f"Times are for one call, queued as a model makes it. Speed-ups are over ComfyUI's default here: {baselines}."
-    )
-    if any(row.cells and row.baseline not in row.cells for row in run.rows):
-        footer += " Add it to --backends to see them."
-    if skipped := [row.skip for row in run.rows if row.skip]:
-        footer += f" {len(skipped)} of {len(run.rows)} rows were {one_line(skipped[0])}."
-    extras = _weighted_lines(run) + _stress_lines(run) + failure_lines(result) + _warning_lines(run)
-    return ["", *lines, "", *wrapped(footer, "", ""), *extras]
+def summary_lines(chooser: Chooser) -> list[str]:
+    """The answers come last, where the terminal stops."""
+    result, answers = chooser.result, answers_of(chooser)
+    lines = _stress_lines(result) + failure_lines(result) + _warning_lines(result)
+    if skipped := [row.skip for row in result.rows if row.skip]:
+        lines += ["", *wrapped(f"{len(skipped)} of {len(result.rows)} rows were {one_line(skipped[0])}.", "", "")]
+    if own := {a.group: a.rows for a in answers if not (a.model and a.advice and a.advice.best)}:
+        lines += _row_table(own)
+    # Bare shapes are no model: only rows with counts make a generation.
+    if of_models := [answer for answer in answers if answer.model or answer.rows[0].case.calls]:
+        lines += run_answer_lines(chooser, of_models)
+    return lines
 
 
 def plan_lines(cases: Sequence[Case], keys: Sequence[str]) -> list[str]:
@@ -5625,10 +6172,17 @@ def prediction_lines(cases: Sequence[Case], predictions: Sequence[dict[str, Pred
 
 
 # ---- commands/options.py ----
-# What the measuring commands make of their shared options.
+# What the commands make of their shared options.
 
 def setup_from(args: argparse.Namespace) -> Setup:
     return Setup(choose_comfyui(args.comfyui), args.device, tuple(args.kernel), args.max_vram, args.timeout)
+
+
+def refuse_options(args: argparse.Namespace, names: str, reason: str) -> None:
+    """An option that would have no effect is an error. `names` has spaces between them."""
+    given = [f"--{name}" for name in names.split() if getattr(args, name.replace("-", "_")) not in (None, [])]
+    if given:
+        raise InputError(f"{reason}. Drop {', '.join(given)}.")
 
 
 def system_notices(supervisor: Supervisor) -> list[str]:
@@ -5648,62 +6202,60 @@ def show_system(supervisor: Supervisor, stream: TextIO) -> None:
     notices = system_notices(supervisor)
     if supervisor.env["device"] == "cpu":
         notices.append("This run measures the CPU. Its times say nothing about any graphics card.")
-    lines = [f"attnbench {VERSION}", *environment_lines(supervisor.env), "", "Kernels"]
+    comfyui = f"  For     {comfyui_text(supervisor.setup.comfyui)}"
+    lines = [f"attnbench {VERSION}", *environment_lines(supervisor.env), comfyui, "", "Kernels"]
     lines += [*backend_lines(supervisor.states, supervisor.sources), ""]
-    say([*lines, *(line for notice in notices for line in wrapped(f"Note: {notice}")), *[""] * bool(notices)], stream)
+    if notices:
+        lines += [*(line for notice in notices for line in wrapped(f"Note: {notice}")), ""]
+    say(lines, stream)
 
 
 # ---- commands/advise.py ----
 # `advise`: which setting to use for a workload, and what it saves.
 
-# The share of the default's time below which a gap is not believed.
-_NOISE_FLOORS = {"gpu": 0.04, "interpolated": 0.08, "cpu": 0.15}
 _CPU_LIMIT_S = 600
-_ADVICE_TURNS = 3
-_BASELINE_KEYS = ("sdpa", "sdpa_flash", "sdpa_cudnn", "xformers")
+_ADVICE_BUDGET = Budget(least_loaded_turns=3)
+# A model's calls are known only with the card, which decides their dtype.
+_Question = Callable[[Callable[[Model], str]], Generation]
 
 
-def _generation_from(args: argparse.Namespace) -> tuple[Generation, tuple[str, ...]]:
-    workload = (args.size, args.frames, args.seconds, args.text_tokens)
-    if not args.replay:
-        if args.model is None:
-            raise InputError(
-                "advise needs a model or --replay FILE. Example: advise wan2.2 --size 1280x720 --frames 81"
-            )
-        model = find_model(args.model)
-        resolved, notes = resolve_workload(model, *workload)
-        planned = plan_generation(model, resolved, model.dtypes[0], args.steps, args.cfg)
-        return dataclasses.replace(planned, notes=notes + planned.notes), ()
-    if any(value is not None for value in (args.model, args.cfg, *workload)):
-        raise InputError("--replay holds the model, the size and the CFG already. Drop those options.")
+def _model_question(args: argparse.Namespace) -> _Question:
+    if args.model is None:
+        raise InputError("advise needs a model or --replay FILE. Example: advise wan2.2 --size 1280x720 --frames 81")
+    model = find_model(args.model)
+    workload, notes = resolve_workload(model, args.size, args.frames, args.seconds, args.text_tokens)
+
+    def on_card(dtype_of: Callable[[Model], str]) -> Generation:
+        planned = plan_generation(model, workload, args.dtype or dtype_of(model), args.steps, args.cfg)
+        return dataclasses.replace(planned, notes=notes + planned.notes)
+
+    return on_card
+
+
+def _replay_question(args: argparse.Namespace) -> tuple[_Question, tuple[str, ...]]:
+    if args.model is not None:
+        raise InputError("--replay holds the model already. Drop the model's name.")
+    refuse_options(args, "size frames seconds text-tokens cfg dtype", "--replay holds the size, CFG and dtype already")
     generation, tensor_files = read_replay([Path(path) for path in args.replay])
     if args.steps:
         if not generation.steps:
             raise InputError("--steps needs a capture that knows its own steps; a logger's lines do not. Drop it.")
         scale = args.steps / generation.steps
         cases = [dataclasses.replace(case, calls=max(1, round(case.calls * scale))) for case in generation.cases]
-        generation = Generation(
-            f"{generation.title}, scaled to {args.steps} steps", [Stage(cases)], args.steps, generation.notes
-        )
-    return generation, tensor_files
+        title = f"{generation.title}, scaled to {args.steps} steps"
+        generation = Generation(title, [Stage(cases)], args.steps, generation.notes)
+    return lambda dtype_of: generation, tensor_files
 
 
-def _from_file(path: Path, generation: Generation) -> tuple[Advice, str, list[str]]:
-    run = run_from_document(path.name, load_results(path))
-    rows, interpolated = estimate_rows(run, generation.cases)
-    floor = "cpu" if run.env.get("device") == "cpu" else "interpolated" if interpolated else "gpu"
-    stress = [row for row in run.rows if row.case.inputs == "large-v"]
-    large_values = {key: c.status for row in stress for key, c in row.cells.items() if c.status != "ok"}
-    notes = []
-    if interpolated:
-        shapes = ", ".join(dict.fromkeys(case.shape_text for case in interpolated))
-        notes.append(f"Interpolated from that file's other rows, not measured or checked at this shape: {shapes}.")
-    if not stress:
+def _from_file(args: argparse.Namespace, question: _Question) -> AdviceReport:
+    refuse_options(args, "kernel backends out device warmup iters timeout", "--from measures nothing")
+    result = read_result(Path(args.source))
+    chooser = Chooser(result, None if args.comfyui is None else choose_comfyui(args.comfyui), args.max_vram)
+    advice = chooser.advise(question(chooser.dtype_of), args.step_seconds)
+    notes = list(advice.generation.notes)
+    if not any(row.case.inputs == "large-v" for row in result.rows):
         notes.append("That file has no large-value stress rows: run doctor on your own machine for that test.")
-    if run.is_old:
-        notes.append("The old tool wrote that file: it checked no output, and its SDPA may not be ComfyUI's default.")
-    advice = advise(rows, _NOISE_FLOORS[floor], run.comfyui == "newer")
-    return with_details(advice, large_values, {}), f"{run.card}, from {run.name}", notes
+    return AdviceReport(advice, result.name, args.step_seconds, notes)
 
 
 def _refuse_slow_cpu(generation: Generation, supervisor: Supervisor) -> None:
@@ -5716,62 +6268,63 @@ def _refuse_slow_cpu(generation: Generation, supervisor: Supervisor) -> None:
         )
 
 
-def _measured(
-    args: argparse.Namespace, generation: Generation, tensor_files: tuple[str, ...]
-) -> tuple[Advice, str, list[str]]:
-    keys = select_backends(args.backends and [*args.backends, *_BASELINE_KEYS], args.kernel)
-    cases, destination, notes = generation.cases, parse_destination(args.out), []
+def _measure_plan(plan: Plan, method: Method, supervisor: Supervisor) -> Result:
+    began = time.monotonic()
+    result = new_result(plan, method, supervisor)
+    progress = Progress(result, sys.stderr)
+    for event in pending_events(result, method, supervisor):
+        record_event(result, event)
+        progress.show(event)
+    result.complete, result.name = True, "this measurement"
+    result.method.elapsed_s = round(time.monotonic() - began, 1)
+    return result
+
+
+def _probed(advice: Advice, supervisor: Supervisor) -> Advice:
+    supervisor.keep_only(
+        [o.backend for o in advice.options if o.status in ("ok", "oom") and o.backend in supervisor.working]
+    )
+    largest = max(advice.generation.cases, key=lambda case: case.pairs)
+    predictions = supervisor.predict([largest])[0]
+    predicted_mib = {key: one.extra_bytes / MIB for key, one in predictions.items() if isinstance(one, Prediction)}
+    stress = dataclasses.replace(large_value_case(largest.dtype), head_dim=largest.head_dim)
+    large_values = {key: cell.status for key, cell in supervisor.check(stress, supervisor.working).items()}
+    return with_probes(advice, large_values, predicted_mib)
+
+
+def _measured(args: argparse.Namespace, question: _Question, tensor_files: tuple[str, ...]) -> AdviceReport:
+    keys = select_backends(args.backends and [*args.backends, *DEFAULT_CANDIDATES], args.kernel)
+    destination = parse_destination(args.out)
     if args.out:
         ensure_writable(destination)
-    method = Method(args.warmup, args.iters, budget=Budget(least_loaded_turns=_ADVICE_TURNS), tensor_files=tensor_files)
+    method = Method(args.warmup, args.iters, budget=_ADVICE_BUDGET, tensor_files=tensor_files)
     with Supervisor(setup_from(args)) as supervisor:
         supervisor.survey(keys)
         show_system(supervisor, sys.stderr)
         require_a_backend(supervisor)
-        on_cpu = supervisor.env["device"] == "cpu"
-        if on_cpu:
+        generation = question(supervisor.dtype_of)
+        if supervisor.env["device"] == "cpu":
             _refuse_slow_cpu(generation, supervisor)
-        result = new_result(Plan(cases), method, supervisor)
-        progress = Progress(result, sys.stderr)
-        for event in pending_events(result, method, supervisor):
-            record_event(result, event)
-            progress.show(event)
-        result.complete = True
-        document = head_to_json(result) | {"configs": [row_to_json(row) for row in result.rows]}
-        run = run_from_document("", document)
-        advice = advise(run.rows, _NOISE_FLOORS["cpu" if on_cpu else "gpu"], supervisor.setup.comfyui.sage_checks_masks)
-        supervisor.keep_only(
-            [o.backend for o in advice.options if o.status in ("ok", "oom") and o.backend in run.backend_keys]
-        )
-        largest = max(cases, key=lambda case: case.pairs)
-        predicted = {
-            k: c.extra_bytes / MIB for k, c in supervisor.predict([largest])[0].items() if isinstance(c, Prediction)
-        }
-        stress = dataclasses.replace(large_value_case(largest.dtype), head_dim=largest.head_dim)
-        large_values: dict[str, str] = {k: c.status for k, c in supervisor.check(stress, supervisor.working).items()}
-    if args.out:
-        name = result_file_name(run.env["gpu"], run.env["total_mib"])
-        notes.append(f"Saved {ResultStore(result, destination.path(name), exists=False).path}")
-    if any(cell.get("accuracy_on") for row in document["configs"] for _, cell in row_cells(row)):
+        result = _measure_plan(Plan(generation.cases, dtype=args.dtype), method, supervisor)
+        notes = list(generation.notes)
+        if args.out:
+            result.page_answers = page_answers(Chooser(result))
+            wanted = destination.path(result_file_name(result.env["gpu"], result.env["total_mib"]))
+            notes.append(f"Saved {ResultStore(result, wanted, exists=False).path}")
+        advice = _probed(Chooser(result, supervisor.setup.comfyui).advise(generation, args.step_seconds), supervisor)
+    if any(cell.accuracy_on for row in result.rows for cell in row.cells.values()):
         notes.append("Accuracy was judged on the captured tensors.")
-    return with_details(advice, large_values, predicted), run.card, notes
+    return AdviceReport(advice, "", args.step_seconds, notes)
 
 
 def advise_command(args: argparse.Namespace) -> int:
-    generation, tensor_files = _generation_from(args)
-    if args.source is not None:
-        if args.kernel or args.backends or args.out:
-            raise InputError("--from measures nothing. Drop --kernel, --backends and --out.")
-        advice, card, notes = _from_file(Path(args.source), generation)
-    else:
-        advice, card, notes = _measured(args, generation, tensor_files)
-    title, notes = f"{generation.title}, on {card}", generation.notes + notes
-    new_step_s, step_sentence = step_prediction(advice, generation.steps, args.step_seconds)
+    question, tensor_files = _replay_question(args) if args.replay else (_model_question(args), ())
+    report = _measured(args, question, tensor_files) if args.source is None else _from_file(args, question)
     if args.json:
-        say_json(advice_json(title, advice, new_step_s, [step_sentence, *notes]))
+        say_json(report.as_json())
     else:
-        say(advice_lines(title, advice, step_sentence, notes))
-    return 0 if any(option.status == "ok" for option in advice.options) else 1
+        say(report.lines())
+    return 0 if any(option.status == "ok" for option in report.advice.options) else 1
 
 
 # ---- commands/doctor.py ----
@@ -5867,6 +6420,7 @@ def doctor_command(args: argparse.Namespace) -> int:
     else:
         system = environment_lines(env) if supervisor.env else [f"  Python  {env['python']} on {env['platform']}"]
         lines = [f"attnbench {VERSION} doctor", *system, f"  Run by  {sys.executable}"]
+        lines.append(f"  For     {comfyui_text(setup.comfyui)}")
         lines += [line for notice in notices for line in wrapped(f"Note: {notice}")]
         say([without_personal_details("\n".join(lines)), *_report_lines(report)])
     return 0 if supervisor.env else 1
@@ -6001,7 +6555,7 @@ def _fill_store(store: ResultStore, method: Method, supervisor: Supervisor, bega
             result.in_flight = None
             save()
         raise
-    result.complete = True
+    result.complete, result.page_answers = True, page_answers(Chooser(result))
     save()
 
 
@@ -6017,7 +6571,7 @@ def _measure_into(store: ResultStore, method: Method, supervisor: Supervisor, be
     except OSError as error:
         raise CannotMeasureError(f"the file could not be saved ({os_reason(error)}). Fix that. {go_on}") from None
     result, path = store.result, store.path.resolve()
-    say(summary_lines(run_from_document(path.name, load_results(path)), result))
+    say(summary_lines(Chooser(result, supervisor.setup.comfyui)))
     say(["", one_line(f"For a page with charts: {own_command()} report {quote_path(path)} -o report.html")])
     say(one_line(f"Done in {duration(result.method.elapsed_s or 0.0)}. Saved {path}"))
     if not result.has_a_time:
@@ -6081,13 +6635,21 @@ def run_command(args: argparse.Namespace) -> int:
 # ---- commands/shapes.py ----
 # `shapes`: the models, or one model's attention calls.
 
-def _list_models(as_json: bool) -> None:
+def _card_without_torch() -> Card:
+    """The first NVIDIA card. Any other is taken for a recent one."""
+    cards = ask_nvidia_smi("name,compute_cap")
+    if not cards:
+        return Card("cpu")
+    return card_from_env({"gpu": cards[0][0], "compute_cap": f"sm_{cards[0][1].replace('.', '')}"})
+
+
+def _list_models(as_json: bool, dtype_of: Callable[[Model], str]) -> None:
     records = [
         {"id": m.id, "name": m.name, "default": workload_text(m.default), "text_tokens": m.default.text}
         | {
             "steps": m.steps,
             "cfg": m.cfg,
-            "dtype": m.dtypes[0],
+            "dtype": dtype_of(m),
             "known_from": "running it" if m.observed else "source only",
         }
         for m in MODELS.values()
@@ -6099,11 +6661,16 @@ def _list_models(as_json: bool) -> None:
 
 
 def shapes_command(args: argparse.Namespace) -> int:
+    card = _card_without_torch()
+
+    def dtype_of(model: Model) -> str:
+        return args.dtype or model_dtype(model, card, sys.platform == "win32")
+
     given = (args.size, args.frames, args.seconds, args.text_tokens)
     if args.model is None:
         if any(value is not None for value in given):
             raise InputError("a size needs a model. Example: shapes wan2.2 --size 1280x720 --frames 81")
-        _list_models(args.json)
+        _list_models(args.json, dtype_of)
         return 0
     model = find_model(args.model)
     workload, notes = resolve_workload(model, *given)
@@ -6113,41 +6680,14 @@ def shapes_command(args: argparse.Namespace) -> int:
         for call in model.formula(workload)
     ]
     if args.json:
-        say_json(records)
+        say_json([{**record, "dtype": args.dtype} for record in records] if args.dtype else records)
     else:
-        about = f"{model.id}, {workload_text(workload)}, {workload.text} text tokens, {model.dtypes[0]}"
+        about = f"{model.id}, {workload_text(workload)}, {workload.text} text tokens, {dtype_of(model)}"
         say(f"{about}: calls per forward pass")
         say(text_table([[*records[0]], *([*record.values()] for record in records)], right=(1, 2, 3, 4, 5, 8)))
     for note in notes:
         say(wrapped(f"Note: {note}"), sys.stderr if args.json else sys.stdout)
     return 0
-
-
-# ---- analysis/damage.py ----
-# Figures that cannot all be true. No advice is given from a file that has any.
-
-_LOOSEST_REL_L2 = ACCURACY_LIMITS["4-bit"].rel_l2 * max(LIMIT_SLACK.values())
-
-
-def _cell_damage(cell: TimedCell) -> Iterator[str]:
-    # A wall time adds the launch and the wait to the card's time; these bounds are far outside that.
-    shortest, longest = (cell.median_ms - 1) / 4, 4 * cell.median_ms + 1
-    far = f"far from the {cell.median_ms:g} ms of its samples"
-    if cell.queued_ms is not None and cell.queued_ms < shortest:
-        yield f"queued_ms is {cell.queued_ms:g}, {far}"
-    is_short = cell.gpu_ms is not None and cell.gpu_ms < shortest and "host_bound" not in cell.warnings
-    if is_short or (cell.gpu_ms or 0) > longest:
-        yield f"gpu_ms is {cell.gpu_ms:g}, {far}"
-    if (cell.launch_ms or 0) > longest:
-        yield f"launch_ms is {cell.launch_ms:g}, {far}"
-    if cell.rel_l2 is None or cell.cosine is None or cell.rel_l2 > _LOOSEST_REL_L2 or not 0.8 <= cell.cosine <= 1:
-        yield "it is ok, but its accuracy is missing or past every limit"
-
-
-def damage_in(result: Result) -> Iterator[str]:
-    for row in [] if result.is_old else result.rows:
-        for key, cell in row.timed().items():
-            yield from (f"{row.case.label}, {key}: {fault}" for fault in _cell_damage(cell))
 
 
 # ---- analysis/check.py ----
@@ -6241,7 +6781,7 @@ def check_result(document: JsonDict, result: Result) -> tuple[list[str], list[st
 
 
 # ---- analysis/compare.py ----
-# Runs side by side. The first is the reference.
+# Results side by side. The first is the reference.
 
 BEST_OF_EACH = "best"
 # Between two runs a time moves by more than its own samples show.
@@ -6275,11 +6815,10 @@ class Change:
     verdict: str
 
 
-def compare_cells(reference: SlimCell | None, cell: SlimCell | None) -> Change | None:
-    if (
-        not (reference and cell and reference.status == cell.status == "ok")
-        or reference.kernel_only != cell.kernel_only
-    ):
+def compare_cells(reference: Cell | None, cell: Cell | None) -> Change | None:
+    if not (isinstance(reference, TimedCell) and isinstance(cell, TimedCell)):
+        return None
+    if reference.kernel_only != cell.kernel_only:
         return None
     if reference.gpu_ms and cell.gpu_ms:
         basis, speedup, jitter = "gpu_ms", reference.gpu_ms / cell.gpu_ms, 0.0
@@ -6298,12 +6837,21 @@ def compare_cells(reference: SlimCell | None, cell: SlimCell | None) -> Change |
     return Change(speedup, basis, verdict)
 
 
-def paired_rows(reference: Run, run: Run) -> Iterator[tuple[SlimRow | None, SlimRow]]:
-    by_key = {row.key: row for row in reference.rows}
-    return ((by_key.get(row.key), row) for row in run.rows)
+def _keyed_rows(result: Result) -> Iterator[tuple[tuple[object, int], Row]]:
+    """By the call, and by which repeat of it in its file a row is."""
+    repeats: collections.Counter[object] = collections.Counter()
+    for row in result.rows:
+        call = call_key(row.case)
+        repeats[call] += 1
+        yield (call, repeats[call]), row
 
 
-def cell_changes(reference: Run, run: Run) -> Iterator[tuple[SlimRow, str, SlimCell | None, Change | None]]:
+def paired_rows(reference: Result, run: Result) -> Iterator[tuple[Row | None, Row]]:
+    by_key = dict(_keyed_rows(reference))
+    return ((by_key.get(key), row) for key, row in _keyed_rows(run))
+
+
+def cell_changes(reference: Result, run: Result) -> Iterator[tuple[Row, str, Cell | None, Change | None]]:
     """For each cell of `run`: its row, its backend, the reference's cell and the change."""
     for before, row in paired_rows(reference, run):
         for key, cell in row.cells.items():
@@ -6311,25 +6859,23 @@ def cell_changes(reference: Run, run: Run) -> Iterator[tuple[SlimRow, str, SlimC
             yield row, key, old, compare_cells(old, cell)
 
 
-def _best_cell(row: SlimRow) -> SlimCell | None:
-    """Chosen by the time that is then compared."""
-    steady = (cell for cell in row.cells.values() if cell.is_steady)
-    return min(steady, key=lambda cell: cell.gpu_ms or cell.median_ms, default=None)
+def _fastest_cell(row: Row) -> Cell | None:
+    return row.cells.get(row.fastest_steady() or "")
 
 
-def _ratio_entries(reference: Run, run: Run) -> Iterator[tuple[bool, JsonDict]]:
-    """Each entry, and whether it compares each card's best kernel rather than one backend."""
+def _ratio_entries(reference: Result, run: Result) -> Iterator[tuple[bool, JsonDict]]:
+    """Each entry, and whether it compares each card's fastest cells rather than one backend."""
     changes: dict[tuple[str | None, str | None], list[Change]] = {}
     for before, row in paired_rows(reference, run):
         if before is None:
             continue
         pairs = [
-            (None, _best_cell(before), _best_cell(row)),
+            (None, _fastest_cell(before), _fastest_cell(row)),
             *((k, before.cells.get(k), c) for k, c in row.cells.items()),
         ]
         for key, old, new in pairs:
             if change := compare_cells(old, new):
-                for model in (None, before.model):
+                for model in (None, before.group):
                     changes.setdefault((model, key), []).append(change)
     for (model, key), group in changes.items():
         entry: JsonDict = {
@@ -6337,17 +6883,17 @@ def _ratio_entries(reference: Run, run: Run) -> Iterator[tuple[bool, JsonDict]]:
             **({} if model is None else {"model": model}),
             "backend": key or BEST_OF_EACH,
         }
-        entry.update(rows=len(group), speedup=geometric_mean([change.speedup for change in group]))
+        entry.update(rows=len(group), speedup=statistics.geometric_mean([change.speedup for change in group]))
         if model is None:
             entry["verdicts"] = {v: sum(c.verdict == v for c in group) for v in ("faster", "slower", "same", "unclear")}
         yield key is None, entry
 
 
-def environment_differences(reference: Run, run: Run) -> dict[str, list[object]]:
+def environment_differences(reference: Result, run: Result) -> dict[str, list[object]]:
     facts = [
         {
             **{
-                f"{key} version": state.get("version")
+                f"{key} version": state.version
                 for key, state in side.backends.items()
                 if not (key in BACKENDS and BACKENDS[key].package.version_is_in_env)
             },
@@ -6361,28 +6907,41 @@ def environment_differences(reference: Run, run: Run) -> dict[str, list[object]]
     }
 
 
-def compare_runs(runs: Sequence[Run]) -> JsonDict:
-    reference = runs[0]
-    comparison: JsonDict = {"reference": reference.name, "summary": [], "models": [], "best_against_best": []}
-    for run in runs[1:]:
-        for is_best, entry in _ratio_entries(reference, run):
+def _best_entry(answer: Answer) -> JsonDict | None:
+    if answer.advice is None or answer.advice.best is None:
+        return None
+    before, after = answer.advice.baseline.attention_s, answer.advice.best.attention_s
+    gain = before / after if before and after else None
+    return {"backend": answer.advice.best.backend, "gain": gain, "rows": len(answer.rows)}
+
+
+def _answer_entries(name: str, answers: Sequence[Answer]) -> Iterator[JsonDict]:
+    for model, advice in {answer.model: answer.advice for answer in answers}.items():
+        if model and advice:
+            best = advice.best
+            yield {"file": name, "model": model, "backend": best and best.backend, "how": best and best.how} | {
+                "step_gain": best and best.step_gain
+            }
+
+
+def compare_results(choosers: Sequence[Chooser], answers: Sequence[Sequence[Answer]]) -> JsonDict:
+    """`answers` holds each chooser's."""
+    reference = choosers[0].result
+    comparison: JsonDict = {"reference": reference.name}
+    comparison.update({name: [] for name in ("summary", "models", "best_against_best", "answers", "files")})
+    for number, (chooser, own_answers) in enumerate(zip(choosers, answers, strict=True)):
+        run = chooser.result
+        for is_best, entry in _ratio_entries(reference, run) if number else ():
             comparison["best_against_best" if is_best else "models" if "model" in entry else "summary"].append(entry)
-    comparison["files"] = [
-        {
-            "file": run.name,
-            "card": run.card,
-            "complete": run.complete,
-            "unchecked": run.is_old,
-            **({"note": OLD_FILE_NOTE} if run.is_old else {}),
-            "differences": environment_differences(reference, run),
-            "best": {
-                model: best and {"backend": best.backend, "gain": best.gain, "rows": best.rows}
-                for model, rows in run.by_model().items()
-                for best in (best_kernel(rows),)
-            },
-        }
-        for run in runs
-    ]
+        comparison["answers"] += _answer_entries(run.name, own_answers)
+        file: JsonDict = {"file": run.name, "card": run.card_title, "complete": run.complete, "unchecked": run.is_old}
+        if run.is_old:
+            file["note"] = OLD_FILE_NOTE
+        file["comfyui"] = chooser.comfyui.facts()
+        file["differences"] = environment_differences(reference, run)
+        best = {answer.group: _best_entry(answer) for answer in own_answers}
+        file["best"] = {row.group: best.get(row.group) for row in run.rows}
+        comparison["files"].append(file)
     return comparison
 
 
@@ -6393,7 +6952,14 @@ _CSV_HEADER = (
     "file,gpu,label,batch,heads,seq,head_dim,dtype,backend,status,median_ms,"
     "gpu_ms,queued_ms,tflops,extra_vram_mib,rel_l2,speedup,verdict,kv_len,layout,warnings,error"
 )
-_Section = tuple[str, list[list[str]]]  # a heading, and a table whose first row is its header
+_FASTEST_OF_EACH = "fastest of each"
+
+
+class _Section(NamedTuple):
+    heading: str
+    table: Sequence[Sequence[str]] = ()  # its first row is its header
+    caveats: Sequence[str] = ()
+    notes: Sequence[str] = ()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -6402,7 +6968,15 @@ def _spreadsheet_text(value: str) -> str:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def comparison_csv(runs: Sequence[Run]) -> Iterator[str]:
+def _csv_figures(cell: Cell) -> tuple[list[float | None], list[str], str]:
+    """Its figures, its marks and its error."""
+    if isinstance(cell, FailedCell):
+        return [None] * 6, [], cell.error
+    marks = [*cell.warnings, *(mark for mark in ("unchecked", "kernel_only") if getattr(cell, mark))]
+    return [cell.median_ms, cell.gpu_ms, cell.queued_ms, cell.tflops, cell.extra_vram_mib, cell.rel_l2], marks, ""
+
+
+def comparison_csv(runs: Sequence[Result]) -> Iterator[str]:
     yield _CSV_HEADER + "\n"
     for run in runs:
         buffer = io.StringIO()
@@ -6411,21 +6985,22 @@ def comparison_csv(runs: Sequence[Run]) -> Iterator[str]:
         source = [_spreadsheet_text(run.name), _spreadsheet_text(str(run.env.get("gpu") or ""))]
         for row, key, _, change in cell_changes(runs[0], run):
             case, cell = row.case, row.cells[key]
-            marks = [*cell.warnings, *["unchecked"] * cell.unchecked, *["kernel_only"] * cell.kernel_only]
+            figures, marks, error = _csv_figures(cell)
             writer.writerow(
                 [
                     *source,
                     *(_spreadsheet_text(case.label), case.batch, case.heads, case.seq, case.head_dim, case.dtype),
-                    *(_spreadsheet_text(key), cell.status, cell.median_ms or None, cell.gpu_ms, cell.queued_ms),
-                    *(cell.tflops, cell.extra_vram_mib, cell.rel_l2),
+                    *(_spreadsheet_text(key), cell.status, *figures),
                     *((round(change.speedup, 4), change.verdict) if change else (None, None)),
-                    *(case.key_len, case.layout, _spreadsheet_text(" ".join(marks)), _spreadsheet_text(cell.error)),
+                    *(case.key_len, case.layout, _spreadsheet_text(" ".join(marks)), _spreadsheet_text(error)),
                 ]
             )
         yield buffer.getvalue()
 
 
-def comparison_json(runs: Sequence[Run], comparison: JsonDict) -> Iterator[str]:
+def comparison_json(choosers: Sequence[Chooser]) -> Iterator[str]:
+    runs = [chooser.result for chooser in choosers]
+    comparison = compare_results(choosers, list(map(answers_of, choosers)))
     cells = [
         {"file": run.name, "label": row.case.label, "backend": key}
         | {"speedup": change.speedup, "basis": change.basis, "verdict": change.verdict}
@@ -6440,17 +7015,16 @@ def _ratio(entry: JsonDict | None) -> str:
     return f"{entry['speedup']:.2f}x ({entry['rows']})" if entry else "-"
 
 
-def _best_section(comparison: JsonDict) -> _Section:
-    table = [["file", "model", "kernel", "gain over the default (rows)"]]
-    for file in comparison["files"]:
-        for number, (model, best) in enumerate(file["best"].items()):
-            kernel = best["backend"] + " (unchecked)" * file["unchecked"] if best else "no steady, correct cell"
-            gain = f"{best['gain']:.2f}x ({best['rows']})" if best and best["gain"] else "-"
-            table.append(["" if number else file["file"], model, kernel, gain])
-    return "Best correct kernel", table
+def _answer_sections(chooser: Chooser, answers: Sequence[Answer]) -> Iterator[_Section]:
+    name = chooser.result.name
+    if chooser.damage:
+        yield _Section(f"{name} is damaged, so no advice is given from it", notes=[chooser.damage])
+    elif answers:
+        heading = f"What to use from {name}, for {comfyui_text(chooser.comfyui)}"
+        yield _Section(heading, [ANSWER_HEADER, *map(answer_cells, answers)], *shared_notes(answers))
 
 
-def _changed_cells(reference: Run, run: Run, every_cell: bool) -> list[list[str]]:
+def _changed_cells(reference: Result, run: Result, every_cell: bool) -> list[list[str]]:
     table = [["row", "kernel", "speed-up", "verdict"]]
     for row, key, before, change in cell_changes(reference, run):
         if change and (every_cell or change.verdict != "same"):
@@ -6460,40 +7034,48 @@ def _changed_cells(reference: Run, run: Run, every_cell: bool) -> list[list[str]
     return table
 
 
-def _sections(runs: Sequence[Run], comparison: JsonDict, every_cell: bool) -> Iterator[_Section]:
-    files = [["file", "card", "note"]]
-    for run in runs:
-        notes = ["reference"] * (run is runs[0]) + ["unfinished"] * (not run.complete)
-        files.append([run.name, run.card, "; ".join(notes + [f"unchecked: {OLD_FILE_NOTE}"] * run.is_old)])
-    yield "Files", files
-    yield _best_section(comparison)
+def _file_note(run: Result, is_reference: bool) -> str:
+    notes = {"reference": is_reference, "unfinished": not run.complete, f"unchecked: {OLD_FILE_NOTE}": run.is_old}
+    return "; ".join(note for note, applies in notes.items() if applies)
+
+
+def _sections(choosers: Sequence[Chooser], every_cell: bool) -> Iterator[_Section]:
+    runs, answers = [chooser.result for chooser in choosers], list(map(answers_of, choosers))
+    comparison = compare_results(choosers, answers)
+    files = [[run.name, run.card_title, _file_note(run, run is runs[0])] for run in runs]
+    yield _Section("Files", [["file", "card", "note"], *files])
+    for chooser, own_answers in zip(choosers, answers, strict=True):
+        yield from _answer_sections(chooser, own_answers)
     entries: dict[str, dict[tuple[str | None, str], JsonDict]] = {run.name: {} for run in runs}
     for entry in comparison["summary"] + comparison["models"]:
         entries[entry["file"]][entry.get("model"), entry["backend"]] = entry
     for entry in comparison["best_against_best"]:
-        entries[entry["file"]][entry.get("model"), "best of each"] = entry
+        entries[entry["file"]][entry.get("model"), _FASTEST_OF_EACH] = entry
     for run, file in zip(runs[1:], comparison["files"][1:], strict=True):
         found, against = entries[run.name], f"{run.name} against {runs[0].name}"
-        keys = sorted(dict.fromkeys(key for _, key in found), key=lambda key: key != "best of each")
+        keys = sorted(dict.fromkeys(key for _, key in found), key=lambda key: key != _FASTEST_OF_EACH)
         models = sorted(dict.fromkeys(model for model, _ in found), key=lambda model: model is None)
         ratios = [[model or "all models", *(_ratio(found.get((model, key))) for key in keys)] for model in models]
         if not found:
-            yield f"{against}: no row is ok in both", []
+            yield _Section(f"{against}: no row is ok in both")
         else:
-            yield f"{against}: speed-up (rows in common); above 1 is faster", [["model", *keys], *ratios]
+            yield _Section(f"{against}: speed-up (rows in common); above 1 is faster", [["model", *keys], *ratios])
             verdicts = [[key, *map(str, found[None, key]["verdicts"].values())] for key in keys]
-            yield f"{against}: verdicts", [["kernel", "faster", "slower", "same", "unclear"], *verdicts]
+            yield _Section(f"{against}: verdicts", [["kernel", "faster", "slower", "same", "unclear"], *verdicts])
         # Between two cards every cell differs; between two runs on one card, the few that do are the answer.
-        lists_cells = every_cell or (len(runs) == 2 and run.card == runs[0].card)
+        lists_cells = every_cell or (len(runs) == 2 and run.card_title == runs[0].card_title)
         if lists_cells and len(changed := _changed_cells(runs[0], run, every_cell)) > 1:
-            yield f"{against}: {'cells' if every_cell else 'cells that are not the same'}", changed
+            yield _Section(f"{against}: {'cells' if every_cell else 'cells that are not the same'}", changed)
         if differences := [[name, *(str(v or "-") for v in values)] for name, values in file["differences"].items()]:
-            yield f"{against}: what differs", [["", runs[0].name, run.name], *differences]
+            yield _Section(f"{against}: what differs", [["", runs[0].name, run.name], *differences])
 
 
-def comparison_table(runs: Sequence[Run], comparison: JsonDict, every_cell: bool) -> Iterator[str]:
-    for heading, table in _sections(runs, comparison, every_cell):
-        yield "\n".join([one_line(heading), *text_table(table), "", ""])
+def comparison_table(choosers: Sequence[Chooser], every_cell: bool) -> Iterator[str]:
+    def paragraphs(texts: Sequence[str]) -> list[str]:
+        return [line for text in texts for line in wrapped(text, "  ")]
+
+    for heading, table, caveats, notes in _sections(choosers, every_cell):
+        yield "\n".join([one_line(heading), *paragraphs(caveats), *text_table(table), *paragraphs(notes), "", ""])
 
 
 def _markdown_text(value: str) -> str:
@@ -6501,11 +7083,13 @@ def _markdown_text(value: str) -> str:
     return re.sub(r"[\\`*\[\]|~$@#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
 
 
-def comparison_markdown(runs: Sequence[Run], comparison: JsonDict, every_cell: bool) -> Iterator[str]:
-    for heading, table in _sections(runs, comparison, every_cell):
+def comparison_markdown(choosers: Sequence[Chooser], every_cell: bool) -> Iterator[str]:
+    for heading, table, caveats, notes in _sections(choosers, every_cell):
         lines = ["| " + " | ".join(map(_markdown_text, row)) + " |" for row in table]
         rule = ["|" + "---|" * len(row) for row in table[:1]]
-        yield "\n".join([f"### {_markdown_text(heading)}", "", *lines[:1], *rule, *lines[1:], "", ""])
+        blocks = [f"### {_markdown_text(heading)}", *map(_markdown_text, caveats)]
+        blocks += ["\n".join([*lines[:1], *rule, *lines[1:]]), *map(_markdown_text, notes)]
+        yield "".join(f"{block}\n\n" for block in blocks if block)
 
 
 # ---- views/assets.py ----
@@ -6537,11 +7121,11 @@ PAGE_TEMPLATE = r"""<!doctype html>
 </header>
 <main>
   <section>
-    <h2>Best correct kernel, and its gain over ComfyUI's default</h2>
-    <p>Attention only, which is part of a step. For your own size and setting, run <code>advise</code>.</p>
+    <h2>What to use</h2>
+    <p>The quickest correct setting that ComfyUI offers. Quantised or offloaded weights change a step's gain.
+      For your own size, and for where a flag goes, run <code>advise</code>.</p>
     <div id="answers" class="tiles"></div>
-    <p id="old-note" hidden></p>
-    <details><summary>How to turn these on</summary><dl id="switches"></dl></details>
+    <ul id="conditions" class="scroll" tabindex="0" aria-label="Notes on each card"></ul>
   </section>
   <section>
     <h2>Cards by model</h2>
@@ -6619,12 +7203,11 @@ fieldset button { margin: 0 .4rem .3rem 0; }
 .tiles { display: grid; gap: .7rem; grid-template-columns: repeat(auto-fill, minmax(min(100%, 22rem), 1fr)); margin-bottom: .7rem; }
 .tile { padding: .6rem .8rem; border-radius: 8px; background: var(--panel); }
 .tile ul { max-height: 16rem; margin: 0; padding: 0; overflow: auto; list-style: none; }
-.tile li {
-  display: grid; grid-template-columns: 1fr auto auto; gap: 0 .6rem; align-items: baseline; padding: .2rem 0;
-  border-top: 1px solid var(--line);
-}
+.tile li { display: grid; padding: .2rem 0; border-top: 1px solid var(--line); overflow-wrap: anywhere; }
 .tile li > span:first-child { color: var(--faint); font-size: .85rem; }
-.tile li small { grid-column: 1 / -1; color: var(--warn); }
+.tile li small { color: var(--warn); }
+.tile li code { font-size: .8rem; }
+#conditions { max-height: 14rem; padding-left: 1.2rem; font-size: .88rem; overflow-wrap: anywhere; }
 .tile b { color: var(--accent); font-variant-numeric: tabular-nums; }
 .scroll { max-height: 80vh; overflow: auto; }
 table { border-collapse: collapse; font-size: .88rem; }
@@ -6652,8 +7235,8 @@ const isNumber = (value) => typeof value === "number" && Math.abs(value) < 1e30;
 
 function unpackCell([key, status, ...rest]) {
   if (status !== "ok") return [key, { status, error: rest[0], warnings: [] }];
-  const [median, gpu, queued, tflops, memory, relL2, warnings, kernelOnly] = rest;
-  return [key, { status, median, gpu, queued, tflops, memory, relL2, warnings, kernelOnly: Boolean(kernelOnly) }];
+  const [median, gpu, tflops, memory, relL2, warnings, kernelOnly] = rest;
+  return [key, { status, median, gpu, tflops, memory, relL2, warnings, kernelOnly: Boolean(kernelOnly) }];
 }
 
 function dtypeName(row) {
@@ -6671,7 +7254,7 @@ function callKey(row) {
 function unpackRun(packed) {
   const repeats = new Map();
   const models = new Map();
-  const rows = packed.rows.map((source) => {
+  const rows = packed.rows.map((source, index) => {
     const call = callKey(source);
     repeats.set(call, (repeats.get(call) ?? 0) + 1);
     const label = source.label || `[custom] ${DIMENSIONS.map((name) => source[name]).join("x")} ${dtypeName(source)}`;
@@ -6680,6 +7263,7 @@ function unpackRun(packed) {
       key: `${call}#${repeats.get(call)}`,
       model: label.match(/^\s*\[([^\]]+)\]/)?.[1] ?? "other",
       cells: new Map(source.cells.map(unpackCell)),
+      fastest: packed.answers?.fastest[index],
     };
     if (!models.has(row.model)) models.set(row.model, []);
     models.get(row.model).push(row);
@@ -6741,13 +7325,13 @@ function packCell(key, cell) {
     if (!isTime && (cell[name] != null || name === "median_ms")) throw new Error(`${key}: ${name} is not a time above zero`);
   }
   for (const name of RULES.figures) {
-    if (cell[name] != null && !isNumber(cell[name])) throw new Error(`${key}: ${name} is not a number`);
+    if (cell[name] != null && !(isNumber(cell[name]) && cell[name] >= 0)) throw new Error(`${key}: ${name} is not a number of zero or more`);
   }
   const warnings = cell.warnings === undefined ? [] : cell.warnings;
   if (!Array.isArray(warnings) || warnings.some((name) => typeof name !== "string")) {
     throw new Error(`${key}: warnings is not a list of names`);
   }
-  const figures = [cell.median_ms, cell.gpu_ms, cell.queued_ms, cell.tflops, cell.extra_vram_mib, cell.rel_l2];
+  const figures = [cell.median_ms, cell.gpu_ms, cell.tflops, cell.extra_vram_mib, cell.rel_l2];
   return [key, "ok", ...figures.map((figure) => figure ?? null), warnings, cell.kernel_only];
 }
 
@@ -6761,6 +7345,8 @@ function packRow(row, data, old) {
   }
   const isVersion1 = old && String(data.env?.sageattention).startsWith("1.");
   const order = Object.keys(data.backends ?? {});
+  const hollow = order.find((key) => Object.hasOwn(row, key) && !isObject(row[key]));
+  if (hollow) throw new Error(`${hollow}: it is not an object`);
   const position = ([key]) => (order.includes(key) ? order.indexOf(key) : order.length);
   const cells = Object.entries(row)
     .filter(([, value]) => isObject(value))
@@ -6790,10 +7376,19 @@ function parseResult(text) {
   return data;
 }
 
+// Those that a finished run wrote into its file; null for any other file.
+function savedAnswers({ answers }) {
+  const isList = (value) => Array.isArray(value);
+  const isWhole = isObject(answers) && [answers.caveats, answers.notes, answers.fastest, answers.models].every(isList)
+    && answers.models.every((answer) => isObject(answer) && isList(answer.notes));
+  return isWhole ? answers : null;
+}
+
 async function readResultFile(file) {
   if (file.size > RULES.limitMib * 2 ** 20) throw new Error(`larger than the limit of ${RULES.limitMib} MiB.`);
   const data = parseResult(decodeText(await file.arrayBuffer()));
   const old = data.format == null;
+  if (!old && !(typeof data.env?.gpu === "string" && data.env.vram_gb > 0)) throw new Error("its card or memory is damaged; get a fresh copy.");
   const rows = data.configs.map((row, index) => {
     try {
       return packRow(row, data, old);
@@ -6803,48 +7398,14 @@ async function readResultFile(file) {
   });
   const backends = Object.entries(data.backends ?? {}).map(([key, state]) => [key, state.state, state.version, state.reason]);
   const env = old ? upgradeOldEnv(data.env ?? {}) : data.env ?? {};
-  return unpackRun({ name: file.name, env, backends, old, complete: old || Boolean(data.complete), rows });
+  return unpackRun({ name: file.name, env, backends, old, complete: old || Boolean(data.complete), answers: savedAnswers(data), rows });
 }
-""", r"""// The rankings and ratios of analysis/runs.py and analysis/compare.py. `shows` says which kernels count.
+""", r"""// The ratios of analysis/compare.py. Nothing here ranks: each file's `answers` come from Python's chooser.
 
 const isRanked = (cell) => cell?.status === "ok" && !cell.kernelOnly;
 const isSteady = (cell) => isRanked(cell) && !cell.warnings.some((name) => RULES.unsteady.includes(name));
-const paidMs = (cell) => cell.queued || cell.median;
+const cardMs = (cell) => cell.gpu || cell.median;
 const geometricMean = (ratios) => Math.exp(ratios.reduce((sum, ratio) => sum + Math.log(ratio), 0) / ratios.length);
-
-function steadyGain(rows, oldKey, newKey) {
-  const times = [];
-  for (const row of rows) {
-    const before = row.cells.get(oldKey ?? row.baseline);
-    const after = row.cells.get(newKey);
-    if (isSteady(before) && isSteady(after)) times.push([row.calls, paidMs(before), paidMs(after)]);
-  }
-  if (!times.length) return { gain: null, rows: 0 };
-  const total = (side) => times.reduce((sum, time) => sum + time[0] * time[side], 0);
-  const gain = times.every(([calls]) => calls) ? total(1) / total(2) : geometricMean(times.map(([, old, now]) => old / now));
-  return { gain, rows: times.length };
-}
-
-function bestKernel(rows, shows) {
-  const keys = new Set(rows.map((row) => row.baseline));
-  for (const row of rows) for (const key of row.cells.keys()) keys.add(key);
-  let champion = null;
-  for (const key of keys) {
-    const cells = rows.map((row) => row.cells.get(key));
-    if (!shows(key) || cells.some((cell) => RULES.failed.includes(cell?.status)) || !cells.some(isSteady)) continue;
-    if (champion === null || steadyGain(rows, champion, key).gain > RULES.clearLead) champion = key;
-  }
-  return champion === null ? null : { backend: champion, ...steadyGain(rows, null, champion) };
-}
-
-function bestCell(row, shows) {
-  let best;
-  for (const [key, cell] of row.cells) {
-    if (!shows(key) || !isSteady(cell)) continue;
-    if (!best || (cell.gpu || cell.median) < (best.gpu || best.median)) best = cell;
-  }
-  return best;
-}
 
 function cellSpeedup(reference, cell) {
   if (reference?.status !== "ok" || cell?.status !== "ok" || reference.kernelOnly !== cell.kernelOnly) return null;
@@ -7039,12 +7600,11 @@ const CARDS_IN_LOG_CHARTS = DASHES.length;
 const CARDS_AT_ONCE = 24;
 const PROBLEMS_SHOWN = 200;
 const METRICS = new Map([
-  ["time", ["Time of a queued call (shorter is better)", " ms", paidMs]],
+  ["time", ["The card's time for a call (shorter is better)", " ms", cardMs]],
   ["tflops", ["TFLOPS", "", (cell) => cell.tflops]],
-  ["speedup", ["Speed-up over ComfyUI's default", "x", gainInRow]],
+  ["speedup", ["Speed-up of attention alone, over the baseline", "x", gainInRow]],
   ["memory", ["Memory above the inputs", " MiB", (cell) => cell.memory]],
 ]);
-const SWITCHES = new Map(RULES.switches);
 
 const byId = (id) => document.getElementById(id);
 const runs = JSON.parse(byId("runs").textContent).map(unpackRun);
@@ -7075,7 +7635,7 @@ function appendOnScroll(list, scroller, items, make) {
 
 function gainInRow(cell, row) {
   const baseline = row.cells.get(row.baseline);
-  return isRanked(baseline) && isRanked(cell) ? paidMs(baseline) / paidMs(cell) : null;
+  return isRanked(baseline) && isRanked(cell) ? cardMs(baseline) / cardMs(cell) : null;
 }
 
 function fillSelect(id, options) {
@@ -7122,38 +7682,40 @@ function refreshFiles() {
   drawAll();
 }
 
-function answerLine(run, rows) {
-  const best = bestKernel(rows, showsKernel);
+function answerLine(run, model) {
+  const answer = run.answers?.models.find((one) => one.group === model);
   const problems = new Set();
-  for (const row of rows) {
+  for (const row of run.models.get(model)) {
     if (row.skip) problems.add("rows skipped");
     for (const [key, cell] of row.cells) {
       const problem = showsKernel(key) && cell.status !== "unsupported" && !cell.kernelOnly && cellProblem(cell);
       if (problem) problems.add(`${key} ${problem[0]}`);
     }
   }
-  if (best?.gain && rows[0].baseline !== "sdpa") problems.add(`the default here is ${rows[0].baseline}`);
-  if (run.old && best?.gain) problems.add("over bare SDPA, not ComfyUI's default");
-  if (best?.gain && best.rows < rows.length) problems.add(`gain from ${best.rows} of ${rows.length} rows`);
-  const isDefault = best && rows.every((row) => row.baseline === best.backend);
+  const texts = (...parts) => parts.filter((part) => part && part !== "-").join("; ");
+  const setting = answer ? texts(answer.how, ...answer.notes, answer.workload) : run.answers ? "" : "this file holds times only";
+  const caveat = run.answers?.caveats.length ? "take care: see this card's notes below" : "";
   return element("li", {},
     element("span", {}, run.title),
-    element("code", {}, best?.backend ?? "no steady, correct cell"),
-    element("b", {}, isDefault ? "default" : best?.gain ? `${best.gain.toFixed(2)}x` : "-"),
-    problems.size ? element("small", {}, [...problems].join(", ")) : null);
+    element("b", {}, answer ? texts(answer.title, answer.gain) : "no answer"),
+    setting ? element("code", {}, setting) : null,
+    caveat || problems.size ? element("small", {}, texts(caveat, [...problems].join(", "))) : null);
+}
+
+function conditionsOf({ title, answers }) {
+  const texts = answers ? [...answers.caveats, `For ${answers.comfyui}.`, ...answers.notes]
+    : ["This file holds no answers. To get them, give it to attnbench's report or advise command."];
+  return element("li", {}, element("b", {}, `${title}: `), texts.join(" "));
 }
 
 function drawAnswers() {
   const tiles = shownModels().map((model) => {
     const list = element("ul", {});
-    appendOnScroll(list, list, shownRuns().filter((run) => run.models.has(model)), (run) => answerLine(run, run.models.get(model)));
+    appendOnScroll(list, list, shownRuns().filter((run) => run.models.has(model)), (run) => answerLine(run, model));
     return element("article", { className: "tile" }, element("h3", {}, model), list);
   });
   byId("answers").replaceChildren(...(tiles.length ? tiles : ["Nothing is chosen in the filters."]));
-  byId("switches").replaceChildren(...[...kernelStyles.keys()].filter(showsKernel).flatMap((key) =>
-    [element("dt", {}, key), element("dd", {}, SWITCHES.get(key) || RULES.noSwitch)]));
-  byId("old-note").hidden = !shownRuns().some((run) => run.old);
-  byId("old-note").textContent = `Unchecked: ${RULES.oldNote}.`;
+  byId("conditions").replaceChildren(...shownRuns().map(conditionsOf));
 }
 
 function heatCell(ratios, whyNone) {
@@ -7167,15 +7729,16 @@ function heatCell(ratios, whyNone) {
 function drawHeat() {
   const name = fillSelect("reference", shownRuns().map((run) => [run.name, run.title]));
   const kernels = [...kernelStyles.keys()].filter(showsKernel);
-  const kernel = fillSelect("heat-kernel", [["", "each card's best"], ...kernels.map((key) => [key, key])]);
+  const kernel = fillSelect("heat-kernel", [["", "each card's fastest"], ...kernels.map((key) => [key, key])]);
   const reference = runs.find((run) => run.name === name);
-  const pick = kernel ? (row) => row.cells.get(kernel) : (row) => bestCell(row, showsKernel);
+  const pick = (row) => row.cells.get(kernel || row.fastest);
   const models = shownModels().filter((model) => reference.models.has(model));
   const line = (run) => {
     const ratios = speedupsByModel(reference, run, pick);
     const whyNone = (model) => () => {
       const row = run.models.get(model)?.[0];
       const cell = row?.cells.get(kernel);
+      if (!kernel && !(run.answers && reference.answers)) return "choose a kernel";
       return row?.skip ? "skipped" : (cell && cellProblem(cell)?.[0]) || "no common row";
     };
     if (!models.some((model) => run.models.get(model)?.some((row) => reference.byKey.has(row.key))) && !ratios.size) {
@@ -7224,7 +7787,7 @@ function drawLogCharts(model, key, label) {
         // Only calls that differ in nothing but length lie on one line.
         const id = JSON.stringify([cardIndex, kernel, callKey({ ...row, seq: 1 })]);
         if (!lines.has(id)) lines.set(id, seriesOf(kernel));
-        lines.get(id).points.push({ x: row.seq, y: paidMs(cell), hollow: !isSteady(cell) });
+        lines.get(id).points.push({ x: row.seq, y: cardMs(cell), hollow: !isSteady(cell) });
         const gain = gainInRow(cell, row);
         if (row.key === key && gain && cell.relL2 > 0) {
           dots.push({ ...seriesOf(kernel), points: [{ x: gain, y: cell.relL2 * 100, hollow: !isSteady(cell) }] });
@@ -7351,8 +7914,7 @@ def _shared_rules() -> JsonDict:
         "figures": [name for name, kind, _ in RECORD_FIELDS[TimedCell] if kind == "Amount"],
         "statuses": CELL_STATUSES,
         "failed": FAILED_STATUSES,
-        "unsteady": sorted(UNSTEADY_WARNINGS, reverse=True),
-        "clearLead": CLEAR_LEAD,
+        "unsteady": UNSTEADY_WARNINGS,
         "warnings": CELL_WARNINGS,
         "callDefaults": OPTIONAL_CALL_DEFAULTS,
         "dtypes": list(DTYPE_BYTES),
@@ -7360,33 +7922,32 @@ def _shared_rules() -> JsonDict:
         "marketedSizes": MARKETED_SIZES,
         "oldCardSizes": OLD_CARD_SIZES,
         "oldErrorStatuses": OLD_ERROR_STATUSES,
-        "oldNote": OLD_FILE_NOTE,
-        "noSwitch": NO_SWITCH,
-        "switches": [[key, backend.switch and backend.switch.how] for key, backend in BACKENDS.items()],
     }
 
 
-def _packed_cell(key: str, cell: SlimCell) -> list[object]:
+def _packed_cell(key: str, cell: Cell) -> list[object]:
     """The order that unpackCell in reader.js reads."""
-    if cell.status != "ok":
+    if isinstance(cell, FailedCell):
         return [key, cell.status, cell.error]
-    figures = (cell.median_ms, cell.gpu_ms, cell.queued_ms, cell.tflops, cell.extra_vram_mib, cell.rel_l2)
+    figures = (cell.median_ms, cell.gpu_ms, cell.tflops, cell.extra_vram_mib, cell.rel_l2)
     return [key, "ok", *figures, cell.warnings, int(cell.kernel_only)]
 
 
-def _packed_run(run: Run) -> JsonDict:
+def _packed_run(chooser: Chooser) -> JsonDict:
+    run = chooser.result
     rows = [
-        {**case_to_row(row.case), "baseline": row.baseline, "skip": row.skip}
+        {**case_to_row(row.case), "baseline": row.defaults.kernel, "skip": row.skip}
         | {"cells": [_packed_cell(key, cell) for key, cell in row.cells.items()]}
-        for row in run.rows
+        for row in chooser.rows
     ]
-    backends = [[key, s.get("state"), s.get("version"), s.get("reason")] for key, s in run.backends.items()]
+    backends = [[key, s.state, s.version, s.reason] for key, s in run.backends.items()]
     return {
         "name": run.name,
         "env": run.env,
         "backends": backends,
         "old": run.is_old,
         "complete": run.complete,
+        "answers": page_answers(chooser),
         "rows": rows,
     }
 
@@ -7395,14 +7956,14 @@ def _script_safe_json(value: object) -> str:
     return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
 
 
-def report_page(runs: Sequence[Run]) -> str:
+def report_page(choosers: Sequence[Chooser]) -> str:
     script = '"use strict";\n' + "\n".join(PAGE_SCRIPTS)
     parts = {
         "STYLE": PAGE_STYLE,
         "SCRIPT": script,
         "SCRIPT_HASH": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         "RULES": _script_safe_json(_shared_rules()),
-        "RUNS": "[\n" + ",\n".join(_script_safe_json(_packed_run(run)) for run in runs) + "\n]",
+        "RUNS": "[\n" + ",\n".join(_script_safe_json(_packed_run(chooser)) for chooser in choosers) + "\n]",
     }
     # One pass, so that a label which looks like a slot is never filled.
     return re.sub(r"\{\{(\w+)\}\}", lambda slot: parts[slot[1]], PAGE_TEMPLATE)
@@ -7414,25 +7975,27 @@ def report_page(runs: Sequence[Run]) -> str:
 _FAULTS_SHOWN = 20
 
 
-def _load_and_warn(files: Sequence[str]) -> list[Run]:
-    runs, problems = load_runs(files)
-    for problem in problems:
-        say(one_line(f"attnbench: skipped {problem}"), sys.stderr)
-    return runs
+def _choosers(args: argparse.Namespace) -> list[Chooser]:
+    comfyui = None if args.comfyui is None else choose_comfyui(args.comfyui)
+    results, problems = read_results(args.files)
+    choosers = [Chooser(result, comfyui) for result in results]
+    notices = [f"skipped {problem}" for problem in problems]
+    notices += [f"no advice from {c.result.name}, which is damaged: {c.damage}" for c in choosers if c.damage]
+    for notice in notices:
+        say(one_line(f"attnbench: {notice}"), sys.stderr)
+    return choosers
 
 
 def compare_command(args: argparse.Namespace) -> int:
-    runs = _load_and_warn(args.files)
+    choosers = _choosers(args)
     if args.format != "table" and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # a file, whatever the code page
     if args.format == "csv":
-        pieces = comparison_csv(runs)
+        pieces = comparison_csv([chooser.result for chooser in choosers])
     elif args.format == "json":
-        pieces = comparison_json(runs, compare_runs(runs))
+        pieces = comparison_json(choosers)
     else:
-        pieces = (comparison_markdown if args.format == "md" else comparison_table)(
-            runs, compare_runs(runs), args.cells
-        )
+        pieces = (comparison_markdown if args.format == "md" else comparison_table)(choosers, args.cells)
     for piece in pieces:
         write_text(piece)
     return 0
@@ -7442,13 +8005,13 @@ def report_command(args: argparse.Namespace) -> int:
     page = Path(args.output, "index.html") if os.path.isdir(args.output) else Path(args.output)
     if page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"-o {page}: the page's name must end in .html, so that no result is overwritten.")
-    runs = _load_and_warn(args.files)
+    choosers = _choosers(args)
     try:
         page.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(page, report_page(runs).encode("utf-8"))
+        replace_file(page, report_page(choosers).encode("utf-8"))
     except OSError as error:
         raise InputError(f"cannot write {page} ({os_reason(error)}). Choose another place with -o.") from None
-    say(one_line(f"Wrote {page.resolve()} with {len(runs)} file(s). Open it in a browser; it needs no network."))
+    say(one_line(f"Wrote {page.resolve()} with {len(choosers)} file(s). Open it in a browser; it needs no network."))
     return 0
 
 
@@ -9280,6 +9843,19 @@ def _device_name(text: str) -> str:
     return name
 
 
+class _OneFile(argparse.Action):
+    """A second file must not silently take the place of the first."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option: str | None = None) -> None:
+        if getattr(namespace, self.dest) not in (None, value):
+            parser.error(f"{option} takes one file, and was given twice. Run the command once for each.")
+        setattr(namespace, self.dest, value)
+
+
+def _add_comfyui_option(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument("--comfyui", metavar="FOLDER|VERSION", help=f"the ComfyUI to answer for; default: {default}")
+
+
 def _add_dtype_option(parser: argparse.ArgumentParser, scope: str = "") -> None:
     about = f"{scope}default: what ComfyUI picks for that model on this card"
     parser.add_argument("--dtype", choices=list(DTYPE_BYTES), type=str.lower, help=about)
@@ -9292,7 +9868,7 @@ def _add_device_options(parser: argparse.ArgumentParser) -> None:
     add("--device", type=_device_name, metavar="cpu|N", help="default: the first GPU, else the CPU")
     add("--timeout", type=_above_zero, metavar="S", help="the longest that one call may take")
     add("--max-vram", type=_above_zero, metavar="GIB", help="act as a card with this much memory")
-    add("--comfyui", metavar="FOLDER|VERSION", help="default: the ComfyUI on this machine, else the newest known")
+    _add_comfyui_option(parser, "the one on this machine, else the newest known")
 
 
 def _add_measuring_options(parser: argparse.ArgumentParser) -> None:
@@ -9310,7 +9886,7 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--shape", action="append", default=[], metavar="BxHxSxD[:fp16|bf16]", help="this shape instead of the table")
     add("--suite", metavar="NAME", help=", ".join(SUITES))
     _add_dtype_option(parser, "for --suite comfyui; ")
-    add("--cases", metavar="FILE", help="a CSV or JSON file of cases")
+    add("--cases", action=_OneFile, metavar="FILE", help="a CSV or JSON file of cases")
     _add_measuring_options(parser)
     add("--seed", type=_whole_from(0), metavar="N", help="for the random inputs (default: 0)")
     add("--backward", action="store_true", help="time and check forward and backward together")
@@ -9326,6 +9902,7 @@ def _add_workload_options(parser: argparse.ArgumentParser) -> None:
     add("--frames", type=_whole_from(1), metavar="N")
     add("--seconds", type=_above_zero, metavar="S", help="of audio")
     add("--text-tokens", type=_whole_from(1), metavar="T")
+    _add_dtype_option(parser)
     add("--json", action="store_true")
 
 
@@ -9335,7 +9912,7 @@ def _add_advise_options(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=_whole_from(1), metavar="N")
     add("--cfg", type=_decimal, metavar="X", help="any value but 1 doubles the work")
     add("--step-seconds", type=_above_zero, metavar="S", help="the s/it that ComfyUI shows with no flag")
-    add("--from", dest="source", metavar="RESULT", help="answer from a saved file, without a GPU")
+    add("--from", action=_OneFile, dest="source", metavar="RESULT", help="answer from a saved file, without a GPU")
     _add_measuring_options(parser)
 
 
@@ -9357,7 +9934,7 @@ def build_parser(command: str) -> argparse.ArgumentParser:
         add("--version", action="version", version=f"attnbench {VERSION}")
         _add_run_options(parser)
     elif command == "doctor":
-        add("--explain", metavar="LOG", help="explain the errors in a ComfyUI console log")
+        add("--explain", action=_OneFile, metavar="LOG", help="explain the errors in a ComfyUI console log")
         add("--json", action="store_true")
         _add_device_options(parser)
     elif command == "shapes":
@@ -9366,6 +9943,8 @@ def build_parser(command: str) -> argparse.ArgumentParser:
         _add_advise_options(parser)
     else:
         add("files", nargs="+", metavar="FILE_OR_DIR")
+    if command in ("compare", "report"):
+        _add_comfyui_option(parser, "each file's own")
     if command == "compare":
         add("--format", choices=("table", "md", "csv", "json"), type=str.lower, default="table")
         add("--cells", action="store_true", help="list every cell's verdict in the table or Markdown")

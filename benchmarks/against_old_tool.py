@@ -6,9 +6,8 @@ import tempfile
 from pathlib import Path
 
 from common import OLD_BACKENDS, SCRIPT, show, timed_python
-from attnbench import load_results
 from attnbench.analysis.compare import cell_changes
-from attnbench.analysis.runs import run_from_document
+from attnbench.results.reader import read_result
 
 LONG_MS = 2.0
 DO_BENCH_SHAPES = ((48, 8612), (24, 14489), (32, 14720), (32, 32640), (40, 10200), (40, 18000), (16, 49367))
@@ -18,7 +17,7 @@ def default_run(path, *options, more_path=None):
     path.unlink(missing_ok=True)
     seconds, output = timed_python(SCRIPT, "--out", path, *options, more_path=more_path)
     path.with_suffix(".txt").write_text(output)
-    return seconds, run_from_document(path.name, load_results(path))
+    return seconds, read_result(path)
 
 
 def cell_pairs(first, second):
@@ -75,7 +74,7 @@ def main():
 
     first_s, first = default_run(out / "first.json", *three)
     second_s, second = default_run(out / "second.json", *three)
-    show(f"{first.card}: two default runs of three backends", f"{first_s:.1f} s, {second_s:.1f} s")
+    show(f"{first.card_title}: two default runs of three backends", f"{first_s:.1f} s, {second_s:.1f} s")
     show_steadiness(first, second)
 
     old_folder = Path(tempfile.mkdtemp())
@@ -84,13 +83,15 @@ def main():
     (out / "old.json").write_bytes(old_file.read_bytes())
     ratio = old_s / max(first_s, second_s)
     show("the old tool, and its time over our slower run's (target 5)", f"{old_s:.1f} s, {ratio:.1f}x", ratio >= 5)
-    pairs = cell_pairs(run_from_document("old", load_results(old_file)), second)
+    pairs = cell_pairs(read_result(old_file), second)
     gaps = [abs(new.median_ms / old.median_ms - 1) for old, new in pairs if old.median_ms >= LONG_MS]
     show_agreement("median_ms against the old tool's, from 2 ms", gaps)
 
     every_s, every = default_run(out / "every.json", more_path=args.more_path)
     share = f"{every_s:.1f} s, {every_s / old_s:.2f}"
-    show(f"all {len(every.keys)} backends, and that over the old tool's time (target 1)", share, every_s < old_s)
+    show(
+        f"all {len(every.backend_keys)} backends, and that over the old tool's time (target 1)", share, every_s < old_s
+    )
     show_agreement("gpu_ms against do_bench", list(do_bench_gaps(second)))
 
 

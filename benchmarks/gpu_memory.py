@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from common import OLD_BACKENDS, SCRIPT, show, timed_python
 from attnbench import load_results
+from attnbench.backends.record import CallStyle, LoadedKernel
 from attnbench.backends.registry import BACKENDS
 from attnbench.backends.user import user_backend
 from attnbench.measure.accuracy import Judge
@@ -20,7 +21,7 @@ from attnbench.measure.environment import load_backend
 from attnbench.measure.growth import PROBE_STEPS
 from attnbench.measure.inputs import Inputs
 from attnbench.measure.memory import LONG_PROBE, PROBE_BASE, MemoryPredictor
-from attnbench.results.document import row_cells
+from attnbench.results.serial import row_cells
 from attnbench.units import MIB
 from attnbench.workloads.case import Case
 from attnbench.workloads.layout import input_bytes, output_bytes
@@ -38,7 +39,7 @@ def show_own_memory(device):
     inputs = Inputs(case, device.name, 0)
     judge = Judge(inputs)
     before_call = torch.cuda.max_memory_allocated() - input_bytes(case)
-    out = KernelCall(sdpa, sdpa.load(device.card), inputs).run()
+    out = KernelCall(LoadedKernel(sdpa, sdpa.load(device.card), CallStyle()), inputs).run()
     torch.cuda.reset_peak_memory_stats()
     assert not inputs.changed() and judge.verdict([out], "exact").fault is None
     poison([out])
@@ -56,9 +57,9 @@ def show_predictions(device):
     for backend, loaded, heads, probe_length in [*linear, quadratic]:
         if loaded is None:
             continue
-        case = Case(1, heads, 10 * probe_length, 128)
-        predicted = MemoryPredictor(device, lambda key: None).predict(backend, loaded, case, device.claim_memory())
-        call = KernelCall(backend, loaded, Inputs(case, device.name, 0))
+        case, kernel = Case(1, heads, 10 * probe_length, 128), LoadedKernel(backend, loaded, CallStyle())
+        predicted = MemoryPredictor(device, lambda key: None).predict(kernel, case, device.claim_memory())
+        call = KernelCall(kernel, Inputs(case, device.name, 0))
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         call.run()

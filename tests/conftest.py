@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from attnbench.cli import main
-from support import STAND_INS
+from support import STAND_INS, save
 
 STAND_IN_MODULES = ("sageattention", "sageattn3", "comfy_kitchen", "flash_attn", "xformers", "pynvml")
 
@@ -33,6 +33,18 @@ def cli(capsys, tmp_path, monkeypatch):
         return err + out if status else json.loads(out) if {"--json", "json"} & set(arguments) else out
 
     return run
+
+
+@pytest.fixture
+def advise(cli, tmp_path):
+    """`advise --from` a file or a made-up result. Returns the answer, and its options by backend."""
+
+    def ask(result, *arguments):
+        source = save(tmp_path / "card.json", result) if isinstance(result, dict) else result
+        answer = cli("advise", *arguments, "--from", source, "--json")
+        return answer, {option["backend"]: option for option in answer["options"]}
+
+    return ask
 
 
 @pytest.fixture

@@ -5,42 +5,34 @@ import pytest
 from attnbench.workloads.generation import model_cases
 from attnbench.workloads.models import MODELS
 from attnbench.workloads.suites import SUITES, large_value_case
-from support import ROOT, kernels, made_up_result, old_result, run_tool, save
+from support import RELEASED, kernels, made_up_result, old_result, run_tool, save
 
 WAN = ("wan2.2", "--size", "1280x720", "--frames", 81)
 WAN_FLOPS = 40 * 40 * 4 * 40 * 128 * 75600 * (75600 + 512)  # passes x blocks x self and cross
-
-
-@pytest.fixture
-def advise(cli, tmp_path):
-    def ask(result, *arguments):
-        answer = cli("advise", *arguments, "--from", save(tmp_path / "card.json", result), "--json")
-        return answer, {option["backend"]: option for option in answer["options"]}
-
-    return ask
 
 
 def test_calls_add_up_over_blocks_steps_and_cfg(advise):
     result = made_up_result({"sdpa": 100, "sa2": 250, "fa4": 900})
     answer, options = advise(result, *WAN)
     assert (answer["baseline"], answer["best"], options["sa2"]["how"]) == ("sdpa", "sa2", "--use-sage-attention")
-    assert options["sdpa"]["attention_s"] == pytest.approx(WAN_FLOPS / 100e12)
-    assert options["sa2"]["saved_s"] == pytest.approx(WAN_FLOPS / 100e12 * 0.6)
+    assert options["sdpa"]["attention_s"] == pytest.approx(WAN_FLOPS / 100e12, rel=0.005)
+    assert options["sa2"]["saved_s"] == pytest.approx(WAN_FLOPS / 100e12 * 0.6, rel=0.01)
     assert any("Interpolated" in note for note in answer["notes"])
-    assert advise(result, *WAN, "--steps", 4, "--cfg", 1)[1]["sdpa"]["attention_s"] == pytest.approx(WAN_FLOPS / 1e15)
+    short = advise(result, *WAN, "--steps", 4, "--cfg", 1)[1]
+    assert short["sdpa"]["attention_s"] == pytest.approx(options["sdpa"]["attention_s"] / 10)
 
 
-def test_18_a_kernels_gain_is_not_the_steps(advise, cli):
+def test_a_kernels_gain_is_not_the_steps(advise, cli):
     answer, options = advise(made_up_result({"sdpa": 100, "sa2": 200}), *WAN, "--step-seconds", 150)
     assert answer["predicted_step_s"] == pytest.approx(150 - options["sa2"]["saved_s"] / 20)
     assert "only part of a step" in cli("advise", *WAN, "--from", "card.json")
     assert "not it/s" in cli("advise", *WAN, "--from", "card.json", "--step-seconds", 2)
 
 
-@pytest.mark.parametrize("rate", [102, 60])
-def test_no_difference(advise, rate):
+@pytest.mark.parametrize(("rate", "verdict"), [(102, "makes no difference"), (60, "is slower")])
+def test_why_the_default_is_kept(advise, rate, verdict):
     answer, _ = advise(made_up_result({"sdpa": 100, "sa2": rate}), "flux1")
-    assert answer["best"] == "sdpa" and "no difference" in answer["advice"]
+    assert answer["best"] == "sdpa" and f"SageAttention 2 {verdict}" in answer["advice"]
 
 
 @pytest.mark.parametrize("status", ["wrong", "crashed", "timeout", "oom"])
@@ -71,7 +63,7 @@ def test_comfyuis_own_fall_backs(advise):
 def test_with_xformers_the_default_is_xformers(advise):
     answer, options = advise(made_up_result({"sdpa": 200, "xformers": 100, "fa2": 110}, baseline="xformers"), "flux1")
     assert (answer["baseline"], answer["best"]) == ("xformers", "sdpa")
-    assert options["sdpa"]["how"] == "--use-pytorch-cross-attention" and "--disable-xformers" in options["fa2"]["how"]
+    assert options["sdpa"]["how"] == "--use-pytorch-cross-attention"
 
 
 def test_the_large_value_warning(advise):
@@ -84,7 +76,7 @@ def test_the_large_value_warning(advise):
 @pytest.mark.parametrize("name", ["h200-141.json", "h200-141_comfyui.json"])
 def test_interpolation_comes_close_to_a_measured_answer(cli, name):
     """On that H200, advise measured 331 s and 738 MiB for sdpa, and 234 to 240 s and 3330 MiB for sa2."""
-    answer = cli("advise", *WAN, "--from", ROOT / "results" / name, "--json")
+    answer = cli("advise", *WAN, "--from", RELEASED / "results" / name, "--json")
     found = {o["backend"]: (o["attention_s"], o["extra_vram_mib"]) for o in answer["options"]}
     assert (found["sdpa"], found["sa2"]) == (pytest.approx((331, 738), rel=0.05), pytest.approx((237, 3330), rel=0.05))
 

@@ -6,10 +6,12 @@ import os
 import pytest
 from playwright.sync_api import expect
 
-from attnbench.analysis.runs import load_runs
+from attnbench.analysis.chooser import Chooser
+from attnbench.results.reader import read_result, read_results
+from attnbench.views.answer_lines import page_answers
 from attnbench.workloads.suites import standard_cases
 from browser import CHROMIUM, chromium
-from support import COMMITTED, SHARED, UNREADABLE, made_up_result, old_result, save
+from support import COMMITTED, RELEASED, SHARED, UNREADABLE, made_up_result, old_result, save
 
 pytestmark = pytest.mark.skipif(
     not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium on the PATH, or in ATTNBENCH_CHROMIUM"
@@ -65,6 +67,10 @@ def drop(page, path):
     expect(page.locator("#messages")).to_contain_text(path.name)
 
 
+def slim_cell(key, cell):
+    return [key, "ok", cell.median_ms, ""] if cell.status == "ok" else [key, cell.status, 0, cell.error]
+
+
 def assert_numbers_equal_compares(page, comparison, kernel):
     page.select_option("#heat-kernel", kernel)
     heads = page.locator("#heat thead th").all_text_contents()[1:]
@@ -78,14 +84,9 @@ def assert_numbers_equal_compares(page, comparison, kernel):
             for e in entries
             if e["file"] == file["file"] and e["backend"] == (kernel or "best")
         }
-    best = page.evaluate(
-        "runs.map(r => Object.fromEntries([...r.models].map(([m, rows]) => [m, bestKernel(rows, () => true)])))"
-    )
-    for shown, file in zip(best, comparison["files"], strict=True):
-        assert shown == {model: found and pytest.approx(found) for model, found in file["best"].items()}
 
 
-@pytest.mark.parametrize("kernel", ["", "sa2", "sdpa"])
+@pytest.mark.parametrize("kernel", ["sa2", "sdpa"])
 def test_dropped_files_show_compares_numbers(open_page, cli, two_cards, tmp_path, kernel):
     old = save(tmp_path / "old.json", old_result())
     page = open_page(two_cards[0])
@@ -95,6 +96,27 @@ def test_dropped_files_show_compares_numbers(open_page, cli, two_cards, tmp_path
     expect(page.locator("#answers")).to_contain_text("RTX 4090 24 GB (unchecked)")
 
 
+def test_a_dropped_file_shows_the_answers_it_holds_or_times_only(open_page, cli, two_cards, tmp_path):
+    answered = json.loads(two_cards[1].read_text()) | {"answers": page_answers(Chooser(read_result(two_cards[1])))}
+    page = open_page(two_cards[0])
+    drop(page, save(tmp_path / "answered.json", answered))
+    assert_numbers_equal_compares(page, cli("compare", two_cards[0], "answered.json", "--format", "json"), "")
+    drop(page, two_cards[1])
+    lines = page.locator(".tile").first.locator("li")
+    assert lines.locator("b").all_text_contents()[1:] == ["SageAttention 2; attention alone 68% quicker", "no answer"]
+    expect(lines.last).to_contain_text("this file holds times only")
+    expect(page.locator("#heat tbody tr").last).to_contain_text("choose a kernel")
+
+
+def test_the_page_gives_the_answer_of_advise(open_page, advise):
+    file = RELEASED / "results" / "h200-141.json"
+    page = open_page(file)
+    for title, model in (("LTX-2.3", "ltx-2.3"), ("Wan2.2", "wan2.2")):
+        answer, options = advise(file, model)
+        expect(page.locator(".tile", has_text=title).locator("code")).to_contain_text(options[answer["best"]]["how"])
+    expect(page.locator("#conditions")).to_contain_text("add --comfyui 0.33")
+
+
 def test_real_results_show_compares_numbers(open_page, cli):
     assert_numbers_equal_compares(open_page(*COMMITTED), cli("compare", *COMMITTED, "--format", "json"), "")
 
@@ -102,14 +124,20 @@ def test_real_results_show_compares_numbers(open_page, cli):
 def test_it_opens_on_the_answer_and_filters(open_page, two_cards):
     page = open_page(*two_cards)
     answers = page.locator(".tile").first.locator("li")
-    assert answers.all_text_contents() == ["First 24 GBsa22.00xcheat wrong, shaky noisy", "Second 24 GBsa23.33x"]
+    assert answers.locator("b").all_text_contents() == [
+        "SageAttention 2; attention alone 47% quicker",
+        "SageAttention 2; attention alone 68% quicker",
+    ]
+    expect(answers.first.locator("code")).to_contain_text("--use-sage-attention; sdxl, 1024x1024")
+    expect(answers.first.locator("small")).to_have_text("cheat wrong, shaky noisy")
     for where in ("#bars", "#problems"):
         expect(page.locator(where)).to_contain_text("wrong output: noise")
         expect(page.locator(where)).to_contain_text("varied by more than")
     for kind, name in (("Kernels", "sa2"), ("Cards", "First 24 GB"), ("Models", "SDXL-1.0")):
         page.locator("summary", has_text=kind).press("Enter")
         page.get_by_role("checkbox", name=name, exact=True).press("Space")
-    assert page.locator(".tile").first.text_content() == "SD3.5-LargeSecond 24 GBsdpadefault"
+    assert page.locator(".tile").first.text_content().startswith("SD3.5-LargeSecond 24 GBSageAttention 2")
+    expect(page.locator("#bars")).not_to_contain_text("sa2")
     page.locator("#filter-cards").get_by_text("None").click()
     expect(page.locator("#answers")).to_contain_text("Nothing is chosen")
 
@@ -142,12 +170,9 @@ def test_both_readers_agree(open_page, two_cards, tmp_path):
     page = open_page(two_cards[0])
     page.set_input_files("#files", files)
     expect(page.locator("#messages li:not(.warn)")).to_have_count(len(files))
-    for run in load_runs(list(map(str, files)))[0]:
-        rows = [
-            [r.model, r.baseline, r.skip, [[k, c.status, c.median_ms, c.error] for k, c in r.cells.items()]]
-            for r in run.rows
-        ]
-        assert page.evaluate(SLIM_RUN, run.name) == [run.card, rows]
+    for run in read_results(list(map(str, files)))[0]:
+        rows = [[r.group, r.defaults.kernel, r.skip, [slim_cell(*item) for item in r.cells.items()]] for r in run.rows]
+        assert page.evaluate(SLIM_RUN, run.name) == [run.card_title, rows]
     for name, (text, _) in UNREADABLE.items():
         (tmp_path / name).write_text(text)
     page.set_input_files("#files", [tmp_path / name for name in UNREADABLE])

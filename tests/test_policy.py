@@ -11,6 +11,7 @@ from attnbench.policy.attention import Defaults, default_is_sub_quadratic, switc
 from attnbench.policy.installation import choose_comfyui, comfy_python
 from attnbench.policy.settings import comfy_environment, model_dtype
 from attnbench.workloads.models import MODELS
+from support import environment, only_result, run_tool
 
 FLASH_FIRST = "SDPA_BACKEND_PRIORITY = [\n  SDPBackend.FLASH_ATTENTION,\n  SDPBackend.CUDNN_ATTENTION,\n]"
 
@@ -149,3 +150,15 @@ def test_the_variables_that_comfyui_sets(own, torch, card, allocator):
 )
 def test_amds_default(chip, rocm, expected):
     assert default_is_sub_quadratic(Card("hip", architecture=chip), {"hip": rocm}, Defaults()) == expected
+
+
+def test_a_kernel_runs_with_comfyuis_variables(tmp_path):
+    write(
+        tmp_path / "needs_variable.py",
+        "import os, torch\n"
+        "def attend(q, k, v):\n"
+        "    assert os.environ['TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL'] == '1'\n"
+        "    return torch.nn.functional.scaled_dot_product_attention(q, k, v)\n",
+    )
+    run_tool("--shape", "1x2x64x64", "--kernel", "mine=needs_variable:attend", cwd=tmp_path, env=environment(tmp_path))
+    assert only_result(tmp_path)["configs"][0]["mine"]["status"] == "ok"

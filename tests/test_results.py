@@ -11,14 +11,15 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from attnbench import load_results
-from attnbench.analysis.runs import load_runs
+from attnbench.analysis.chooser import Chooser
 from attnbench.cli import main
 from attnbench.results.cells import CELL_WARNINGS
+from attnbench.results.reader import read_results
 from attnbench.views.report import report_page
 from attnbench.workloads.generation import model_cases
 from attnbench.workloads.models import MODELS
 from attnbench.workloads.suites import standard_cases
-from support import COMMITTED, ROOT, SHARED, UNREADABLE, made_up_result, needs_shared, old_result, save
+from support import COMMITTED, ROOT, SHARED, UNREADABLE, made_up_result, needs_shared, ok_cell, old_result, save
 
 SCHEMA = json.loads((ROOT / "docs" / "result.schema.json").read_text())
 
@@ -59,7 +60,7 @@ def test_an_unreadable_file_is_named_and_the_rest_of_its_folder_loads(cli, tmp_p
     message = cli("compare", name, status=2)
     assert name in message and cause in message
     save(tmp_path / "good.json", old_result())
-    runs, problems = load_runs([str(tmp_path)])
+    runs, problems = read_results([str(tmp_path)])
     assert [run.name for run in runs] == ["good.json"] and name in problems[0]
 
 
@@ -121,7 +122,8 @@ def test_best_weighs_a_models_calls_by_their_time(cli, tmp_path):
     wan = MODELS["wan2.2"]
     result = made_up_result({"sdpa": 100, "sa2": 150, "twin": 151}, model_cases(wan, wan.default))
     for key in ("sa2", "twin"):
-        result["configs"][1][key]["queued_ms"] *= 6  # cross-attention, 1.5% of the work
+        cross = model_cases(wan, wan.default)[1]  # 1.5% of the work
+        result["configs"][1][key] = ok_cell(cross, 6 * result["configs"][1][key]["gpu_ms"])
     best = cli("compare", save(tmp_path / "a.json", result), "--format", "json")["files"][0]["best"]["Wan2.2"]
     assert (best["backend"], best["gain"]) == ("sa2", pytest.approx(1.5 * 34112 / (33600 + 6 * 512)))
 
@@ -195,9 +197,8 @@ def test_the_committed_results_hold_to_the_schema_and_pass_check(cli):
 
 
 def test_the_committed_page_is_fresh():
-    is_fresh = (ROOT / "results" / "index.html").read_text("utf-8") == report_page(
-        load_runs([str(ROOT / "results")])[0]
-    )
+    page = report_page([Chooser(result) for result in read_results([str(ROOT / "results")])[0]])
+    is_fresh = (ROOT / "results" / "index.html").read_text("utf-8") == page
     assert is_fresh, "run: python bench_linux.py report results -o results/index.html"
 
 

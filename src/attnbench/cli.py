@@ -6,6 +6,7 @@ import math
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from .commands.advise import advise_command
 from .commands.doctor import doctor_command
@@ -68,6 +69,19 @@ def _device_name(text: str) -> str:
     return name
 
 
+class _OneFile(argparse.Action):
+    """A second file must not silently take the place of the first."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option: str | None = None) -> None:
+        if getattr(namespace, self.dest) not in (None, value):
+            parser.error(f"{option} takes one file, and was given twice. Run the command once for each.")
+        setattr(namespace, self.dest, value)
+
+
+def _add_comfyui_option(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument("--comfyui", metavar="FOLDER|VERSION", help=f"the ComfyUI to answer for; default: {default}")
+
+
 def _add_dtype_option(parser: argparse.ArgumentParser, scope: str = "") -> None:
     about = f"{scope}default: what ComfyUI picks for that model on this card"
     parser.add_argument("--dtype", choices=list(DTYPE_BYTES), type=str.lower, help=about)
@@ -80,7 +94,7 @@ def _add_device_options(parser: argparse.ArgumentParser) -> None:
     add("--device", type=_device_name, metavar="cpu|N", help="default: the first GPU, else the CPU")
     add("--timeout", type=_above_zero, metavar="S", help="the longest that one call may take")
     add("--max-vram", type=_above_zero, metavar="GIB", help="act as a card with this much memory")
-    add("--comfyui", metavar="FOLDER|VERSION", help="default: the ComfyUI on this machine, else the newest known")
+    _add_comfyui_option(parser, "the one on this machine, else the newest known")
 
 
 def _add_measuring_options(parser: argparse.ArgumentParser) -> None:
@@ -98,7 +112,7 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--shape", action="append", default=[], metavar="BxHxSxD[:fp16|bf16]", help="this shape instead of the table")
     add("--suite", metavar="NAME", help=", ".join(SUITES))
     _add_dtype_option(parser, "for --suite comfyui; ")
-    add("--cases", metavar="FILE", help="a CSV or JSON file of cases")
+    add("--cases", action=_OneFile, metavar="FILE", help="a CSV or JSON file of cases")
     _add_measuring_options(parser)
     add("--seed", type=_whole_from(0), metavar="N", help="for the random inputs (default: 0)")
     add("--backward", action="store_true", help="time and check forward and backward together")
@@ -114,6 +128,7 @@ def _add_workload_options(parser: argparse.ArgumentParser) -> None:
     add("--frames", type=_whole_from(1), metavar="N")
     add("--seconds", type=_above_zero, metavar="S", help="of audio")
     add("--text-tokens", type=_whole_from(1), metavar="T")
+    _add_dtype_option(parser)
     add("--json", action="store_true")
 
 
@@ -123,7 +138,7 @@ def _add_advise_options(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=_whole_from(1), metavar="N")
     add("--cfg", type=_decimal, metavar="X", help="any value but 1 doubles the work")
     add("--step-seconds", type=_above_zero, metavar="S", help="the s/it that ComfyUI shows with no flag")
-    add("--from", dest="source", metavar="RESULT", help="answer from a saved file, without a GPU")
+    add("--from", action=_OneFile, dest="source", metavar="RESULT", help="answer from a saved file, without a GPU")
     _add_measuring_options(parser)
 
 
@@ -145,7 +160,7 @@ def build_parser(command: str) -> argparse.ArgumentParser:
         add("--version", action="version", version=f"attnbench {VERSION}")
         _add_run_options(parser)
     elif command == "doctor":
-        add("--explain", metavar="LOG", help="explain the errors in a ComfyUI console log")
+        add("--explain", action=_OneFile, metavar="LOG", help="explain the errors in a ComfyUI console log")
         add("--json", action="store_true")
         _add_device_options(parser)
     elif command == "shapes":
@@ -154,6 +169,8 @@ def build_parser(command: str) -> argparse.ArgumentParser:
         _add_advise_options(parser)
     else:
         add("files", nargs="+", metavar="FILE_OR_DIR")
+    if command in ("compare", "report"):
+        _add_comfyui_option(parser, "each file's own")
     if command == "compare":
         add("--format", choices=("table", "md", "csv", "json"), type=str.lower, default="table")
         add("--cells", action="store_true", help="list every cell's verdict in the table or Markdown")

@@ -1,12 +1,18 @@
-"""Runs side by side. The first is the reference."""
+"""Results side by side. The first is the reference."""
 
+import collections
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..backends.registry import BACKENDS
+from ..results.cells import Cell, TimedCell
+from ..results.result import Result, Row
 from ..text import JsonDict
-from .runs import Run, SlimCell, SlimRow, best_kernel, geometric_mean
+from ..workloads.case import call_key
+from .answers import Answer
+from .chooser import Chooser
 
 BEST_OF_EACH = "best"
 # Between two runs a time moves by more than its own samples show.
@@ -40,11 +46,10 @@ class Change:
     verdict: str
 
 
-def compare_cells(reference: SlimCell | None, cell: SlimCell | None) -> Change | None:
-    if (
-        not (reference and cell and reference.status == cell.status == "ok")
-        or reference.kernel_only != cell.kernel_only
-    ):
+def compare_cells(reference: Cell | None, cell: Cell | None) -> Change | None:
+    if not (isinstance(reference, TimedCell) and isinstance(cell, TimedCell)):
+        return None
+    if reference.kernel_only != cell.kernel_only:
         return None
     if reference.gpu_ms and cell.gpu_ms:
         basis, speedup, jitter = "gpu_ms", reference.gpu_ms / cell.gpu_ms, 0.0
@@ -63,12 +68,21 @@ def compare_cells(reference: SlimCell | None, cell: SlimCell | None) -> Change |
     return Change(speedup, basis, verdict)
 
 
-def paired_rows(reference: Run, run: Run) -> Iterator[tuple[SlimRow | None, SlimRow]]:
-    by_key = {row.key: row for row in reference.rows}
-    return ((by_key.get(row.key), row) for row in run.rows)
+def _keyed_rows(result: Result) -> Iterator[tuple[tuple[object, int], Row]]:
+    """By the call, and by which repeat of it in its file a row is."""
+    repeats: collections.Counter[object] = collections.Counter()
+    for row in result.rows:
+        call = call_key(row.case)
+        repeats[call] += 1
+        yield (call, repeats[call]), row
 
 
-def cell_changes(reference: Run, run: Run) -> Iterator[tuple[SlimRow, str, SlimCell | None, Change | None]]:
+def paired_rows(reference: Result, run: Result) -> Iterator[tuple[Row | None, Row]]:
+    by_key = dict(_keyed_rows(reference))
+    return ((by_key.get(key), row) for key, row in _keyed_rows(run))
+
+
+def cell_changes(reference: Result, run: Result) -> Iterator[tuple[Row, str, Cell | None, Change | None]]:
     """For each cell of `run`: its row, its backend, the reference's cell and the change."""
     for before, row in paired_rows(reference, run):
         for key, cell in row.cells.items():
@@ -76,25 +90,23 @@ def cell_changes(reference: Run, run: Run) -> Iterator[tuple[SlimRow, str, SlimC
             yield row, key, old, compare_cells(old, cell)
 
 
-def _best_cell(row: SlimRow) -> SlimCell | None:
-    """Chosen by the time that is then compared."""
-    steady = (cell for cell in row.cells.values() if cell.is_steady)
-    return min(steady, key=lambda cell: cell.gpu_ms or cell.median_ms, default=None)
+def _fastest_cell(row: Row) -> Cell | None:
+    return row.cells.get(row.fastest_steady() or "")
 
 
-def _ratio_entries(reference: Run, run: Run) -> Iterator[tuple[bool, JsonDict]]:
-    """Each entry, and whether it compares each card's best kernel rather than one backend."""
+def _ratio_entries(reference: Result, run: Result) -> Iterator[tuple[bool, JsonDict]]:
+    """Each entry, and whether it compares each card's fastest cells rather than one backend."""
     changes: dict[tuple[str | None, str | None], list[Change]] = {}
     for before, row in paired_rows(reference, run):
         if before is None:
             continue
         pairs = [
-            (None, _best_cell(before), _best_cell(row)),
+            (None, _fastest_cell(before), _fastest_cell(row)),
             *((k, before.cells.get(k), c) for k, c in row.cells.items()),
         ]
         for key, old, new in pairs:
             if change := compare_cells(old, new):
-                for model in (None, before.model):
+                for model in (None, before.group):
                     changes.setdefault((model, key), []).append(change)
     for (model, key), group in changes.items():
         entry: JsonDict = {
@@ -102,17 +114,17 @@ def _ratio_entries(reference: Run, run: Run) -> Iterator[tuple[bool, JsonDict]]:
             **({} if model is None else {"model": model}),
             "backend": key or BEST_OF_EACH,
         }
-        entry.update(rows=len(group), speedup=geometric_mean([change.speedup for change in group]))
+        entry.update(rows=len(group), speedup=statistics.geometric_mean([change.speedup for change in group]))
         if model is None:
             entry["verdicts"] = {v: sum(c.verdict == v for c in group) for v in ("faster", "slower", "same", "unclear")}
         yield key is None, entry
 
 
-def environment_differences(reference: Run, run: Run) -> dict[str, list[object]]:
+def environment_differences(reference: Result, run: Result) -> dict[str, list[object]]:
     facts = [
         {
             **{
-                f"{key} version": state.get("version")
+                f"{key} version": state.version
                 for key, state in side.backends.items()
                 if not (key in BACKENDS and BACKENDS[key].package.version_is_in_env)
             },
@@ -126,26 +138,39 @@ def environment_differences(reference: Run, run: Run) -> dict[str, list[object]]
     }
 
 
-def compare_runs(runs: Sequence[Run]) -> JsonDict:
-    reference = runs[0]
-    comparison: JsonDict = {"reference": reference.name, "summary": [], "models": [], "best_against_best": []}
-    for run in runs[1:]:
-        for is_best, entry in _ratio_entries(reference, run):
+def _best_entry(answer: Answer) -> JsonDict | None:
+    if answer.advice is None or answer.advice.best is None:
+        return None
+    before, after = answer.advice.baseline.attention_s, answer.advice.best.attention_s
+    gain = before / after if before and after else None
+    return {"backend": answer.advice.best.backend, "gain": gain, "rows": len(answer.rows)}
+
+
+def _answer_entries(name: str, answers: Sequence[Answer]) -> Iterator[JsonDict]:
+    for model, advice in {answer.model: answer.advice for answer in answers}.items():
+        if model and advice:
+            best = advice.best
+            yield {"file": name, "model": model, "backend": best and best.backend, "how": best and best.how} | {
+                "step_gain": best and best.step_gain
+            }
+
+
+def compare_results(choosers: Sequence[Chooser], answers: Sequence[Sequence[Answer]]) -> JsonDict:
+    """`answers` holds each chooser's."""
+    reference = choosers[0].result
+    comparison: JsonDict = {"reference": reference.name}
+    comparison.update({name: [] for name in ("summary", "models", "best_against_best", "answers", "files")})
+    for number, (chooser, own_answers) in enumerate(zip(choosers, answers, strict=True)):
+        run = chooser.result
+        for is_best, entry in _ratio_entries(reference, run) if number else ():
             comparison["best_against_best" if is_best else "models" if "model" in entry else "summary"].append(entry)
-    comparison["files"] = [
-        {
-            "file": run.name,
-            "card": run.card,
-            "complete": run.complete,
-            "unchecked": run.is_old,
-            **({"note": OLD_FILE_NOTE} if run.is_old else {}),
-            "differences": environment_differences(reference, run),
-            "best": {
-                model: best and {"backend": best.backend, "gain": best.gain, "rows": best.rows}
-                for model, rows in run.by_model().items()
-                for best in (best_kernel(rows),)
-            },
-        }
-        for run in runs
-    ]
+        comparison["answers"] += _answer_entries(run.name, own_answers)
+        file: JsonDict = {"file": run.name, "card": run.card_title, "complete": run.complete, "unchecked": run.is_old}
+        if run.is_old:
+            file["note"] = OLD_FILE_NOTE
+        file["comfyui"] = chooser.comfyui.facts()
+        file["differences"] = environment_differences(reference, run)
+        best = {answer.group: _best_entry(answer) for answer in own_answers}
+        file["best"] = {row.group: best.get(row.group) for row in run.rows}
+        comparison["files"].append(file)
     return comparison

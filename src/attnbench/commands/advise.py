@@ -3,80 +3,78 @@
 import argparse
 import dataclasses
 import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
 
-from ..analysis.advice import Advice, advise, with_details
-from ..analysis.estimate import estimate_rows
-from ..analysis.runs import run_from_document
+from ..analysis.chooser import Advice, Chooser, with_probes
 from ..backends.registry import select_backends
 from ..errors import CannotMeasureError, InputError
 from ..measure.messages import Prediction
 from ..measure.method import Budget, Method
+from ..policy.attention import DEFAULT_CANDIDATES
+from ..policy.installation import choose_comfyui
 from ..results.naming import result_file_name
-from ..results.reader import load_results
-from ..results.serial import head_to_json, row_cells, row_to_json
+from ..results.reader import read_result
+from ..results.result import Result
 from ..results.store import ResultStore, ensure_writable, parse_destination
 from ..run.plan import Plan, cpu_seconds
 from ..run.runner import new_result, pending_events, record_event, require_a_backend
 from ..run.supervisor import Supervisor
 from ..units import MIB
-from ..views.advice_text import advice_json, advice_lines, step_prediction
+from ..views.advice_text import AdviceReport
+from ..views.answer_lines import page_answers
 from ..views.console import duration, say, say_json
 from ..views.progress import Progress
 from ..workloads.generation import Generation, Stage, plan_generation, resolve_workload
-from ..workloads.models import find_model
+from ..workloads.models import Model, find_model
 from ..workloads.replay import read_replay
 from ..workloads.suites import large_value_case
-from .options import setup_from, show_system
+from .options import refuse_options, setup_from, show_system
 
-# The share of the default's time below which a gap is not believed.
-_NOISE_FLOORS = {"gpu": 0.04, "interpolated": 0.08, "cpu": 0.15}
 _CPU_LIMIT_S = 600
-_ADVICE_TURNS = 3
-_BASELINE_KEYS = ("sdpa", "sdpa_flash", "sdpa_cudnn", "xformers")
+_ADVICE_BUDGET = Budget(least_loaded_turns=3)
+# A model's calls are known only with the card, which decides their dtype.
+_Question = Callable[[Callable[[Model], str]], Generation]
 
 
-def _generation_from(args: argparse.Namespace) -> tuple[Generation, tuple[str, ...]]:
-    workload = (args.size, args.frames, args.seconds, args.text_tokens)
-    if not args.replay:
-        if args.model is None:
-            raise InputError(
-                "advise needs a model or --replay FILE. Example: advise wan2.2 --size 1280x720 --frames 81"
-            )
-        model = find_model(args.model)
-        resolved, notes = resolve_workload(model, *workload)
-        planned = plan_generation(model, resolved, model.dtypes[0], args.steps, args.cfg)
-        return dataclasses.replace(planned, notes=notes + planned.notes), ()
-    if any(value is not None for value in (args.model, args.cfg, *workload)):
-        raise InputError("--replay holds the model, the size and the CFG already. Drop those options.")
+def _model_question(args: argparse.Namespace) -> _Question:
+    if args.model is None:
+        raise InputError("advise needs a model or --replay FILE. Example: advise wan2.2 --size 1280x720 --frames 81")
+    model = find_model(args.model)
+    workload, notes = resolve_workload(model, args.size, args.frames, args.seconds, args.text_tokens)
+
+    def on_card(dtype_of: Callable[[Model], str]) -> Generation:
+        planned = plan_generation(model, workload, args.dtype or dtype_of(model), args.steps, args.cfg)
+        return dataclasses.replace(planned, notes=notes + planned.notes)
+
+    return on_card
+
+
+def _replay_question(args: argparse.Namespace) -> tuple[_Question, tuple[str, ...]]:
+    if args.model is not None:
+        raise InputError("--replay holds the model already. Drop the model's name.")
+    refuse_options(args, "size frames seconds text-tokens cfg dtype", "--replay holds the size, CFG and dtype already")
     generation, tensor_files = read_replay([Path(path) for path in args.replay])
     if args.steps:
         if not generation.steps:
             raise InputError("--steps needs a capture that knows its own steps; a logger's lines do not. Drop it.")
         scale = args.steps / generation.steps
         cases = [dataclasses.replace(case, calls=max(1, round(case.calls * scale))) for case in generation.cases]
-        generation = Generation(
-            f"{generation.title}, scaled to {args.steps} steps", [Stage(cases)], args.steps, generation.notes
-        )
-    return generation, tensor_files
+        title = f"{generation.title}, scaled to {args.steps} steps"
+        generation = Generation(title, [Stage(cases)], args.steps, generation.notes)
+    return lambda dtype_of: generation, tensor_files
 
 
-def _from_file(path: Path, generation: Generation) -> tuple[Advice, str, list[str]]:
-    run = run_from_document(path.name, load_results(path))
-    rows, interpolated = estimate_rows(run, generation.cases)
-    floor = "cpu" if run.env.get("device") == "cpu" else "interpolated" if interpolated else "gpu"
-    stress = [row for row in run.rows if row.case.inputs == "large-v"]
-    large_values = {key: c.status for row in stress for key, c in row.cells.items() if c.status != "ok"}
-    notes = []
-    if interpolated:
-        shapes = ", ".join(dict.fromkeys(case.shape_text for case in interpolated))
-        notes.append(f"Interpolated from that file's other rows, not measured or checked at this shape: {shapes}.")
-    if not stress:
+def _from_file(args: argparse.Namespace, question: _Question) -> AdviceReport:
+    refuse_options(args, "kernel backends out device warmup iters timeout", "--from measures nothing")
+    result = read_result(Path(args.source))
+    chooser = Chooser(result, None if args.comfyui is None else choose_comfyui(args.comfyui), args.max_vram)
+    advice = chooser.advise(question(chooser.dtype_of), args.step_seconds)
+    notes = list(advice.generation.notes)
+    if not any(row.case.inputs == "large-v" for row in result.rows):
         notes.append("That file has no large-value stress rows: run doctor on your own machine for that test.")
-    if run.is_old:
-        notes.append("The old tool wrote that file: it checked no output, and its SDPA may not be ComfyUI's default.")
-    advice = advise(rows, _NOISE_FLOORS[floor], run.comfyui == "newer")
-    return with_details(advice, large_values, {}), f"{run.card}, from {run.name}", notes
+    return AdviceReport(advice, result.name, args.step_seconds, notes)
 
 
 def _refuse_slow_cpu(generation: Generation, supervisor: Supervisor) -> None:
@@ -89,59 +87,60 @@ def _refuse_slow_cpu(generation: Generation, supervisor: Supervisor) -> None:
         )
 
 
-def _measured(
-    args: argparse.Namespace, generation: Generation, tensor_files: tuple[str, ...]
-) -> tuple[Advice, str, list[str]]:
-    keys = select_backends(args.backends and [*args.backends, *_BASELINE_KEYS], args.kernel)
-    cases, destination, notes = generation.cases, parse_destination(args.out), []
+def _measure_plan(plan: Plan, method: Method, supervisor: Supervisor) -> Result:
+    began = time.monotonic()
+    result = new_result(plan, method, supervisor)
+    progress = Progress(result, sys.stderr)
+    for event in pending_events(result, method, supervisor):
+        record_event(result, event)
+        progress.show(event)
+    result.complete, result.name = True, "this measurement"
+    result.method.elapsed_s = round(time.monotonic() - began, 1)
+    return result
+
+
+def _probed(advice: Advice, supervisor: Supervisor) -> Advice:
+    supervisor.keep_only(
+        [o.backend for o in advice.options if o.status in ("ok", "oom") and o.backend in supervisor.working]
+    )
+    largest = max(advice.generation.cases, key=lambda case: case.pairs)
+    predictions = supervisor.predict([largest])[0]
+    predicted_mib = {key: one.extra_bytes / MIB for key, one in predictions.items() if isinstance(one, Prediction)}
+    stress = dataclasses.replace(large_value_case(largest.dtype), head_dim=largest.head_dim)
+    large_values = {key: cell.status for key, cell in supervisor.check(stress, supervisor.working).items()}
+    return with_probes(advice, large_values, predicted_mib)
+
+
+def _measured(args: argparse.Namespace, question: _Question, tensor_files: tuple[str, ...]) -> AdviceReport:
+    keys = select_backends(args.backends and [*args.backends, *DEFAULT_CANDIDATES], args.kernel)
+    destination = parse_destination(args.out)
     if args.out:
         ensure_writable(destination)
-    method = Method(args.warmup, args.iters, budget=Budget(least_loaded_turns=_ADVICE_TURNS), tensor_files=tensor_files)
+    method = Method(args.warmup, args.iters, budget=_ADVICE_BUDGET, tensor_files=tensor_files)
     with Supervisor(setup_from(args)) as supervisor:
         supervisor.survey(keys)
         show_system(supervisor, sys.stderr)
         require_a_backend(supervisor)
-        on_cpu = supervisor.env["device"] == "cpu"
-        if on_cpu:
+        generation = question(supervisor.dtype_of)
+        if supervisor.env["device"] == "cpu":
             _refuse_slow_cpu(generation, supervisor)
-        result = new_result(Plan(cases), method, supervisor)
-        progress = Progress(result, sys.stderr)
-        for event in pending_events(result, method, supervisor):
-            record_event(result, event)
-            progress.show(event)
-        result.complete = True
-        document = head_to_json(result) | {"configs": [row_to_json(row) for row in result.rows]}
-        run = run_from_document("", document)
-        advice = advise(run.rows, _NOISE_FLOORS["cpu" if on_cpu else "gpu"], supervisor.setup.comfyui.sage_checks_masks)
-        supervisor.keep_only(
-            [o.backend for o in advice.options if o.status in ("ok", "oom") and o.backend in run.backend_keys]
-        )
-        largest = max(cases, key=lambda case: case.pairs)
-        predicted = {
-            k: c.extra_bytes / MIB for k, c in supervisor.predict([largest])[0].items() if isinstance(c, Prediction)
-        }
-        stress = dataclasses.replace(large_value_case(largest.dtype), head_dim=largest.head_dim)
-        large_values: dict[str, str] = {k: c.status for k, c in supervisor.check(stress, supervisor.working).items()}
-    if args.out:
-        name = result_file_name(run.env["gpu"], run.env["total_mib"])
-        notes.append(f"Saved {ResultStore(result, destination.path(name), exists=False).path}")
-    if any(cell.get("accuracy_on") for row in document["configs"] for _, cell in row_cells(row)):
+        result = _measure_plan(Plan(generation.cases, dtype=args.dtype), method, supervisor)
+        notes = list(generation.notes)
+        if args.out:
+            result.page_answers = page_answers(Chooser(result))
+            wanted = destination.path(result_file_name(result.env["gpu"], result.env["total_mib"]))
+            notes.append(f"Saved {ResultStore(result, wanted, exists=False).path}")
+        advice = _probed(Chooser(result, supervisor.setup.comfyui).advise(generation, args.step_seconds), supervisor)
+    if any(cell.accuracy_on for row in result.rows for cell in row.cells.values()):
         notes.append("Accuracy was judged on the captured tensors.")
-    return with_details(advice, large_values, predicted), run.card, notes
+    return AdviceReport(advice, "", args.step_seconds, notes)
 
 
 def advise_command(args: argparse.Namespace) -> int:
-    generation, tensor_files = _generation_from(args)
-    if args.source is not None:
-        if args.kernel or args.backends or args.out:
-            raise InputError("--from measures nothing. Drop --kernel, --backends and --out.")
-        advice, card, notes = _from_file(Path(args.source), generation)
-    else:
-        advice, card, notes = _measured(args, generation, tensor_files)
-    title, notes = f"{generation.title}, on {card}", generation.notes + notes
-    new_step_s, step_sentence = step_prediction(advice, generation.steps, args.step_seconds)
+    question, tensor_files = _replay_question(args) if args.replay else (_model_question(args), ())
+    report = _measured(args, question, tensor_files) if args.source is None else _from_file(args, question)
     if args.json:
-        say_json(advice_json(title, advice, new_step_s, [step_sentence, *notes]))
+        say_json(report.as_json())
     else:
-        say(advice_lines(title, advice, step_sentence, notes))
-    return 0 if any(option.status == "ok" for option in advice.options) else 1
+        say(report.lines())
+    return 0 if any(option.status == "ok" for option in report.advice.options) else 1

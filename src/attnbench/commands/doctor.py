@@ -15,6 +15,7 @@ from ..run.supervisor import Supervisor, torch_is_installed
 from ..text import JsonDict, read_text_file, shareable, without_personal_details
 from ..views.console import say, say_json, wrapped
 from ..views.run_summary import environment_lines
+from ..views.wording import comfyui_text
 from ..workloads.case import Case
 from ..workloads.suites import large_value_case
 from .options import setup_from, system_notices
@@ -109,6 +110,7 @@ def doctor_command(args: argparse.Namespace) -> int:
     else:
         system = environment_lines(env) if supervisor.env else [f"  Python  {env['python']} on {env['platform']}"]
         lines = [f"attnbench {VERSION} doctor", *system, f"  Run by  {sys.executable}"]
+        lines.append(f"  For     {comfyui_text(setup.comfyui)}")
         lines += [line for notice in notices for line in wrapped(f"Note: {notice}")]
         say([without_personal_details("\n".join(lines)), *_report_lines(report)])
     return 0 if supervisor.env else 1

@@ -1,8 +1,9 @@
-"""What the measuring commands make of their shared options."""
+"""What the commands make of their shared options."""
 
 import argparse
 from typing import TextIO
 
+from ..errors import InputError
 from ..identity import VERSION
 from ..measure.messages import Setup
 from ..policy.installation import choose_comfyui, comfy_python, which_python_to_use
@@ -10,10 +11,18 @@ from ..run.sensors import unused_card_notice
 from ..run.supervisor import Supervisor
 from ..views.console import say, wrapped
 from ..views.run_summary import backend_lines, environment_lines
+from ..views.wording import comfyui_text
 
 
 def setup_from(args: argparse.Namespace) -> Setup:
     return Setup(choose_comfyui(args.comfyui), args.device, tuple(args.kernel), args.max_vram, args.timeout)
+
+
+def refuse_options(args: argparse.Namespace, names: str, reason: str) -> None:
+    """An option that would have no effect is an error. `names` has spaces between them."""
+    given = [f"--{name}" for name in names.split() if getattr(args, name.replace("-", "_")) not in (None, [])]
+    if given:
+        raise InputError(f"{reason}. Drop {', '.join(given)}.")
 
 
 def system_notices(supervisor: Supervisor) -> list[str]:
@@ -33,6 +42,9 @@ def show_system(supervisor: Supervisor, stream: TextIO) -> None:
     notices = system_notices(supervisor)
     if supervisor.env["device"] == "cpu":
         notices.append("This run measures the CPU. Its times say nothing about any graphics card.")
-    lines = [f"attnbench {VERSION}", *environment_lines(supervisor.env), "", "Kernels"]
+    comfyui = f"  For     {comfyui_text(supervisor.setup.comfyui)}"
+    lines = [f"attnbench {VERSION}", *environment_lines(supervisor.env), comfyui, "", "Kernels"]
     lines += [*backend_lines(supervisor.states, supervisor.sources), ""]
-    say([*lines, *(line for notice in notices for line in wrapped(f"Note: {notice}")), *[""] * bool(notices)], stream)
+    if notices:
+        lines += [*(line for notice in notices for line in wrapped(f"Note: {notice}")), ""]
+    say(lines, stream)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..analysis.runs import run_from_document
+from ..analysis.chooser import Chooser
 from ..backends.registry import BACKENDS, select_backends
 from ..errors import CannotMeasureError, InputError
 from ..identity import own_command, quote_path
@@ -15,7 +15,6 @@ from ..measure.messages import Event, Finished
 from ..measure.method import Method
 from ..results.cells import CheckedCell
 from ..results.naming import result_file_name
-from ..results.reader import load_results
 from ..results.result import Result
 from ..results.store import ResultStore, ensure_writable, parse_destination
 from ..run.plan import Plan, Selection, make_plan
@@ -23,6 +22,7 @@ from ..run.resume import find_resumable, require_same_machine, require_same_requ
 from ..run.runner import careful_events, new_result, pending_events, record_event, require_a_backend
 from ..run.supervisor import Supervisor
 from ..text import one_line, os_reason
+from ..views.answer_lines import page_answers
 from ..views.console import duration, say, wrapped
 from ..views.progress import Progress
 from ..views.run_summary import failure_lines, plan_lines, prediction_lines, summary_lines
@@ -83,7 +83,7 @@ def _fill_store(store: ResultStore, method: Method, supervisor: Supervisor, bega
             result.in_flight = None
             save()
         raise
-    result.complete = True
+    result.complete, result.page_answers = True, page_answers(Chooser(result))
     save()
 
 
@@ -99,7 +99,7 @@ def _measure_into(store: ResultStore, method: Method, supervisor: Supervisor, be
     except OSError as error:
         raise CannotMeasureError(f"the file could not be saved ({os_reason(error)}). Fix that. {go_on}") from None
     result, path = store.result, store.path.resolve()
-    say(summary_lines(run_from_document(path.name, load_results(path)), result))
+    say(summary_lines(Chooser(result, supervisor.setup.comfyui)))
     say(["", one_line(f"For a page with charts: {own_command()} report {quote_path(path)} -o report.html")])
     say(one_line(f"Done in {duration(result.method.elapsed_s or 0.0)}. Saved {path}"))
     if not result.has_a_time:

@@ -4,14 +4,13 @@ import argparse
 import io
 import os
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 from ..analysis.check import check_result
-from ..analysis.compare import compare_runs
-from ..analysis.runs import Run, load_runs
+from ..analysis.chooser import Chooser
 from ..errors import InputError
-from ..results.reader import InvalidResultError, expand_result_paths, read_both_forms
+from ..policy.installation import choose_comfyui
+from ..results.reader import InvalidResultError, expand_result_paths, read_both_forms, read_results
 from ..results.store import replace_file
 from ..text import one_line, os_reason
 from ..views.comparison import comparison_csv, comparison_json, comparison_markdown, comparison_table
@@ -21,25 +20,27 @@ from ..views.report import report_page
 _FAULTS_SHOWN = 20
 
 
-def _load_and_warn(files: Sequence[str]) -> list[Run]:
-    runs, problems = load_runs(files)
-    for problem in problems:
-        say(one_line(f"attnbench: skipped {problem}"), sys.stderr)
-    return runs
+def _choosers(args: argparse.Namespace) -> list[Chooser]:
+    comfyui = None if args.comfyui is None else choose_comfyui(args.comfyui)
+    results, problems = read_results(args.files)
+    choosers = [Chooser(result, comfyui) for result in results]
+    notices = [f"skipped {problem}" for problem in problems]
+    notices += [f"no advice from {c.result.name}, which is damaged: {c.damage}" for c in choosers if c.damage]
+    for notice in notices:
+        say(one_line(f"attnbench: {notice}"), sys.stderr)
+    return choosers
 
 
 def compare_command(args: argparse.Namespace) -> int:
-    runs = _load_and_warn(args.files)
+    choosers = _choosers(args)
     if args.format != "table" and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # a file, whatever the code page
     if args.format == "csv":
-        pieces = comparison_csv(runs)
+        pieces = comparison_csv([chooser.result for chooser in choosers])
     elif args.format == "json":
-        pieces = comparison_json(runs, compare_runs(runs))
+        pieces = comparison_json(choosers)
     else:
-        pieces = (comparison_markdown if args.format == "md" else comparison_table)(
-            runs, compare_runs(runs), args.cells
-        )
+        pieces = (comparison_markdown if args.format == "md" else comparison_table)(choosers, args.cells)
     for piece in pieces:
         write_text(piece)
     return 0
@@ -49,13 +50,13 @@ def report_command(args: argparse.Namespace) -> int:
     page = Path(args.output, "index.html") if os.path.isdir(args.output) else Path(args.output)
     if page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"-o {page}: the page's name must end in .html, so that no result is overwritten.")
-    runs = _load_and_warn(args.files)
+    choosers = _choosers(args)
     try:
         page.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(page, report_page(runs).encode("utf-8"))
+        replace_file(page, report_page(choosers).encode("utf-8"))
     except OSError as error:
         raise InputError(f"cannot write {page} ({os_reason(error)}). Choose another place with -o.") from None
-    say(one_line(f"Wrote {page.resolve()} with {len(runs)} file(s). Open it in a browser; it needs no network."))
+    say(one_line(f"Wrote {page.resolve()} with {len(choosers)} file(s). Open it in a browser; it needs no network."))
     return 0
 
 

@@ -64,6 +64,9 @@ class ComfyUI:
         """Whether a checkpoint can name a kernel for its layers, which a flag then does not change."""
         return self.release > NEWEST_KNOWN if self.version else self.flash_first
 
+    def facts(self) -> dict[str, str | None]:
+        return {"rule": self.rule, "version": version_text(self.version) or None, "origin": self.origin}
+
     def reserved_mib(self, card_mib: float) -> int:
         """What it keeps free on the card."""
         if not self.windows:

@@ -1,5 +1,7 @@
 """Reading result files: ours and the old tool's."""
 
+import collections
+import gc
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -81,3 +83,26 @@ def expand_result_paths(arguments: Sequence[str]) -> Iterator[tuple[Path, bool]]
         if not found:
             raise InputError(f"{path}: no .json files there. Give result files, or a folder that holds them.")
         yield from ((file, True) for file in found)
+
+
+def read_results(arguments: Sequence[str]) -> tuple[list[Result], list[str]]:
+    """The results, and a message for each file in a folder that could not be read."""
+    paths = list(expand_result_paths(arguments))
+    names = collections.Counter(path.name for path, _ in paths)
+    uses: collections.Counter[str] = collections.Counter()
+    results, problems = [], []
+    for path, in_folder in paths:
+        # Never the whole path: these names end up on shared pages.
+        name = path.name if names[path.name] == 1 or not path.parent.name else f"{path.parent.name}/{path.name}"
+        uses[name] += 1
+        gc.freeze()  # the results read so far all stay, and each collection would walk them again
+        try:
+            results.append(read_result(path, name if uses[name] == 1 else f"{name} ({uses[name]})"))
+        except InputError as error:
+            if not in_folder:
+                raise
+            problems.append(str(error))
+    gc.unfreeze()
+    if not results:
+        raise InputError("no file could be read.\n" + "\n".join(problems))
+    return results, problems

@@ -69,6 +69,17 @@ class Row:
         """The cells that hold a whole call's time."""
         return {key: cell for key, cell in self.cells.items() if isinstance(cell, TimedCell) and not cell.kernel_only}
 
+    def fastest(self) -> str | None:
+        """A steady cell if there is one; the default on a tie."""
+        timed = self.timed()
+        return min(
+            timed, key=lambda k: (not timed[k].is_steady, timed[k].card_ms, k != self.defaults.kernel), default=None
+        )
+
+    def fastest_steady(self) -> str | None:
+        key = self.fastest()
+        return key if key and self.timed()[key].is_steady else None
+
 
 @dataclass
 class Result:
@@ -119,12 +130,6 @@ class Result:
     @property
     def has_a_time(self) -> bool:
         return any(row.timed() for row in self.rows)
-
-    def by_group(self) -> dict[str, list[Row]]:
-        groups: dict[str, list[Row]] = {}
-        for row in self.rows:
-            groups.setdefault(row.group, []).append(row)
-        return groups
 
     def pending_cells(self) -> dict[int, list[str]]:
         working = self.working

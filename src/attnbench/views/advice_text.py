@@ -1,93 +1,115 @@
-"""Advice as a table and a sentence."""
+"""What `advise` prints: the answer, what to do, and then the figures."""
 
 import dataclasses
+from collections.abc import Sequence
 
-from ..analysis.advice import Advice, Option
+from ..analysis.chooser import Advice
+from ..analysis.options import Option
 from ..text import JsonDict, one_line
 from .console import figure, text_table, wrapped
-
-_ONLY_PART = "Attention is only part of a step: the rest of the model takes as long as before."
-
-
-def _accuracy(option: Option) -> str:
-    return "not checked" if option.rel_l2 is None else f"{option.rel_l2:.2%}"
-
-
-def recommendation(advice: Advice) -> str:
-    best, baseline = advice.best, advice.baseline
-    if best is None:
-        return "No setting that ComfyUI offers gives a correct result on these calls here; the table says why."
-    if best.backend == baseline.backend:
-        return (
-            f"Keep ComfyUI's default ({figure(best.attention_s)} s of attention per generation): another setting "
-            "makes no difference beyond noise, or is slower."
-        )
-    before = (
-        f"{figure(baseline.attention_s)} s" if baseline.attention_s else f"no time for the default ({baseline.status})"
-    )
-    saved = f" ({figure(best.saved_s)} s saved)" if best.saved_s else ""
-    memory = ""
-    if best.extra_vram_mib is not None and baseline.extra_vram_mib is not None:
-        more = best.extra_vram_mib - baseline.extra_vram_mib
-        amount = f"{abs(more):.0f} MiB {'more' if more > 0 else 'less'}" if abs(more) >= 1 else "no extra"
-        memory = f"{amount} memory and "
-    error = "an output that was not checked" if best.rel_l2 is None else f"a relative error of {_accuracy(best)}"
-    return (
-        f"Use {best.how}: attention per generation goes from {before} to {figure(best.attention_s)} s{saved}, "
-        f"with {memory}{error}."
-    )
+from .wording import (
+    WEIGHTS_CHANGE_IT,
+    accuracy_sentence,
+    caveats,
+    comfyui_text,
+    how_to_turn_on,
+    kernel_title,
+    memory_sentences,
+    recommendation,
+    step_sentence,
+    stress_warnings,
+    untested_sentences,
+)
 
 
-def step_prediction(advice: Advice, steps: int, step_seconds: float | None) -> tuple[float | None, str]:
-    """The new s/it, and the sentence about it."""
-    attention_s, best = advice.baseline.attention_s, advice.best
-    if step_seconds is None:
-        return None, f"{_ONLY_PART} Give --step-seconds (ComfyUI's s/it) to predict the new s/it."
-    if attention_s is None or best is None or best.saved_s is None or not steps:
-        return None, f"{_ONLY_PART} Without the default's time and the number of steps, s/it cannot be predicted."
-    if attention_s / steps > step_seconds:
-        return None, (
-            f"{_ONLY_PART} But the default's attention alone takes {figure(attention_s / steps)} s a step, more than "
-            f"the {step_seconds:g} s/it given. Check the size, frames and CFG, and give s/it (not it/s) with no flag."
-        )
-    after = step_seconds - best.saved_s / steps
-    return after, f"{_ONLY_PART} Expect {step_seconds:g} s/it to become {figure(after)} s/it."
+@dataclasses.dataclass(frozen=True)
+class AdviceReport:
+    advice: Advice
+    source: str  # the file's name; empty if it was measured here
+    step_seconds: float | None
+    notes: Sequence[str]
+
+    @property
+    def title(self) -> str:
+        where = f", from {self.source}" if self.source else ""
+        return f"{self.advice.generation.title}, on {self.advice.result.card_title}{where}"
+
+    def step_prediction(self) -> tuple[float | None, str]:
+        """The new s/it, and the sentence about it."""
+        advice, given = self.advice, self.step_seconds
+        attention_s, best, steps = advice.baseline.attention_s, advice.best, advice.generation.steps
+        if given is None:
+            return None, WEIGHTS_CHANGE_IT if advice.total_s and not advice.keeps_baseline else ""
+        if attention_s is None or best is None or best.saved_s is None or not steps:
+            return None, "Without the default's time and the number of steps, s/it cannot be predicted."
+        if attention_s / steps > given:
+            return None, (
+                f"But the default's attention alone takes {figure(attention_s / steps)} s a step, more than the "
+                f"{given:g} s/it given. Check the size, frames and CFG, and give s/it (not it/s) with no flag."
+            )
+        after = given - best.saved_s / steps
+        return after, f"Expect {given:g} s/it to become {figure(after)} s/it."
+
+    def _answer(self) -> list[str]:
+        sentences = [*caveats(self.advice), recommendation(self.advice), step_sentence(self.advice)]
+        return list(filter(None, sentences))
+
+    def _details(self) -> list[str]:
+        advice, best = self.advice, self.advice.best
+        sentences = [*stress_warnings(advice), self.step_prediction()[1]]
+        if best and not best.steady:
+            sentences.append("Its times were not steady. Close other programs, and measure again to be sure.")
+        if best and not advice.keeps_baseline:
+            sentences.append(accuracy_sentence(best))
+        return list(filter(None, [*sentences, *memory_sentences(advice), *untested_sentences(advice)]))
+
+    def _closing_notes(self) -> list[str]:
+        notes = [f"This answer is for {comfyui_text(self.advice.comfyui)}.", *self.notes]
+        if shapes := ", ".join(dict.fromkeys(case.shape_text for case in self.advice.interpolated)):
+            notes.append(f"Interpolated from that file's other rows, not measured or checked at this shape: {shapes}.")
+        return notes
+
+    def lines(self) -> list[str]:
+        def paragraph(sentences: Sequence[str], indent: str = "") -> list[str]:
+            return ["", *(line for sentence in sentences for line in wrapped(sentence, indent))] if sentences else []
+
+        remarks = [f"{option.backend}: {'; '.join(option.notes)}" for option in self.advice.options if option.notes]
+        return [
+            *["", one_line(self.title), *paragraph(self._answer())],
+            *paragraph(how_to_turn_on(self.advice, is_installed=not self.source)),
+            *paragraph(self._details()),
+            *["", *_option_table(self.advice.options), *paragraph(remarks, "  ")[1:]],
+            *paragraph(self._closing_notes()),
+        ]
+
+    def as_json(self) -> JsonDict:
+        advice = self.advice
+        return {
+            "workload": self.title,
+            "comfyui": advice.comfyui.facts(),
+            "baseline": advice.baseline.backend,
+            "best": advice.best and advice.best.backend,
+            "advice": " ".join(self._answer()),
+            "instructions": how_to_turn_on(advice, is_installed=not self.source),
+            "predicted_step_s": self.step_prediction()[0],
+            "options": [dataclasses.asdict(option) for option in advice.options],
+            "untested": advice.untested,
+            "notes": self._details() + self._closing_notes(),
+        }
 
 
-def stress_warnings(advice: Advice) -> list[str]:
-    failing = [o.backend for o in advice.options if o.status == "ok" and o.large_values in ("wrong", "crashed")]
-    if not failing:
-        return []
-    return [
-        f"Warning: {', '.join(failing)} failed the large-value stress input, and may give black frames on some models."
-    ]
+def _option_row(option: Option) -> list[str]:
+    step = "-"
+    if option.step_gain:
+        step = f"{abs(option.step_gain):.1%} {'quicker' if option.step_gain > 0 else 'slower'}"
+    time, error = option.status, "-"
+    if option.status == "ok":
+        time, error = figure(option.attention_s), "not checked" if option.rel_l2 is None else f"{option.rel_l2:.2%}"
+    memory = [figure(option.extra_vram_mib), figure(option.predicted_vram_mib)]
+    return [kernel_title(option.backend), option.backend, time, step, *memory, error, option.how]
 
 
-def advice_lines(title: str, advice: Advice, step_sentence: str, notes: list[str]) -> list[str]:
-    table = [["backend", "attention s", "saved s", "MiB", "predicted MiB", "error", "setting"]]
-    details = []
-    for option in advice.options:
-        times = (
-            [figure(option.attention_s), figure(option.saved_s or None)]
-            if option.status == "ok"
-            else [option.status, "-"]
-        )
-        memory = [figure(option.extra_vram_mib), figure(option.predicted_vram_mib)]
-        table.append([option.backend, *times, *memory, _accuracy(option) if option.status == "ok" else "-", option.how])
-        if option.notes:
-            details += wrapped(f"{option.backend}: {'; '.join(option.notes)}", "  ")
-    sentences = [recommendation(advice), *stress_warnings(advice), step_sentence, *notes]
-    closing = [line for sentence in sentences for line in wrapped(sentence, "", "")]
-    return ["", one_line(title), *text_table(table, right=(1, 2, 3, 4, 5)), *details, "", *closing]
-
-
-def advice_json(title: str, advice: Advice, new_step_s: float | None, notes: list[str]) -> JsonDict:
-    return {
-        "workload": title,
-        "baseline": advice.baseline.backend,
-        "best": advice.best and advice.best.backend,
-        "advice": recommendation(advice),
-        "predicted_step_s": new_step_s,
-        "options": [dataclasses.asdict(option) for option in advice.options],
-        "notes": stress_warnings(advice) + notes,
-    }
+def _option_table(options: Sequence[Option]) -> list[str]:
+    header = ["kernel", "key", "attention s", "a step", "MiB", "predicted MiB", "error", "setting"]
+    columns = [column for column in zip(header, *map(_option_row, options), strict=True) if set(column[1:]) != {"-"}]
+    return text_table(list(zip(*columns, strict=True)), right=range(2, len(columns) - 1))

@@ -2,16 +2,18 @@
 
 import collections
 from collections.abc import Sequence
-from typing import Any
 
-from ..analysis.runs import Run, SlimRow, fastest_key
+from ..analysis.answers import answers_of
+from ..analysis.baseline import measured_defaults
+from ..analysis.chooser import Chooser
 from ..measure.messages import Prediction
-from ..results.cells import CELL_WARNINGS, FailedCell
-from ..results.result import BackendState, Result
+from ..results.cells import CELL_WARNINGS, CellWarning, FailedCell
+from ..results.result import BackendState, Result, Row
 from ..text import JsonDict, one_line
 from ..units import MIB
 from ..workloads.case import Case
 from ..workloads.layout import input_bytes
+from .answer_lines import run_answer_lines
 from .console import figure, text_table, wrapped
 
 
@@ -42,23 +44,33 @@ def backend_lines(states: dict[str, BackendState], sources: dict[str, str]) -> l
     ]
 
 
-def _row_summary(row: SlimRow) -> list[str]:
-    name = row.case.label.removeprefix(f"[{row.model}]").strip() or row.case.shape_text
-    fastest, default = fastest_key(row), row.cells.get(row.baseline)
-    default_ms = default.paid_ms if default and default.is_ranked else None
+def _row_summary(row: Row) -> list[str]:
+    name = row.case.label.removeprefix(f"[{row.group}]").strip() or row.case.shape_text
+    timed, fastest = row.timed(), row.fastest()
     failures = [f"{key} {cell.status}" for key, cell in row.cells.items() if cell.status not in ("ok", "unsupported")]
     if fastest is None:
         return [f"  {name}", "-", "none", "-", "-", ", ".join(failures)]
-    best = row.cells[fastest]
-    gain = f"{default_ms / best.paid_ms:.2f}x" if default_ms else "-"
-    return [
-        f"  {name}",
-        figure(default_ms),
-        fastest,
-        figure(best.paid_ms),
-        gain,
-        ", ".join([*best.warnings, *failures]),
-    ]
+    best, default = timed[fastest], timed.get(measured_defaults(row).kernel)
+    gain = f"{default.card_ms / best.card_ms:.2f}x" if default else "-"
+    marks = ", ".join([*best.warnings, *failures])
+    return [f"  {name}", figure(default.card_ms if default else None), fastest, figure(best.card_ms), gain, marks]
+
+
+def _row_table(groups: dict[str, list[Row]]) -> list[str]:
+    """For a user's own shapes, where the kernel's speed is the question."""
+    table = [["", "baseline ms", "fastest correct", "ms", "speed-up", ""]]
+    for group, rows in groups.items():
+        table += [[group, "", "", "", "", ""], *map(_row_summary, rows)]
+    every_row = [row for rows in groups.values() for row in rows]
+    left_out = ", ".join(
+        dict.fromkeys(row.defaults.kernel for row in every_row if row.defaults.kernel not in row.cells)
+    )
+    over = ", ".join(dict.fromkeys(key for row in every_row if (key := measured_defaults(row).kernel) in row.cells))
+    footer = f"Speed-ups are of attention alone, over ComfyUI's default here: {over}."
+    if left_out:
+        gains = f"Speed-ups are over {over} instead" if over else "There are no speed-ups without it"
+        footer = f"--backends left out ComfyUI's default here, {left_out}. {gains}."
+    return ["", *text_table(table, right=(1, 3, 4), indent=""), *wrapped(footer, "", "")]
 
 
 def failure_lines(result: Result) -> list[str]:
@@ -76,23 +88,23 @@ def failure_lines(result: Result) -> list[str]:
     return ["", "Cells without a time", *lines] if lines else []
 
 
-def _warning_lines(run: Run) -> list[str]:
-    counts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-    for row in run.rows:
-        for key, cell in row.cells.items():
+def _warning_lines(result: Result) -> list[str]:
+    counts: dict[CellWarning, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    for row in result.rows:
+        for key, cell in row.timed().items():
             for warning in cell.warnings:
                 counts[warning][key] += 1
     lines = []
     for warning, keys in counts.items():
-        where = ", ".join(f"{key} in {count} of {len(run.rows)} rows" for key, count in keys.items())
-        lines += wrapped(f"{warning}: {dict[Any, str](CELL_WARNINGS).get(warning)} ({where}).", "  ")
+        where = ", ".join(f"{key} in {count}" for key, count in keys.items())
+        lines += wrapped(f"{warning}: {CELL_WARNINGS.get(warning)} ({where} of {len(result.rows)} rows).", "  ")
     return ["", "Warnings", *lines] if lines else []
 
 
-def _stress_lines(run: Run) -> list[str]:
-    rows = [row for row in run.rows if row.model == "stress" and row.cells]
+def _stress_lines(result: Result) -> list[str]:
+    rows = [row for row in result.rows if row.group == "stress" and row.cells]
     lines = []
-    for key in run.backend_keys if rows else ():
+    for key in result.backend_keys if rows else ():
         statuses = [
             (row.cells[key].status, row.case.label.removeprefix("[stress] ")) for row in rows if key in row.cells
         ]
@@ -103,34 +115,18 @@ def _stress_lines(run: Run) -> list[str]:
     return ["", "Stress inputs, by kernel", *lines] if lines else []
 
 
-def _weighted_lines(run: Run) -> list[str]:
-    """For a replay: each kernel's time over all the calls, by their counts."""
-    if any(not row.case.calls or row.case.model for row in run.rows):
-        return []
-    totals = []
-    for key in run.backend_keys:
-        if all(key in row.cells and row.cells[key].is_ranked for row in run.rows):
-            totals.append((sum(row.case.calls * row.cells[key].paid_ms for row in run.rows) / 1000, key))
-    table = text_table([(key, figure(seconds, " s")) for seconds, key in sorted(totals)], right=[1])
-    return ["", "All calls, weighted by their counts (advise --replay names the setting)", *table] if totals else []
-
-
-def summary_lines(run: Run, result: Result) -> list[str]:
-    table = [["", "default ms", "fastest correct", "ms", "speed-up", ""]]
-    for model, rows in run.by_model().items():
-        if measured := [_row_summary(row) for row in rows if not row.skip]:
-            table += [[model, "", "", "", "", ""], *measured]
-    lines = text_table(table, right=(1, 3, 4), indent="")
-    baselines = ", ".join(dict.fromkeys(row.baseline for row in run.rows))
-    footer = (
-        f"Times are for one call, queued as a model makes it. Speed-ups are over ComfyUI's default here: {baselines}."
-    )
-    if any(row.cells and row.baseline not in row.cells for row in run.rows):
-        footer += " Add it to --backends to see them."
-    if skipped := [row.skip for row in run.rows if row.skip]:
-        footer += f" {len(skipped)} of {len(run.rows)} rows were {one_line(skipped[0])}."
-    extras = _weighted_lines(run) + _stress_lines(run) + failure_lines(result) + _warning_lines(run)
-    return ["", *lines, "", *wrapped(footer, "", ""), *extras]
+def summary_lines(chooser: Chooser) -> list[str]:
+    """The answers come last, where the terminal stops."""
+    result, answers = chooser.result, answers_of(chooser)
+    lines = _stress_lines(result) + failure_lines(result) + _warning_lines(result)
+    if skipped := [row.skip for row in result.rows if row.skip]:
+        lines += ["", *wrapped(f"{len(skipped)} of {len(result.rows)} rows were {one_line(skipped[0])}.", "", "")]
+    if own := {a.group: a.rows for a in answers if not (a.model and a.advice and a.advice.best)}:
+        lines += _row_table(own)
+    # Bare shapes are no model: only rows with counts make a generation.
+    if of_models := [answer for answer in answers if answer.model or answer.rows[0].case.calls]:
+        lines += run_answer_lines(chooser, of_models)
+    return lines
 
 
 def plan_lines(cases: Sequence[Case], keys: Sequence[str]) -> list[str]:

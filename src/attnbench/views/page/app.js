@@ -4,12 +4,11 @@ const CARDS_IN_LOG_CHARTS = DASHES.length;
 const CARDS_AT_ONCE = 24;
 const PROBLEMS_SHOWN = 200;
 const METRICS = new Map([
-  ["time", ["Time of a queued call (shorter is better)", " ms", paidMs]],
+  ["time", ["The card's time for a call (shorter is better)", " ms", cardMs]],
   ["tflops", ["TFLOPS", "", (cell) => cell.tflops]],
-  ["speedup", ["Speed-up over ComfyUI's default", "x", gainInRow]],
+  ["speedup", ["Speed-up of attention alone, over the baseline", "x", gainInRow]],
   ["memory", ["Memory above the inputs", " MiB", (cell) => cell.memory]],
 ]);
-const SWITCHES = new Map(RULES.switches);
 
 const byId = (id) => document.getElementById(id);
 const runs = JSON.parse(byId("runs").textContent).map(unpackRun);
@@ -40,7 +39,7 @@ function appendOnScroll(list, scroller, items, make) {
 
 function gainInRow(cell, row) {
   const baseline = row.cells.get(row.baseline);
-  return isRanked(baseline) && isRanked(cell) ? paidMs(baseline) / paidMs(cell) : null;
+  return isRanked(baseline) && isRanked(cell) ? cardMs(baseline) / cardMs(cell) : null;
 }
 
 function fillSelect(id, options) {
@@ -87,38 +86,40 @@ function refreshFiles() {
   drawAll();
 }
 
-function answerLine(run, rows) {
-  const best = bestKernel(rows, showsKernel);
+function answerLine(run, model) {
+  const answer = run.answers?.models.find((one) => one.group === model);
   const problems = new Set();
-  for (const row of rows) {
+  for (const row of run.models.get(model)) {
     if (row.skip) problems.add("rows skipped");
     for (const [key, cell] of row.cells) {
       const problem = showsKernel(key) && cell.status !== "unsupported" && !cell.kernelOnly && cellProblem(cell);
       if (problem) problems.add(`${key} ${problem[0]}`);
     }
   }
-  if (best?.gain && rows[0].baseline !== "sdpa") problems.add(`the default here is ${rows[0].baseline}`);
-  if (run.old && best?.gain) problems.add("over bare SDPA, not ComfyUI's default");
-  if (best?.gain && best.rows < rows.length) problems.add(`gain from ${best.rows} of ${rows.length} rows`);
-  const isDefault = best && rows.every((row) => row.baseline === best.backend);
+  const texts = (...parts) => parts.filter((part) => part && part !== "-").join("; ");
+  const setting = answer ? texts(answer.how, ...answer.notes, answer.workload) : run.answers ? "" : "this file holds times only";
+  const caveat = run.answers?.caveats.length ? "take care: see this card's notes below" : "";
   return element("li", {},
     element("span", {}, run.title),
-    element("code", {}, best?.backend ?? "no steady, correct cell"),
-    element("b", {}, isDefault ? "default" : best?.gain ? `${best.gain.toFixed(2)}x` : "-"),
-    problems.size ? element("small", {}, [...problems].join(", ")) : null);
+    element("b", {}, answer ? texts(answer.title, answer.gain) : "no answer"),
+    setting ? element("code", {}, setting) : null,
+    caveat || problems.size ? element("small", {}, texts(caveat, [...problems].join(", "))) : null);
+}
+
+function conditionsOf({ title, answers }) {
+  const texts = answers ? [...answers.caveats, `For ${answers.comfyui}.`, ...answers.notes]
+    : ["This file holds no answers. To get them, give it to attnbench's report or advise command."];
+  return element("li", {}, element("b", {}, `${title}: `), texts.join(" "));
 }
 
 function drawAnswers() {
   const tiles = shownModels().map((model) => {
     const list = element("ul", {});
-    appendOnScroll(list, list, shownRuns().filter((run) => run.models.has(model)), (run) => answerLine(run, run.models.get(model)));
+    appendOnScroll(list, list, shownRuns().filter((run) => run.models.has(model)), (run) => answerLine(run, model));
     return element("article", { className: "tile" }, element("h3", {}, model), list);
   });
   byId("answers").replaceChildren(...(tiles.length ? tiles : ["Nothing is chosen in the filters."]));
-  byId("switches").replaceChildren(...[...kernelStyles.keys()].filter(showsKernel).flatMap((key) =>
-    [element("dt", {}, key), element("dd", {}, SWITCHES.get(key) || RULES.noSwitch)]));
-  byId("old-note").hidden = !shownRuns().some((run) => run.old);
-  byId("old-note").textContent = `Unchecked: ${RULES.oldNote}.`;
+  byId("conditions").replaceChildren(...shownRuns().map(conditionsOf));
 }
 
 function heatCell(ratios, whyNone) {
@@ -132,15 +133,16 @@ function heatCell(ratios, whyNone) {
 function drawHeat() {
   const name = fillSelect("reference", shownRuns().map((run) => [run.name, run.title]));
   const kernels = [...kernelStyles.keys()].filter(showsKernel);
-  const kernel = fillSelect("heat-kernel", [["", "each card's best"], ...kernels.map((key) => [key, key])]);
+  const kernel = fillSelect("heat-kernel", [["", "each card's fastest"], ...kernels.map((key) => [key, key])]);
   const reference = runs.find((run) => run.name === name);
-  const pick = kernel ? (row) => row.cells.get(kernel) : (row) => bestCell(row, showsKernel);
+  const pick = (row) => row.cells.get(kernel || row.fastest);
   const models = shownModels().filter((model) => reference.models.has(model));
   const line = (run) => {
     const ratios = speedupsByModel(reference, run, pick);
     const whyNone = (model) => () => {
       const row = run.models.get(model)?.[0];
       const cell = row?.cells.get(kernel);
+      if (!kernel && !(run.answers && reference.answers)) return "choose a kernel";
       return row?.skip ? "skipped" : (cell && cellProblem(cell)?.[0]) || "no common row";
     };
     if (!models.some((model) => run.models.get(model)?.some((row) => reference.byKey.has(row.key))) && !ratios.size) {
@@ -189,7 +191,7 @@ function drawLogCharts(model, key, label) {
         // Only calls that differ in nothing but length lie on one line.
         const id = JSON.stringify([cardIndex, kernel, callKey({ ...row, seq: 1 })]);
         if (!lines.has(id)) lines.set(id, seriesOf(kernel));
-        lines.get(id).points.push({ x: row.seq, y: paidMs(cell), hollow: !isSteady(cell) });
+        lines.get(id).points.push({ x: row.seq, y: cardMs(cell), hollow: !isSteady(cell) });
         const gain = gainInRow(cell, row);
         if (row.key === key && gain && cell.relL2 > 0) {
           dots.push({ ...seriesOf(kernel), points: [{ x: gain, y: cell.relL2 * 100, hollow: !isSteady(cell) }] });

@@ -8,8 +8,8 @@ const isNumber = (value) => typeof value === "number" && Math.abs(value) < 1e30;
 
 function unpackCell([key, status, ...rest]) {
   if (status !== "ok") return [key, { status, error: rest[0], warnings: [] }];
-  const [median, gpu, queued, tflops, memory, relL2, warnings, kernelOnly] = rest;
-  return [key, { status, median, gpu, queued, tflops, memory, relL2, warnings, kernelOnly: Boolean(kernelOnly) }];
+  const [median, gpu, tflops, memory, relL2, warnings, kernelOnly] = rest;
+  return [key, { status, median, gpu, tflops, memory, relL2, warnings, kernelOnly: Boolean(kernelOnly) }];
 }
 
 function dtypeName(row) {
@@ -27,7 +27,7 @@ function callKey(row) {
 function unpackRun(packed) {
   const repeats = new Map();
   const models = new Map();
-  const rows = packed.rows.map((source) => {
+  const rows = packed.rows.map((source, index) => {
     const call = callKey(source);
     repeats.set(call, (repeats.get(call) ?? 0) + 1);
     const label = source.label || `[custom] ${DIMENSIONS.map((name) => source[name]).join("x")} ${dtypeName(source)}`;
@@ -36,6 +36,7 @@ function unpackRun(packed) {
       key: `${call}#${repeats.get(call)}`,
       model: label.match(/^\s*\[([^\]]+)\]/)?.[1] ?? "other",
       cells: new Map(source.cells.map(unpackCell)),
+      fastest: packed.answers?.fastest[index],
     };
     if (!models.has(row.model)) models.set(row.model, []);
     models.get(row.model).push(row);
@@ -97,13 +98,13 @@ function packCell(key, cell) {
     if (!isTime && (cell[name] != null || name === "median_ms")) throw new Error(`${key}: ${name} is not a time above zero`);
   }
   for (const name of RULES.figures) {
-    if (cell[name] != null && !isNumber(cell[name])) throw new Error(`${key}: ${name} is not a number`);
+    if (cell[name] != null && !(isNumber(cell[name]) && cell[name] >= 0)) throw new Error(`${key}: ${name} is not a number of zero or more`);
   }
   const warnings = cell.warnings === undefined ? [] : cell.warnings;
   if (!Array.isArray(warnings) || warnings.some((name) => typeof name !== "string")) {
     throw new Error(`${key}: warnings is not a list of names`);
   }
-  const figures = [cell.median_ms, cell.gpu_ms, cell.queued_ms, cell.tflops, cell.extra_vram_mib, cell.rel_l2];
+  const figures = [cell.median_ms, cell.gpu_ms, cell.tflops, cell.extra_vram_mib, cell.rel_l2];
   return [key, "ok", ...figures.map((figure) => figure ?? null), warnings, cell.kernel_only];
 }
 
@@ -117,6 +118,8 @@ function packRow(row, data, old) {
   }
   const isVersion1 = old && String(data.env?.sageattention).startsWith("1.");
   const order = Object.keys(data.backends ?? {});
+  const hollow = order.find((key) => Object.hasOwn(row, key) && !isObject(row[key]));
+  if (hollow) throw new Error(`${hollow}: it is not an object`);
   const position = ([key]) => (order.includes(key) ? order.indexOf(key) : order.length);
   const cells = Object.entries(row)
     .filter(([, value]) => isObject(value))
@@ -146,10 +149,19 @@ function parseResult(text) {
   return data;
 }
 
+// Those that a finished run wrote into its file; null for any other file.
+function savedAnswers({ answers }) {
+  const isList = (value) => Array.isArray(value);
+  const isWhole = isObject(answers) && [answers.caveats, answers.notes, answers.fastest, answers.models].every(isList)
+    && answers.models.every((answer) => isObject(answer) && isList(answer.notes));
+  return isWhole ? answers : null;
+}
+
 async function readResultFile(file) {
   if (file.size > RULES.limitMib * 2 ** 20) throw new Error(`larger than the limit of ${RULES.limitMib} MiB.`);
   const data = parseResult(decodeText(await file.arrayBuffer()));
   const old = data.format == null;
+  if (!old && !(typeof data.env?.gpu === "string" && data.env.vram_gb > 0)) throw new Error("its card or memory is damaged; get a fresh copy.");
   const rows = data.configs.map((row, index) => {
     try {
       return packRow(row, data, old);
@@ -159,5 +171,5 @@ async function readResultFile(file) {
   });
   const backends = Object.entries(data.backends ?? {}).map(([key, state]) => [key, state.state, state.version, state.reason]);
   const env = old ? upgradeOldEnv(data.env ?? {}) : data.env ?? {};
-  return unpackRun({ name: file.name, env, backends, old, complete: old || Boolean(data.complete), rows });
+  return unpackRun({ name: file.name, env, backends, old, complete: old || Boolean(data.complete), answers: savedAnswers(data), rows });
 }

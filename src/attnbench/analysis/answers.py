@@ -1,0 +1,44 @@
+"""The chooser's answer for each model that a result has rows of."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from ..results.result import Row
+from ..workloads.generation import Generation, Stage, plan_generation
+from ..workloads.models import MODELS
+from ..workloads.suites import model_id_of
+from .chooser import Advice, Chooser
+from .estimate import NoAnswerError
+
+
+@dataclass(frozen=True)
+class Answer:
+    group: str
+    model: str  # the catalogue's id, if the advice is that of `advise MODEL`
+    rows: list[Row]
+    advice: Advice | None  # None where the rows are too far from the model's real calls
+
+
+def _advice_if_any(chooser: Chooser, generation: Generation) -> Advice | None:
+    try:
+        return chooser.advise(generation)
+    except NoAnswerError:
+        return None
+
+
+def _answer(chooser: Chooser, group: str, rows: list[Row]) -> Answer:
+    if model := MODELS.get(model_id_of(rows[0].case)):
+        advice = _advice_if_any(chooser, plan_generation(model, model.default, chooser.dtype_of(model)))
+        # The standard rows have no counts, and are not all the model's true calls.
+        if advice or not rows[0].case.calls:
+            return Answer(group, model.id, rows, advice)
+    cases = [dataclasses.replace(row.case, calls=row.case.calls or 1) for row in rows]
+    return Answer(group, "", rows, _advice_if_any(chooser, Generation("the rows as measured", [Stage(cases)], 0, [])))
+
+
+def answers_of(chooser: Chooser) -> list[Answer]:
+    groups: dict[str, list[Row]] = {}
+    for row in chooser.rows:
+        if row.cells:
+            groups.setdefault(row.group, []).append(row)
+    return [_answer(chooser, group, rows) for group, rows in groups.items()]

@@ -1,0 +1,237 @@
+"""Which setting to use. A run's last lines, `advise`, `compare` and the page all ask here."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import get_args
+
+from ..backends.record import Precision, Switch, refusal
+from ..backends.registry import BACKENDS
+from ..backends.sdpa import PYTORCH_SWITCH
+from ..policy.attention import Defaults, Route, default_is_sub_quadratic, route_call, switch_for, why_no_switch
+from ..policy.settings import half_dtypes, model_dtype
+from ..policy.version import ComfyUI
+from ..results.cells import TimedCell
+from ..results.result import Result, Row
+from ..workloads.case import Case
+from ..workloads.generation import Generation
+from ..workloads.models import Model
+from .baseline import measured_defaults, rows_under
+from .damage import damage_in
+from .estimate import Estimator, NoAnswerError
+from .options import Option, StageLoad, add_up, guessed_pace, stage_load
+
+DEFAULT_SETTING = "no flag (ComfyUI's default)"
+# A lead is a tie below these shares: of attention's time, of the launch time where that sets the pace, of a step.
+_TIE_OF_ATTENTION = {"measured": 0.03, "interpolated": 0.08, "cpu": 0.15}
+_TIE_OF_LAUNCH = 0.25
+_TIE_OF_STEP = 0.01
+
+
+@dataclass(frozen=True)
+class Advice:
+    generation: Generation
+    result: Result
+    comfyui: ComfyUI
+    defaults: Defaults  # ComfyUI's own, for the heaviest call
+    options: list[Option]  # the quickest first
+    baseline: Option  # the default, or the kernel that stands in for it
+    best: Option | None
+    switches: dict[str, Switch]  # of the backends, tested or not, that this ComfyUI would run for this workload
+    untested: list[str]
+    interpolated: list[Case]
+    total_s: float | None  # the whole generation with the baseline, where that is known
+    card_mib: float | None
+    room_mib: float | None  # what ComfyUI leaves of it
+
+    @property
+    def keeps_baseline(self) -> bool:
+        return self.best is not None and self.best.backend == self.baseline.backend
+
+    @property
+    def has_stand_in(self) -> bool:
+        return self.baseline.backend != self.defaults.kernel
+
+    @property
+    def default_is_sub_quadratic(self) -> bool:
+        return default_is_sub_quadratic(self.result.card, self.result.env, self.defaults)
+
+
+def _effort(key: str, switch: Switch | None) -> tuple[int, int]:
+    """How much a user must do for it, then how coarse it is. No switch means the default."""
+    if switch is None:
+        return 0, 0
+    if key not in BACKENDS:
+        return 4, 0
+    backend = BACKENDS[key]
+    steps = 3 if not switch.flag else 1 if backend.package.comes_with_comfyui else 2
+    return steps, get_args(Precision).index(backend.precision)
+
+
+def _is_tie(option: Option, quickest: Option, share: float, rest_s: float) -> bool:
+    assert option.attention_s is not None and quickest.attention_s is not None
+    launches = (one.launch_s or 0.0 for one in (option, quickest) if one.host_sets_pace)
+    margins = (
+        share * option.attention_s,
+        2 * (option.noise_s + quickest.noise_s),
+        _TIE_OF_LAUNCH * min(launches, default=0.0),
+        _TIE_OF_STEP * (option.attention_s + rest_s),
+    )
+    return option.attention_s - quickest.attention_s <= max(margins)
+
+
+def _choose(
+    options: Sequence[Option], baseline: Option, switches: dict[str, Switch], share: float, rest_s: float
+) -> Option | None:
+    """The simplest setting that ties with the quickest. `options` is sorted by time."""
+
+    def simplest(among: list[Option]) -> Option | None:
+        ties = [option for option in among if _is_tie(option, among[0], share, rest_s)]
+        return min(ties, key=lambda o: _effort(o.backend, None if o is baseline else switches[o.backend]), default=None)
+
+    usable = [option for option in options if option.status == "ok" and option.selectable]
+    usable = [option for option in usable if option.fits is not False] or usable
+    steady = simplest([option for option in usable if option.steady or option is baseline])
+    return simplest(usable) if steady is None or steady is baseline else steady
+
+
+class Chooser:
+    """Answers from one result. `comfyui` and `max_vram_gib` replace what the result holds."""
+
+    def __init__(self, result: Result, comfyui: ComfyUI | None = None, max_vram_gib: float | None = None) -> None:
+        self.result, self._card = result, result.card
+        self.comfyui = dataclasses.replace(comfyui, windows=result.comfyui.windows) if comfyui else result.comfyui
+        self.rows = rows_under(result, self.comfyui)
+        self.damage = next(damage_in(result), None)
+        self._card_mib = min(filter(None, (result.card_mib, 1024 * (max_vram_gib or 0))), default=None)
+        self._room_mib = self._card_mib and max(0.0, self._card_mib - self.comfyui.reserved_mib(self._card_mib))
+        self._pace = result.pace or guessed_pace(self.rows)
+        cells = (item for row in self.rows for item in row.cells.items())
+        self._kernel_only = {key for key, cell in cells if isinstance(cell, TimedCell) and cell.kernel_only}
+        self._estimator = Estimator(result.name, self.rows, half_dtypes(self._card, self.comfyui.windows))
+
+    def dtype_of(self, model: Model) -> str:
+        return self.result.method.dtype or model_dtype(model, self._card, self.comfyui.windows)
+
+    def advise(self, generation: Generation, step_seconds: float | None = None) -> Advice:
+        """`step_seconds` is a step's time with the default, as the user saw it. Raises NoAnswerError."""
+        if self.damage:
+            raise NoAnswerError(
+                f"{self.result.name} was edited or damaged, so no advice is given from it ({self.damage}). "
+                "Get a fresh copy, or run again."
+            )
+        recorded = self._estimator.rows_for(generation.cases)
+        defaults = _heaviest(recorded).defaults
+        rows = [dataclasses.replace(row, defaults=measured_defaults(row)) for row in recorded]
+        remaining = iter(rows)
+        loads = [stage_load(s, [next(remaining) for _ in s.cases], self._pace) for s in generation.stages]
+        switches = self._switches(rows)
+        baseline = self._baseline(rows, loads, defaults)
+        others = [
+            self._option(key, rows, loads, switches) for key in self.result.backend_keys if key != baseline.backend
+        ]
+        rest_s = _rest_s(loads if self.result.pace else [], baseline, (step_seconds or 0.0) * generation.steps)
+        baseline, *others = [self._with_gains(option, baseline, rest_s) for option in (baseline, *others)]
+        options = sorted([baseline, *others], key=lambda o: math.inf if o.attention_s is None else o.attention_s)
+        interpolated = [case for case in generation.cases if not self._estimator.has_measured(case)]
+        share = _TIE_OF_ATTENTION["cpu" if self._card.kind == "cpu" else "interpolated" if interpolated else "measured"]
+        best = _choose(options, baseline, switches, share, rest_s)
+        # Without the default's time, only a lead over a kernel that stands in for it is a recommendation.
+        if baseline.status == "untested" or (best is baseline and baseline.backend != defaults.kernel):
+            best = None
+        return Advice(
+            generation,
+            self.result,
+            self.comfyui,
+            defaults,
+            options,
+            baseline,
+            best,
+            switches,
+            self._untested(options),
+            interpolated,
+            baseline.attention_s + rest_s if baseline.attention_s is not None and rest_s else None,
+            self._card_mib,
+            self._room_mib,
+        )
+
+    def _routes(self, key: str, switch: Switch | None, rows: Sequence[Row]) -> list[Route]:
+        def is_refused(row: Row) -> bool:
+            if cell := row.cells.get(key):
+                return cell.status == "unsupported"
+            return key in BACKENDS and refusal(BACKENDS[key], row.case) is not None
+
+        return [route_call(key, switch, row.case, row.defaults, is_refused(row), self.comfyui) for row in rows]
+
+    def _switches(self, rows: Sequence[Row]) -> dict[str, Switch]:
+        """A setting under which the kernel serves no call is no way to turn it on."""
+        switches = {}
+        for key in dict.fromkeys([*BACKENDS, *self.result.backend_keys]):
+            switch = switch_for(key, _heaviest(rows).defaults, self.comfyui)
+            if switch and any(route.backend == key for route in self._routes(key, switch, rows)):
+                switches[key] = switch
+        return switches
+
+    def _baseline(self, rows: Sequence[Row], loads: Sequence[StageLoad], defaults: Defaults) -> Option:
+        key, how = _heaviest(rows).defaults.kernel, DEFAULT_SETTING
+        if default_is_sub_quadratic(self._card, self.result.env, defaults):
+            how = PYTORCH_SWITCH.flag
+        elif self.result.is_old or key != defaults.kernel:
+            how = "no flag (ComfyUI's default itself was not measured)"
+        return add_up(key, how, loads, [Route(row.defaults.kernel) for row in rows], self._room_mib)
+
+    def _option(self, key: str, rows: Sequence[Row], loads: Sequence[StageLoad], switches: dict[str, Switch]) -> Option:
+        switch = switch_for(key, _heaviest(rows).defaults, self.comfyui)
+        how = switch.how if switch else why_no_switch(key, self.comfyui)
+        if key in self._kernel_only:
+            return Option(key, how, "untested", notes=("the old tool timed its kernel only, without quantising",))
+        option = add_up(key, how, loads, self._routes(key, switch, rows), self._room_mib)
+        return dataclasses.replace(option, selectable=key in switches)
+
+    def _with_gains(self, option: Option, baseline: Option, rest_s: float) -> Option:
+        stress = [
+            row.cells[option.backend].status
+            for row in self.rows
+            if row.case.inputs == "large-v" and option.backend in row.cells
+        ]
+        option = dataclasses.replace(option, large_values=min(stress, key=lambda status: status == "ok", default=None))
+        if option.attention_s is None or baseline.attention_s is None:
+            return option
+        saved_s = baseline.attention_s - option.attention_s
+        step_gain = saved_s / (baseline.attention_s + rest_s) if rest_s else None
+        return dataclasses.replace(option, saved_s=saved_s, step_gain=step_gain)
+
+    def _untested(self, options: Sequence[Option]) -> list[str]:
+        tested = {option.backend for option in options if option.status != "untested"}
+        ruled_out = {key for key, state in self.result.backends.items() if state.state == "unsupported"}
+        return [
+            key
+            for key, backend in BACKENDS.items()
+            if backend.runs_on(self._card)
+            and key not in tested | ruled_out
+            and backend.replaced_by not in self.result.working
+        ]
+
+
+def _heaviest(rows: Sequence[Row]) -> Row:
+    return max(rows, key=lambda row: row.case.flops * row.case.calls)
+
+
+def _rest_s(loads: Sequence[StageLoad], baseline: Option, seen_s: float) -> float:
+    """The generation's time outside attention; 0 if it is not known. What the user saw wins, if it can be true."""
+    if baseline.attention_s is not None and seen_s > baseline.attention_s:
+        return seen_s - baseline.attention_s
+    return sum(load.rest_s for load in loads)
+
+
+def with_probes(advice: Advice, large_values: dict[str, str], predicted_mib: dict[str, float]) -> Advice:
+    """Add what only a machine at hand can tell. It does not change the choice."""
+    probed = {
+        option.backend: dataclasses.replace(
+            option, large_values=large_values.get(option.backend), predicted_vram_mib=predicted_mib.get(option.backend)
+        )
+        for option in advice.options
+    }
+    best = advice.best and probed[advice.best.backend]
+    return dataclasses.replace(advice, options=[*probed.values()], baseline=probed[advice.baseline.backend], best=best)

@@ -1,0 +1,225 @@
+"""One answer from every command, and what it must say."""
+
+import dataclasses
+import json
+
+import pytest
+
+from attnbench.workloads.generation import model_cases
+from attnbench.workloads.models import MODELS
+from attnbench.workloads.suites import SUITES, standard_cases
+from support import (
+    RELEASED,
+    SHARED,
+    kernels,
+    made_up_result,
+    needs_shared,
+    on_pretend_card,
+    only_result,
+    run_tool,
+    save,
+)
+
+H200 = RELEASED / "results" / "h200-141.json"
+ALL_BACKENDS = RELEASED / "results" / "h200-141_all-backends.json"
+OLD_5060_TI = SHARED / "old-results" / "5060-ti-16_Ref.json"
+WAN_720P = ("wan2.2", "--size", "1280x720", "--frames", 81)
+TINY_FLUX = ("flux1", "--size", "64x64", "--text-tokens", 64)
+
+
+def rtx_4090(rates, cases=None, pace=(100, 0.01), launch_ms=None):
+    """A made-up result whose default is flash. `pace` is the TFLOPS of a matrix product, and a layer's launch."""
+    result = made_up_result(rates, cases or SUITES["comfyui"](), "NVIDIA GeForce RTX 4090", "sdpa_flash")
+    result["env"].update(device="cuda", compute_cap="sm_89")
+    result["method"].update(comfyui="newer", comfyui_version="0.33.0")
+    result["pace"] = {"matmul_tflops": {"fp16": pace[0], "bf16": pace[0]}, "layer_ms": pace[1]}
+    for row in result["configs"]:
+        row["comfy_sdpa"] = "sdpa_flash"
+        for key, ms in (launch_ms or {}).items():
+            row[key]["launch_ms"] = ms
+    return result
+
+
+def everything_said(answer):
+    return " ".join([answer["advice"], *answer["instructions"], *answer["notes"]])
+
+
+def test_qwen_image_takes_sage_on_todays_comfyui(advise):
+    question = (ALL_BACKENDS, "qwen-image", "--size", "1664x928")
+    today, _ = advise(*question, "--comfyui", "0.33")
+    assert today["best"] == "sa2" and "for ComfyUI 0.33 (as given)" in everything_said(today)
+    as_measured, _ = advise(*question)
+    assert as_measured["best"] == "sdpa" and as_measured["advice"].startswith("Take care: that file was measured for")
+
+
+@pytest.mark.parametrize("file", sorted((RELEASED / "results").glob("*.json")), ids=lambda file: file.name)
+@pytest.mark.parametrize("comfyui", [(), ("--comfyui", "0.33")])
+def test_compare_gives_the_answers_of_advise(cli, advise, file, comfyui):
+    entries = cli("compare", file, *comfyui, "--format", "json")["answers"]
+    assert bool(entries) == (not file.stem.endswith(("kernels", "backward", "stress")))
+    for entry in entries:
+        answer, options = advise(file, entry["model"], *comfyui)
+        assert (entry["backend"], entry["how"]) == (answer["best"], answer["best"] and options[answer["best"]]["how"])
+
+
+def test_only_what_can_be_turned_on_is_recommended(cli, advise):
+    answer, _ = advise(ALL_BACKENDS, "flux1")
+    assert (answer["options"][0]["backend"], answer["options"][0]["selectable"]) == ("fa4", False)
+    comparison = cli("compare", ALL_BACKENDS, "--format", "json")
+    assert {best["backend"] for best in comparison["files"][0]["best"].values()} <= {"sdpa", "xformers", "sa2"}
+    rates = {"sdpa_flash": 100, "ck_int8": 200}
+    assert advise(rtx_4090(rates), "flux1")[0]["best"] == "ck_int8"
+    answer, options = advise(rtx_4090(rates), "flux1", "--comfyui", "0.31")
+    assert (answer["best"], options["ck_int8"]["how"]) == ("sdpa_flash", "needs ComfyUI 0.32 or later")
+
+
+@pytest.mark.parametrize(
+    ("rates", "best"),
+    [
+        ({"sa2": 200, "sa2_fp8": 201}, "sa2"),
+        ({"sa2": 201, "ck_int8": 200}, "ck_int8"),
+        ({"sa2": 101}, "sdpa_flash"),
+        ({"sa2": 200, "sa2_fp8": 260}, "sa2_fp8"),
+    ],
+)
+def test_the_simpler_setting_wins_a_tie(advise, rates, best):
+    assert advise(rtx_4090({"sdpa_flash": 100, **rates}), "wan2.2")[0]["best"] == best
+
+
+def test_a_gain_is_given_as_a_share_of_the_step(advise):
+    answer, options = advise(rtx_4090({"sdpa_flash": 100, "sa2": 540}), "flux1")
+    # By arithmetic, attention is a fifth of Flux.1; the rest takes a little longer than its matrix products.
+    assert 0.11 < options["sa2"]["step_gain"] < 0.16 and options["sdpa_flash"]["step_gain"] == 0
+    assert f"expect about {options['sa2']['step_gain']:.0%} quicker" in answer["advice"]
+    assert "offloaded" in everything_said(answer) and "5.4" not in answer["advice"]
+
+
+def test_launch_time_counts_only_where_the_host_sets_the_pace(advise):
+    result = rtx_4090({"sdpa_flash": 300, "sa2": 600}, pace=(700, 0.02), launch_ms={"sdpa_flash": 0.02, "sa2": 0.4})
+    answer, options = advise(result, "sdxl")
+    assert answer["best"] == "sdpa_flash" and "SageAttention 2 is slower" in answer["advice"]
+    assert options["sa2"]["step_gain"] < 0 and options["sa2"]["card_s"] < options["sdpa_flash"]["card_s"]
+    answer, options = advise(result, "wan2.2")
+    assert answer["best"] == "sa2" and options["sa2"]["attention_s"] == pytest.approx(options["sa2"]["card_s"])
+
+
+def test_the_instructions_name_the_place_the_install_and_the_usual_error(advise):
+    said = everything_said(advise(rtx_4090({"sdpa_flash": 100, "sa2": 200}), "wan2.2")[0])
+    for words in ("Use SageAttention 2", "run_nvidia_gpu.bat", "Desktop", "main.py --use-sage", "First install"):
+        assert words in said
+    assert "1.0%, which is usual for 8-bit" in said
+
+
+def test_the_core_node_and_a_checkpoints_own_kernel(advise):
+    result = rtx_4090({"sdpa_flash": 100, "ck_int8": 200})
+    said = everything_said(advise(result, "wan2.2")[0])
+    assert '"ModelAttentionBackend" (built into ComfyUI)' in said and "checkpoints" not in said
+    assert "name their own kernel" in everything_said(advise(result, "wan2.2", "--comfyui", "0.45")[0])
+
+
+@pytest.mark.parametrize(
+    ("state", "reason"), [("missing", "it is not installed. To get it: on Windows"), ("broken", "does not load")]
+)
+def test_without_sage_the_answer_says_what_was_not_tested(advise, state, reason):
+    result = rtx_4090({"sdpa_flash": 100})
+    result["backends"]["sa2"] = {"state": state, "version": None, "reason": "x"}
+    answer, _ = advise(result, "wan2.2")
+    (note,) = [note for note in answer["notes"] if "could run SageAttention 2" in note]
+    assert reason in note and "sa2" in answer["untested"] and "sa3" not in answer["untested"]
+    assert "no other setting was tested" in answer["advice"] and "no difference" not in answer["advice"]
+
+
+def test_an_unfinished_file_says_so(advise):
+    result = rtx_4090({"sdpa_flash": 100, "sa2": 200}) | {"complete": False}
+    for row in result["configs"]:
+        del row["sa2"]
+    answer, _ = advise(result, "wan2.2")
+    assert "--resume" in answer["advice"] and "SageAttention 2: the run did not get to it" in everything_said(answer)
+
+
+@pytest.mark.parametrize(("rate", "best"), [(200, "sa2"), (90, None)])
+def test_a_stand_in_for_the_default_is_named_and_never_recommended(advise, rate, best):
+    answer, _ = advise(rtx_4090({"sdpa": 100, "sa2": rate}), "wan2.2")
+    assert (answer["baseline"], answer["best"]) == ("sdpa", best)
+    assert "sdpa_flash (PyTorch's flash kernel), was not measured. Gains are over sdpa" in answer["advice"]
+
+
+def test_an_amd_chip_whose_default_is_not_sdpa(advise):
+    result = rtx_4090({"sdpa_flash": 100})
+    result["env"].update(device="hip", compute_cap="gfx1030", hip="6.4")
+    answer, options = advise(result, "wan2.2")
+    assert "sub-quadratic" in answer["advice"] and options[answer["best"]]["how"] == "--use-pytorch-cross-attention"
+
+
+def test_max_vram_applies_to_a_file(advise):
+    answer, options = advise(H200, *WAN_720P, "--max-vram", 4)
+    assert (answer["best"], options["sa2"]["fits"]) == ("sdpa", False)
+    assert "Warning: with SageAttention 2, attention alone needs about 5." in everything_said(answer)
+
+
+@pytest.mark.parametrize(
+    "option", [("--device", "cpu"), ("--iters", 5), ("--backends", "sa2"), ("--from", ALL_BACKENDS)]
+)
+def test_what_a_file_cannot_follow_is_refused(cli, option):
+    assert option[0] in cli("advise", "flux1", "--from", H200, *option, status=2)
+
+
+def test_dtype_picks_the_rows(advise):
+    wan = MODELS["wan2.2"]
+    in_fp32 = [dataclasses.replace(case, dtype="fp32") for case in model_cases(wan, wan.default)]
+    result = rtx_4090({"sdpa_flash": 100})
+    result["configs"] += rtx_4090({"sdpa_flash": 25}, in_fp32)["configs"]
+    usual, forced = (advise(result, "wan2.2", *dtype)[1]["sdpa_flash"] for dtype in ((), ("--dtype", "fp32")))
+    assert forced["attention_s"] == pytest.approx(4 * usual["attention_s"])
+
+
+@pytest.mark.parametrize(
+    ("edit", "fault"),
+    [
+        (lambda r: r["configs"][41]["sa2"].update(queued_ms=0.001), "queued_ms is 0.001"),
+        (lambda r: r["configs"][41]["sa2"].update(gpu_ms=0.001), "gpu_ms is 0.001"),
+        (lambda r: r["configs"][41].update(sa2=None), "sa2"),
+        (lambda r: r["configs"][41]["sa2"].update(rel_l2=-1), "rel_l2"),
+        (lambda r: r["env"].update(gpu=None), "gpu"),
+        (lambda r: r["env"].update(vram_gb=-3), "vram_gb"),
+    ],
+)
+def test_a_damaged_file_is_a_fault_and_gives_no_advice(cli, tmp_path, edit, fault):
+    result = json.loads(H200.read_text())
+    edit(result)
+    file = save(tmp_path / "edited.json", result)
+    assert fault in cli("check", file, status=1) and "damaged" in cli("advise", "wan2.2", "--from", file, status=2)
+    save(tmp_path / "good.json", made_up_result({"sdpa": 100}, standard_cases()))
+    assert {entry["file"] for entry in cli("compare", tmp_path, "--format", "json")["answers"]} == {"good.json"}
+
+
+@needs_shared
+def test_an_old_files_answers(advise):
+    answer, options = advise(OLD_5060_TI, "wan2.2")
+    assert answer["advice"].startswith("Take care: the old tool") and " s a generation" not in answer["advice"]
+    assert answer["best"] == "sa2" and "was not measured" in options["sdpa"]["how"]
+    assert options["sa3"]["status"] == "untested" and "kernel only" in options["sa3"]["notes"][0]
+    answer, _ = advise(OLD_5060_TI, "ace-step-1.5")
+    assert answer["best"] == "sdpa" and "refuses low precision" in answer["advice"]
+    assert advise(OLD_5060_TI, "sdxl")[0]["best"] == "sa2"
+
+
+@needs_shared
+def test_sage_does_not_fit_a_4_gb_laptop_at_720p(advise):
+    answer, options = advise(SHARED / "old-results" / "3050-laptop-4.json", *WAN_720P)
+    assert answer["best"] == "sdpa" and "SageAttention 2 does not fit the card" in answer["advice"]
+    assert options["sa2"]["needs_mib"] == pytest.approx(5.5 * 1024, rel=0.05)
+
+
+def test_measured_advice_is_for_the_newest_comfyui_and_its_file_repeats_it(tmp_path, advise):
+    card = on_pretend_card(tmp_path, (8, 9))
+    answer = json.loads(run_tool("advise", *TINY_FLUX, "--json", "--out", ".", **card).stdout)
+    assert answer["comfyui"] == {"rule": "newer", "version": None, "origin": "assumed"}
+    assert "could run SageAttention 2: it is not installed" in everything_said(answer)
+    assert only_result(tmp_path)["answers"]["models"][0]["backend"] == answer["best"]
+    assert advise(next(tmp_path.glob("*.json")), *TINY_FLUX)[0]["best"] == answer["best"]
+
+
+def test_a_run_that_leaves_the_default_out_says_so(tmp_path):
+    out = run_tool("--shape", "1x2x64x64", "--backends", "slow", *kernels("slow"), cwd=tmp_path)
+    assert "left out ComfyUI's default here, sdpa. There are no speed-ups without it" in " ".join(out.stdout.split())
