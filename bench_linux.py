@@ -78,6 +78,7 @@ CONFIGS = [
 
 import argparse
 import base64
+import bisect
 import collections
 import configparser
 import contextlib
@@ -103,6 +104,7 @@ import itertools
 import json
 import logging
 import math
+import operator
 import os
 import platform
 import queue
@@ -1486,6 +1488,7 @@ class ComfyUI:
 # ---- policy/attention.py ----
 # Which kernel ComfyUI runs for a call: by default, and under a flag or a node.
 
+DEFAULT_SETTING = "no flag (ComfyUI's default)"
 DEFAULT_CANDIDATES = ("sdpa", "sdpa_flash", "sdpa_cudnn", "sdpa_efficient", "xformers")
 _ORDER_APPLIES_FROM = 131072  # elements of q
 _AMD_WITH_SDPA = r"gfx(90a|942|950|110[01]|115[01])"
@@ -1546,7 +1549,10 @@ def switch_for(key: str, defaults: Defaults, comfyui: ComfyUI) -> Switch | None:
     return switch
 
 
-def why_no_switch(key: str, comfyui: ComfyUI) -> str:
+def setting_for(key: str, defaults: Defaults, comfyui: ComfyUI) -> str:
+    """Its switch in words, or why it has none."""
+    if offered := switch_for(key, defaults, comfyui):
+        return offered.how
     switch = BACKENDS[key].switch
     if switch and switch.since > comfyui.release:
         return f"needs ComfyUI {version_text(switch.since)} or later"
@@ -2257,7 +2263,8 @@ def plan_generation(
         half = dataclasses.replace(workload, width=width, height=height)
         stages.append(_stage(model, half, dtype, half_steps, passes_per_step))
         notes.append(f"{half_steps} of the steps run at half size, as in ComfyUI's template; --steps ends that.")
-    title = f"{model.id}, {workload_text(workload)}, {total_steps} steps, CFG {guidance:g}, {dtype}"
+    steps_text = "1 step" if total_steps == 1 else f"{total_steps} steps"
+    title = f"{model.id}, {workload_text(workload)}, {steps_text}, CFG {guidance:g}, {dtype}"
     return Generation(title, stages, total_steps, notes)
 
 
@@ -2379,7 +2386,6 @@ _LEAST_WORK = 1 / 8  # of the smallest row's
 _MINOR_SHARE = 0.10  # calls that make up less of the work may be guessed roughly
 # Attending costs time for each pair. Reading a token, or quantising it too, costs about as much as this many pairs.
 _PAIRS_PER_TOKEN = {"exact": 128, "8-bit": 512, "4-bit": 512}
-_Point = tuple[Case, TimedCell]
 
 
 class NoAnswerError(InputError):
@@ -2392,48 +2398,67 @@ def _work(case: Case, key: str) -> float:
 
 
 def _interpolate(points: Sequence[tuple[float, float]], x: float, power_below: float) -> float:
-    """Straight on log axes between the neighbours, and in proportion above the last point."""
-    below = max((point for point in points if point[0] <= x), default=None)
-    above = min((point for point in points if point[0] > x), default=None)
-    if below is None:
-        return float(min(points)[1] * (x / min(points)[0]) ** power_below)
-    if above is None:
+    """Straight on log axes between the neighbours, and in proportion above the last point. `points` is sorted."""
+    index = bisect.bisect(points, (x, math.inf))
+    if index == 0:
+        return float(points[0][1] * (x / points[0][0]) ** power_below)
+    below = points[index - 1]
+    if index == len(points):
         return below[1] * x / below[0]
+    above = points[index]
     share = math.log(x / below[0]) / math.log(above[0] / below[0])
     return float(below[1] * (above[1] / below[1]) ** share)
 
 
-def _extra_mib(points: Sequence[_Point], case: Case) -> float | None:
-    # Memory depends on the copies that a layout causes.
-    same_copies = [p for p in points if (p[0].layout, bool(p[0].kv_len)) == (case.layout, bool(case.kv_len))]
-    known = [(c.tokens * c.head_dim, cell.extra_vram_mib) for c, cell in same_copies or points if cell.extra_vram_mib]
-    return _interpolate(known, case.tokens * case.head_dim, 1.0) if known else None
+def _copies_of(case: Case) -> tuple[str, bool]:
+    """Memory depends on the copies that a layout causes."""
+    return case.layout, bool(case.kv_len)
 
 
-def _estimate_cell(key: str, rows: Sequence[Row], case: Case, is_minor: bool) -> Cell | None:
-    known = [(row.case, row.cells[key]) for row in rows if key in row.cells]
-    for other, cell in known:
-        if isinstance(cell, FailedCell) and cell.status in FAILED_STATUSES:
-            return dataclasses.replace(cell, error=f"on a like row of that file: {cell.error}")
-        if cell.status == "oom" and other.tokens <= case.tokens:
-            return cell
-    points = [(other, cell) for other, cell in known if isinstance(cell, TimedCell) and not cell.kernel_only]
-    if not points:
-        return next((cell for _, cell in known if cell.status == "unsupported"), None)
-    times, work = [(_work(other, key), cell.card_ms) for other, cell in points], _work(case, key)
-    if not is_minor and not min(times)[0] * _LEAST_WORK <= work <= max(times)[0] * _MOST_WORK:
-        return None
-    card_ms = _interpolate(times, work, 0.5)  # a small call leaves part of the card idle
-    # Rounding depends on the dtype; launching costs about the same at every size.
-    nearest = min(points, key=lambda p: (p[0].dtype != case.dtype, abs(math.log(_work(p[0], key) / work))))[1]
-    launches = [cell.host_ms for _, cell in points if cell.host_ms]
-    return dataclasses.replace(
-        nearest,
-        median_ms=card_ms,
-        gpu_ms=nearest.gpu_ms and card_ms,
-        launch_ms=statistics.median(launches) if launches else 0.0,
-        extra_vram_mib=_extra_mib(points, case),
-    )
+class _Curve:
+    """One kernel's cells on rows that are alike but for their size."""
+
+    def __init__(self, key: str, rows: Sequence[Row], dtype: str) -> None:
+        self._key = key
+        known = [(row.case, row.cells[key]) for row in rows if key in row.cells]
+        self._failed = [(case, cell) for case, cell in known if isinstance(cell, FailedCell)]
+        timed = [(case, cell) for case, cell in known if isinstance(cell, TimedCell) and not cell.kernel_only]
+        self._times = sorted((_work(case, key), cell.card_ms) for case, cell in timed)
+        # Rounding depends on the dtype; launching costs about the same at every size.
+        same_dtype = [(case, cell) for case, cell in timed if case.dtype == dtype] or timed
+        self._cells = sorted(((_work(case, key), cell) for case, cell in same_dtype), key=operator.itemgetter(0))
+        self._launch_ms = statistics.median([cell.host_ms for _, cell in timed if cell.host_ms] or [0.0])
+        self._memory: dict[tuple[str, bool] | None, list[tuple[float, float]]] = {}
+        for case, cell in timed:
+            if cell.extra_vram_mib:
+                point = case.tokens * case.head_dim, cell.extra_vram_mib
+                bisect.insort(self._memory.setdefault(_copies_of(case), []), point)
+                bisect.insort(self._memory.setdefault(None, []), point)  # for a layout that no row has
+
+    def cell_for(self, case: Case, is_minor: bool) -> Cell | None:
+        for other, cell in self._failed:
+            if cell.status in FAILED_STATUSES:
+                return dataclasses.replace(cell, error=f"on a like row of that file: {cell.error}")
+            if cell.status == "oom" and other.tokens <= case.tokens:
+                return cell
+        if not self._times:
+            return next((cell for _, cell in self._failed if cell.status == "unsupported"), None)
+        work = _work(case, self._key)
+        if not is_minor and not self._times[0][0] * _LEAST_WORK <= work <= self._times[-1][0] * _MOST_WORK:
+            return None
+        card_ms = _interpolate(self._times, work, 0.5)  # a small call leaves part of the card idle
+        index = bisect.bisect(self._cells, work, key=operator.itemgetter(0))
+        _, nearest = min(self._cells[max(0, index - 1) : index + 1], key=lambda point: abs(math.log(point[0] / work)))
+        memory = self._memory.get(_copies_of(case)) or self._memory.get(None)
+        return TimedCell(
+            median_ms=card_ms,
+            gpu_ms=nearest.gpu_ms and card_ms,
+            launch_ms=self._launch_ms,
+            noise=nearest.noise,
+            rel_l2=nearest.rel_l2,
+            warnings=nearest.warnings,
+            extra_vram_mib=_interpolate(memory, case.tokens * case.head_dim, 1.0) if memory else None,
+        )
 
 
 class Estimator:
@@ -2442,6 +2467,7 @@ class Estimator:
         self._name, self._half_dtypes = name, set(half_dtypes)
         self._measured = {call_key(row.case): row for row in rows if row.cells}
         self._keys = list(dict.fromkeys(key for row in rows for key in row.cells))
+        self._curves: dict[tuple[object, ...], _Curve] = {}
 
     def has_measured(self, case: Case) -> bool:
         return call_key(case) in self._measured
@@ -2464,6 +2490,13 @@ class Estimator:
         rows = [row for row in self._measured.values() if is_like(row.case)]
         return [row for row in rows if row.case.head_dim == case.head_dim] or (rows if is_minor else [])
 
+    def _curve(self, key: str, rows: Sequence[Row], dtype: str) -> _Curve:
+        """Most models meet the same rows."""
+        name = (key, dtype, *map(id, rows))
+        if name not in self._curves:
+            self._curves[name] = _Curve(key, rows, dtype)
+        return self._curves[name]
+
     def _estimate_row(self, case: Case, is_minor: bool) -> Row:
         rows, keys = self._like_rows(case, bool(case.mask), is_minor), self._keys
         if case.mask and not rows:
@@ -2473,7 +2506,7 @@ class Estimator:
         for key in self._keys:
             if key in BACKENDS and (reason := refusal(BACKENDS[key], case)):
                 cells[key] = FailedCell("unsupported", reason)
-            elif key in keys and (cell := _estimate_cell(key, rows, case, is_minor)):
+            elif key in keys and (cell := self._curve(key, rows, case.dtype).cell_for(case, is_minor)):
                 cells[key] = cell
         if not any(cell.status in ("ok", "oom") for cell in cells.values()):
             raise NoAnswerError(
@@ -2541,6 +2574,7 @@ def output_bytes(case: Case) -> int:
     return case.batch * case.heads * case.seq * case.value_dim * DTYPE_BYTES[case.dtype]
 
 
+@functools.lru_cache(maxsize=256)
 def input_bytes(case: Case) -> int:
     elements = sum(place_inputs(case)[0])
     if case.mask:
@@ -2552,10 +2586,10 @@ def input_bytes(case: Case) -> int:
 # ---- analysis/options.py ----
 # What one setting costs over a generation: its calls added up, beside the rest of the model's work.
 
-# Both come from whole passes of ComfyUI's models; docs/advice.md has the figures.
+# Both come from whole passes of ComfyUI's models; docs/benchmarks.md has the figures.
 _REST_OVER_MATMULS = 1.3  # norms, activations and copies add to the matrix products
-_LAYERS_PER_OPERATION = 1.0
-_USUAL_LAYER_MS = 0.01
+_LAYERS_PER_OPERATION = 0.6
+_USUAL_LAYER_MS = 0.01  # assumed, for a desktop CPU
 _ROUGH_ABOVE = 0.25  # of an option's time
 
 
@@ -2626,8 +2660,8 @@ def _without_a_time(key: str, how: str, served: Sequence[tuple[Row, str]]) -> Op
         worst = min(failed, key=lambda cell: cell.status == "unsupported")
         fits = False if worst.status == "oom" else None
         return Option(key, how, worst.status, needs_mib=worst.needs_mib, fits=fits, notes=(worst.error,))
-    if None in cells:
-        return Option(key, how, "untested", notes=("no time is known for one of the calls",))
+    if absent := [row.case.label for row, backend in served if backend not in row.cells]:
+        return Option(key, how, "untested", notes=(f"no time is known for the call {absent[0]}",))
     return None
 
 
@@ -2637,7 +2671,7 @@ def add_up(key: str, how: str, loads: Sequence[StageLoad], routes: Sequence[Rout
     served = [(row, route.backend) for row, route in zip(rows, routes, strict=True)]
     if untimed := _without_a_time(key, how, served):
         return untimed
-    timed = [(row, row.timed()[backend]) for row, backend in served]
+    timed = [(row, cell) for row, backend in served if isinstance(cell := row.cells[backend], TimedCell)]
     cells, remaining = [cell for _, cell in timed], iter(timed)
     attention_s = card_s = launch_s = host_paced_s = 0.0
     for load in loads:
@@ -2673,7 +2707,6 @@ def add_up(key: str, how: str, loads: Sequence[StageLoad], routes: Sequence[Rout
 # ---- analysis/chooser.py ----
 # Which setting to use. A run's last lines, `advise`, `compare` and the page all ask here.
 
-DEFAULT_SETTING = "no flag (ComfyUI's default)"
 # A lead is a tie below these shares: of attention's time, of the launch time where that sets the pace, of a step.
 _TIE_OF_ATTENTION = {"measured": 0.03, "interpolated": 0.08, "cpu": 0.15}
 _TIE_OF_LAUNCH = 0.25
@@ -2833,8 +2866,8 @@ class Chooser:
         return add_up(key, how, loads, [Route(row.defaults.kernel) for row in rows], self._room_mib)
 
     def _option(self, key: str, rows: Sequence[Row], loads: Sequence[StageLoad], switches: dict[str, Switch]) -> Option:
-        switch = switch_for(key, _heaviest(rows).defaults, self.comfyui)
-        how = switch.how if switch else why_no_switch(key, self.comfyui)
+        defaults = _heaviest(rows).defaults
+        switch, how = switch_for(key, defaults, self.comfyui), setting_for(key, defaults, self.comfyui)
         if key in self._kernel_only:
             return Option(key, how, "untested", notes=("the old tool timed its kernel only, without quantising",))
         option = add_up(key, how, loads, self._routes(key, switch, rows), self._room_mib)
@@ -3626,7 +3659,6 @@ def read_results(arguments: Sequence[str]) -> tuple[list[Result], list[str]]:
             if not in_folder:
                 raise
             problems.append(str(error))
-    gc.unfreeze()
     if not results:
         raise InputError("no file could be read.\n" + "\n".join(problems))
     return results, problems
@@ -5125,6 +5157,12 @@ def _worker_variables() -> dict[str, str]:
     return comfy_environment(os.environ, version[0] if version else "", [name for name, *_ in ask_nvidia_smi("name")])
 
 
+@dataclasses.dataclass(frozen=True)
+class Checked:
+    cells: dict[str, CheckedCell | FailedCell]
+    defaults: Defaults  # ComfyUI's, for that call
+
+
 class Supervisor:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -5270,13 +5308,15 @@ class Supervisor:
     def measure(self, cases: Sequence[Case], pending: dict[int, list[str]], method: Method) -> Iterator[Event]:
         return self._serve(lambda jobs: Measure(jobs, method), cases, pending)
 
-    def check(self, case: Case, keys: list[str]) -> dict[str, CheckedCell | FailedCell]:
+    def check(self, case: Case, keys: list[str]) -> Checked:
         """One checked call of each backend."""
-        return {
-            event.key: event.outcome
-            for event in self.measure([case], {0: keys}, Method(check_only=True))
-            if isinstance(event, Finished) and isinstance(event.outcome, CheckedCell | FailedCell)
-        }
+        cells, defaults = {}, starting_defaults(self.card, self.xformers_works)
+        for event in self.measure([case], {0: keys}, Method(check_only=True)):
+            if isinstance(event, SdpaChosen):
+                defaults = defaults.with_sdpa(event.key)
+            elif isinstance(event, Finished) and isinstance(event.outcome, CheckedCell | FailedCell):
+                cells[event.key] = event.outcome
+        return Checked(cells, defaults)
 
     def predict(self, cases: Sequence[Case]) -> list[dict[str, Prediction | FailedCell]]:
         """For each case, each working backend's predicted memory, or why there is none."""
@@ -5578,7 +5618,9 @@ def gain_text(advice: Advice, option: Option) -> str:
     if advice.result.is_old:
         return f"{direction} than the old tool's SDPA"
     if option.step_gain is None:
-        return f"attention alone {percent(option.saved_s / advice.baseline.attention_s)} {direction}{over}"
+        share = option.saved_s / advice.baseline.attention_s
+        amount = f"{1 - share:.1f} times" if share <= -1 else percent(share)
+        return f"attention alone {amount} {direction}{over}"
     return f"a step about {percent(option.step_gain)} {direction}{over}".replace("about under", "under")
 
 
@@ -5592,6 +5634,16 @@ def _rivals(advice: Advice) -> list[Option]:
     return list(by_package.values())
 
 
+def _is_slower(advice: Advice, option: Option) -> bool:
+    return (option.saved_s or 0.0) < -0.03 * (advice.baseline.attention_s or 0.0)
+
+
+def slower_settings(advice: Advice) -> str:
+    """A flag holds for every model, so it matters where one costs time."""
+    titles = [kernel_title(option.backend) for option in _rivals(advice) if _is_slower(advice, option)]
+    return f"slower with {', '.join(titles)}" if titles else ""
+
+
 def _why_not(advice: Advice, option: Option) -> str:
     title = kernel_title(option.backend)
     if option.fits is False:
@@ -5602,7 +5654,7 @@ def _why_not(advice: Advice, option: Option) -> str:
             if option.status == "unsupported"
             else f"{title} failed ({option.status})"
         )
-    if option.saved_s < -0.03 * (advice.baseline.attention_s or 0.0):
+    if _is_slower(advice, option):
         return f"{title} is slower ({gain_text(advice, option)})"
     return f"{title} makes no difference that can be told from noise"
 
@@ -5645,7 +5697,8 @@ def step_sentence(advice: Advice) -> str:
     sentence = f"{share}." if advice.keeps_baseline else f"{share}; expect about {percent(best.step_gain)} quicker."
     if best.step_gain < 0:
         sentence = f"{share}; expect about {percent(best.step_gain)} slower than a default that fitted the card."
-    if best.host_sets_pace or advice.baseline.host_sets_pace:
+    compared = [advice.baseline, *(_rivals(advice) if advice.keeps_baseline else [best])]
+    if any(option.host_sets_pace for option in compared):
         sentence += (
             " The CPU sets the pace of some steps, so the time to launch a kernel counts, and figures are rough."
         )
@@ -5739,8 +5792,6 @@ def stress_warnings(advice: Advice) -> list[str]:
 
 def _why_untested(advice: Advice, key: str) -> str:
     state, package = advice.result.backends.get(key), BACKENDS[key].package
-    if option := next((option for option in advice.options if option.backend == key), None):
-        return option.notes[0]
     if state and state.state == "broken":
         return "it is installed but does not load; doctor gives the remedy"
     if state and state.state == "ok":
@@ -5757,12 +5808,15 @@ def _why_untested(advice: Advice, key: str) -> str:
 def untested_sentences(advice: Advice) -> list[str]:
     """Each package that could be turned on here, and of which nothing was tested."""
     tested = {BACKENDS[o.backend].package for o in advice.options if o.status != "untested" and o.backend in BACKENDS}
+    unranked = {option.backend: option.notes[0] for option in advice.options if option.status == "untested"}
     lines: dict[Package, str] = {}
     for key in advice.untested:
         backend = BACKENDS[key]
         if key in advice.switches and backend.package not in tested and backend.replaced_by not in advice.untested:
-            why = _why_untested(advice, key)
-            lines.setdefault(backend.package, f"Not tested, but this card could run {backend.title}: {why}.")
+            line = f"Not tested, but this card could run {backend.title}: {_why_untested(advice, key)}."
+            if key in unranked:
+                line = f"{backend.title} is not ranked: {unranked[key]}."
+            lines.setdefault(backend.package, line)
     return list(lines.values())
 
 
@@ -5910,7 +5964,7 @@ def answer_cells(answer: Answer) -> list[str]:
     if advice is None or advice.best is None:
         hint = f"run advise {answer.model} on that card" if answer.model else "-"
         return [answer.group, choice_title(advice), "-", hint]
-    gain = "-" if advice.keeps_baseline else gain_text(advice, advice.best)
+    gain = (slower_settings(advice) or "-") if advice.keeps_baseline else gain_text(advice, advice.best)
     if advice.best.fits is False:
         gain = "too large for this card"
     elif not advice.best.steady:
@@ -6288,7 +6342,7 @@ def _probed(advice: Advice, supervisor: Supervisor) -> Advice:
     predictions = supervisor.predict([largest])[0]
     predicted_mib = {key: one.extra_bytes / MIB for key, one in predictions.items() if isinstance(one, Prediction)}
     stress = dataclasses.replace(large_value_case(largest.dtype), head_dim=largest.head_dim)
-    large_values = {key: cell.status for key, cell in supervisor.check(stress, supervisor.working).items()}
+    large_values = {key: cell.status for key, cell in supervisor.check(stress, supervisor.working).cells.items()}
     return with_probes(advice, large_values, predicted_mib)
 
 
@@ -6365,6 +6419,12 @@ def _state_after_call(cell: CheckedCell | FailedCell, supervisor: Supervisor) ->
     }
 
 
+def _setting_of(key: str, defaults: Defaults, supervisor: Supervisor) -> str:
+    if key == defaults.kernel and not default_is_sub_quadratic(supervisor.card, supervisor.env, defaults):
+        return DEFAULT_SETTING
+    return setting_for(key, defaults, supervisor.setup.comfyui)
+
+
 def _examine(supervisor: Supervisor) -> dict[str, JsonDict]:
     """One real, checked call for each backend that loaded, and one on large values."""
     report = {
@@ -6373,10 +6433,13 @@ def _examine(supervisor: Supervisor) -> dict[str, JsonDict]:
     }
     # Some faults spare tiny inputs.
     ordinary = Case(1, 2, 520, 128) if supervisor.env["device"] == "cpu" else Case(1, 16, 4200, 128)
-    for key, cell in supervisor.check(ordinary, supervisor.working).items():
+    checked = supervisor.check(ordinary, supervisor.working)
+    for key, cell in checked.cells.items():
         report[key].update(_state_after_call(cell, supervisor))
+        if key in BACKENDS and isinstance(cell, CheckedCell):
+            report[key]["how"] = _setting_of(key, checked.defaults, supervisor)
     passed = [key for key, state in report.items() if state["state"] == "ok"]
-    for key, cell in supervisor.check(large_value_case("fp16"), passed).items():
+    for key, cell in supervisor.check(large_value_case("fp16"), passed).cells.items():
         if cell.status in ("wrong", "crashed"):
             report[key]["warning"] = _LARGE_VALUE_WARNING
     return report
@@ -6385,10 +6448,9 @@ def _examine(supervisor: Supervisor) -> dict[str, JsonDict]:
 def _report_lines(report: dict[str, JsonDict]) -> list[str]:
     groups: dict[tuple[str, ...], list[str]] = {}
     for key, state in report.items():
-        switch = BACKENDS[key].switch if key in BACKENDS and state["state"] == "ok" else None
         details = {
             "Loaded": state.get("source") and f"{state['version'] or ''} from {state['source']}".strip(),
-            "Turn on": switch and switch.how,
+            "Turn on": state.get("how"),
             "Warning": state.get("warning"),
             "Remedy": state["remedy"],
         }
@@ -7008,7 +7070,10 @@ def comparison_json(choosers: Sequence[Chooser]) -> Iterator[str]:
         for row, key, _, change in cell_changes(runs[0], run)
         if change
     ]
-    yield json.dumps({**comparison, "cells": cells}, indent=1) + "\n"
+    pieces = json.JSONEncoder(indent=1).iterencode({**comparison, "cells": cells})
+    while batch := "".join(itertools.islice(pieces, 10_000)):
+        yield batch
+    yield "\n"
 
 
 def _ratio(entry: JsonDict | None) -> str:

@@ -26,6 +26,8 @@ WORKLOADS = [
     ("qwen-image", {"width": 1664, "height": 928}, {"blocks": 20}),
     ("ltx-2.3", {"width": 1280, "height": 704, "frames": 121}, {"blocks": 12}),
     ("wan2.2", {"width": 640, "height": 640, "frames": 81}, {"blocks": 5}),
+    # The first stage of LTX's template: many small calls, where the host and the card take about as long.
+    ("ltx-2.3", {"width": 640, "height": 352, "frames": 121}, {"blocks": 12}),
 ]
 
 

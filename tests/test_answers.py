@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 
 import pytest
 
@@ -27,7 +28,7 @@ WAN_720P = ("wan2.2", "--size", "1280x720", "--frames", 81)
 TINY_FLUX = ("flux1", "--size", "64x64", "--text-tokens", 64)
 
 
-def rtx_4090(rates, cases=None, pace=(100, 0.01), launch_ms=None):
+def made_up_card(rates, cases=None, pace=(100, 0.01), launch_ms=None):
     """A made-up result whose default is flash. `pace` is the TFLOPS of a matrix product, and a layer's launch."""
     result = made_up_result(rates, cases or SUITES["comfyui"](), "NVIDIA GeForce RTX 4090", "sdpa_flash")
     result["env"].update(device="cuda", compute_cap="sm_89")
@@ -68,8 +69,8 @@ def test_only_what_can_be_turned_on_is_recommended(cli, advise):
     comparison = cli("compare", ALL_BACKENDS, "--format", "json")
     assert {best["backend"] for best in comparison["files"][0]["best"].values()} <= {"sdpa", "xformers", "sa2"}
     rates = {"sdpa_flash": 100, "ck_int8": 200}
-    assert advise(rtx_4090(rates), "flux1")[0]["best"] == "ck_int8"
-    answer, options = advise(rtx_4090(rates), "flux1", "--comfyui", "0.31")
+    assert advise(made_up_card(rates), "flux1")[0]["best"] == "ck_int8"
+    answer, options = advise(made_up_card(rates), "flux1", "--comfyui", "0.31")
     assert (answer["best"], options["ck_int8"]["how"]) == ("sdpa_flash", "needs ComfyUI 0.32 or later")
 
 
@@ -83,35 +84,37 @@ def test_only_what_can_be_turned_on_is_recommended(cli, advise):
     ],
 )
 def test_the_simpler_setting_wins_a_tie(advise, rates, best):
-    assert advise(rtx_4090({"sdpa_flash": 100, **rates}), "wan2.2")[0]["best"] == best
+    assert advise(made_up_card({"sdpa_flash": 100, **rates}), "wan2.2")[0]["best"] == best
 
 
 def test_a_gain_is_given_as_a_share_of_the_step(advise):
-    answer, options = advise(rtx_4090({"sdpa_flash": 100, "sa2": 540}), "flux1")
+    answer, options = advise(made_up_card({"sdpa_flash": 100, "sa2": 540}), "flux1")
     # By arithmetic, attention is a fifth of Flux.1; the rest takes a little longer than its matrix products.
     assert 0.11 < options["sa2"]["step_gain"] < 0.16 and options["sdpa_flash"]["step_gain"] == 0
     assert f"expect about {options['sa2']['step_gain']:.0%} quicker" in answer["advice"]
     assert "offloaded" in everything_said(answer) and "5.4" not in answer["advice"]
 
 
-def test_launch_time_counts_only_where_the_host_sets_the_pace(advise):
-    result = rtx_4090({"sdpa_flash": 300, "sa2": 600}, pace=(700, 0.02), launch_ms={"sdpa_flash": 0.02, "sa2": 0.4})
+def test_launch_time_counts_only_where_the_host_sets_the_pace(advise, cli):
+    result = made_up_card({"sdpa_flash": 300, "sa2": 600}, pace=(700, 0.02), launch_ms={"sdpa_flash": 0.02, "sa2": 0.4})
     answer, options = advise(result, "sdxl")
     assert answer["best"] == "sdpa_flash" and "SageAttention 2 is slower" in answer["advice"]
     assert options["sa2"]["step_gain"] < 0 and options["sa2"]["card_s"] < options["sdpa_flash"]["card_s"]
+    assert "CPU sets the pace" in answer["advice"]
+    assert re.search(r"SDXL-1.0 +the default +slower with SageAttention 2", cli("compare", "card.json"))
     answer, options = advise(result, "wan2.2")
     assert answer["best"] == "sa2" and options["sa2"]["attention_s"] == pytest.approx(options["sa2"]["card_s"])
 
 
 def test_the_instructions_name_the_place_the_install_and_the_usual_error(advise):
-    said = everything_said(advise(rtx_4090({"sdpa_flash": 100, "sa2": 200}), "wan2.2")[0])
+    said = everything_said(advise(made_up_card({"sdpa_flash": 100, "sa2": 200}), "wan2.2")[0])
     for words in ("Use SageAttention 2", "run_nvidia_gpu.bat", "Desktop", "main.py --use-sage", "First install"):
         assert words in said
     assert "1.0%, which is usual for 8-bit" in said
 
 
 def test_the_core_node_and_a_checkpoints_own_kernel(advise):
-    result = rtx_4090({"sdpa_flash": 100, "ck_int8": 200})
+    result = made_up_card({"sdpa_flash": 100, "ck_int8": 200})
     said = everything_said(advise(result, "wan2.2")[0])
     assert '"ModelAttentionBackend" (built into ComfyUI)' in said and "checkpoints" not in said
     assert "name their own kernel" in everything_said(advise(result, "wan2.2", "--comfyui", "0.45")[0])
@@ -121,7 +124,7 @@ def test_the_core_node_and_a_checkpoints_own_kernel(advise):
     ("state", "reason"), [("missing", "it is not installed. To get it: on Windows"), ("broken", "does not load")]
 )
 def test_without_sage_the_answer_says_what_was_not_tested(advise, state, reason):
-    result = rtx_4090({"sdpa_flash": 100})
+    result = made_up_card({"sdpa_flash": 100})
     result["backends"]["sa2"] = {"state": state, "version": None, "reason": "x"}
     answer, _ = advise(result, "wan2.2")
     (note,) = [note for note in answer["notes"] if "could run SageAttention 2" in note]
@@ -130,7 +133,7 @@ def test_without_sage_the_answer_says_what_was_not_tested(advise, state, reason)
 
 
 def test_an_unfinished_file_says_so(advise):
-    result = rtx_4090({"sdpa_flash": 100, "sa2": 200}) | {"complete": False}
+    result = made_up_card({"sdpa_flash": 100, "sa2": 200}) | {"complete": False}
     for row in result["configs"]:
         del row["sa2"]
     answer, _ = advise(result, "wan2.2")
@@ -139,13 +142,13 @@ def test_an_unfinished_file_says_so(advise):
 
 @pytest.mark.parametrize(("rate", "best"), [(200, "sa2"), (90, None)])
 def test_a_stand_in_for_the_default_is_named_and_never_recommended(advise, rate, best):
-    answer, _ = advise(rtx_4090({"sdpa": 100, "sa2": rate}), "wan2.2")
+    answer, _ = advise(made_up_card({"sdpa": 100, "sa2": rate}), "wan2.2")
     assert (answer["baseline"], answer["best"]) == ("sdpa", best)
     assert "sdpa_flash (PyTorch's flash kernel), was not measured. Gains are over sdpa" in answer["advice"]
 
 
 def test_an_amd_chip_whose_default_is_not_sdpa(advise):
-    result = rtx_4090({"sdpa_flash": 100})
+    result = made_up_card({"sdpa_flash": 100})
     result["env"].update(device="hip", compute_cap="gfx1030", hip="6.4")
     answer, options = advise(result, "wan2.2")
     assert "sub-quadratic" in answer["advice"] and options[answer["best"]]["how"] == "--use-pytorch-cross-attention"
@@ -167,8 +170,8 @@ def test_what_a_file_cannot_follow_is_refused(cli, option):
 def test_dtype_picks_the_rows(advise):
     wan = MODELS["wan2.2"]
     in_fp32 = [dataclasses.replace(case, dtype="fp32") for case in model_cases(wan, wan.default)]
-    result = rtx_4090({"sdpa_flash": 100})
-    result["configs"] += rtx_4090({"sdpa_flash": 25}, in_fp32)["configs"]
+    result = made_up_card({"sdpa_flash": 100})
+    result["configs"] += made_up_card({"sdpa_flash": 25}, in_fp32)["configs"]
     usual, forced = (advise(result, "wan2.2", *dtype)[1]["sdpa_flash"] for dtype in ((), ("--dtype", "fp32")))
     assert forced["attention_s"] == pytest.approx(4 * usual["attention_s"])
 
@@ -223,3 +226,19 @@ def test_measured_advice_is_for_the_newest_comfyui_and_its_file_repeats_it(tmp_p
 def test_a_run_that_leaves_the_default_out_says_so(tmp_path):
     out = run_tool("--shape", "1x2x64x64", "--backends", "slow", *kernels("slow"), cwd=tmp_path)
     assert "left out ComfyUI's default here, sdpa. There are no speed-ups without it" in " ".join(out.stdout.split())
+
+
+def test_a_slow_host_does_not_hide_sages_gain_on_qwen_image(advise):
+    """An H100's times and its server CPU's. Whole passes there were 10% quicker with Sage, and 5% with kitchen."""
+    qwen = MODELS["qwen-image"]
+    cases = model_cases(qwen, dataclasses.replace(qwen.default, width=1664, height=928))
+    launches = {"sdpa_flash": 0.114, "sa2": 0.438, "ck_int8": 0.166}
+    result = made_up_card({"sdpa_flash": 345, "sa2": 513, "ck_int8": 373}, cases, (708, 0.0233), launches)
+    answer, options = advise(result, "qwen-image", "--size", "1664x928")
+    assert answer["best"] == "sa2" and options["sa2"]["step_gain"] == pytest.approx(0.10, abs=0.02)
+
+
+def test_a_kernel_without_a_time_for_one_call_is_not_ranked(advise):
+    answer, options = advise(made_up_card({"sdpa_flash": 100, "ck_int8": 200}, standard_cases()), "ace-step-1.5")
+    assert (answer["best"], options["ck_int8"]["status"]) == ("sdpa_flash", "untested")
+    assert "int8 is not ranked: no time is known for the call [ACE-Step-1.5] self-window" in everything_said(answer)

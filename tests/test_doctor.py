@@ -243,3 +243,15 @@ def test_doctor_notices_the_wrong_torch_and_the_wrong_python(tmp_path):
     assert "CPU-only build, but this machine has an NVIDIA GeForce RTX 4090" in out
     assert "not ComfyUI's" in out and "~/python_embeded/python.exe" in out and str(tmp_path) not in out
     assert "segfaults - crashed" in out and set(tmp_path.iterdir()) == before
+
+
+@pytest.mark.parametrize(("version", "how"), [("0.33", "--use-ck-attention"), ("0.31", "needs ComfyUI 0.32 or later")])
+def test_the_settings_are_those_of_that_comfyui(tmp_path, version, how):
+    options = ("--comfyui", version, "--backends", "sdpa,sdpa_flash,ck_int8,xformers", "--json")
+    report = json.loads(run_tool("doctor", *options, **on_pretend_card(tmp_path, (8, 9), "others")).stdout)["backends"]
+    assert {key: state["how"] for key, state in report.items()} == {
+        "xformers": "no flag (ComfyUI's default)",
+        "sdpa": "--use-pytorch-cross-attention",
+        "sdpa_flash": "ComfyUI has no switch for it",
+        "ck_int8": how,
+    }

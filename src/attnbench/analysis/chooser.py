@@ -9,7 +9,15 @@ from typing import get_args
 from ..backends.record import Precision, Switch, refusal
 from ..backends.registry import BACKENDS
 from ..backends.sdpa import PYTORCH_SWITCH
-from ..policy.attention import Defaults, Route, default_is_sub_quadratic, route_call, switch_for, why_no_switch
+from ..policy.attention import (
+    DEFAULT_SETTING,
+    Defaults,
+    Route,
+    default_is_sub_quadratic,
+    route_call,
+    setting_for,
+    switch_for,
+)
 from ..policy.settings import half_dtypes, model_dtype
 from ..policy.version import ComfyUI
 from ..results.cells import TimedCell
@@ -22,7 +30,6 @@ from .damage import damage_in
 from .estimate import Estimator, NoAnswerError
 from .options import Option, StageLoad, add_up, guessed_pace, stage_load
 
-DEFAULT_SETTING = "no flag (ComfyUI's default)"
 # A lead is a tie below these shares: of attention's time, of the launch time where that sets the pace, of a step.
 _TIE_OF_ATTENTION = {"measured": 0.03, "interpolated": 0.08, "cpu": 0.15}
 _TIE_OF_LAUNCH = 0.25
@@ -182,8 +189,8 @@ class Chooser:
         return add_up(key, how, loads, [Route(row.defaults.kernel) for row in rows], self._room_mib)
 
     def _option(self, key: str, rows: Sequence[Row], loads: Sequence[StageLoad], switches: dict[str, Switch]) -> Option:
-        switch = switch_for(key, _heaviest(rows).defaults, self.comfyui)
-        how = switch.how if switch else why_no_switch(key, self.comfyui)
+        defaults = _heaviest(rows).defaults
+        switch, how = switch_for(key, defaults, self.comfyui), setting_for(key, defaults, self.comfyui)
         if key in self._kernel_only:
             return Option(key, how, "untested", notes=("the old tool timed its kernel only, without quantising",))
         option = add_up(key, how, loads, self._routes(key, switch, rows), self._room_mib)

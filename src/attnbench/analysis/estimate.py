@@ -1,7 +1,9 @@
 """Times for calls that a result never made, from the calls that it did."""
 
+import bisect
 import dataclasses
 import math
+import operator
 import statistics
 from collections.abc import Sequence
 
@@ -18,7 +20,6 @@ _LEAST_WORK = 1 / 8  # of the smallest row's
 _MINOR_SHARE = 0.10  # calls that make up less of the work may be guessed roughly
 # Attending costs time for each pair. Reading a token, or quantising it too, costs about as much as this many pairs.
 _PAIRS_PER_TOKEN = {"exact": 128, "8-bit": 512, "4-bit": 512}
-_Point = tuple[Case, TimedCell]
 
 
 class NoAnswerError(InputError):
@@ -31,48 +32,67 @@ def _work(case: Case, key: str) -> float:
 
 
 def _interpolate(points: Sequence[tuple[float, float]], x: float, power_below: float) -> float:
-    """Straight on log axes between the neighbours, and in proportion above the last point."""
-    below = max((point for point in points if point[0] <= x), default=None)
-    above = min((point for point in points if point[0] > x), default=None)
-    if below is None:
-        return float(min(points)[1] * (x / min(points)[0]) ** power_below)
-    if above is None:
+    """Straight on log axes between the neighbours, and in proportion above the last point. `points` is sorted."""
+    index = bisect.bisect(points, (x, math.inf))
+    if index == 0:
+        return float(points[0][1] * (x / points[0][0]) ** power_below)
+    below = points[index - 1]
+    if index == len(points):
         return below[1] * x / below[0]
+    above = points[index]
     share = math.log(x / below[0]) / math.log(above[0] / below[0])
     return float(below[1] * (above[1] / below[1]) ** share)
 
 
-def _extra_mib(points: Sequence[_Point], case: Case) -> float | None:
-    # Memory depends on the copies that a layout causes.
-    same_copies = [p for p in points if (p[0].layout, bool(p[0].kv_len)) == (case.layout, bool(case.kv_len))]
-    known = [(c.tokens * c.head_dim, cell.extra_vram_mib) for c, cell in same_copies or points if cell.extra_vram_mib]
-    return _interpolate(known, case.tokens * case.head_dim, 1.0) if known else None
+def _copies_of(case: Case) -> tuple[str, bool]:
+    """Memory depends on the copies that a layout causes."""
+    return case.layout, bool(case.kv_len)
 
 
-def _estimate_cell(key: str, rows: Sequence[Row], case: Case, is_minor: bool) -> Cell | None:
-    known = [(row.case, row.cells[key]) for row in rows if key in row.cells]
-    for other, cell in known:
-        if isinstance(cell, FailedCell) and cell.status in FAILED_STATUSES:
-            return dataclasses.replace(cell, error=f"on a like row of that file: {cell.error}")
-        if cell.status == "oom" and other.tokens <= case.tokens:
-            return cell
-    points = [(other, cell) for other, cell in known if isinstance(cell, TimedCell) and not cell.kernel_only]
-    if not points:
-        return next((cell for _, cell in known if cell.status == "unsupported"), None)
-    times, work = [(_work(other, key), cell.card_ms) for other, cell in points], _work(case, key)
-    if not is_minor and not min(times)[0] * _LEAST_WORK <= work <= max(times)[0] * _MOST_WORK:
-        return None
-    card_ms = _interpolate(times, work, 0.5)  # a small call leaves part of the card idle
-    # Rounding depends on the dtype; launching costs about the same at every size.
-    nearest = min(points, key=lambda p: (p[0].dtype != case.dtype, abs(math.log(_work(p[0], key) / work))))[1]
-    launches = [cell.host_ms for _, cell in points if cell.host_ms]
-    return dataclasses.replace(
-        nearest,
-        median_ms=card_ms,
-        gpu_ms=nearest.gpu_ms and card_ms,
-        launch_ms=statistics.median(launches) if launches else 0.0,
-        extra_vram_mib=_extra_mib(points, case),
-    )
+class _Curve:
+    """One kernel's cells on rows that are alike but for their size."""
+
+    def __init__(self, key: str, rows: Sequence[Row], dtype: str) -> None:
+        self._key = key
+        known = [(row.case, row.cells[key]) for row in rows if key in row.cells]
+        self._failed = [(case, cell) for case, cell in known if isinstance(cell, FailedCell)]
+        timed = [(case, cell) for case, cell in known if isinstance(cell, TimedCell) and not cell.kernel_only]
+        self._times = sorted((_work(case, key), cell.card_ms) for case, cell in timed)
+        # Rounding depends on the dtype; launching costs about the same at every size.
+        same_dtype = [(case, cell) for case, cell in timed if case.dtype == dtype] or timed
+        self._cells = sorted(((_work(case, key), cell) for case, cell in same_dtype), key=operator.itemgetter(0))
+        self._launch_ms = statistics.median([cell.host_ms for _, cell in timed if cell.host_ms] or [0.0])
+        self._memory: dict[tuple[str, bool] | None, list[tuple[float, float]]] = {}
+        for case, cell in timed:
+            if cell.extra_vram_mib:
+                point = case.tokens * case.head_dim, cell.extra_vram_mib
+                bisect.insort(self._memory.setdefault(_copies_of(case), []), point)
+                bisect.insort(self._memory.setdefault(None, []), point)  # for a layout that no row has
+
+    def cell_for(self, case: Case, is_minor: bool) -> Cell | None:
+        for other, cell in self._failed:
+            if cell.status in FAILED_STATUSES:
+                return dataclasses.replace(cell, error=f"on a like row of that file: {cell.error}")
+            if cell.status == "oom" and other.tokens <= case.tokens:
+                return cell
+        if not self._times:
+            return next((cell for _, cell in self._failed if cell.status == "unsupported"), None)
+        work = _work(case, self._key)
+        if not is_minor and not self._times[0][0] * _LEAST_WORK <= work <= self._times[-1][0] * _MOST_WORK:
+            return None
+        card_ms = _interpolate(self._times, work, 0.5)  # a small call leaves part of the card idle
+        index = bisect.bisect(self._cells, work, key=operator.itemgetter(0))
+        _, nearest = min(self._cells[max(0, index - 1) : index + 1], key=lambda point: abs(math.log(point[0] / work)))
+        memory = self._memory.get(_copies_of(case)) or self._memory.get(None)
+        return TimedCell(
+            median_ms=card_ms,
+            gpu_ms=nearest.gpu_ms and card_ms,
+            launch_ms=self._launch_ms,
+            noise=nearest.noise,
+            rel_l2=nearest.rel_l2,
+            warnings=nearest.warnings,
+            extra_vram_mib=_interpolate(memory, case.tokens * case.head_dim, 1.0) if memory else None,
+        )
 
 
 class Estimator:
@@ -81,6 +101,7 @@ class Estimator:
         self._name, self._half_dtypes = name, set(half_dtypes)
         self._measured = {call_key(row.case): row for row in rows if row.cells}
         self._keys = list(dict.fromkeys(key for row in rows for key in row.cells))
+        self._curves: dict[tuple[object, ...], _Curve] = {}
 
     def has_measured(self, case: Case) -> bool:
         return call_key(case) in self._measured
@@ -103,6 +124,13 @@ class Estimator:
         rows = [row for row in self._measured.values() if is_like(row.case)]
         return [row for row in rows if row.case.head_dim == case.head_dim] or (rows if is_minor else [])
 
+    def _curve(self, key: str, rows: Sequence[Row], dtype: str) -> _Curve:
+        """Most models meet the same rows."""
+        name = (key, dtype, *map(id, rows))
+        if name not in self._curves:
+            self._curves[name] = _Curve(key, rows, dtype)
+        return self._curves[name]
+
     def _estimate_row(self, case: Case, is_minor: bool) -> Row:
         rows, keys = self._like_rows(case, bool(case.mask), is_minor), self._keys
         if case.mask and not rows:
@@ -112,7 +140,7 @@ class Estimator:
         for key in self._keys:
             if key in BACKENDS and (reason := refusal(BACKENDS[key], case)):
                 cells[key] = FailedCell("unsupported", reason)
-            elif key in keys and (cell := _estimate_cell(key, rows, case, is_minor)):
+            elif key in keys and (cell := self._curve(key, rows, case.dtype).cell_for(case, is_minor)):
                 cells[key] = cell
         if not any(cell.status in ("ok", "oom") for cell in cells.values()):
             raise NoAnswerError(

@@ -13,10 +13,10 @@ from ..workloads.case import DTYPE_BYTES
 from ..workloads.generation import Stage
 from ..workloads.layout import input_bytes, output_bytes
 
-# Both come from whole passes of ComfyUI's models; docs/advice.md has the figures.
+# Both come from whole passes of ComfyUI's models; docs/benchmarks.md has the figures.
 _REST_OVER_MATMULS = 1.3  # norms, activations and copies add to the matrix products
-_LAYERS_PER_OPERATION = 1.0
-_USUAL_LAYER_MS = 0.01
+_LAYERS_PER_OPERATION = 0.6
+_USUAL_LAYER_MS = 0.01  # assumed, for a desktop CPU
 _ROUGH_ABOVE = 0.25  # of an option's time
 
 
@@ -87,8 +87,8 @@ def _without_a_time(key: str, how: str, served: Sequence[tuple[Row, str]]) -> Op
         worst = min(failed, key=lambda cell: cell.status == "unsupported")
         fits = False if worst.status == "oom" else None
         return Option(key, how, worst.status, needs_mib=worst.needs_mib, fits=fits, notes=(worst.error,))
-    if None in cells:
-        return Option(key, how, "untested", notes=("no time is known for one of the calls",))
+    if absent := [row.case.label for row, backend in served if backend not in row.cells]:
+        return Option(key, how, "untested", notes=(f"no time is known for the call {absent[0]}",))
     return None
 
 
@@ -98,7 +98,7 @@ def add_up(key: str, how: str, loads: Sequence[StageLoad], routes: Sequence[Rout
     served = [(row, route.backend) for row, route in zip(rows, routes, strict=True)]
     if untimed := _without_a_time(key, how, served):
         return untimed
-    timed = [(row, row.timed()[backend]) for row, backend in served]
+    timed = [(row, cell) for row, backend in served if isinstance(cell := row.cells[backend], TimedCell)]
     cells, remaining = [cell for _, cell in timed], iter(timed)
     attention_s = card_s = launch_s = host_paced_s = 0.0
     for load in loads:

@@ -10,6 +10,7 @@ from ..backends.registry import BACKENDS, select_backends
 from ..diagnosis.explain import explain_log, find_cause
 from ..errors import CannotMeasureError
 from ..identity import VERSION
+from ..policy.attention import DEFAULT_SETTING, Defaults, default_is_sub_quadratic, setting_for
 from ..results.cells import CheckedCell, FailedCell
 from ..run.supervisor import Supervisor, torch_is_installed
 from ..text import JsonDict, read_text_file, shareable, without_personal_details
@@ -55,6 +56,12 @@ def _state_after_call(cell: CheckedCell | FailedCell, supervisor: Supervisor) ->
     }
 
 
+def _setting_of(key: str, defaults: Defaults, supervisor: Supervisor) -> str:
+    if key == defaults.kernel and not default_is_sub_quadratic(supervisor.card, supervisor.env, defaults):
+        return DEFAULT_SETTING
+    return setting_for(key, defaults, supervisor.setup.comfyui)
+
+
 def _examine(supervisor: Supervisor) -> dict[str, JsonDict]:
     """One real, checked call for each backend that loaded, and one on large values."""
     report = {
@@ -63,10 +70,13 @@ def _examine(supervisor: Supervisor) -> dict[str, JsonDict]:
     }
     # Some faults spare tiny inputs.
     ordinary = Case(1, 2, 520, 128) if supervisor.env["device"] == "cpu" else Case(1, 16, 4200, 128)
-    for key, cell in supervisor.check(ordinary, supervisor.working).items():
+    checked = supervisor.check(ordinary, supervisor.working)
+    for key, cell in checked.cells.items():
         report[key].update(_state_after_call(cell, supervisor))
+        if key in BACKENDS and isinstance(cell, CheckedCell):
+            report[key]["how"] = _setting_of(key, checked.defaults, supervisor)
     passed = [key for key, state in report.items() if state["state"] == "ok"]
-    for key, cell in supervisor.check(large_value_case("fp16"), passed).items():
+    for key, cell in supervisor.check(large_value_case("fp16"), passed).cells.items():
         if cell.status in ("wrong", "crashed"):
             report[key]["warning"] = _LARGE_VALUE_WARNING
     return report
@@ -75,10 +85,9 @@ def _examine(supervisor: Supervisor) -> dict[str, JsonDict]:
 def _report_lines(report: dict[str, JsonDict]) -> list[str]:
     groups: dict[tuple[str, ...], list[str]] = {}
     for key, state in report.items():
-        switch = BACKENDS[key].switch if key in BACKENDS and state["state"] == "ok" else None
         details = {
             "Loaded": state.get("source") and f"{state['version'] or ''} from {state['source']}".strip(),
-            "Turn on": switch and switch.how,
+            "Turn on": state.get("how"),
             "Warning": state.get("warning"),
             "Remedy": state["remedy"],
         }

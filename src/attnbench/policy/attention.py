@@ -11,6 +11,7 @@ from ..text import JsonDict
 from ..workloads.case import Case
 from .version import ComfyUI, version_text
 
+DEFAULT_SETTING = "no flag (ComfyUI's default)"
 DEFAULT_CANDIDATES = ("sdpa", "sdpa_flash", "sdpa_cudnn", "sdpa_efficient", "xformers")
 _ORDER_APPLIES_FROM = 131072  # elements of q
 _AMD_WITH_SDPA = r"gfx(90a|942|950|110[01]|115[01])"
@@ -71,7 +72,10 @@ def switch_for(key: str, defaults: Defaults, comfyui: ComfyUI) -> Switch | None:
     return switch
 
 
-def why_no_switch(key: str, comfyui: ComfyUI) -> str:
+def setting_for(key: str, defaults: Defaults, comfyui: ComfyUI) -> str:
+    """Its switch in words, or why it has none."""
+    if offered := switch_for(key, defaults, comfyui):
+        return offered.how
     switch = BACKENDS[key].switch
     if switch and switch.since > comfyui.release:
         return f"needs ComfyUI {version_text(switch.since)} or later"

@@ -102,7 +102,6 @@ def read_results(arguments: Sequence[str]) -> tuple[list[Result], list[str]]:
             if not in_folder:
                 raise
             problems.append(str(error))
-    gc.unfreeze()
     if not results:
         raise InputError("no file could be read.\n" + "\n".join(problems))
     return results, problems

@@ -37,6 +37,7 @@ from ..measure.messages import (
     StartFailed,
 )
 from ..measure.method import Budget, Method
+from ..policy.attention import Defaults, starting_defaults
 from ..policy.installation import which_python_to_use
 from ..policy.settings import comfy_environment, model_dtype
 from ..results.cells import CheckedCell, FailedCell, TimedCell
@@ -70,6 +71,12 @@ def _worker_variables() -> dict[str, str]:
         source = Path((spec and spec.origin) or ".").with_name("version.py").read_text("utf-8")
     version = re.search(r"__version__ = .*", source)
     return comfy_environment(os.environ, version[0] if version else "", [name for name, *_ in ask_nvidia_smi("name")])
+
+
+@dataclasses.dataclass(frozen=True)
+class Checked:
+    cells: dict[str, CheckedCell | FailedCell]
+    defaults: Defaults  # ComfyUI's, for that call
 
 
 class Supervisor:
@@ -217,13 +224,15 @@ class Supervisor:
     def measure(self, cases: Sequence[Case], pending: dict[int, list[str]], method: Method) -> Iterator[Event]:
         return self._serve(lambda jobs: Measure(jobs, method), cases, pending)
 
-    def check(self, case: Case, keys: list[str]) -> dict[str, CheckedCell | FailedCell]:
+    def check(self, case: Case, keys: list[str]) -> Checked:
         """One checked call of each backend."""
-        return {
-            event.key: event.outcome
-            for event in self.measure([case], {0: keys}, Method(check_only=True))
-            if isinstance(event, Finished) and isinstance(event.outcome, CheckedCell | FailedCell)
-        }
+        cells, defaults = {}, starting_defaults(self.card, self.xformers_works)
+        for event in self.measure([case], {0: keys}, Method(check_only=True)):
+            if isinstance(event, SdpaChosen):
+                defaults = defaults.with_sdpa(event.key)
+            elif isinstance(event, Finished) and isinstance(event.outcome, CheckedCell | FailedCell):
+                cells[event.key] = event.outcome
+        return Checked(cells, defaults)
 
     def predict(self, cases: Sequence[Case]) -> list[dict[str, Prediction | FailedCell]]:
         """For each case, each working backend's predicted memory, or why there is none."""

@@ -16,6 +16,7 @@ from .wording import (
     how_to_turn_on,
     memory_sentences,
     reasons_to_keep,
+    slower_settings,
     stress_warnings,
     untested_sentences,
 )
@@ -29,7 +30,7 @@ def answer_cells(answer: Answer) -> list[str]:
     if advice is None or advice.best is None:
         hint = f"run advise {answer.model} on that card" if answer.model else "-"
         return [answer.group, choice_title(advice), "-", hint]
-    gain = "-" if advice.keeps_baseline else gain_text(advice, advice.best)
+    gain = (slower_settings(advice) or "-") if advice.keeps_baseline else gain_text(advice, advice.best)
     if advice.best.fits is False:
         gain = "too large for this card"
     elif not advice.best.steady:

@@ -3,6 +3,7 @@
 import csv
 import functools
 import io
+import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -78,7 +79,10 @@ def comparison_json(choosers: Sequence[Chooser]) -> Iterator[str]:
         for row, key, _, change in cell_changes(runs[0], run)
         if change
     ]
-    yield json.dumps({**comparison, "cells": cells}, indent=1) + "\n"
+    pieces = json.JSONEncoder(indent=1).iterencode({**comparison, "cells": cells})
+    while batch := "".join(itertools.islice(pieces, 10_000)):
+        yield batch
+    yield "\n"
 
 
 def _ratio(entry: JsonDict | None) -> str:

@@ -93,7 +93,9 @@ def gain_text(advice: Advice, option: Option) -> str:
     if advice.result.is_old:
         return f"{direction} than the old tool's SDPA"
     if option.step_gain is None:
-        return f"attention alone {percent(option.saved_s / advice.baseline.attention_s)} {direction}{over}"
+        share = option.saved_s / advice.baseline.attention_s
+        amount = f"{1 - share:.1f} times" if share <= -1 else percent(share)
+        return f"attention alone {amount} {direction}{over}"
     return f"a step about {percent(option.step_gain)} {direction}{over}".replace("about under", "under")
 
 
@@ -107,6 +109,16 @@ def _rivals(advice: Advice) -> list[Option]:
     return list(by_package.values())
 
 
+def _is_slower(advice: Advice, option: Option) -> bool:
+    return (option.saved_s or 0.0) < -0.03 * (advice.baseline.attention_s or 0.0)
+
+
+def slower_settings(advice: Advice) -> str:
+    """A flag holds for every model, so it matters where one costs time."""
+    titles = [kernel_title(option.backend) for option in _rivals(advice) if _is_slower(advice, option)]
+    return f"slower with {', '.join(titles)}" if titles else ""
+
+
 def _why_not(advice: Advice, option: Option) -> str:
     title = kernel_title(option.backend)
     if option.fits is False:
@@ -117,7 +129,7 @@ def _why_not(advice: Advice, option: Option) -> str:
             if option.status == "unsupported"
             else f"{title} failed ({option.status})"
         )
-    if option.saved_s < -0.03 * (advice.baseline.attention_s or 0.0):
+    if _is_slower(advice, option):
         return f"{title} is slower ({gain_text(advice, option)})"
     return f"{title} makes no difference that can be told from noise"
 
@@ -160,7 +172,8 @@ def step_sentence(advice: Advice) -> str:
     sentence = f"{share}." if advice.keeps_baseline else f"{share}; expect about {percent(best.step_gain)} quicker."
     if best.step_gain < 0:
         sentence = f"{share}; expect about {percent(best.step_gain)} slower than a default that fitted the card."
-    if best.host_sets_pace or advice.baseline.host_sets_pace:
+    compared = [advice.baseline, *(_rivals(advice) if advice.keeps_baseline else [best])]
+    if any(option.host_sets_pace for option in compared):
         sentence += (
             " The CPU sets the pace of some steps, so the time to launch a kernel counts, and figures are rough."
         )
@@ -254,8 +267,6 @@ def stress_warnings(advice: Advice) -> list[str]:
 
 def _why_untested(advice: Advice, key: str) -> str:
     state, package = advice.result.backends.get(key), BACKENDS[key].package
-    if option := next((option for option in advice.options if option.backend == key), None):
-        return option.notes[0]
     if state and state.state == "broken":
         return "it is installed but does not load; doctor gives the remedy"
     if state and state.state == "ok":
@@ -272,10 +283,13 @@ def _why_untested(advice: Advice, key: str) -> str:
 def untested_sentences(advice: Advice) -> list[str]:
     """Each package that could be turned on here, and of which nothing was tested."""
     tested = {BACKENDS[o.backend].package for o in advice.options if o.status != "untested" and o.backend in BACKENDS}
+    unranked = {option.backend: option.notes[0] for option in advice.options if option.status == "untested"}
     lines: dict[Package, str] = {}
     for key in advice.untested:
         backend = BACKENDS[key]
         if key in advice.switches and backend.package not in tested and backend.replaced_by not in advice.untested:
-            why = _why_untested(advice, key)
-            lines.setdefault(backend.package, f"Not tested, but this card could run {backend.title}: {why}.")
+            line = f"Not tested, but this card could run {backend.title}: {_why_untested(advice, key)}."
+            if key in unranked:
+                line = f"{backend.title} is not ranked: {unranked[key]}."
+            lines.setdefault(backend.package, line)
     return list(lines.values())

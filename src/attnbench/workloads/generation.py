@@ -156,5 +156,6 @@ def plan_generation(
         half = dataclasses.replace(workload, width=width, height=height)
         stages.append(_stage(model, half, dtype, half_steps, passes_per_step))
         notes.append(f"{half_steps} of the steps run at half size, as in ComfyUI's template; --steps ends that.")
-    title = f"{model.id}, {workload_text(workload)}, {total_steps} steps, CFG {guidance:g}, {dtype}"
+    steps_text = "1 step" if total_steps == 1 else f"{total_steps} steps"
+    title = f"{model.id}, {workload_text(workload)}, {steps_text}, CFG {guidance:g}, {dtype}"
     return Generation(title, stages, total_steps, notes)

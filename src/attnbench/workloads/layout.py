@@ -1,5 +1,6 @@
 """Where q, k, v and the mask lie in memory."""
 
+import functools
 from dataclasses import dataclass
 
 from .case import DTYPE_BYTES, Case
@@ -58,6 +59,7 @@ def output_bytes(case: Case) -> int:
     return case.batch * case.heads * case.seq * case.value_dim * DTYPE_BYTES[case.dtype]
 
 
+@functools.lru_cache(maxsize=256)
 def input_bytes(case: Case) -> int:
     elements = sum(place_inputs(case)[0])
     if case.mask:
