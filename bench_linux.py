@@ -2734,6 +2734,10 @@ class Advice:
         return self.best is not None and self.best.backend == self.baseline.backend
 
     @property
+    def nothing_fits(self) -> bool:
+        return self.best is None and self.baseline.fits is False
+
+    @property
     def has_stand_in(self) -> bool:
         return self.baseline.backend != self.defaults.kernel
 
@@ -2774,8 +2778,7 @@ def _choose(
         ties = [option for option in among if _is_tie(option, among[0], share, rest_s)]
         return min(ties, key=lambda o: _effort(o.backend, None if o is baseline else switches[o.backend]), default=None)
 
-    usable = [option for option in options if option.status == "ok" and option.selectable]
-    usable = [option for option in usable if option.fits is not False] or usable
+    usable = [option for option in options if option.status == "ok" and option.selectable and option.fits is not False]
     steady = simplest([option for option in usable if option.steady or option is baseline])
     return simplest(usable) if steady is None or steady is baseline else steady
 
@@ -5669,6 +5672,8 @@ def reasons_to_keep(advice: Advice) -> str:
 
 def recommendation(advice: Advice) -> str:
     best = advice.best
+    if advice.nothing_fits:
+        return "This is too large for the card, whatever the setting. Choose a smaller size or fewer frames."
     if best is None:
         if advice.baseline.status == "untested" or advice.has_stand_in:
             return "No setting can be recommended without the default's time."
@@ -5769,8 +5774,8 @@ def memory_sentences(advice: Advice) -> list[str]:
     card, lines = f"the {_gib(advice.room_mib)} that ComfyUI can use of this card's {_gib(advice.card_mib)}", []
     if best and best.needs_mib is not None and best.fits:
         lines.append(f"Attention alone needs about {_gib(best.needs_mib)} of {card}; the model needs room too.")
-    for option in dict.fromkeys([advice.baseline, *([best] if best else []), *_rivals(advice)]):
-        if option.fits is False and (option.saved_s is None or option.saved_s >= 0 or option is best):
+    for option in (advice.baseline, *_rivals(advice)):
+        if option.fits is False and (option.saved_s is None or option.saved_s >= 0):
             needs = f"needs about {_gib(option.needs_mib)}," if option.needs_mib else "needs"
             if option.status == "oom":
                 needs = "ran out of memory; it needs"
@@ -5961,13 +5966,13 @@ ANSWER_HEADER = ["model", "use", "expect", "setting"]
 def answer_cells(answer: Answer) -> list[str]:
     """Under ANSWER_HEADER."""
     advice = answer.advice
+    if advice and advice.nothing_fits:
+        return [answer.group, choice_title(advice), "too large for this card", "-"]
     if advice is None or advice.best is None:
         hint = f"run advise {answer.model} on that card" if answer.model else "-"
         return [answer.group, choice_title(advice), "-", hint]
     gain = (slower_settings(advice) or "-") if advice.keeps_baseline else gain_text(advice, advice.best)
-    if advice.best.fits is False:
-        gain = "too large for this card"
-    elif not advice.best.steady:
+    if not advice.best.steady:
         gain = "unsteady times" if advice.keeps_baseline else f"{gain} (unsteady times)"
     return [answer.group, choice_title(advice), gain, advice.best.how]
 
@@ -5977,6 +5982,8 @@ def shared_notes(answers: Sequence[Answer]) -> tuple[list[str], list[str]]:
     advices = [answer.advice for answer in answers if answer.advice]
     before = [line for advice in advices for line in caveats(advice)]
     after = [line for advice in advices for line in (*stress_warnings(advice), *untested_sentences(advice))]
+    if any(advice.total_s and advice.best and not advice.keeps_baseline for advice in advices):
+        after.append(WEIGHTS_CHANGE_IT)
     return list(dict.fromkeys(before)), list(dict.fromkeys(after))
 
 
@@ -5996,8 +6003,6 @@ def run_answer_lines(chooser: Chooser, answers: Sequence[Answer]) -> list[str]:
             *wrapped(f"To turn on {choice_title(advice)}"),
             *(line for step in steps for line in wrapped(step, "  ")),
         ]
-    if any(advice.total_s for advice in chosen.values()):
-        after.append(WEIGHTS_CHANGE_IT)
     if any(answer.model for answer in answers):
         after.append("Each model is at its usual size, which `shapes` lists. For your own size, use `advise`.")
     return ["", *lines, "", *(line for note in after for line in wrapped(note))]
@@ -6196,7 +6201,9 @@ def summary_lines(chooser: Chooser) -> list[str]:
     lines = _stress_lines(result) + failure_lines(result) + _warning_lines(result)
     if skipped := [row.skip for row in result.rows if row.skip]:
         lines += ["", *wrapped(f"{len(skipped)} of {len(result.rows)} rows were {one_line(skipped[0])}.", "", "")]
-    if own := {a.group: a.rows for a in answers if not (a.model and a.advice and a.advice.best)}:
+    if own := {
+        a.group: a.rows for a in answers if not (a.model and a.advice and (a.advice.best or a.advice.nothing_fits))
+    }:
         lines += _row_table(own)
     # Bare shapes are no model: only rows with counts make a generation.
     if of_models := [answer for answer in answers if answer.model or answer.rows[0].case.calls]:

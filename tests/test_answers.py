@@ -6,6 +6,9 @@ import re
 
 import pytest
 
+from attnbench.analysis.chooser import Chooser
+from attnbench.results.reader import read_result
+from attnbench.views.run_summary import summary_lines
 from attnbench.workloads.generation import model_cases
 from attnbench.workloads.models import MODELS
 from attnbench.workloads.suites import SUITES, standard_cases
@@ -242,3 +245,17 @@ def test_a_kernel_without_a_time_for_one_call_is_not_ranked(advise):
     answer, options = advise(made_up_card({"sdpa_flash": 100, "ck_int8": 200}, standard_cases()), "ace-step-1.5")
     assert (answer["best"], options["ck_int8"]["status"]) == ("sdpa_flash", "untested")
     assert "int8 is not ranked: no time is known for the call [ACE-Step-1.5] self-window" in everything_said(answer)
+
+
+def test_a_run_ends_with_a_line_for_each_model_and_its_conditions(tmp_path):
+    result = read_result(save(tmp_path / "card.json", made_up_card({"sdpa_flash": 100, "sa2": 200})))
+    lines = summary_lines(Chooser(result))
+    assert [sum(line.startswith(f"  {model.name}  ") for line in lines) for model in MODELS.values()] == [1] * 20
+    said = " ".join(" ".join(lines).split())
+    assert "To turn on SageAttention 2" in said and "offloaded or GGUF weights" in said
+
+
+def test_where_nothing_fits_nothing_is_recommended(advise):
+    answer, _ = advise(H200, *WAN_720P, "--max-vram", 2, "--comfyui", "0.19")
+    assert answer["best"] is None and answer["advice"].startswith("This is too large for the card")
+    assert "attention alone needs about 2.9 GiB" in everything_said(answer)

@@ -57,6 +57,10 @@ class Advice:
         return self.best is not None and self.best.backend == self.baseline.backend
 
     @property
+    def nothing_fits(self) -> bool:
+        return self.best is None and self.baseline.fits is False
+
+    @property
     def has_stand_in(self) -> bool:
         return self.baseline.backend != self.defaults.kernel
 
@@ -97,8 +101,7 @@ def _choose(
         ties = [option for option in among if _is_tie(option, among[0], share, rest_s)]
         return min(ties, key=lambda o: _effort(o.backend, None if o is baseline else switches[o.backend]), default=None)
 
-    usable = [option for option in options if option.status == "ok" and option.selectable]
-    usable = [option for option in usable if option.fits is not False] or usable
+    usable = [option for option in options if option.status == "ok" and option.selectable and option.fits is not False]
     steady = simplest([option for option in usable if option.steady or option is baseline])
     return simplest(usable) if steady is None or steady is baseline else steady
 

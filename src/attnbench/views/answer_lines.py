@@ -27,13 +27,13 @@ ANSWER_HEADER = ["model", "use", "expect", "setting"]
 def answer_cells(answer: Answer) -> list[str]:
     """Under ANSWER_HEADER."""
     advice = answer.advice
+    if advice and advice.nothing_fits:
+        return [answer.group, choice_title(advice), "too large for this card", "-"]
     if advice is None or advice.best is None:
         hint = f"run advise {answer.model} on that card" if answer.model else "-"
         return [answer.group, choice_title(advice), "-", hint]
     gain = (slower_settings(advice) or "-") if advice.keeps_baseline else gain_text(advice, advice.best)
-    if advice.best.fits is False:
-        gain = "too large for this card"
-    elif not advice.best.steady:
+    if not advice.best.steady:
         gain = "unsteady times" if advice.keeps_baseline else f"{gain} (unsteady times)"
     return [answer.group, choice_title(advice), gain, advice.best.how]
 
@@ -43,6 +43,8 @@ def shared_notes(answers: Sequence[Answer]) -> tuple[list[str], list[str]]:
     advices = [answer.advice for answer in answers if answer.advice]
     before = [line for advice in advices for line in caveats(advice)]
     after = [line for advice in advices for line in (*stress_warnings(advice), *untested_sentences(advice))]
+    if any(advice.total_s and advice.best and not advice.keeps_baseline for advice in advices):
+        after.append(WEIGHTS_CHANGE_IT)
     return list(dict.fromkeys(before)), list(dict.fromkeys(after))
 
 
@@ -62,8 +64,6 @@ def run_answer_lines(chooser: Chooser, answers: Sequence[Answer]) -> list[str]:
             *wrapped(f"To turn on {choice_title(advice)}"),
             *(line for step in steps for line in wrapped(step, "  ")),
         ]
-    if any(advice.total_s for advice in chosen.values()):
-        after.append(WEIGHTS_CHANGE_IT)
     if any(answer.model for answer in answers):
         after.append("Each model is at its usual size, which `shapes` lists. For your own size, use `advise`.")
     return ["", *lines, "", *(line for note in after for line in wrapped(note))]

@@ -121,7 +121,9 @@ def summary_lines(chooser: Chooser) -> list[str]:
     lines = _stress_lines(result) + failure_lines(result) + _warning_lines(result)
     if skipped := [row.skip for row in result.rows if row.skip]:
         lines += ["", *wrapped(f"{len(skipped)} of {len(result.rows)} rows were {one_line(skipped[0])}.", "", "")]
-    if own := {a.group: a.rows for a in answers if not (a.model and a.advice and a.advice.best)}:
+    if own := {
+        a.group: a.rows for a in answers if not (a.model and a.advice and (a.advice.best or a.advice.nothing_fits))
+    }:
         lines += _row_table(own)
     # Bare shapes are no model: only rows with counts make a generation.
     if of_models := [answer for answer in answers if answer.model or answer.rows[0].case.calls]:

@@ -144,6 +144,8 @@ def reasons_to_keep(advice: Advice) -> str:
 
 def recommendation(advice: Advice) -> str:
     best = advice.best
+    if advice.nothing_fits:
+        return "This is too large for the card, whatever the setting. Choose a smaller size or fewer frames."
     if best is None:
         if advice.baseline.status == "untested" or advice.has_stand_in:
             return "No setting can be recommended without the default's time."
@@ -244,8 +246,8 @@ def memory_sentences(advice: Advice) -> list[str]:
     card, lines = f"the {_gib(advice.room_mib)} that ComfyUI can use of this card's {_gib(advice.card_mib)}", []
     if best and best.needs_mib is not None and best.fits:
         lines.append(f"Attention alone needs about {_gib(best.needs_mib)} of {card}; the model needs room too.")
-    for option in dict.fromkeys([advice.baseline, *([best] if best else []), *_rivals(advice)]):
-        if option.fits is False and (option.saved_s is None or option.saved_s >= 0 or option is best):
+    for option in (advice.baseline, *_rivals(advice)):
+        if option.fits is False and (option.saved_s is None or option.saved_s >= 0):
             needs = f"needs about {_gib(option.needs_mib)}," if option.needs_mib else "needs"
             if option.status == "oom":
                 needs = "ran out of memory; it needs"
