@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import pytest
@@ -20,6 +21,16 @@ def test_calls_add_up_over_blocks_steps_and_cfg(advise):
     assert any("Interpolated" in note for note in answer["notes"])
     short = advise(result, *WAN, "--steps", 4, "--cfg", 1)[1]
     assert short["sdpa"]["attention_s"] == pytest.approx(options["sdpa"]["attention_s"] / 10)
+
+
+def test_calls_that_the_file_holds_add_up_exactly(advise):
+    wan = MODELS["wan2.2"]
+    cases = model_cases(wan, dataclasses.replace(wan.default, width=1280, height=720))
+    result = made_up_result({"sdpa": 100, "sa2": 250}, cases)
+    _, options = advise(result, *WAN)
+    assert options["sdpa"]["attention_s"] == pytest.approx(WAN_FLOPS / 100e12)
+    assert options["sa2"]["saved_s"] == pytest.approx(WAN_FLOPS / 100e12 * 0.6)
+    assert advise(result, *WAN, "--steps", 4, "--cfg", 1)[1]["sdpa"]["attention_s"] == pytest.approx(WAN_FLOPS / 1e15)
 
 
 def test_a_kernels_gain_is_not_the_steps(advise, cli):
@@ -60,10 +71,15 @@ def test_comfyuis_own_fall_backs(advise):
     assert options["fa2"]["saved_s"] == pytest.approx(unmasked / 200e12)
 
 
-def test_with_xformers_the_default_is_xformers(advise):
-    answer, options = advise(made_up_result({"sdpa": 200, "xformers": 100, "fa2": 110}, baseline="xformers"), "flux1")
+@pytest.mark.parametrize(
+    ("version", "flash"), [("0.19", "--use-flash-attention --disable-xformers"), ("0.33", "--use-flash-attention")]
+)
+def test_with_xformers_the_default_is_xformers(advise, version, flash):
+    result = made_up_result({"sdpa": 200, "xformers": 100, "fa2": 110}, baseline="xformers")
+    result["method"].update(comfyui="v0.19" if version == "0.19" else "newer", comfyui_version=version)
+    answer, options = advise(result, "flux1")
     assert (answer["baseline"], answer["best"]) == ("xformers", "sdpa")
-    assert options["sdpa"]["how"] == "--use-pytorch-cross-attention"
+    assert (options["sdpa"]["how"], options["fa2"]["how"]) == ("--use-pytorch-cross-attention", flash)
 
 
 def test_the_large_value_warning(advise):

@@ -118,7 +118,11 @@ def test_the_page_gives_the_answer_of_advise(open_page, advise):
 
 
 def test_real_results_show_compares_numbers(open_page, cli):
-    assert_numbers_equal_compares(open_page(*COMMITTED), cli("compare", *COMMITTED, "--format", "json"), "")
+    page, comparison = open_page(*COMMITTED), cli("compare", *COMMITTED, "--format", "json")
+    assert_numbers_equal_compares(page, comparison, "")
+    chosen = page.evaluate("runs.map(r => Object.fromEntries(r.answers.models.map(a => [a.group, a.backend])))")
+    for shown, file in zip(chosen, comparison["files"], strict=True):
+        assert shown == {model: best and best["backend"] for model, best in file["best"].items()}
 
 
 def test_it_opens_on_the_answer_and_filters(open_page, two_cards):
