@@ -89,7 +89,6 @@ import datetime
 import difflib
 import enum
 import errno
-import faulthandler
 import functools
 import gc
 import getpass
@@ -118,7 +117,7 @@ import threading
 import time
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import TracebackType
@@ -1294,19 +1293,31 @@ def _bind_user_kernel(function: Any, case: Case, style: CallStyle) -> BoundKerne
     return BoundKernel(attend)
 
 
-def user_backend(spec: str) -> Backend:
+def _parts_of(spec: str) -> tuple[str, ...]:
     match = _KERNEL_SPEC.fullmatch(spec.strip())
     if not match:
         raise InputError(
             f"--kernel {spec[:80]!r} is not NAME=MODULE:FUNCTION, with a NAME of ASCII letters, digits and _.+- "
             "Example: --kernel mine=my_kernels:attention"
         )
-    name, module, function = match.groups()
+    return match.groups()
+
+
+def kernel_fingerprint(spec: str, source: str) -> str:
+    """Tells one function from another of the same name, without the folder that it is in."""
+    name, module, function = _parts_of(spec)
+    code = Path(source).read_bytes() if os.path.isfile(source) else b""
+    return f"{name}={Path(module).name.removesuffix('.py')}:{function} {hashlib.sha256(code).hexdigest()[:12]}"
+
+
+def user_backend(spec: str, precision: Precision = "4-bit") -> Backend:
+    """Where its precision is not known, the coarsest honest kernel must pass."""
+    name, module, function = _parts_of(spec)
     return Backend(
         key=name,
         title=name,
         package=Package(name),
-        precision="4-bit",  # not known, so the coarsest honest kernel must pass
+        precision=precision,
         load=functools.partial(_load_user_kernel, module, function),
         bind=_bind_user_kernel,
         needs="any device",
@@ -1385,14 +1396,15 @@ BACKENDS = {
     backend.key: backend
     for backend in (*SDPA_BACKENDS, *SAGE_BACKENDS, KITCHEN_BACKEND, *FLASH_BACKENDS, XFORMERS_BACKEND)
 }
+CLASSIC_KEYS = ("sdpa", "sa2", "sa1", "sa2_fp8", "sa3")  # the old tool's
 # Cells share a row with these keys.
 ROW_KEYS = (*CASE_FIELDS, "skip", "baseline", "comfy_sdpa")
 
 
-def with_user_kernels(kernel_specs: Sequence[str]) -> dict[str, Backend]:
+def with_user_kernels(kernel_specs: Sequence[str], precision: Precision = "4-bit") -> dict[str, Backend]:
     backends = dict(BACKENDS)
     for spec in kernel_specs:
-        backend = user_backend(spec)
+        backend = user_backend(spec, precision)
         if backend.key.lower() in (*ROW_KEYS, *(key.lower() for key in backends)):
             raise InputError(f"--kernel: the name {backend.key} is taken. Choose another, such as my_{backend.key}.")
         backends[backend.key] = backend
@@ -1404,11 +1416,11 @@ def select_backends(names: Sequence[str] | None, kernel_specs: Sequence[str]) ->
     known = with_user_kernels(kernel_specs)
     if names is None:
         return list(known)
-    by_lower_case = {key.lower(): key for key in known}
+    meanings = {"classic": CLASSIC_KEYS, **{key.lower(): (key,) for key in known}}
     for name in names:
-        if name.lower() not in by_lower_case:
-            raise unknown_name("backend", name, known)
-    chosen = {by_lower_case[name.lower()] for name in names}
+        if name.lower() not in meanings:
+            raise unknown_name("backend", name, [*known, "classic"])
+    chosen = {key for name in names for key in meanings[name.lower()]}
     if chosen <= set(BACKENDS):
         chosen |= set(known) - set(BACKENDS)
     return [key for key in known if key in chosen]
@@ -1876,6 +1888,31 @@ def model_dtype(model: Model, card: Card, windows: bool) -> str:
     return next((dtype for dtype in model.dtypes if dtype in usable), "fp32")
 
 
+# ---- results/ranking.py ----
+# A ranking time with its error bar, from the blocks that were timed. `check` works both out again.
+
+_T_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23)  # Student's t, from two blocks up
+# What the blocks of one run cannot show: the card's state in another run. docs/method.md has the evidence.
+_LEAST_ERRORS = (0.08, 0.015, 0.01)  # from one block up
+
+
+class Ranking(NamedTuple):
+    ms: float
+    error: float  # half the width of its 95% interval, as a share of it
+
+    def ties_with(self, other: "Ranking") -> bool:
+        return abs(self.ms - other.ms) <= self.ms * self.error + other.ms * other.error
+
+
+def ranking_of(blocks_ms: Sequence[float]) -> Ranking:
+    count, median = len(blocks_ms), statistics.median(blocks_ms)
+    scatter = 0.0
+    if count > 1:
+        deviation = math.sqrt(sum((block - median) ** 2 for block in blocks_ms) / (count - 1))
+        scatter = _T_95[min(count - 2, len(_T_95) - 1)] * deviation / math.sqrt(count) / median
+    return Ranking(median, math.hypot(scatter, _LEAST_ERRORS[min(count, len(_LEAST_ERRORS)) - 1]))
+
+
 # ---- results/cells.py ----
 # What became of one kernel on one call. docs/result-format.md explains the fields.
 
@@ -1904,6 +1941,9 @@ class TimedCell:
     status = "ok"
 
     median_ms: Time
+    rank_ms: Time | None = None
+    rank_error: Amount | None = None
+    rank_samples_ms: tuple[Time, ...] = ()
     mean_ms: Time | None = None
     min_ms: Amount | None = None
     max_ms: Time | None = None
@@ -1935,7 +1975,12 @@ class TimedCell:
     @property
     def card_ms(self) -> float:
         """The card's time for a call. Every ranking uses it."""
-        return self.gpu_ms or self.median_ms
+        return self.rank_ms or self.gpu_ms or self.median_ms
+
+    @property
+    def ranking(self) -> Ranking:
+        """Older files have only a standard error."""
+        return Ranking(self.card_ms, 2 * (self.noise or 0.0) if self.rank_error is None else self.rank_error)
 
     @property
     def host_ms(self) -> float:
@@ -2017,6 +2062,8 @@ class MethodRecord:
     seed: Count | None = None
     thresholds: JsonDict | None = None
     threshold_slack: JsonDict | None = None
+    kernels: tuple[str, ...] = ()  # the user's own
+    precision: str | None = None  # that they were held to
     comfyui: str | None = None
     comfyui_version: str | None = None
     comfyui_origin: str | None = None
@@ -2042,12 +2089,15 @@ class Row:
         """The cells that hold a whole call's time."""
         return {key: cell for key, cell in self.cells.items() if isinstance(cell, TimedCell) and not cell.kernel_only}
 
-    def fastest(self) -> str | None:
-        """A steady cell if there is one; the default on a tie."""
+    def leaders(self) -> list[str]:
+        """The quickest cell, steady if any is, and then those that tie with it."""
         timed = self.timed()
-        return min(
-            timed, key=lambda k: (not timed[k].is_steady, timed[k].card_ms, k != self.defaults.kernel), default=None
-        )
+        keys = sorted([key for key in timed if timed[key].is_steady] or timed, key=lambda key: timed[key].card_ms)
+        return [key for key in keys if timed[key].ranking.ties_with(timed[keys[0]].ranking)]
+
+    def fastest(self) -> str | None:
+        """The default on a tie."""
+        return min(self.leaders(), key=lambda key: key != self.defaults.kernel, default=None)
 
     def fastest_steady(self) -> str | None:
         key = self.fastest()
@@ -2104,8 +2154,8 @@ class Result:
     def has_a_time(self) -> bool:
         return any(row.timed() for row in self.rows)
 
-    def pending_cells(self) -> dict[int, list[str]]:
-        working = self.working
+    def pending_cells(self, among: Collection[str] | None = None) -> dict[int, list[str]]:
+        working = [key for key in self.working if among is None or key in among]
         absent = (
             (n, [key for key in working if key not in row.cells]) for n, row in enumerate(self.rows) if not row.skip
         )
@@ -2323,12 +2373,13 @@ class Deviation:
     part_rel_l2: float  # the worst of each head and of the last rows
     part_gain: float
     row_rel_l2: float  # the worst single row
+    needle_rel_l2: float  # the worst needle's row; one that lost its key is near 1
 
 
 ACCURACY_LIMITS = {
-    "exact": Deviation(rel_l2=0.02, gain=0.01, part_rel_l2=0.03, part_gain=0.02, row_rel_l2=0.10),
-    "8-bit": Deviation(rel_l2=0.10, gain=0.03, part_rel_l2=0.15, part_gain=0.06, row_rel_l2=0.45),
-    "4-bit": Deviation(rel_l2=0.28, gain=0.04, part_rel_l2=0.35, part_gain=0.10, row_rel_l2=0.85),
+    "exact": Deviation(rel_l2=0.02, gain=0.01, part_rel_l2=0.03, part_gain=0.02, row_rel_l2=0.10, needle_rel_l2=0.10),
+    "8-bit": Deviation(rel_l2=0.10, gain=0.03, part_rel_l2=0.15, part_gain=0.06, row_rel_l2=0.45, needle_rel_l2=0.20),
+    "4-bit": Deviation(rel_l2=0.28, gain=0.04, part_rel_l2=0.35, part_gain=0.10, row_rel_l2=0.85, needle_rel_l2=0.35),
 }
 # Rounding weighs more where few keys decide a row, in gradients, and in outputs too small to average it out.
 LIMIT_SLACK = {"peaked": 2.0, "captured": 2.0, "gradient": 2.0, "tiny": 1.5}
@@ -2340,14 +2391,17 @@ _FAULTS = {
     "part_rel_l2": "relative error of {part}",
     "part_gain": "scale error of {gain_part}",
     "row_rel_l2": "relative error of {row}",
+    "needle_rel_l2": "relative error of {needle}",
 }
 
 
-def exceeded_limit(found: Deviation, precision: str, slack: float, **places: str) -> str | None:
+def exceeded_limit(found: Deviation, precision: str, slack: float) -> str | None:
+    """The text leaves its place open, to be filled by `format`."""
     for name, what in _FAULTS.items():
-        value, limit = getattr(found, name), getattr(ACCURACY_LIMITS[precision], name) * slack
-        if not value <= limit:
-            return f"{what.format(**places)} is {value:.3g}, above the limit of {limit:.3g}"
+        # A needle's answer is one value whatever the other inputs are.
+        limit = getattr(ACCURACY_LIMITS[precision], name) * (1.0 if name == "needle_rel_l2" else slack)
+        if not (value := getattr(found, name)) <= limit:
+            return f"{what} is {value:.3g}, above the limit of {limit:.3g}"
     return None
 
 
@@ -2363,9 +2417,9 @@ def _cell_damage(cell: TimedCell) -> Iterator[str]:
     far = f"far from the {cell.median_ms:g} ms of its samples"
     if cell.queued_ms is not None and cell.queued_ms < shortest:
         yield f"queued_ms is {cell.queued_ms:g}, {far}"
-    is_short = cell.gpu_ms is not None and cell.gpu_ms < shortest and "host_bound" not in cell.warnings
-    if is_short or (cell.gpu_ms or 0) > longest:
-        yield f"gpu_ms is {cell.gpu_ms:g}, {far}"
+    for name, card_ms in (("gpu_ms", cell.gpu_ms), ("rank_ms", cell.rank_ms)):
+        if card_ms and (card_ms > longest or (card_ms < shortest and "host_bound" not in cell.warnings)):
+            yield f"{name} is {card_ms:g}, {far}"
     if (cell.launch_ms or 0) > longest:
         yield f"launch_ms is {cell.launch_ms:g}, {far}"
     if cell.rel_l2 is None or cell.cosine is None or cell.rel_l2 > _LOOSEST_REL_L2 or not 0.8 <= cell.cosine <= 1:
@@ -2452,6 +2506,7 @@ class _Curve:
         memory = self._memory.get(_copies_of(case)) or self._memory.get(None)
         return TimedCell(
             median_ms=card_ms,
+            rank_error=nearest.rank_error,
             gpu_ms=nearest.gpu_ms and card_ms,
             launch_ms=self._launch_ms,
             noise=nearest.noise,
@@ -2564,6 +2619,22 @@ def place_inputs(case: Case) -> tuple[list[int], list[Placement]]:
     return sizes, placements
 
 
+def has_overlap(case: Case) -> bool:
+    """Whether a captured view holds one element twice, as an expanded one does. It cannot be written."""
+    for place in place_inputs(case)[1]:
+        reach = 0
+        for stride, size in sorted(zip(place.strides, place.shape, strict=True)):
+            if size > 1 and stride <= reach:
+                return True
+            reach += (size - 1) * stride
+    return False
+
+
+def visible_keys(case: Case) -> int:
+    """A padding mask hides the last quarter."""
+    return case.key_len - case.key_len // 4 if case.mask == "padding" else case.key_len
+
+
 def mask_dimensions(case: Case) -> tuple[int, ...]:
     if case.mask_shape:
         return case.mask_shape
@@ -2606,6 +2677,7 @@ class Option:
     card_s: float | None = None
     launch_s: float | None = None
     noise_s: float = 0.0
+    error_s: float = 0.0  # half the width of card_s's 95% interval
     host_sets_pace: bool = False
     steady: bool = True
     extra_vram_mib: float | None = None
@@ -2635,7 +2707,7 @@ class StageLoad:
 def guessed_pace(rows: Sequence[Row]) -> Pace | None:
     """For a file without one. It is good enough to tell whether launches hide behind the card's work, and no more."""
     cells = [(row.case, cell) for row in rows for key, cell in row.timed().items() if key in DEFAULT_CANDIDATES]
-    tflops = max((case.flops / cell.gpu_ms / 1e9 for case, cell in cells if cell.gpu_ms), default=None)
+    tflops = max((case.flops / cell.card_ms / 1e9 for case, cell in cells if cell.gpu_ms), default=None)
     return Pace(dict.fromkeys(DTYPE_BYTES, tflops), _USUAL_LAYER_MS) if tflops else None
 
 
@@ -2694,6 +2766,7 @@ def add_up(key: str, how: str, loads: Sequence[StageLoad], routes: Sequence[Rout
         card_s=card_s,
         launch_s=launch_s,
         noise_s=sum(row.case.calls * cell.card_ms * (cell.noise or 0.0) for row, cell in timed) / 1000,
+        error_s=sum(row.case.calls * cell.card_ms * cell.ranking.error for row, cell in timed) / 1000,
         host_sets_pace=host_paced_s > _ROUGH_ABOVE * attention_s,
         steady=unsteady_s <= _ROUGH_ABOVE * card_s,
         extra_vram_mib=max((cell.extra_vram_mib for cell in cells if cell.extra_vram_mib is not None), default=None),
@@ -2762,7 +2835,7 @@ def _is_tie(option: Option, quickest: Option, share: float, rest_s: float) -> bo
     launches = (one.launch_s or 0.0 for one in (option, quickest) if one.host_sets_pace)
     margins = (
         share * option.attention_s,
-        2 * (option.noise_s + quickest.noise_s),
+        option.error_s + quickest.error_s,
         _TIE_OF_LAUNCH * min(launches, default=0.0),
         _TIE_OF_STEP * (option.attention_s + rest_s),
     )
@@ -2931,20 +3004,22 @@ def with_probes(advice: Advice, large_values: dict[str, str], predicted_mib: dic
 class Budget:
     """Where the time goes. The result file holds it."""
 
-    noise_target: float = 0.01
+    error_target: float = 0.02
     noisy_above: float = 0.03
-    wall_limit_ms: float = 500.0
+    wall_limit_ms: float = 450.0
+    leaders_within: float = 1.3  # times the fastest
+    leader_blocks: int = 3
+    most_blocks: int = 10
+    long_call_ms: float = 500.0  # two blocks will do
     rested_below_flops: float = 1e12  # by work, not by time, so that a row is measured the same way on every card
+    settles_above_ms: float = 4.0  # of a row's fastest call: from here each kernel sets the clock for itself
     shared_above_ms: float = 40.0  # launch time is under 1%: one set of calls gives every figure
     settled_above_ms: float = 150.0  # the clocks settle within the call
     rest_ms: float = 80.0
     settle_ms: float = 60.0
-    rested_queue_ms: float = 20.0
-    loaded_queue_ms: float = 45.0
-    rested_wall_ms: float = 10.0
-    loaded_wall_ms: float = 30.0
-    max_wall_samples: int = 30
-    least_loaded_turns: int = 1
+    short_block_ms: float = 4.0
+    settled_block_ms: float = 35.0
+    wall_ms: float = 5.0
     pace_ms: float = 250.0  # of matrix products to settle the clocks, and as much again to time them
 
 
@@ -2957,6 +3032,17 @@ class Method:
     check_only: bool = False
     nvtx: bool = False
     tensor_files: tuple[str, ...] = ()
+
+    @property
+    def has_counts(self) -> bool:
+        return self.warmup is not None or self.iters is not None
+
+    def usual_calls(self, call_s: float) -> int:
+        """About how many calls of this length a cell takes."""
+        if self.check_only:
+            return 1
+        is_long = 1000 * call_s >= self.budget.long_call_ms
+        return 1 + (self.warmup or 0) + (self.iters or (1 if is_long else self.budget.leader_blocks + 1))
 
 
 # ---- measure/messages.py ----
@@ -2971,6 +3057,7 @@ class Setup:
     kernels: tuple[str, ...] = ()
     max_vram: float | None = None
     timeout_s: float | None = None
+    precision: Precision = "4-bit"  # of the user's kernels
 
 
 @dataclass(frozen=True)
@@ -2983,6 +3070,7 @@ class Job:
     row: int
     case: Case
     keys: tuple[str, ...]
+    earlier: tuple["Finished", ...] = ()  # the row's timed cells: rivals, and perhaps twins
 
 
 @dataclass(frozen=True)
@@ -3064,7 +3152,15 @@ class Finished:
     row: int
     key: str
     outcome: Outcome
-    windows: tuple[tuple[float, float], ...] = ()  # when it was timed
+    windows: tuple[tuple[float, float], ...] = ()  # when it was timed; empty for the twin of an earlier cell
+
+
+@dataclass(frozen=True)
+class Disturbed:
+    """From the monitor, after the cell was finished: another program was using the card."""
+
+    row: int
+    key: str
 
 
 @dataclass(frozen=True)
@@ -3079,7 +3175,7 @@ class Done:
 
 
 Request = Setup | Load | Measure | Predict | AskSpeed | AskPace | Quit
-Event = Doing | SdpaChosen | Finished
+Event = Doing | SdpaChosen | Finished | Disturbed
 Reply = Event | Ready | StartFailed | Loaded | Speed | Pace | Done
 _SENT_TYPES = {
     kind.__name__: kind
@@ -3141,9 +3237,12 @@ def own_command() -> str:
 
 
 def worker_command() -> list[str]:
-    """Start a worker that sees the same packages as this process, even under a ._pth file."""
+    """Start a worker that sees the same packages as this process, even under a ._pth file.
+
+    It is unbuffered, so that what a kernel prints is not lost in its crash, or blamed on the next one.
+    """
     flags = {"-s": sys.flags.no_user_site, "-E": sys.flags.ignore_environment, "-I": sys.flags.isolated}
-    python = [sys.executable, *(flag for flag, is_set in flags.items() if is_set)]
+    python = [sys.executable, "-u", *(flag for flag, is_set in flags.items() if is_set)]
     if STANDALONE:
         return [*python, str(own_path()), "_worker"]
     bootstrap = (
@@ -3725,6 +3824,36 @@ def create_file(wanted: Path, data: bytes) -> Path:
             staging.unlink()
 
 
+def _lock_until_closed(descriptor: int) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+@contextlib.contextmanager
+def sole_writer_of(path: Path) -> Iterator[None]:
+    """The lock is on a file beside it, since each save replaces it. The system lifts it however the run ends."""
+    lock = path.with_name(f".{path.name[:80]}.lock")
+    with lock.open("ab") as file:
+        try:
+            _lock_until_closed(file.fileno())
+        except (BlockingIOError, PermissionError):
+            raise InputError(f"another run is still writing {path}. Let it finish, or stop it first.") from None
+        except OSError:  # a file system without locks
+            pass
+        try:
+            yield
+        finally:
+            file.close()  # Windows cannot remove an open file
+            with contextlib.suppress(OSError):
+                lock.unlink()
+
+
 @dataclass(frozen=True)
 class Destination:
     folder: Path
@@ -3784,6 +3913,1980 @@ class ResultStore:
         if changed_row is not None:
             self._rows[changed_row] = _object_lines(row_to_json(self.result.rows[changed_row]), "    ")
         replace_file(self.path, self._text())
+
+
+# ---- diagnosis/rules.py ----
+# The one table of known faults. It serves doctor, --explain and a run's failed cells.
+
+@dataclass(frozen=True)
+class Rule:
+    """In `reason` and `remedy`, {wheel} is the wheel that this system needs and {name} the pattern's first group."""
+
+    kind: str
+    state: str
+    pattern: str
+    reason: str
+    remedy: str
+
+
+_REINSTALL = "Uninstall the package, then install {wheel}; or delete its build folder and rebuild it from source."
+_RUNTIME = "Install the latest Microsoft Visual C++ Redistributable (x64)"
+
+# The first match wins, so a cause stands above its symptoms. Windows translates the end of its messages:
+# those patterns rest on Python's own prefix, an error number or a file name.
+RULES = (
+    Rule(
+        "gpu_lost",
+        "crashed",
+        r"GPU is lost|fallen off the bus",
+        "The driver lost the card.",
+        "Restart the machine, check its power supply and any overclock, and update the driver. "
+        "A run goes on with --resume.",
+    ),
+    Rule(
+        "out_of_memory",
+        "oom",
+        r"out of memory|OutOfMemoryError|\bMemoryError|can't allocate memory|not enough memory|bad_alloc"
+        r"|ALLOC_FAILED|Allocation on device|WinError 1455|os error 1455",
+        "It ran out of memory.",
+        "Close other programs, use a smaller size or fewer frames, or pick a kernel that needs less "
+        "(--dry-run shows each one's need).",
+    ),
+    Rule(
+        "python_headers",
+        "broken",
+        r"Python\.h['\"]?:? (?:not found|No such|file not found|[^\n]{0,40}director)|(?:error|C1083)[^\n]*Python\.h"
+        r"|Failed to find Python libs|(?:library|LNK1104)[^\n]*python3\d*(?:\.lib)?['\"]",
+        "Triton compiles a small launcher, and this Python has no headers or link libraries (Python.h).",
+        "For ComfyUI portable, copy the include and libs folders of a full Python {python} into python_embeded. "
+        "On Linux, install the python3-dev package for Python {python}.",
+    ),
+    Rule(
+        "compiler",
+        "broken",
+        r"Failed to find (?:a )?(?:C compiler|MSVC|Windows SDK)|Cannot find (?:ptxas|cl\.exe)|Compiler: cl is not found"
+        r"|No such file or directory: '[^'\n]*\b(?:gcc|cc|clang|cl)'"
+        r"|\b(?:tcc|cl|gcc|cc|clang)(?:\.exe)?['\"][^\n]*returned non-zero exit status",
+        "Triton needs a working C compiler, and it is missing or it failed.",
+        "On Linux, install gcc and python3-dev. On Windows, update triton-windows (it brings a compiler), and put "
+        "the include and libs folders of Python {python} in python_embeded.",
+    ),
+    Rule(
+        "c_library",
+        "broken",
+        r"((?:GLIBCXX|GLIBC|CXXABI)_[\d.]+)['`\"]? not found",
+        "The binary was built for a newer C or C++ library ({name}) than this system has.",
+        "Build the package from source on this system, or use a newer Linux (in conda, update libstdcxx-ng).",
+    ),
+    Rule(
+        "windows_runtime",
+        "broken",
+        r"DLL load failed while importing (?:libtriton|_C\b)|(?:vcruntime|msvcp)140\w*\.dll"
+        r"|Visual C\+\+ Redistributable"
+        r"|WinError (?:126|1114)\][^\n]*(?:fbgemm|c10|shm|torch_\w+)\.dll",
+        "A Windows runtime library is missing or too old.",
+        _RUNTIME + ", and restart ComfyUI.",
+    ),
+    Rule(
+        "other_cuda",
+        "broken",
+        r"(lib(?:cudart|cublas\w*|nvrtc|cudnn\w*)\.so[.\d]*): cannot open|((?:cudart|cublas\w*)64_\d+\.dll)"
+        r"|compiled with different CUDA|detected CUDA version[^\n]*mismatches",
+        "The binary was built for another CUDA version than this torch has.",
+        _REINSTALL,
+    ),
+    Rule(
+        "old_driver",
+        "broken",
+        r"driver on your system is too old|driver version is insufficient|PTX was compiled with an unsupported"
+        r"|libcuda\.so[.\d]*:? cannot|Found no NVIDIA driver",
+        "The NVIDIA driver is missing, or too old for this binary.",
+        "Update the NVIDIA driver to one that supports CUDA {cuda}.",
+    ),
+    Rule(
+        "other_python",
+        "broken",
+        r"undefined symbol: _?Py|Module use of python\d+\.dll|Python version mismatch|compiled for Python \d"
+        r"|libpython3[.\d]*so[.\d]*: cannot open|is not a supported wheel on this platform|WinError 193"
+        r"|invalid ELF header|wrong ELF class|bad magic number|file too short",
+        "The binary was built for another Python or system.",
+        _REINSTALL,
+    ),
+    Rule(
+        "other_torch",
+        "broken",
+        r"undefined symbol|xFormers can't load C\+\+/CUDA|xFormers wasn't buil[dt] with CUDA|WinError 127"
+        r"|lib(?:c10|torch)\w*\.so: cannot open|Symbol not found",
+        "The binary was built for another torch or CUDA version.",
+        _REINSTALL,
+    ),
+    Rule(
+        "other_torch",
+        "broken",
+        r"DLL load failed(?: while importing (\w+))?|WinError (?:126|1114)",
+        "Windows cannot load the extension {name}: its wheel was built for another torch or CUDA version, "
+        "or a library that it needs is missing.",
+        _REINSTALL + " If it still fails: " + _RUNTIME + ".",
+    ),
+    Rule(
+        "hidden_extension",
+        "broken",
+        r"(SM\d+) kernel is not available",
+        "SageAttention's {name} extension did not load. The package hides that error and blames the card.",
+        _REINSTALL,
+    ),
+    Rule(
+        "no_code_for_card",
+        "broken",
+        r"no kernel image is available|invalid device function|is not compatible with the current PyTorch"
+        r"|No module named '[\w.]*_qattn_sm\d+'|hipErrorNoBinaryForGpu",
+        "The binary holds no code for this card.",
+        "Install {wheel} that lists this card, or rebuild from source with TORCH_CUDA_ARCH_LIST={arch}. "
+        "If the kernel does not exist for this card, use another one.",
+    ),
+    Rule(
+        "sage_version_1",
+        "missing",
+        r"cannot import name 'sageattn_qk\w+' from 'sageattention'|(?:No matching distribution found for|satisfies the "
+        r"requirement) sageattention[=>]=2|SageAttention is version 1",
+        "SageAttention 2 is not installed: PyPI has version 1 only.",
+        "Install {wheel} (for Windows: github.com/woct0rdho/SageAttention), or build github.com/thu-ml/SageAttention "
+        "from source.",
+    ),
+    Rule(
+        "missing_extension",
+        "broken",
+        r"cannot import name '(_fused|_qattn\w+|_C)'|No module named '((?:[\w.]+\.)?(?:_fused|_C)|\w+_cuda)'"
+        r"|extension did not load",
+        "Its compiled extension is absent, or was built for another Python.",
+        _REINSTALL,
+    ),
+    Rule(
+        "not_installed",
+        "missing",
+        r"No module named '(sageattention|sageattn3|flash_attn|xformers|comfy_kitchen)'"
+        r"|the `(sageattention|flash-attn)` package must be installed",
+        "{name} is not installed in this Python.",
+        "Install it with ComfyUI's own Python, from {wheel}.",
+    ),
+    Rule(
+        "missing_triton",
+        "broken",
+        r"No module named '(triton)[\w.]*'|Cannot find a working triton",
+        "It needs Triton, which is not installed.",
+        "With ComfyUI's own Python: python -m pip install {triton}, in the version that goes with torch {torch}.",
+    ),
+    Rule(
+        "missing_dependency",
+        "broken",
+        r"No module named '?([\w.]+)",
+        "It needs the module {name}, which is not installed.",
+        "With ComfyUI's own Python, install the package that provides {name}: python -m pip install <package>.",
+    ),
+    Rule(
+        "cpu_torch",
+        "broken",
+        r"Torch not compiled with CUDA",
+        "This torch is a CPU-only build.",
+        "Use ComfyUI's own Python, or install a CUDA build of torch: https://pytorch.org",
+    ),
+    Rule(
+        "cuda_fault",
+        "crashed",
+        r"CUDA error|HIP error|Triton Error \[CUDA\]|illegal (?:memory access|instruction)|unspecified launch failure"
+        r"|misaligned address|device-side assert|CUDNN_STATUS_EXECUTION_FAILED|cudaError[A-Z]",
+        "The kernel caused a CUDA fault, which ends all GPU work in its process.",
+        "Use another kernel for this size. If it is SageAttention's fp8 kernel, try its fp16 CUDA mode, "
+        "or a torch and a wheel for CUDA 12.8 or newer.",
+    ),
+    Rule(
+        "unsupported_card",
+        "unsupported",
+        r"only supports? (?:Blackwell|Ampere|Hopper|Ada)|Unsupported (?:CUDA architecture|compute capability|GPU)"
+        r"|requires? (?:a )?(?:device with )?(?:compute )?capability|not supported in this architecture"
+        r"|only supported on[^\n]*(?:sm_?|capability )\d|on SM75 or newer|requires \.target sm_|OutOfResources",
+        "This kernel does not support this card.",
+        "Reinstalling will not help: use another kernel.",
+    ),
+    Rule(
+        "unsupported_input",
+        "unsupported",
+        r"No available kernel|No viable backend|No operator found|No (?:valid )?execution plans|NotImplementedError"
+        r"|Unsupported head_?dim|head_?dim (?:should|must) be|(?:only|does not|do not) supports? "
+        r"|(?:is|are) not (?:yet )?(?:supported|implemented)|must be in dtype|Mask must not be set|not implemented for",
+        "The kernel does not take this kind of input.",
+        "Use another kernel for this model.",
+    ),
+    Rule(
+        "process_crash",
+        "crashed",
+        r"killed by SIG(?!KILL)|Segmentation fault|access violation|Windows fatal exception|Fatal Python error"
+        r"|worker ended with",
+        "The kernel crashed its process.",
+        "Reinstall it from {wheel}. If it still crashes, report it to the kernel's authors.",
+    ),
+    Rule(
+        "process_killed",
+        "crashed",
+        r"killed by SIGKILL",
+        "The process was killed from outside, most often by the system when its memory is full.",
+        "Close other programs, or use a smaller size.",
+    ),
+    Rule(
+        "black_output",
+        "wrong",
+        r"invalid value encountered in cast|holds NaN or infinite",
+        "The output holds NaN or infinite values, which become black frames.",
+        "Use another kernel for this model. With SageAttention on RTX 30, choose the node's fp16 CUDA mode, "
+        "not auto or Triton.",
+    ),
+    Rule(
+        "wrong_output",
+        "wrong",
+        r"wrong (?:output|gradient of \w):",
+        "It runs, but its output is wrong.",
+        "Do not use it for this shape. If every shape is wrong, rebuild it from current source, or install {wheel}.",
+    ),
+    Rule(
+        "timeout",
+        "timeout",
+        r"no answer within",
+        "The call hung, or took longer than the limit.",
+        "If the kernel is only slow, raise --timeout.",
+    ),
+)
+# Reported beside its cause, which stands on the same line.
+FALLBACK_RULE = Rule(
+    "fallback",
+    "fallback",
+    r"using pytorch attention instead|falling back to pytorch attention|using default SDPA|Unsupported Headdim",
+    "ComfyUI silently fell back to PyTorch's SDPA: the picture was made, but not by the kernel that you chose.",
+    "Fix the error on the same line; until then the flag or node saves no time.",
+)
+UNKNOWN_REMEDY = "This error is unknown to attnbench. Search for its text, or report it with the output of doctor."
+
+
+# ---- diagnosis/explain.py ----
+# From an error's text to its cause and remedy.
+
+_MAX_LINE = 2000
+_NO_DIGITS = str.maketrans("", "", "0123456789")
+_PYTHON_WARNING = re.compile(r"^.*:\d+: \w*Warning: .*\n(?:  .*)?", re.MULTILINE)
+_ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception)\b:|Error running|\bERROR[:\]]|Exception during processing")
+
+
+@dataclass(frozen=True)
+class System:
+    """What a remedy must match. An empty field is not known."""
+
+    python: str = ""
+    torch: str = ""
+    cuda: str = ""
+    arch: str = ""
+    windows: bool = False
+
+    @staticmethod
+    def from_env(env: JsonDict) -> "System":
+        capability = re.fullmatch(r"sm_(\d+)(\d)", env.get("compute_cap", ""))
+        return System(
+            env.get("python") or ".".join(map(str, sys.version_info[:2])),
+            env.get("torch", ""),
+            env.get("cuda_rt", "").replace("n/a", ""),
+            f"{capability[1]}.{capability[2]}" if capability else "",
+            env.get("platform", sys.platform).lower().startswith("win"),
+        )
+
+    @staticmethod
+    def from_log(log: str) -> "System":
+        """A pasted log may come from another machine, so only its own lines count."""
+        python = re.search(r"Python version: (\d+\.\d+)", log)
+        torch = re.search(r"torch version: (\d[\w.+]*)", log, re.IGNORECASE)
+        cuda = re.search(r"\+cu(\d+)(\d)", torch[1] if torch else "")
+        return System(
+            python[1] if python else "",
+            torch[1] if torch else "",
+            f"{cuda[1]}.{cuda[2]}" if cuda else "",
+            windows=bool(re.search(r"[A-Z]:\\|python_embeded|DLL load|Platform: Windows", log)),
+        )
+
+    def wording(self) -> dict[str, str]:
+        python = ".".join(self.python.split(".")[:2])
+        tags = [
+            f"torch {self.torch}" if self.torch else "your torch version",
+            f"CUDA {self.cuda} (cu{self.cuda.replace('.', '')})" if self.cuda else "your torch's CUDA version",
+            f"Python {python} (cp{python.replace('.', '')})" if python else "your Python version",
+        ]
+        return {
+            "wheel": f"a wheel built for {tags[0]}, {tags[1]} and {tags[2]}",
+            "python": python or "of the same version",
+            "torch": self.torch or "as installed",
+            "cuda": self.cuda or "as torch needs it",
+            "arch": self.arch or "<your card's compute capability>",
+            "triton": "triton-windows" if self.windows else "triton",
+        }
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    state: str
+    reason: str
+    remedy: str
+    evidence: str
+
+
+def _apply(rule: Rule, text: str, system: System) -> Finding | None:
+    match = re.search(rule.pattern, text, re.IGNORECASE)
+    if not match:
+        return None
+    words = {**system.wording(), "name": next((group for group in match.groups() if group), "")}
+    line = text[text.rfind("\n", 0, match.start()) + 1 :].partition("\n")[0]
+    reason, remedy = (" ".join(part.format(**words).split()) for part in (rule.reason, rule.remedy))
+    return Finding(rule.kind, rule.state, reason, remedy, shareable(line, 400))
+
+
+def find_cause(text: str, system: System, states: tuple[str, ...] = ()) -> Finding | None:
+    rules = (rule for rule in RULES if not states or rule.state in states)
+    return next(filter(None, (_apply(rule, text, system) for rule in rules)), None)
+
+
+def explain_cell(cell: FailedCell, log: str, system: System) -> FailedCell:
+    """A failed cell with its final status, its cause and a remedy, fit to share."""
+    status, error = cell.status, cell.error[:20_000]
+    cause = find_cause(error, system, () if status == "crashed" else (status,))
+    if status == "crashed" and (cause is None or cause.kind in ("compiler", "process_crash")):
+        # A compiler, or a process that aborts, gives its real complaint only on the error stream.
+        log = _PYTHON_WARNING.sub("", log).strip()
+        logged = find_cause(log, system, ("broken", "oom"))
+        if logged and (cause is None or logged.kind != cause.kind):
+            cause, error = logged, f"{error}; it printed: {logged.evidence}"
+        elif log and error.startswith("the worker"):
+            error += f"; its last output: {shareable(' '.join(log.splitlines()[-3:]), 500)}"
+    if cause is None:
+        kind, remedy = ("unknown", UNKNOWN_REMEDY) if status == "crashed" else ("", "")
+        return dataclasses.replace(cell, error=shareable(error, 600), cause=kind, remedy=remedy)
+    if cause.state in ("oom", "unsupported"):
+        status = "oom" if cause.state == "oom" else "unsupported"
+    if status == "oom" and "out of memory" not in error:
+        error = f"out of memory: {error}"  # the old viewer looks for these words
+    return dataclasses.replace(cell, status=status, error=shareable(error, 600), cause=cause.kind, remedy=cause.remedy)
+
+
+def _missing_remedy(key: str, reason: str, system: System) -> str:
+    backend = BACKENDS[key]
+    if backend.replaced_by and reason != "not installed":
+        return f"None needed: {BACKENDS[backend.replaced_by].title} replaces it."
+    where = backend.package.source or f"get {backend.package.name} from its authors"
+    return f"To use it, install it with ComfyUI's Python: {where}. A binary must be {system.wording()['wheel']}."
+
+
+def explain_backend(key: str, state: BackendState, system: System, log: str = "") -> BackendState:
+    """A backend's state as the result file holds it."""
+    reason, remedy = state.reason or "", None
+    if state.state == "missing":
+        remedy = _missing_remedy(key, reason, system)
+    elif state.state == "unsupported":
+        remedy = "Reinstalling will not help: use another kernel."
+        if "on the CPU" in reason:
+            remedy = "Run on a GPU that it supports, with a GPU build of torch."
+    elif state.state == "broken":
+        cause = find_cause(f"{reason[:20_000]}\n{log}", system, ("broken", "missing", "crashed", "oom"))
+        reason = f"{cause.reason} ({reason})" if cause else f"Unknown error: {reason}"
+        remedy = cause.remedy if cause else f"{UNKNOWN_REMEDY} The install must be {system.wording()['wheel']}."
+        if state.version:
+            remedy += f" Installed now: version {one_line(state.version)}."
+    return dataclasses.replace(state, reason=shareable(reason, 800) or None, remedy=remedy)
+
+
+def explain_log(log: str) -> list[Finding]:
+    """One finding for each distinct fault in a console log, in the order of their first lines."""
+    lines = [line[:_MAX_LINE].strip() for line in re.split(r"\r\n?|\n", log)]
+    system = System.from_log("\n".join(lines))
+    anything = re.compile("|".join(rule.pattern for rule in (*RULES, FALLBACK_RULE)), re.IGNORECASE)
+    findings: dict[tuple[str, str], Finding] = {}
+    harmless: set[str] = set()
+    for line, number in _first_lines(lines).items():
+        # Most of a long log is progress lines that differ only in their numbers.
+        form = line if "rror" in line else line.translate(_NO_DIGITS)
+        if form in harmless or not (anything.search(line) or _ERROR_LINE.search(line)):
+            harmless.add(form)
+            continue
+        is_source = number and lines[number - 1].startswith('File "') and not _ERROR_LINE.match(line)
+        if is_source or line.startswith('File "'):
+            continue
+        cause = find_cause(line, system)
+        is_error = bool(_ERROR_LINE.search(line))
+        fallback = _apply(FALLBACK_RULE, line, system)
+        if cause and cause.kind == "unsupported_input" and not (is_error or fallback):
+            continue  # start-up notices use the same words
+        if cause is None and is_error:
+            text = shareable(line, 400)
+            cause = Finding("unknown", "unknown", f"Unknown error: {text}", UNKNOWN_REMEDY, text)
+        for finding in filter(None, (cause, fallback)):
+            findings.setdefault((finding.kind, finding.reason), finding)
+    return _without_symptoms(list(findings.values()))
+
+
+def _first_lines(lines: list[str]) -> dict[str, int]:
+    """A log repeats one error for every attention call."""
+    first: dict[str, int] = {}
+    for number, line in enumerate(lines):
+        first.setdefault(line, number)
+    return first
+
+
+def _without_symptoms(findings: list[Finding]) -> list[Finding]:
+    kinds = {finding.kind for finding in findings}
+    kept = [finding for finding in findings if not (finding.kind == "compiler" and "python_headers" in kinds)]
+    known = [finding for finding in kept if finding.kind != "unknown"]
+    # ComfyUI prints an error twice: once in its banner, once under the traceback.
+    unknown = {
+        re.sub(r"^.*?(?:Error|Exception during processing)\W+", "", finding.evidence): finding
+        for finding in kept
+        if finding.kind == "unknown"
+    }
+    fresh = [f for text, f in unknown.items() if not any(text in other.evidence for other in known)]
+    return known + fresh[:20]
+
+
+# ---- measure/channel.py ----
+# The worker's line to its supervisor.
+
+MESSAGE_MARK = "@attnbench "  # start-up hooks can print before the channel is made private
+LOG_MARK = b"@attnbench-log "  # on the error stream: whose output follows
+ANNOUNCE_EVERY_S = 0.05
+
+
+def _die_with_children() -> None:
+    if sys.platform != "win32" and os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGKILL)
+    os._exit(1)
+
+
+def log_heading(row: int | None, key: str | None) -> bytes:
+    return LOG_MARK + f"{row} {key!r}\n".encode()
+
+
+class Channel:
+    """Takes over standard input and output, so that a library's `print` goes to the error stream."""
+
+    def __init__(self) -> None:
+        self._out = os.fdopen(os.dup(1), "w", encoding="ascii")
+        self._in, self._log, self._pid = os.dup(0), os.dup(2), os.getpid()
+        os.dup2(2, 1)
+        with open(os.devnull, "rb") as nothing:
+            os.dup2(nothing.fileno(), 0)
+        self._requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
+        self._announced: tuple[tuple[int | None, str | None], float] = ((None, None), 0.0)
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _listen(self) -> None:
+        with contextlib.suppress(OSError, ValueError), os.fdopen(self._in, "rb") as requests:
+            for line in requests:
+                self._requests.put(decode_message(line))
+        _die_with_children()  # the supervisor is gone
+
+    def receive(self) -> Request:
+        return self._requests.get()
+
+    def _end_if_forked(self) -> None:
+        """A kernel that forks can return twice."""
+        if os.getpid() != self._pid:
+            os._exit(0)
+
+    def send(self, reply: Reply) -> None:
+        self._end_if_forked()
+        try:
+            self._out.write(f"\n{MESSAGE_MARK}{encode_message(reply)}\n")
+            self._out.flush()
+        except OSError:
+            _die_with_children()
+
+    def doing(self, row: int | None, key: str | None, expected_s: float = 0.0) -> None:
+        """Name the kernel about to run, or None for our own work. The supervisor's clock starts again."""
+        self._end_if_forked()
+        subject, now = (row, key), time.monotonic()
+        if subject != self._announced[0]:
+            os.write(self._log, b"\n" + log_heading(row, key))
+        if expected_s or subject != self._announced[0] or now - self._announced[1] > ANNOUNCE_EVERY_S:
+            self._announced = (subject, now)
+            self.send(Doing(row, key, expected_s))
+
+    def doing_in_this_row(self, key: str) -> None:
+        self.doing(self._announced[0][0], key)
+
+
+# ---- run/process.py ----
+# One worker process, seen from outside.
+
+_WINDOWS_EXITS = {0xC0000005: "access violation", 0xC00000FD: "stack overflow", 0xC0000409: "abort"}
+
+
+class WorkerLostError(Exception):
+    """`status` is None when the worker has reported its fault already."""
+
+    def __init__(self, status: Failure | None, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@functools.cache
+def _windows_job(kernel32: Any) -> Any:
+    """A job whose processes end when this one does, however it ends."""
+    kernel32.CreateJobObjectW.restype = ctypes.c_void_p
+    job = ctypes.c_void_p(kernel32.CreateJobObjectW(None, None))
+    limits = (ctypes.c_uint32 * 36)()  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION on 64-bit Windows
+    limits[4] = 0x2000  # LimitFlags = JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE
+    kernel32.SetInformationJobObject(job, 9, limits, ctypes.sizeof(limits))
+    return job
+
+
+def start_child(command: list[str], **pipes: Any) -> "subprocess.Popen[bytes]":
+    """Start a process that Ctrl-C does not reach: the supervisor decides when it ends."""
+    if sys.platform == "win32":
+        child = subprocess.Popen(command, creationflags=subprocess.CREATE_NEW_PROCESS_GROUP, **pipes)
+        kernel32 = ctypes.windll.kernel32
+        kernel32.AssignProcessToJobObject(_windows_job(kernel32), ctypes.c_void_p(int(child._handle)))
+        return child
+    return subprocess.Popen(command, start_new_session=True, **pipes)
+
+
+def kill_child(child: "subprocess.Popen[bytes]") -> None:
+    with contextlib.suppress(OSError):
+        if sys.platform != "win32":
+            os.killpg(child.pid, signal.SIGKILL)
+        child.kill()
+    with contextlib.suppress(subprocess.TimeoutExpired):  # a hung driver can hold a killed process
+        child.wait(30)
+
+
+def _exit_text(code: int | None) -> str:
+    if code is not None and code < 0:
+        with contextlib.suppress(ValueError):
+            return f"the worker was killed by {signal.Signals(-code).name}"
+    if code in _WINDOWS_EXITS:
+        return f"the worker ended with {_WINDOWS_EXITS[code]} (0x{code:X})"
+    return f"the worker exited with status {code}"
+
+
+class WorkerProcess:
+    def __init__(self, variables: dict[str, str]) -> None:
+        pipe = subprocess.PIPE
+        self._process = start_child(worker_command(), stdin=pipe, stdout=pipe, stderr=pipe, env=os.environ | variables)
+        self._messages: queue.SimpleQueue[Reply | None] = queue.SimpleQueue()
+        self._logs: dict[bytes, collections.deque[bytes]] = {}
+        self.doing = Doing()
+        # Threads, because Windows cannot wait on a pipe.
+        for reader, stream in ((self._read_messages, self._process.stdout), (self._read_log, self._process.stderr)):
+            threading.Thread(target=reader, args=(stream,), daemon=True).start()
+
+    def _read_messages(self, stream: IO[bytes]) -> None:
+        mark = MESSAGE_MARK.encode()
+        with stream:
+            for line in stream:
+                if line.startswith(mark) and line.endswith(b"\n"):
+                    self._messages.put(decode_message(line[len(mark) :]))
+        self._messages.put(None)
+
+    def _read_log(self, stream: IO[bytes]) -> None:
+        heading = log_heading(None, None)
+        with stream:
+            while line := stream.readline(2000):
+                if line.startswith(LOG_MARK):
+                    heading = line
+                    self._logs.pop(heading, None)
+                elif line.strip():
+                    self._logs.setdefault(heading, collections.deque(maxlen=80)).append(line)
+
+    def log_of(self, row: int | None, key: str | None) -> str:
+        """What this kernel printed in its last turn on this row; a compiler's own error is often only there."""
+        time.sleep(0.05)
+        return b"".join(tuple(self._logs.get(log_heading(row, key), ()))).decode("utf-8", "replace")
+
+    def _send(self, request: Request) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(OSError):  # a dead worker shows as the end of its messages
+            self._process.stdin.write(encode_message(request).encode() + b"\n")
+            self._process.stdin.flush()
+
+    def request(self, request: Request, limit_s: Callable[[Doing], float]) -> Iterator[Reply]:
+        """Yield the worker's messages. `limit_s` gives the time allowed for what it says it is doing."""
+        self.doing = Doing()
+        self._send(request)
+        while not isinstance(message := self._next_message(limit_s(self.doing)), Done):
+            if isinstance(message, Doing):
+                self.doing = message
+            yield message
+        if message.is_poisoned:
+            raise WorkerLostError(None, "a device fault")
+
+    def _next_message(self, limit_s: float) -> Reply:
+        deadline = time.monotonic() + limit_s + self.doing.expected_s + 2 * ANNOUNCE_EVERY_S
+        while True:
+            has_ended = self._process.poll() is not None  # a grandchild can keep the pipe open
+            try:
+                message = self._messages.get(timeout=0.1)
+            except queue.Empty:
+                message = None
+                if not has_ended:
+                    if time.monotonic() < deadline:
+                        continue
+                    raise WorkerLostError("timeout", f"no answer within {limit_s:g} s") from None
+            if message is not None:
+                return message
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(10)
+            raise WorkerLostError("crashed", _exit_text(self._process.returncode))
+
+    def stop(self, gently: bool = False) -> None:
+        """Killing saves seconds of tidying up, but a profiler writes its report at a normal exit."""
+        if gently:
+            self._send(Quit())
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(60)
+        kill_child(self._process)
+        with contextlib.suppress(OSError):
+            assert self._process.stdin
+            self._process.stdin.close()
+
+
+# ---- run/sensors.py ----
+# Reading a card's state, through NVML or nvidia-smi. What cannot be read is None.
+
+BUSY_PERCENT = 20
+
+
+@dataclass(frozen=True)
+class Reading:
+    time: float
+    used_mib: float | None = None
+    clock_mhz: float | None = None
+    power_w: float | None = None
+    temperature_c: float | None = None
+    load_percent: float | None = None
+    reasons: int | None = None
+    shared: bool | None = None  # another process is running work on the card
+
+
+def _uuid_forms(uuid: str) -> list[str]:
+    bare = uuid.removeprefix("GPU-").removeprefix("MIG-")
+    return [f"GPU-{bare}", f"MIG-{bare}"]
+
+
+class NvmlSensor:
+    """Finds the card by UUID: NVML ignores CUDA_VISIBLE_DEVICES, so an index may be another card."""
+
+    name = "pynvml"
+
+    def __init__(self, uuid: str, own_pids: set[int]) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            self._nvml = importlib.import_module("pynvml")
+        self._nvml.nvmlInit()
+        handles = (self._ask("nvmlDeviceGetHandleByUUID", form) for form in _uuid_forms(uuid))
+        self._handle = next(handle for handle in handles if handle is not None)
+        self._own_pids = own_pids
+
+    def _ask(self, function: str, *args: Any, then: Callable[[Any], Any] = lambda value: value) -> Any:
+        try:
+            return then(getattr(self._nvml, function)(*args))
+        except Exception:  # not supported, no permission, an older NVML, or a lost card
+            return None
+
+    def constants(self) -> JsonDict:
+        return {
+            "driver": self._ask("nvmlSystemGetDriverVersion", then=lambda v: v.decode() if isinstance(v, bytes) else v),
+            "power_limit_w": self._ask("nvmlDeviceGetEnforcedPowerLimit", self._handle, then=lambda mw: mw / 1000),
+        }
+
+    def _is_shared(self) -> bool | None:
+        since_us = int((time.time() - 1) * 1e6)
+        loads = self._ask("nvmlDeviceGetProcessUtilization", self._handle, since_us)
+        if loads is None:
+            return None
+        others = {load.pid for load in loads if BUSY_PERCENT <= load.smUtil <= 100} - self._own_pids
+        listed = {process.pid for process in self._ask("nvmlDeviceGetComputeRunningProcesses", self._handle) or ()}
+        # In a container NVML gives the host's process ids, so one unknown busy process may be our worker.
+        return len(others) > (0 if listed & self._own_pids else 1)
+
+    def readings(self, stop: threading.Event) -> Iterator[Reading]:
+        card, shared, shared_at = self._handle, None, 0.0
+        while not stop.is_set():
+            if time.time() - shared_at > 0.25:
+                shared, shared_at = self._is_shared(), time.time()
+            reasons = self._ask("nvmlDeviceGetCurrentClocksEventReasons", card)
+            yield Reading(
+                time.time(),
+                self._ask("nvmlDeviceGetMemoryInfo", card, then=lambda memory: memory.used / MIB),
+                self._ask("nvmlDeviceGetClockInfo", card, 1),  # the multiprocessors' clock
+                self._ask("nvmlDeviceGetPowerUsage", card, then=lambda milliwatts: milliwatts / 1000),
+                self._ask("nvmlDeviceGetTemperature", card, 0),
+                self._ask("nvmlDeviceGetUtilizationRates", card, then=lambda rates: rates.gpu),
+                self._ask("nvmlDeviceGetCurrentClocksThrottleReasons", card) if reasons is None else reasons,
+                shared,
+            )
+            stop.wait(0.05)
+
+    def close(self) -> None:
+        """NVML holds nothing that outlives this process."""
+
+
+def _smi_number(text: str) -> float | None:
+    try:
+        return int(text, 16) if text.startswith("0x") else float(text)
+    except ValueError:  # [N/A], [Not Supported]
+        return None
+
+
+def ask_nvidia_smi(fields: str, *options: str) -> list[list[str]]:
+    """One list of values for each card; empty if nvidia-smi is absent or refuses."""
+    program = shutil.which("nvidia-smi")
+    try:
+        command = [program or "nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits", *options]
+        answer = subprocess.run(command, capture_output=True, timeout=10, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return []
+    lines = [[value.strip() for value in line.split(",")] for line in answer.decode("utf-8", "replace").splitlines()]
+    return [values for values in lines if len(values) == len(fields.split(","))]
+
+
+class SmiSensor:
+    """One nvidia-smi that keeps printing: starting one for each reading would disturb the timing."""
+
+    name = "nvidia-smi"
+    _FIELDS = "memory.used,clocks.sm,power.draw,temperature.gpu,utilization.gpu"
+
+    def __init__(self, uuid: str, own_pids: set[int]) -> None:
+        self._card = ("-i", _uuid_forms(uuid)[0])
+        self._driver, self._power_limit = ask_nvidia_smi("driver_version,enforced.power.limit", *self._card)[0]
+        spellings = ("clocks_event_reasons.active", "clocks_throttle_reasons.active")
+        reasons = next((f",{field}" for field in spellings if ask_nvidia_smi(field, *self._card)), "")
+        query = [f"--query-gpu={self._FIELDS}{reasons}", "--format=csv,noheader,nounits", *self._card, "-lms", "200"]
+        self._process = start_child(
+            [shutil.which("nvidia-smi") or "nvidia-smi", *query],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        )
+
+    def constants(self) -> JsonDict:
+        return {"driver": self._driver, "power_limit_w": _smi_number(self._power_limit)}
+
+    def readings(self, stop: threading.Event) -> Iterator[Reading]:
+        assert self._process.stdout
+        with self._process.stdout as lines:
+            for line in lines:
+                values = [_smi_number(value.strip()) for value in line.decode("utf-8", "replace").split(",")]
+                used, clock, power, temperature, load, reasons = (values + [None] * 6)[:6]
+                yield Reading(
+                    time.time(), used, clock, power, temperature, load, None if reasons is None else int(reasons)
+                )
+
+    def close(self) -> None:
+        kill_child(self._process)
+
+
+def unused_card_notice(torch_version: str, cuda: str) -> str | None:
+    """For a run that found no GPU: why, if an NVIDIA card is there."""
+    cards = ask_nvidia_smi("name")
+    if not cards:
+        return None
+    if cuda == "n/a":
+        return (
+            f"torch {torch_version} is a CPU-only build, but this machine has an {cards[0][0]}. "
+            "Use ComfyUI's Python, or install a CUDA build of torch: https://pytorch.org"
+        )
+    return (
+        f"torch {torch_version} cannot use the {cards[0][0]}. Update the NVIDIA driver to one for CUDA {cuda}, "
+        "and check that CUDA_VISIBLE_DEVICES does not hide the card."
+    )
+
+
+# ---- run/monitor.py ----
+# Watching the card during a run. It lives in the supervisor, so it never takes the worker's interpreter lock.
+
+THROTTLE_REASONS = {
+    0x4: "power_cap",
+    0x8: "hardware_slowdown",
+    0x20: "software_thermal",
+    0x40: "hardware_thermal",
+    0x80: "power_brake",
+}
+_LOW_CLOCK_SHARE = 0.7
+_SHARING_LAG_S = 1.3  # NVML showed another program about 1.1 s after it began
+
+
+class Monitor:
+    def __init__(self, uuid: str | None) -> None:
+        self.readings: list[Reading] = []
+        self.own_pids: set[int] = set()
+        self.idle_load: float | None = None
+        self._stop, self._has_reading = threading.Event(), threading.Event()
+        self._sensor: NvmlSensor | SmiSensor | None = None
+        self._top_clock = 0.0
+        self._shared_at: list[float] = []
+        self._can_see_sharing = False
+        self._unsettled: list[Finished] = []
+        for sensor_type in (NvmlSensor, SmiSensor):
+            if uuid and not self._sensor:
+                with contextlib.suppress(Exception):  # the run goes on without it
+                    self._sensor = sensor_type(uuid, self.own_pids)
+        if self._sensor:
+            threading.Thread(target=self._watch, args=(self._sensor,), daemon=True).start()
+
+    def _watch(self, sensor: NvmlSensor | SmiSensor) -> None:
+        for reading in sensor.readings(self._stop):
+            self.readings.append(reading)
+            self._top_clock = max(self._top_clock, reading.clock_mhz or 0)
+            self._can_see_sharing |= reading.shared is not None
+            if reading.shared:
+                self._shared_at.append(reading.time)
+            self._has_reading.set()
+
+    def constants(self) -> JsonDict:
+        if self._sensor is None:
+            return {"driver": None, "power_limit_w": None, "vram_monitor": None}
+        return {**self._sensor.constants(), "vram_monitor": self._sensor.name}
+
+    def note_idle_load(self) -> None:
+        """Call before any kernel has run: whatever load there is belongs to another program."""
+        if self._sensor and self._has_reading.wait(2):
+            loads = [reading.load_percent for reading in self.readings if reading.load_percent is not None]
+            self.idle_load = statistics.median(loads) if loads else None
+
+    @property
+    def was_busy_at_start(self) -> bool:
+        return (self.idle_load or 0) >= BUSY_PERCENT
+
+    def _during(self, windows: Sequence[Sequence[float]]) -> list[Reading]:
+        recent = []
+        for reading in reversed(self.readings):
+            if reading.time < windows[0][0] - 0.5:
+                break
+            recent.append(reading)
+        inside = [r for r in recent if any(start <= r.time <= end for start, end in windows)]
+        return inside or sorted(recent, key=lambda reading: abs(reading.time - windows[-1][1]))[:1]
+
+    def _was_shared(self, finished: Finished) -> bool:
+        return any(start <= at <= end + _SHARING_LAG_S for start, end in finished.windows for at in self._shared_at)
+
+    def late_warnings(self, waits: bool = False) -> Iterator[Disturbed]:
+        """For cells that `annotate` passed before the driver could tell. Give `waits` after the last cell."""
+        while self._unsettled:
+            finished = self._unsettled[0]
+            wait_s = finished.windows[-1][1] + _SHARING_LAG_S - time.time()
+            if wait_s > 0 and not (waits and self._can_see_sharing):
+                return
+            time.sleep(max(wait_s, 0))
+            del self._unsettled[0]
+            if self._was_shared(finished):
+                yield Disturbed(finished.row, finished.key)
+
+    def forget_cells(self) -> None:
+        self._unsettled.clear()
+
+    def annotate(self, finished: Finished) -> TimedCell:
+        """Its cell, with what the card did while it was timed."""
+        cell, readings = finished.outcome, self._during(finished.windows)
+        assert isinstance(cell, TimedCell)
+
+        def values(name: str) -> list[float]:
+            return [value for reading in readings if (value := getattr(reading, name)) is not None]
+
+        def median(name: str) -> int | None:
+            return round(statistics.median(values(name))) if values(name) else None
+
+        reasons = [name for bit, name in THROTTLE_REASONS.items() if any(int(r) & bit for r in values("reasons"))]
+        clock_mhz, warnings = median("clock_mhz"), cell.warnings
+        # Every card meets its power cap under load; that is a fault only if it costs much of the clock.
+        is_slowed = clock_mhz is not None and clock_mhz < _LOW_CLOCK_SHARE * self._top_clock
+        if set(reasons) - {"power_cap"} or (reasons and is_slowed):
+            warnings += ("throttled",)
+        if self.was_busy_at_start or self._was_shared(finished):
+            warnings += ("gpu_busy",)
+        else:
+            self._unsettled.append(finished)
+        return dataclasses.replace(
+            cell,
+            peak_vram_mib=round(max(values("used_mib"))) if values("used_mib") else cell.peak_vram_mib,
+            clock_mhz=clock_mhz,
+            power_w=median("power_w"),
+            temperature_c=median("temperature_c"),
+            throttle_reasons=tuple(reasons) if values("reasons") else None,
+            warnings=warnings,
+        )
+
+    def close(self) -> None:
+        self._stop.set()
+        if self._sensor:
+            self._sensor.close()
+
+
+# ---- measure/growth.py ----
+# How a kernel's memory grows with length: a fit to a few small probes.
+
+PROBE_STEPS = (2, 3, 4, 5)  # probe lengths, in units of a base length
+KERNEL_TILE = 128
+
+
+@dataclass(frozen=True)
+class Growth:
+    constant: float
+    linear: float
+    quadratic: float
+
+    def bytes_at(self, length: float) -> int:
+        return max(0, round(self.constant + self.linear * length + self.quadratic * length * length))
+
+
+def fit_growth(points: Sequence[tuple[int, int]]) -> Growth:
+    """Fit (length, bytes) from four probes, shortest first."""
+    slopes = [(y1 - y0) / (x1 - x0) for (x0, y0), (x1, y1) in itertools.pairwise(points)]
+    curves = [(slopes[i + 1] - slopes[i]) / (points[i + 2][0] - points[i][0]) for i in range(len(slopes) - 1)]
+    (before, _), (last, last_bytes) = points[-2:]
+    # A workspace that changes with size also bends the line, but not twice by the same amount.
+    if min(*slopes, *curves) > 0 and min(curves) > 0.6 * max(curves):
+        quadratic = curves[-1]
+        linear = slopes[-1] - quadratic * (before + last)
+        return Growth(last_bytes - linear * last - quadratic * last * last, linear, quadratic)
+    if min(slopes) > 0.8 * max(slopes):
+        return Growth(last_bytes - slopes[-1] * last, slopes[-1], 0.0)
+    return Growth(0.0, min(size / length for length, size in points), 0.0)
+
+
+def longest_side(case: Case) -> int:
+    return max(case.seq, case.key_len)
+
+
+def shrunk_case(case: Case, length: int, keep_below: int) -> Case:
+    """The same call with its longest side near `length`. A short side, such as the text's, stays as it is."""
+
+    def shrink(side: int) -> int:
+        if side <= keep_below:
+            return side
+        # Kernels pad, and copy, by the remainder of a tile: keep whether there is one.
+        remainder = 0 if side % KERNEL_TILE == 0 else 8 if side % 8 == 0 else 1
+        return max(1, round(side * length / longest_side(case) / KERNEL_TILE)) * KERNEL_TILE + remainder
+
+    lengths = tuple(max(1, part * length // case.seq) for part in case.lengths)
+    seq = sum(lengths) or shrink(case.seq)
+    keys = shrink(case.kv_len) if case.kv_len else seq
+    full_mask = (case.batch, case.heads, seq, keys)
+    mask = tuple(full if size > 1 else 1 for size, full in zip(mask_dimensions(case), full_mask, strict=True))
+    return dataclasses.replace(
+        case,
+        seq=seq,
+        kv_len=0 if keys == seq else keys,
+        lengths=lengths,
+        mask_shape=mask if case.mask_shape else (),
+        strides=(),
+        label="",
+        inputs="normal",
+        samples=(),
+    )
+
+
+def growth_bound(known: Case, known_bytes: int, case: Case) -> float:
+    """The most that `case` can need if `known` needed `known_bytes`, whichever way the kernel grows."""
+    return known_bytes * max(1.0, case.pairs / known.pairs, case.tokens / known.tokens)
+
+
+def worst_case_bytes(case: Case) -> int:
+    """Four fp32 score matrices, and eight fp32 copies of the inputs."""
+    return 16 * case.pairs + 32 * case.tokens * max(case.head_dim, case.value_dim)
+
+
+# ---- measure/needles.py ----
+# Queries that look at one key each, so that their answer is that key's value and needs no reference.
+#
+# Among thousands of random keys, losing a tile changes the output less than 4-bit rounding does.
+# In a needle's row it changes everything.
+
+SMALLEST_TILE = 16
+_OWN_SCORE = 24.0  # a million ordinary keys together get under 1% of the weight
+_OWN_DEVIATIONS = 9.0  # how far that lies out among the scores of ordinary keys
+
+
+@dataclass(frozen=True)
+class Needles:
+    rows: Tensor
+    keys: Tensor  # each once
+    words: Tensor  # a pattern of signs for each of them
+    aims: Tensor  # for each row, a place in `keys`
+
+
+def _code_basis(head_dim: int) -> list[list[bool]]:
+    """A Reed-Muller code: any two sums of these rows differ in a quarter of their places or more."""
+    width = 32 if head_dim >= 32 else 16
+    terms = sorted((term for term in range(width) if term.bit_count() <= 2), key=int.bit_count)
+    return [[place & term == term for place in range(width)] for term in terms]
+
+
+def _distinct_words(case: Case, count: int, device: str) -> Tensor:
+    """Random signs alone would collide in a narrow head."""
+    import torch
+
+    basis = torch.tensor(_code_basis(case.head_dim), dtype=torch.float32)
+    digits = (torch.arange(count)[:, None] >> torch.arange(len(basis))) % 2
+    bits = torch.randint(2, (count, case.head_dim), generator=torch.Generator().manual_seed(0), dtype=torch.int8)
+    bits[:, : basis.shape[1]] = digits.float() @ basis % 2
+    return (2 * bits - 1).to(device)
+
+
+def place_needles(case: Case, mask: Tensor | None, device: str) -> Needles | None:
+    """One in every tile of queries, and one for every tile of keys while half of the queries stay ordinary."""
+    import torch
+
+    if min(case.seq, case.key_len) < 64 or case.head_dim < 16 or case.backward or has_overlap(case):
+        return None
+    key_len = visible_keys(case)
+    key_count = min(math.ceil(key_len / SMALLEST_TILE) + 1, case.seq // 2, 2 ** len(_code_basis(case.head_dim)))
+    row_count = max(math.ceil(case.seq / SMALLEST_TILE) + 1, key_count)
+    rows = torch.arange(row_count) * (case.seq - 1) // (row_count - 1)
+    keys = torch.arange(key_count) * (key_len - 1) // (key_count - 1)
+    if case.causal or case.lengths or case.mask == "window":
+        aims = torch.bucketize(rows * (key_len - 1) // (case.seq - 1), keys, right=True) - 1
+    else:
+        aims = torch.randperm(row_count, generator=torch.Generator().manual_seed(0)) % key_count
+    rows, keys, aims = rows.to(device), keys.to(device), aims.to(device)
+    words = _distinct_words(case, key_count, device)
+    if case.lengths:
+        ends = torch.tensor(case.lengths, device=device).cumsum(0)
+        is_seen = torch.bucketize(rows, ends, right=True) == torch.bucketize(keys[aims], ends, right=True)
+    elif mask is not None:
+        entries = mask[0, 0].expand(case.seq, case.key_len)[rows, keys[aims]]
+        is_seen = entries if mask.dtype == torch.bool else entries == 0
+    else:
+        return Needles(rows, keys, words, aims)
+    return Needles(rows[is_seen], keys, words, aims[is_seen]) if is_seen.any() else None
+
+
+def plant_needles(case: Case, views: Operands, needles: Needles, head_signs: Tensor) -> None:
+    """`head_signs` is (batch, key heads, 1, dim), so that no head can answer for another."""
+    key_size = max(1.0, _OWN_DEVIATIONS / math.sqrt(case.head_dim))
+    query_size = _OWN_SCORE / (key_size * case.head_dim * case.softmax_scale)
+    views.k[:, :, needles.keys] = needles.words * (head_signs * key_size)
+    query_signs = head_signs.repeat_interleave(case.heads // case.key_heads, dim=1)
+    views.q[:, :, needles.rows] = needles.words[needles.aims] * (query_signs * query_size)
+
+
+# ---- measure/tensors.py ----
+# The tensors that a trial works on.
+
+class Tensors(Protocol):
+    case: Case
+    grad_out: Tensor | None
+    are_real: bool  # a model's own values, not our random ones
+    needles: Needles | None
+    signs: Tensor  # by which `vary` has multiplied each channel of v, and so of the right output
+
+    def operands(self) -> Operands:
+        """New views each time, so that a kernel which reshapes them in place affects no other."""
+
+    def vary(self) -> None:
+        """Make the last answer a wrong one, without a new reference. It does not wait for the device."""
+
+    def changed(self) -> bool:
+        """By a kernel. It undoes `vary`."""
+
+    def restore(self) -> None: ...
+
+
+class BorrowedTensors:
+    """A caller's q, k and v. With `protect`, kernels get copies: give it for a backend that `may_change_inputs`."""
+
+    are_real = True
+
+    def __init__(self, case: Case, operands: Operands, protect: bool) -> None:
+        self.case, self._lent = case, operands
+        self.grad_out: Tensor | None = None
+        self.needles: Needles | None = None
+        self.signs = operands.v.new_ones(())
+        self._own = [operands.q, operands.k, operands.v]
+        self._copies = []
+        if protect:
+            self._copies = [tensor.new_empty_strided(tensor.shape, tensor.stride()) for tensor in self._own]
+            self.restore()
+
+    def operands(self) -> Operands:
+        q, k, v = (tensor.detach() for tensor in self._copies or self._own)
+        return dataclasses.replace(self._lent, q=q, k=k, v=v)
+
+    def vary(self) -> None:
+        """The caller's values stay as they are."""
+
+    def changed(self) -> bool:
+        return not all(copy.equal(tensor) for copy, tensor in zip(self._copies, self._own, strict=False))
+
+    def restore(self) -> None:
+        for copy, tensor in zip(self._copies, self._own, strict=False):
+            copy.copy_(tensor)
+
+
+# ---- measure/calls.py ----
+# A backend's call on a set of inputs, as it is checked and timed.
+
+@contextlib.contextmanager
+def _refusing_sdpa(title: str) -> Iterator[None]:
+    """A kernel that hands the work to SDPA must not get that time under its own name."""
+    import torch
+
+    seen = []
+    mode_type: Any = torch.overrides.TorchFunctionMode
+
+    def notice(mode: object, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        if "scaled_dot_product" in getattr(function, "__name__", ""):
+            seen.append(function)
+        return function(*args, **(kwargs or {}))
+
+    with type("SdpaWatch", (mode_type,), {"__torch_function__": notice})():
+        yield
+    if seen:
+        raise UnsupportedError(f"{title} quietly runs PyTorch's SDPA instead on this input")
+
+
+@contextlib.contextmanager
+def _nvtx_ranges(names: tuple[str, ...]) -> Iterator[None]:
+    import torch
+
+    with contextlib.ExitStack() as ranges:
+        for name in names:
+            ranges.enter_context(torch.cuda.nvtx.range("{}", name.encode("ascii", "replace").decode()))
+        yield
+
+
+class KernelCall:
+    def __init__(self, kernel: LoadedKernel, inputs: Tensors) -> None:
+        self.backend, self.inputs = kernel.backend, inputs
+        self._operands = inputs.operands()
+        self._leaves = (self._operands.q, self._operands.k, self._operands.v)
+        self._geometry = [(leaf.shape, leaf.stride(), leaf.storage_offset(), leaf.data) for leaf in self._leaves]
+        with self._grad_mode():
+            for leaf in self._leaves:
+                leaf.requires_grad_(inputs.case.backward)
+            self.bound = kernel.bind(inputs.case)
+            self.ran = self.bound.identify(self._operands)
+        self._attend = functools.partial(self.bound.attend, self._operands)
+        # Anything between the clock and the kernel is timed with it, so the plain call stays bare.
+        case = inputs.case
+        self.run: Callable[[], Any] = self._with_gradients if case.backward else self._attend
+        if case.merge_heads and not case.backward:
+            self.run = self._with_merged_heads
+
+    def _grad_mode(self) -> Any:
+        import torch
+
+        return torch.set_grad_enabled(self.inputs.case.backward)
+
+    def _with_gradients(self) -> list[Any]:
+        import torch
+
+        with self._grad_mode():
+            out = self._attend()
+            if not getattr(out, "requires_grad", False):
+                raise UnsupportedError(f"{self.backend.title} has no backward pass: its output carries no gradient")
+            return [out.detach(), *torch.autograd.grad(out, self._leaves, self.inputs.grad_out, allow_unused=True)]
+
+    def _with_merged_heads(self) -> Any:
+        """The model's reshape copies the output unless it is token-major already."""
+        out = self._attend()
+        return out.transpose(1, 2).contiguous().transpose(1, 2) if getattr(out, "ndim", 0) == 4 else out
+
+    def results(self, returned: Any) -> list[Any]:
+        return list(returned) if self.inputs.case.backward else [returned]
+
+    @contextlib.contextmanager
+    def watched(self, for_profiler: bool) -> Iterator[None]:
+        """For the first call: see which code really runs."""
+        names = ("attnbench", self.backend.key, self.inputs.case.label) if for_profiler else ()
+        guard = contextlib.nullcontext() if self.backend.may_call_sdpa else _refusing_sdpa(self.backend.title)
+        seen: list[str] = []
+        with self.bound.watch_dispatch(seen), guard, _nvtx_ranges(names):
+            yield
+        self.ran = seen[-1] if seen else self.ran
+
+    def restore_views(self) -> bool:
+        """Undo any in-place reshaping of q, k and v, and say whether there was any."""
+        changed = False
+        for leaf, (shape, strides, offset, original) in zip(self._leaves, self._geometry, strict=True):
+            if (leaf.shape, leaf.stride(), leaf.storage_offset()) != (shape, strides, offset):
+                leaf.data, changed = original, True
+        return changed
+
+
+# ---- measure/device.py ----
+# The device that a worker measures on.
+
+_Result = TypeVar("_Result")
+_DRIVER_MARGIN = 128 * MIB  # kernels and libraries that the driver loads later
+_MOST_POISONED_BLOCKS = 64
+
+
+@contextlib.contextmanager
+def _collection_paused() -> Iterator[None]:
+    """Older garbage freed in the middle of a call would hide that much of the call's own memory."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def system_memory() -> tuple[int, int]:
+    """Available and total bytes."""
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, whose first field is its size
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return status[2], status[1]
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    available = total // 2
+    with contextlib.suppress(OSError, IndexError):
+        available = int(Path("/proc/meminfo").read_text("ascii").split("MemAvailable:")[1].split()[0]) * 1024
+    with contextlib.suppress(OSError, ValueError):
+        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text("ascii")))
+    return available, total
+
+
+class CpuDevice:
+    name = "cpu"
+    is_gpu = False
+    card = Card("cpu")
+
+    def __init__(self, cap_gib: float | None) -> None:
+        self.cap_bytes = int(cap_gib * GIB) if cap_gib else sys.maxsize
+
+    def synchronize(self) -> None:
+        """CPU calls return when they are done."""
+
+    def claim_memory(self) -> int:
+        """Give back what is cached, and return the bytes that tensors may take in all."""
+        return min(int(system_memory()[0] * 0.85), self.cap_bytes)
+
+    def used_mib(self) -> int | None:
+        return None
+
+    def peak_of(self, function: Callable[[], _Result], needed: bool = True) -> tuple[_Result, int | None]:
+        """Call `function`, and return its result and the most memory that it held."""
+        import torch
+
+        if not needed:
+            return function(), None
+        with _collection_paused(), torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+            result = function()
+        changes = [(e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]"]
+        held = peak = 0
+        for _, change in sorted(changes, key=lambda pair: pair[0]):
+            held += change
+            peak = max(peak, held)
+        return result, peak
+
+    def poison_free_memory(self, output_bytes: int) -> None:
+        """A kernel that never writes its output must not find the last kernel's answer there."""
+        import torch
+
+        blocks = [torch.full((output_bytes,), 255, dtype=torch.uint8) for _ in range(3 if output_bytes < GIB else 1)]
+        del blocks
+
+
+class GpuDevice:
+    is_gpu = True
+
+    def __init__(self, index: int, cap_gib: float | None) -> None:
+        import torch
+
+        torch.cuda.set_device(index)
+        self.name = f"cuda:{index}"
+        self.properties: Any = torch.cuda.get_device_properties(index)
+        flash_built_in = getattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)()
+        if torch.version.hip:
+            self.card = Card("hip", flash_built_in=flash_built_in)
+        else:
+            self.card = Card("cuda", (self.properties.major, self.properties.minor), flash_built_in)
+        self.cap_bytes = int(cap_gib * GIB) if cap_gib else sys.maxsize
+        self.first_fraction: float = getattr(torch.cuda, "get_per_process_memory_fraction", lambda: 1.0)()
+        self.last_load = 0.0
+        self.loaded_by: object = None  # a token of the kernel whose power has set the clock
+        self._cycles_per_ms = 0.0
+
+    def synchronize(self) -> None:
+        import torch
+
+        torch.cuda.synchronize()
+
+    def claim_memory(self) -> int:
+        import torch
+
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        reserved = torch.cuda.memory_reserved()
+        # Where the GPU shares the system's memory, the system needs some of it.
+        margin = total // 10 if getattr(self.properties, "is_integrated", False) else _DRIVER_MARGIN
+        outside_allocator = total - free - reserved
+        budget = min(min(total, self.cap_bytes) - outside_allocator - margin, int(self.first_fraction * total))
+        # Windows spills an over-full card into system memory and crawls; a capped allocator fails instead.
+        torch.cuda.set_per_process_memory_fraction(max(budget, MIB) / total)
+        return max(budget, 0)
+
+    def used_mib(self) -> int | None:
+        import torch
+
+        free, total = torch.cuda.mem_get_info()
+        return (total - free) // MIB
+
+    def peak_of(self, function: Callable[[], _Result], needed: bool = True) -> tuple[_Result, int | None]:
+        import torch
+
+        def counter(name: str) -> int:
+            stats = torch.cuda.memory_stats_as_nested_dict()
+            # The cudaMallocAsync allocator leaves the exact counter at zero.
+            return int(stats["requested_bytes"]["all"][name] or stats["allocated_bytes"]["all"][name])
+
+        with _collection_paused():
+            torch.cuda.reset_peak_memory_stats()
+            before = counter("current")
+            result = function()
+            return result, counter("peak") - before
+
+    def poison_free_memory(self, output_bytes: int) -> None:
+        import torch
+
+        try:
+            segments = torch.cuda.memory_snapshot()
+        except RuntimeError:  # cudaMallocAsync lists no blocks: cover what it has cached, an output at a time
+            cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+            sizes = [output_bytes] * min(max(1, cached // output_bytes), _MOST_POISONED_BLOCKS)
+        else:
+            sizes = [block["size"] for s in segments for block in s["blocks"] if block["state"] == "inactive"]
+        blocks: list[Tensor] = []
+        with contextlib.suppress(torch.cuda.OutOfMemoryError):
+            for size in sorted((size for size in sizes if size >= output_bytes), reverse=True):
+                blocks.append(torch.full((size,), 255, dtype=torch.uint8, device=self.name))
+
+    def event(self) -> Any:
+        """An event recorded now, in the stream's order."""
+        import torch
+
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def spin(self, milliseconds: float) -> None:
+        """Keep the stream busy at almost no power: the host gets ahead, and the card rests at full clocks."""
+        import torch
+
+        sleep: Any = torch.cuda._sleep
+        if not self._cycles_per_ms:
+            sleep(4_000_000)
+            start = self.event()
+            sleep(4_000_000)
+            end = self.event()
+            end.synchronize()
+            self._cycles_per_ms = 4_000_000 / start.elapsed_time(end)
+        sleep(int(milliseconds * self._cycles_per_ms))
+
+    def rest(self, milliseconds: float) -> None:
+        """Let this long pass since the last sustained load."""
+        remaining = milliseconds - (time.perf_counter() - self.last_load) * 1000
+        if remaining > 0:
+            self.spin(remaining)
+
+
+Device = CpuDevice | GpuDevice
+
+
+def open_device(choice: str | None, cap_gib: float | None) -> Device:
+    import torch
+
+    count = torch.cuda.device_count() if choice != "cpu" and torch.cuda.is_available() else 0
+    if choice == "cpu" or (choice is None and not count):
+        return CpuDevice(cap_gib)
+    index = int(choice or 0)
+    if index >= count:
+        remedy = f"Choose 0 to {count - 1}, or cpu." if count else "Use --device cpu, or run doctor to see why."
+        raise InputError(f"--device {index}: torch sees {count} GPU(s). {remedy}")
+    return GpuDevice(index, cap_gib)
+
+
+# ---- measure/inputs.py ----
+# Seeded inputs for a case, the same for every backend.
+
+MASK_WINDOW = 128
+_CHECKSUM_WIDTH = 512
+_BUFFER_MULTIPLE = 8 * _CHECKSUM_WIDTH
+_SIGN_PATTERNS = 509
+
+
+def torch_dtype(name: str) -> Any:
+    import torch
+
+    return {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}[name]
+
+
+def case_seed(case: Case, seed: int) -> int:
+    return zlib.crc32(repr((seed, case.label, call_key(case))).encode("utf-8", "replace"))
+
+
+class Inputs:
+    """Owns the buffers. It keeps no spare copy: `restore` draws the same numbers again."""
+
+    are_real = False
+
+    def __init__(self, case: Case, device: str, seed: int) -> None:
+        import torch
+
+        self.case, self.device, self._seed = case, device, case_seed(case, seed)
+        sizes, self._placements = place_inputs(case)
+        dtype = torch_dtype(case.dtype)
+        self._buffers = [torch.empty(size + -size % _BUFFER_MULTIPLE, dtype=dtype, device=device) for size in sizes]
+        self.mask: Tensor | None = None
+        if case.mask:
+            is_bool = (case.mask_dtype or ("bool" if case.mask == "padding" else "additive")) == "bool"
+            self.mask = torch.empty(mask_dimensions(case), dtype=torch.bool if is_bool else dtype, device=device)
+            self._fill_mask(self.mask)
+        self.offsets: Tensor | None = None
+        if case.lengths:
+            self.offsets = torch.tensor([0, *itertools.accumulate(case.lengths)], dtype=torch.int32, device=device)
+        self.grad_out: Tensor | None = None
+        if case.backward:
+            self.grad_out = torch.empty((case.batch, case.heads, case.seq, case.value_dim), dtype=dtype, device=device)
+        self.needles = place_needles(case, self.mask, device)
+        self._values, self._variations = self.operands().v, itertools.count()
+        self._flips = self._random_signs((_SIGN_PATTERNS, case.value_dim), torch.Generator(device).manual_seed(0))
+        self._can_vary = not has_overlap(case)
+        self.signs = self._no_flip = torch.ones_like(self._flips[0])
+        self._draw()
+        self._checksums = self._checksum()
+
+    def operands(self) -> Operands:
+        q, k, v = (
+            self._buffers[place.buffer].as_strided(place.shape, place.strides, place.offset).detach()
+            for place in self._placements
+        )
+        return Operands(q, k, v, None if self.mask is None else self.mask.detach(), self.offsets)
+
+    def redraw(self) -> None:
+        """Other numbers in the same memory."""
+        self._seed += 1
+        self.restore()
+        self._checksums = self._checksum()
+
+    def vary(self) -> None:
+        if self._can_vary:
+            self._flip(self._flips[next(self._variations) % _SIGN_PATTERNS])
+
+    def restore(self) -> None:
+        self._draw()
+        if self.mask is not None:
+            self._fill_mask(self.mask)
+
+    def changed(self) -> bool:
+        import torch
+
+        if self.signs is not self._no_flip:
+            self._flip(self.signs)
+            self.signs = self._no_flip
+        return not torch.equal(self._checksum(), self._checksums)
+
+    def _flip(self, signs: Tensor) -> None:
+        self._values.mul_(signs)
+        if self.grad_out is not None:
+            self.grad_out.mul_(signs)  # which leaves the gradients of q and k as they were
+        self.signs = self.signs * signs
+
+    def _random_signs(self, shape: tuple[int, ...], generator: Any) -> Tensor:
+        return self._values.new_empty(shape).bernoulli_(generator=generator).mul_(2).sub_(1)
+
+    def _draw(self) -> None:
+        import torch
+
+        generator = torch.Generator(self.device).manual_seed(self._seed)
+        for buffer in (*self._buffers, self.grad_out):
+            if buffer is not None:
+                buffer.normal_(generator=generator)
+        self._shape_values(self.operands(), generator)
+        self.signs = self._no_flip
+
+    def _checksum(self) -> Tensor:
+        """Sums of the raw bits, for every 4 KiB. A tensor's version counter misses writes by a compiled kernel."""
+        import torch
+
+        grids = [buffer.view(torch.int64).view(-1, _CHECKSUM_WIDTH) for buffer in self._buffers]
+        sums = [grid[:, ::step].sum(1) for grid in grids for step in (1, 7)]  # the second notices reordering
+        if self.mask is not None:
+            sums.append(self.mask.view(torch.uint8).sum(-1, dtype=torch.uint8).flatten().long())
+        return torch.cat(sums)
+
+    def _shape_values(self, views: Operands, generator: Any) -> None:
+        case, kind = self.case, self.case.inputs
+        if case.scale:
+            views.q.div_(case.scale * math.sqrt(case.head_dim))  # scores keep their usual spread
+        if kind == "peaked":
+            views.q.mul_(3)
+        if kind == "large-v":
+            views.q.mul_(0.5)  # flat attention adds up many values, which is what overflows fp16
+        if self.needles:
+            head_signs = self._random_signs((case.batch, case.key_heads, 1, case.head_dim), generator)
+            plant_needles(case, views, self.needles, head_signs)
+        if kind == "outlier-k":
+            views.k[..., 3::32] += 20
+        if kind == "large-v":
+            views.v.mul_(2000).add_(2000)
+
+    def _fill_mask(self, mask: Tensor) -> None:
+        import torch
+
+        rows, keys = mask.shape[-2:]
+        key = torch.arange(keys, device=self.device)
+        for start in range(0, rows, step := max(1, 2**21 // keys)):
+            row = torch.arange(start, min(rows, start + step), device=self.device)[:, None]
+            if self.case.mask == "window":
+                allowed = (key - row * keys // rows).abs() <= min(MASK_WINDOW, keys // 4)
+            else:
+                allowed = (key < visible_keys(self.case)).expand(len(row), -1)
+            blocked = 0.0 if mask.dtype == torch.bool else torch.finfo(mask.dtype).min
+            mask[:, :, start : start + step] = allowed if mask.dtype == torch.bool else ~allowed * blocked
+
+
+# ---- measure/memory.py ----
+# Will this kernel fit? Answered before the call, from small probes.
+
+PROBE_BASE = 512
+LONG_PROBE = 10240
+
+
+def kind_of_call(case: Case) -> tuple[Any, ...]:
+    """What decides the code that a backend runs, apart from sizes."""
+    features = (case.causal, case.mask, bool(case.lengths), case.backward, case.key_heads == case.heads)
+    return (case.dtype, case.head_dim, case.value_dim, *features)
+
+
+class MemoryPredictor:
+    def __init__(self, device: Device, announce: Callable[[str], None]) -> None:
+        self._device, self._announce = device, announce
+        self._probes: dict[tuple[Any, ...], int] = {}
+        self._largest_seen: dict[tuple[Any, ...], tuple[Case, int]] = {}
+
+    def remember(self, backend: Backend, case: Case, peak_bytes: int) -> None:
+        kind = (backend.key, kind_of_call(case))
+        if kind not in self._largest_seen or case.pairs > self._largest_seen[kind][0].pairs:
+            self._largest_seen[kind] = (case, peak_bytes)
+
+    def surely_fits(self, backend: Backend, case: Case, room: int) -> bool:
+        """Without a probe: even quadratic growth, from nothing or from an earlier row, leaves room."""
+        seen = self._largest_seen.get((backend.key, kind_of_call(case)))
+        return worst_case_bytes(case) <= room or (seen is not None and 2 * growth_bound(*seen, case) <= room)
+
+    def predict(self, kernel: LoadedKernel, case: Case, budget: int) -> int:
+        """The kernel's peak bytes above its inputs, output included."""
+        room = budget - input_bytes(case)
+        if not self._device.is_gpu:
+            # Probes are slow on a CPU. What a second head adds to the first settles most rows.
+            few_heads = (dataclasses.replace(case, batch=1, heads=n, kv_heads=0, mask_shape=()) for n in (1, 2))
+            one, two = (self._fit(kernel, few, PROBE_BASE // 2, budget) for few in few_heads)
+            estimate = one + max(two - one, output_bytes(case) // (case.batch * case.heads)) * (
+                case.batch * case.heads - 1
+            )
+            if estimate <= room:
+                return estimate
+        base = PROBE_BASE
+        while base > 128 and worst_case_bytes(shrunk_case(case, base * PROBE_STEPS[-1], 0)) > 2 * budget:
+            base //= 2
+        estimate = self._fit(kernel, case, base, budget)
+        # A chunked kernel is quadratic only up to its chunk: before refusing a cell, look at longer probes.
+        while estimate > room and 2 * base * PROBE_STEPS[-1] <= longest_side(case) / 2:
+            longest_probe = shrunk_case(case, base * PROBE_STEPS[-1], base * PROBE_STEPS[0])
+            if 4 * self._probe(kernel, longest_probe) > min(budget / 4, 2**31):
+                break
+            base *= 2
+            estimate = self._fit(kernel, case, base, budget)
+        return estimate
+
+    def _fit(self, kernel: LoadedKernel, case: Case, base: int, budget: int) -> int:
+        if longest_side(case) <= base * PROBE_STEPS[-1]:
+            return self._probe(kernel, dataclasses.replace(case, samples=()))
+        probes = [shrunk_case(case, base * step, base * PROBE_STEPS[0]) for step in PROBE_STEPS]
+        points = [(longest_side(probe), self._probe(kernel, probe)) for probe in probes]
+        growth = fit_growth(points)
+        # Scratch buffers that stop growing at some size inflate a short probe's slope; one longer probe corrects it.
+        longer = shrunk_case(case, min(longest_side(case), LONG_PROBE), base * PROBE_STEPS[0])
+        is_cheap = not growth.quadratic and growth.bytes_at(LONG_PROBE) + input_bytes(longer) < budget / 3
+        if is_cheap and self._device.is_gpu and longest_side(longer) > points[-1][0]:
+            return self._probe(kernel, longer) * longest_side(case) // longest_side(longer)
+        return growth.bytes_at(longest_side(case))
+
+    def _probe(self, kernel: LoadedKernel, case: Case) -> int:
+        key = (kernel.backend.key, call_key(case))
+        if key not in self._probes:
+            gc.collect()  # a bound call can refer to itself, and so keep the last probe's inputs
+            call = KernelCall(kernel, Inputs(case, self._device.name, 0))
+            self._announce(kernel.backend.key)
+            self._probes[key] = self._device.peak_of(call.run)[1] or 0
+            self._device.synchronize()
+        return self._probes[key]
+
+
+# ---- run/setbacks.py ----
+# Which cells are not worth trying. Each try of a kernel that crashes can cost a new worker, or the whole timeout.
+
+_MOST_LIKE_FAILURES = 3
+_MUCH_SMALLER = 4  # in work: a fault of long calls may spare it
+
+
+def _is_covered_by(case: Case, failed: Case) -> bool:
+    """Whether the two would run the same code."""
+    kinds = {(*kind_of_call(one), one.seq % KERNEL_TILE == 0, one.key_len % KERNEL_TILE == 0) for one in (case, failed)}
+    return len(kinds) == 1 and case.flops * _MUCH_SMALLER > failed.flops
+
+
+def _way_of(cell: FailedCell) -> tuple[str, str]:
+    return cell.status, re.sub(r"0x\w+|\d+", "", cell.error)
+
+
+class Setbacks:
+    def __init__(self) -> None:
+        self.hopeless: dict[str, FailedCell] = {}  # at any shape
+        self._has_returned: set[str] = set()
+        self._failures: dict[str, list[tuple[Case, FailedCell]]] = {}
+
+    def note(self, key: str, case: Case, outcome: Outcome) -> None:
+        if not isinstance(outcome, FailedCell) or outcome.status == "wrong":
+            self._has_returned.add(key)
+        elif key in BACKENDS and outcome.cause == "no_code_for_card":
+            self.hopeless[key] = outcome
+        elif outcome.status in ("crashed", "timeout"):
+            self._failures.setdefault(key, []).append((case, outcome))
+
+    def is_in_doubt(self, key: str) -> bool:
+        """Whether its next cell may decide that later ones are not tried."""
+        return key not in self._has_returned and key not in self.hopeless
+
+    def cell_instead(self, key: str, case: Case) -> FailedCell | None:
+        if not self.is_in_doubt(key):
+            return self.hopeless.get(key)
+        failures = self._failures.get(key, [])
+        for failed, cell in failures:
+            count = sum(_way_of(other) == _way_of(cell) for _, other in failures)
+            if count >= _MOST_LIKE_FAILURES and _is_covered_by(case, failed):
+                error = f"not run, since it never worked, and failed in this way on earlier rows: {cell.error}"
+                return dataclasses.replace(cell, error=error)
+        return None
+
+
+# ---- run/supervisor.py ----
+# Keeps workers going, and turns each way in which they fail into a cell. It never imports torch.
+
+START_LIMIT_S = 600.0  # starting a worker, or importing one kernel
+_SLOWEST_FLOPS_PER_S = {"cpu": 2e9, "cuda": 1e12, "hip": 1e12}
+
+
+_JobRequest = Callable[[tuple[Job, ...]], Request]
+
+
+def torch_is_installed() -> bool:
+    try:
+        return importlib.util.find_spec("torch") is not None
+    except (ImportError, ValueError):
+        return False
+
+
+@functools.cache
+def _worker_variables() -> dict[str, str]:
+    """torch's version file names its CUDA, which its package's metadata may not."""
+    spec, source = importlib.util.find_spec("torch"), ""
+    with contextlib.suppress(OSError, ValueError):
+        source = Path((spec and spec.origin) or ".").with_name("version.py").read_text("utf-8")
+    version = re.search(r"__version__ = .*", source)
+    return comfy_environment(os.environ, version[0] if version else "", [name for name, *_ in ask_nvidia_smi("name")])
+
+
+def _jobs_for(rows: Sequence[Row], todo: list[tuple[int, str]]) -> tuple[Job, ...]:
+    jobs = []
+    for number, cells in itertools.groupby(todo, key=lambda cell: cell[0]):
+        earlier = [Finished(number, key, cell) for key, cell in rows[number].timed().items() if not cell.same_as]
+        jobs.append(Job(number, rows[number].case, tuple(key for _, key in cells), tuple(earlier)))
+    return tuple(jobs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Checked:
+    cells: dict[str, CheckedCell | FailedCell]
+    defaults: Defaults  # ComfyUI's, for that call
+
+
+class Supervisor:
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.env: JsonDict = {}
+        self.states: dict[str, BackendState] = {}
+        self.sources: dict[str, str] = {}
+        self.monitor = Monitor(None)
+        self.xformers_works = False
+        self._groups: list[list[str]] = []  # backends that share a worker
+        self._worker: WorkerProcess | None = None
+        self._loaded: list[str] | None = None
+        self._setbacks = Setbacks()
+        self._import_logs: dict[str, str] = {}  # of imports that killed a worker
+
+    def __enter__(self) -> "Supervisor":
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self.stop_worker()
+        self.monitor.close()
+
+    @property
+    def system(self) -> System:
+        return System.from_env(self.env)
+
+    @property
+    def working(self) -> list[str]:
+        return [key for key, state in self.states.items() if state.state == "ok"]
+
+    @property
+    def card(self) -> Card:
+        return card_from_env(self.env)
+
+    @property
+    def own_kernels(self) -> tuple[str, ...]:
+        specs = {user_backend(spec).key: spec for spec in self.setup.kernels}
+        return tuple(sorted(kernel_fingerprint(specs[key], self.sources[key]) for key in self.working if key in specs))
+
+    def dtype_of(self, model: Model) -> str:
+        return model_dtype(model, self.card, self.setup.comfyui.windows)
+
+    def stop_worker(self, gently: bool = False) -> None:
+        if self._worker:
+            self._worker.stop(gently)
+        self._worker = self._loaded = None
+
+    def _start_worker(self) -> WorkerProcess:
+        self.stop_worker()  # only one worker holds the card's memory at a time
+        if not torch_is_installed():
+            raise CannotMeasureError(f"this Python ({sys.executable}) has no torch. {which_python_to_use()}")
+        worker = self._worker = WorkerProcess(_worker_variables())
+        try:
+            for message in worker.request(self.setup, lambda doing: START_LIMIT_S):
+                if isinstance(message, Ready):
+                    self._greet(message)
+                elif isinstance(message, StartFailed):
+                    if message.is_input and not self.env:
+                        raise InputError(message.error)
+                    raise WorkerLostError("crashed", message.error)
+        except WorkerLostError as lost:
+            cause = explain_cell(FailedCell("crashed", str(lost)), worker.log_of(None, None), self.system)
+            if self.env:
+                remedy = "The card may be lost: restart the machine."
+            else:
+                remedy = f"{cause.remedy} {which_python_to_use()}".strip()
+            raise CannotMeasureError(f"torch could not start: {cause.error.rstrip('.')}. {remedy}") from None
+        return worker
+
+    def _greet(self, ready: Ready) -> None:
+        if not self.env:
+            self.monitor = Monitor(ready.uuid if ready.env["device"] == "cuda" else None)
+            self.env = {**ready.env, **self.monitor.constants()}
+        elif ready.env["gpu"] != self.env["gpu"]:
+            # After a fault, a worker that finds no GPU must not carry on with the CPU.
+            raise WorkerLostError("crashed", f"a fresh worker no longer finds the {self.env['gpu']}")
+        self.monitor.own_pids.add(ready.pid)
+
+    def _load(self, keys: Sequence[str]) -> dict[str, BackendState]:
+        """Load these backends in a fresh worker, and in another without any that kills it."""
+        states: dict[str, BackendState] = {}
+        fatal: list[str] = []
+        while True:
+            worker = self._start_worker()
+            wanted = tuple(key for key in keys if key not in fatal)
+            try:
+                for message in worker.request(Load(wanted), lambda doing: START_LIMIT_S):
+                    if isinstance(message, Loaded):
+                        states[message.key], self.sources[message.key] = message.state, message.source
+            except WorkerLostError as lost:
+                fatal.append(worker.doing.key or wanted[0])
+                states[fatal[-1]] = BackendState("broken", None, f"while importing it, {lost}")
+                self._import_logs[fatal[-1]] = worker.log_of(None, fatal[-1])
+            else:
+                self._loaded = [key for key in wanted if states[key].state == "ok"]
+                return states
+
+    def survey(self, keys: Sequence[str]) -> None:
+        """Find the device and each backend's state."""
+        may_conflict = [key for key in keys if key in BACKENDS and BACKENDS[key].may_conflict]
+        # The state of xformers decides the baseline, even when it is not measured.
+        states = self._load(
+            [key for key in dict.fromkeys([*keys, "xformers"]) if key not in may_conflict] + may_conflict
+        )
+        self.xformers_works = states["xformers"].state == "ok"
+        apart = [key for key in may_conflict if states[key].state == "broken"]
+        if apart:
+            states.update(self._load(apart))
+        for key in keys:
+            if key not in BACKENDS and states[key].state == "missing":
+                raise InputError(f"--kernel {key}: {states[key].reason}. Check the name, or give a path to a .py file.")
+            self.states[key] = explain_backend(key, states[key], self.system, self._import_logs.get(key, ""))
+        together = [key for key in self.working if key not in apart]
+        self._groups = [group for group in (together, [key for key in self.working if key in apart]) if group]
+        self.monitor.note_idle_load()
+
+    def keep_only(self, keys: Sequence[str]) -> None:
+        self.states = {key: self.states[key] for key in keys}
+
+    def _ask(self, request: Request) -> list[Reply]:
+        return list((self._worker or self._start_worker()).request(request, lambda doing: START_LIMIT_S))
+
+    def speeds(self, cases: Sequence[Case]) -> dict[str, float]:
+        """FLOPs a second by dtype. On a CPU a half-precision backward pass can be a hundred times slower."""
+        try:
+            replies = self._ask(AskSpeed(tuple(sorted({case.dtype for case in cases})), cases[0].backward))
+        except WorkerLostError as lost:
+            raise CannotMeasureError(f"SDPA failed on a small input: {lost}. Run doctor to see why.") from None
+        return {reply.dtype: reply.flops_per_s for reply in replies if isinstance(reply, Speed)}
+
+    def pace(self, dtypes: Sequence[str], budget: Budget) -> Pace | None:
+        """None if it cannot be measured, as on a full card. The cells are still worth having."""
+        try:
+            return next(reply for reply in self._ask(AskPace(tuple(dtypes), budget)) if isinstance(reply, Pace))
+        except WorkerLostError:
+            self.stop_worker()
+            return None
+
+    def _limit_s(self, rows: Sequence[Row]) -> Callable[[Doing], float]:
+        def limit(doing: Doing) -> float:
+            flops = 0.0 if doing.row is None else rows[doing.row].case.flops
+            slowest_s = round(flops / _SLOWEST_FLOPS_PER_S[self.env["device"]])
+            if doing.key is None:
+                return START_LIMIT_S + 20 * slowest_s  # our own fp64 reference
+            return self.setup.timeout_s or 180 + slowest_s
+
+        return limit
+
+    def measure(self, rows: Sequence[Row], pending: dict[int, list[str]], method: Method) -> Iterator[Event]:
+        """The cells that `rows` hold by then are a new cell's rivals."""
+        return self._serve(lambda jobs: Measure(jobs, method), rows, pending)
+
+    def check(self, case: Case, keys: list[str]) -> Checked:
+        """One checked call of each backend."""
+        cells, defaults = {}, starting_defaults(self.card, self.xformers_works)
+        for event in self.measure([Row(case)], {0: keys}, Method(check_only=True)):
+            if isinstance(event, SdpaChosen):
+                defaults = defaults.with_sdpa(event.key)
+            elif isinstance(event, Finished) and isinstance(event.outcome, CheckedCell | FailedCell):
+                cells[event.key] = event.outcome
+        return Checked(cells, defaults)
+
+    def predict(self, cases: Sequence[Case]) -> list[dict[str, Prediction | FailedCell]]:
+        """For each case, each working backend's predicted memory, or why there is none."""
+        predictions: list[dict[str, Prediction | FailedCell]] = [{} for _ in cases]
+        for event in self._serve(Predict, list(map(Row, cases)), dict.fromkeys(range(len(cases)), self.working)):
+            if isinstance(event, Finished) and isinstance(event.outcome, Prediction | FailedCell):
+                predictions[event.row][event.key] = event.outcome
+        return predictions
+
+    def _serve(self, request: _JobRequest, rows: Sequence[Row], pending: dict[int, list[str]]) -> Iterator[Event]:
+        for group in self._groups:
+            waiting = dict.fromkeys((row, key) for row, keys in pending.items() for key in keys if key in group)
+            while waiting:
+                for event in self._attempt(request, rows, group, list(waiting)):
+                    if isinstance(event, Finished):
+                        del waiting[event.row, event.key]
+                    yield event
+                    yield from self.monitor.late_warnings()
+
+    def _attempt(
+        self, request: _JobRequest, rows: Sequence[Row], group: list[str], todo: list[tuple[int, str]]
+    ) -> Iterator[Event]:
+        """Serve cells until they are done or the worker is lost. An attempt loads a worker, or settles a cell."""
+        setbacks = self._setbacks
+        if any(setbacks.is_in_doubt(key) for _, key in todo):
+            todo = [(row, key) for row, key in todo if row == todo[0][0]]
+        instead = ((row, key, setbacks.cell_instead(key, rows[row].case)) for row, key in todo)
+        if untried := [Finished(row, key, cell) for row, key, cell in instead if cell]:
+            yield from untried
+            return
+        if self._loaded is None or not {key for _, key in todo} <= set(self._loaded):
+            for key, state in self._load([key for key in group if key not in setbacks.hopeless]).items():
+                if state.state != "ok":
+                    setbacks.hopeless[key] = FailedCell("crashed", shareable(state.reason))
+            return
+        for event in self._ask_for_cells(request, rows, todo):
+            if isinstance(event, Finished):
+                setbacks.note(event.key, rows[event.row].case, event.outcome)
+            yield event
+
+    def _ask_for_cells(self, request: _JobRequest, rows: Sequence[Row], todo: list[tuple[int, str]]) -> Iterator[Event]:
+        worker, last_kernel = self._worker, None
+        assert worker
+        try:
+            for message in worker.request(request(_jobs_for(rows, todo)), self._limit_s(rows)):
+                if isinstance(message, Finished):
+                    todo.remove((message.row, message.key))
+                    yield dataclasses.replace(message, outcome=self._completed(message, worker))
+                elif isinstance(message, Doing) and message.row is not None and message.key is not None:
+                    last_kernel = (message.row, message.key)
+                    yield message
+                elif isinstance(message, SdpaChosen):
+                    yield message
+        except WorkerLostError as lost:
+            self.stop_worker()
+            if todo and lost.status:
+                # A fault can surface just after the call that caused it.
+                row, key = last_kernel if last_kernel and last_kernel in todo else todo[0]
+                lost_cell = Finished(row, key, FailedCell(lost.status, str(lost)))
+                yield Finished(row, key, self._completed(lost_cell, worker))
+
+    def _completed(self, finished: Finished, worker: WorkerProcess) -> Outcome:
+        """With what only the supervisor knows: the card's readings, and an error's cause."""
+        outcome = finished.outcome
+        if isinstance(outcome, TimedCell) and finished.windows:
+            return self.monitor.annotate(finished)
+        if isinstance(outcome, FailedCell):
+            log = worker.log_of(finished.row, finished.key) if outcome.status == "crashed" else ""
+            return explain_cell(outcome, log, self.system)
+        return outcome
+
+
+# ---- run/forecast.py ----
+# How long cells will take.
+
+_CELL_OVERHEAD_S = 0.1
+_CALL_OVERHEAD_S = 0.001  # its check
+
+
+class Forecast:
+    """From each kernel's rate on its largest row so far."""
+
+    def __init__(self, rows: list[Row], method: Method) -> None:
+        self.cases, self._method = [row.case for row in rows], method
+        self._known: dict[tuple[str, str], tuple[float, float]] = {}  # FLOPs and seconds, by kernel and dtype
+
+    def learn(self, case: Case, key: str, cell: TimedCell) -> None:
+        seen = (case.flops, 0.0 if cell.same_as else cell.card_ms / 1000)
+        self._known[key, case.dtype] = max(seen, self._known.get((key, case.dtype), seen))
+
+    def probe(self, supervisor: Supervisor) -> None:
+        """Before any row. A user's kernel gets no call beyond its counts, and is taken to be as quick as the others."""
+        if supervisor.env["device"] == "cpu":
+            self._known = {("sdpa", dtype): (1.0, 1 / rate) for dtype, rate in supervisor.speeds(self.cases).items()}
+            return
+        probes = [Row(Case(1, 8, 16384, 128, dtype=dtype)) for dtype in sorted({case.dtype for case in self.cases})]
+        keys = [key for key in supervisor.working if key in BACKENDS]
+        for event in supervisor.measure(probes, dict.fromkeys(range(len(probes)), keys), Method()):
+            if isinstance(event, Finished) and isinstance(event.outcome, TimedCell):
+                self.learn(probes[event.row].case, event.key, event.outcome)
+        supervisor.monitor.forget_cells()
+
+    def seconds_for(self, cells: dict[int, list[str]]) -> float:
+        rates = {name: seconds / flops for name, (flops, seconds) in self._known.items()}
+        total = 0.0
+        for number, keys in cells.items():
+            case = self.cases[number]
+            others = [rate for (_, dtype), rate in rates.items() if rate and dtype == case.dtype]
+            usual = statistics.median(others or [*rates.values()] or [0.0])
+            for key in keys:
+                call_s = case.flops * rates.get((key, case.dtype), usual)
+                if call_s or (key, case.dtype) not in rates:  # a twin costs nothing
+                    total += _CELL_OVERHEAD_S + self._method.usual_calls(call_s) * (call_s + _CALL_OVERHEAD_S)
+        return total
 
 
 # ---- workloads/case_files.py ----
@@ -4260,9 +6363,8 @@ def make_plan(selection: Selection) -> Plan:
 
 def cpu_seconds(case: Case, flops_per_s: dict[str, float], method: Method) -> float:
     call_s = case.flops / flops_per_s[case.dtype]
-    calls = 1 if method.check_only else 1 + (method.warmup or 1) + (method.iters or (2 if call_s > 0.3 else 4))
     reference_s = case.flops / _FP64_FLOPS_PER_S if case.backward else 0.2
-    return calls * call_s + reference_s
+    return method.usual_calls(call_s) * call_s + reference_s
 
 
 def rows_too_slow_for_cpu(cases: Sequence[Case], flops_per_s: dict[str, float], method: Method) -> set[int]:
@@ -4274,1115 +6376,6 @@ def rows_too_slow_for_cpu(cases: Sequence[Case], flops_per_s: dict[str, float], 
         if spent > CPU_BUDGET_S:
             skipped.add(row)
     return skipped
-
-
-# ---- diagnosis/rules.py ----
-# The one table of known faults. It serves doctor, --explain and a run's failed cells.
-
-@dataclass(frozen=True)
-class Rule:
-    """In `reason` and `remedy`, {wheel} is the wheel that this system needs and {name} the pattern's first group."""
-
-    kind: str
-    state: str
-    pattern: str
-    reason: str
-    remedy: str
-
-
-_REINSTALL = "Uninstall the package, then install {wheel}; or delete its build folder and rebuild it from source."
-_RUNTIME = "Install the latest Microsoft Visual C++ Redistributable (x64)"
-
-# The first match wins, so a cause stands above its symptoms. Windows translates the end of its messages:
-# those patterns rest on Python's own prefix, an error number or a file name.
-RULES = (
-    Rule(
-        "gpu_lost",
-        "crashed",
-        r"GPU is lost|fallen off the bus",
-        "The driver lost the card.",
-        "Restart the machine, check its power supply and any overclock, and update the driver. "
-        "A run goes on with --resume.",
-    ),
-    Rule(
-        "out_of_memory",
-        "oom",
-        r"out of memory|OutOfMemoryError|\bMemoryError|can't allocate memory|not enough memory|bad_alloc"
-        r"|ALLOC_FAILED|Allocation on device|WinError 1455|os error 1455",
-        "It ran out of memory.",
-        "Close other programs, use a smaller size or fewer frames, or pick a kernel that needs less "
-        "(--dry-run shows each one's need).",
-    ),
-    Rule(
-        "python_headers",
-        "broken",
-        r"Python\.h['\"]?:? (?:not found|No such|file not found|[^\n]{0,40}director)|(?:error|C1083)[^\n]*Python\.h"
-        r"|Failed to find Python libs|(?:library|LNK1104)[^\n]*python3\d*(?:\.lib)?['\"]",
-        "Triton compiles a small launcher, and this Python has no headers or link libraries (Python.h).",
-        "For ComfyUI portable, copy the include and libs folders of a full Python {python} into python_embeded. "
-        "On Linux, install the python3-dev package for Python {python}.",
-    ),
-    Rule(
-        "compiler",
-        "broken",
-        r"Failed to find (?:a )?(?:C compiler|MSVC|Windows SDK)|Cannot find (?:ptxas|cl\.exe)|Compiler: cl is not found"
-        r"|No such file or directory: '[^'\n]*\b(?:gcc|cc|clang|cl)'"
-        r"|\b(?:tcc|cl|gcc|cc|clang)(?:\.exe)?['\"][^\n]*returned non-zero exit status",
-        "Triton needs a working C compiler, and it is missing or it failed.",
-        "On Linux, install gcc and python3-dev. On Windows, update triton-windows (it brings a compiler), and put "
-        "the include and libs folders of Python {python} in python_embeded.",
-    ),
-    Rule(
-        "c_library",
-        "broken",
-        r"((?:GLIBCXX|GLIBC|CXXABI)_[\d.]+)['`\"]? not found",
-        "The binary was built for a newer C or C++ library ({name}) than this system has.",
-        "Build the package from source on this system, or use a newer Linux (in conda, update libstdcxx-ng).",
-    ),
-    Rule(
-        "windows_runtime",
-        "broken",
-        r"DLL load failed while importing (?:libtriton|_C\b)|(?:vcruntime|msvcp)140\w*\.dll"
-        r"|Visual C\+\+ Redistributable"
-        r"|WinError (?:126|1114)\][^\n]*(?:fbgemm|c10|shm|torch_\w+)\.dll",
-        "A Windows runtime library is missing or too old.",
-        _RUNTIME + ", and restart ComfyUI.",
-    ),
-    Rule(
-        "other_cuda",
-        "broken",
-        r"(lib(?:cudart|cublas\w*|nvrtc|cudnn\w*)\.so[.\d]*): cannot open|((?:cudart|cublas\w*)64_\d+\.dll)"
-        r"|compiled with different CUDA|detected CUDA version[^\n]*mismatches",
-        "The binary was built for another CUDA version than this torch has.",
-        _REINSTALL,
-    ),
-    Rule(
-        "old_driver",
-        "broken",
-        r"driver on your system is too old|driver version is insufficient|PTX was compiled with an unsupported"
-        r"|libcuda\.so[.\d]*:? cannot|Found no NVIDIA driver",
-        "The NVIDIA driver is missing, or too old for this binary.",
-        "Update the NVIDIA driver to one that supports CUDA {cuda}.",
-    ),
-    Rule(
-        "other_python",
-        "broken",
-        r"undefined symbol: _?Py|Module use of python\d+\.dll|Python version mismatch|compiled for Python \d"
-        r"|libpython3[.\d]*so[.\d]*: cannot open|is not a supported wheel on this platform|WinError 193"
-        r"|invalid ELF header|wrong ELF class|bad magic number|file too short",
-        "The binary was built for another Python or system.",
-        _REINSTALL,
-    ),
-    Rule(
-        "other_torch",
-        "broken",
-        r"undefined symbol|xFormers can't load C\+\+/CUDA|xFormers wasn't buil[dt] with CUDA|WinError 127"
-        r"|lib(?:c10|torch)\w*\.so: cannot open|Symbol not found",
-        "The binary was built for another torch or CUDA version.",
-        _REINSTALL,
-    ),
-    Rule(
-        "other_torch",
-        "broken",
-        r"DLL load failed(?: while importing (\w+))?|WinError (?:126|1114)",
-        "Windows cannot load the extension {name}: its wheel was built for another torch or CUDA version, "
-        "or a library that it needs is missing.",
-        _REINSTALL + " If it still fails: " + _RUNTIME + ".",
-    ),
-    Rule(
-        "hidden_extension",
-        "broken",
-        r"(SM\d+) kernel is not available",
-        "SageAttention's {name} extension did not load. The package hides that error and blames the card.",
-        _REINSTALL,
-    ),
-    Rule(
-        "no_code_for_card",
-        "broken",
-        r"no kernel image is available|invalid device function|is not compatible with the current PyTorch"
-        r"|No module named '[\w.]*_qattn_sm\d+'|hipErrorNoBinaryForGpu",
-        "The binary holds no code for this card.",
-        "Install {wheel} that lists this card, or rebuild from source with TORCH_CUDA_ARCH_LIST={arch}. "
-        "If the kernel does not exist for this card, use another one.",
-    ),
-    Rule(
-        "sage_version_1",
-        "missing",
-        r"cannot import name 'sageattn_qk\w+' from 'sageattention'|(?:No matching distribution found for|satisfies the "
-        r"requirement) sageattention[=>]=2|SageAttention is version 1",
-        "SageAttention 2 is not installed: PyPI has version 1 only.",
-        "Install {wheel} (for Windows: github.com/woct0rdho/SageAttention), or build github.com/thu-ml/SageAttention "
-        "from source.",
-    ),
-    Rule(
-        "missing_extension",
-        "broken",
-        r"cannot import name '(_fused|_qattn\w+|_C)'|No module named '((?:[\w.]+\.)?(?:_fused|_C)|\w+_cuda)'"
-        r"|extension did not load",
-        "Its compiled extension is absent, or was built for another Python.",
-        _REINSTALL,
-    ),
-    Rule(
-        "not_installed",
-        "missing",
-        r"No module named '(sageattention|sageattn3|flash_attn|xformers|comfy_kitchen)'"
-        r"|the `(sageattention|flash-attn)` package must be installed",
-        "{name} is not installed in this Python.",
-        "Install it with ComfyUI's own Python, from {wheel}.",
-    ),
-    Rule(
-        "missing_triton",
-        "broken",
-        r"No module named '(triton)[\w.]*'|Cannot find a working triton",
-        "It needs Triton, which is not installed.",
-        "With ComfyUI's own Python: python -m pip install {triton}, in the version that goes with torch {torch}.",
-    ),
-    Rule(
-        "missing_dependency",
-        "broken",
-        r"No module named '?([\w.]+)",
-        "It needs the module {name}, which is not installed.",
-        "With ComfyUI's own Python, install the package that provides {name}: python -m pip install <package>.",
-    ),
-    Rule(
-        "cpu_torch",
-        "broken",
-        r"Torch not compiled with CUDA",
-        "This torch is a CPU-only build.",
-        "Use ComfyUI's own Python, or install a CUDA build of torch: https://pytorch.org",
-    ),
-    Rule(
-        "cuda_fault",
-        "crashed",
-        r"CUDA error|HIP error|Triton Error \[CUDA\]|illegal (?:memory access|instruction)|unspecified launch failure"
-        r"|misaligned address|device-side assert|CUDNN_STATUS_EXECUTION_FAILED|cudaError[A-Z]",
-        "The kernel caused a CUDA fault, which ends all GPU work in its process.",
-        "Use another kernel for this size. If it is SageAttention's fp8 kernel, try its fp16 CUDA mode, "
-        "or a torch and a wheel for CUDA 12.8 or newer.",
-    ),
-    Rule(
-        "unsupported_card",
-        "unsupported",
-        r"only supports? (?:Blackwell|Ampere|Hopper|Ada)|Unsupported (?:CUDA architecture|compute capability|GPU)"
-        r"|requires? (?:a )?(?:device with )?(?:compute )?capability|not supported in this architecture"
-        r"|only supported on[^\n]*(?:sm_?|capability )\d|on SM75 or newer|requires \.target sm_|OutOfResources",
-        "This kernel does not support this card.",
-        "Reinstalling will not help: use another kernel.",
-    ),
-    Rule(
-        "unsupported_input",
-        "unsupported",
-        r"No available kernel|No viable backend|No operator found|No (?:valid )?execution plans|NotImplementedError"
-        r"|Unsupported head_?dim|head_?dim (?:should|must) be|(?:only|does not|do not) supports? "
-        r"|(?:is|are) not (?:yet )?(?:supported|implemented)|must be in dtype|Mask must not be set|not implemented for",
-        "The kernel does not take this kind of input.",
-        "Use another kernel for this model.",
-    ),
-    Rule(
-        "process_crash",
-        "crashed",
-        r"killed by SIG(?!KILL)|Segmentation fault|access violation|Windows fatal exception|Fatal Python error",
-        "The kernel crashed its process.",
-        "Reinstall it from {wheel}. If it still crashes, report it to the kernel's authors.",
-    ),
-    Rule(
-        "process_killed",
-        "crashed",
-        r"killed by SIGKILL",
-        "The process was killed from outside, most often by the system when its memory is full.",
-        "Close other programs, or use a smaller size.",
-    ),
-    Rule(
-        "black_output",
-        "wrong",
-        r"invalid value encountered in cast|holds NaN or infinite",
-        "The output holds NaN or infinite values, which become black frames.",
-        "Use another kernel for this model. With SageAttention on RTX 30, choose the node's fp16 CUDA mode, "
-        "not auto or Triton.",
-    ),
-    Rule(
-        "wrong_output",
-        "wrong",
-        r"wrong (?:output|gradient of \w):",
-        "It runs, but its output is wrong.",
-        "Do not use it for this shape. If every shape is wrong, rebuild it from current source, or install {wheel}.",
-    ),
-    Rule(
-        "timeout",
-        "timeout",
-        r"no answer within",
-        "The call hung, or took longer than the limit.",
-        "If the kernel is only slow, raise --timeout.",
-    ),
-)
-# Reported beside its cause, which stands on the same line.
-FALLBACK_RULE = Rule(
-    "fallback",
-    "fallback",
-    r"using pytorch attention instead|falling back to pytorch attention|using default SDPA|Unsupported Headdim",
-    "ComfyUI silently fell back to PyTorch's SDPA: the picture was made, but not by the kernel that you chose.",
-    "Fix the error on the same line; until then the flag or node saves no time.",
-)
-UNKNOWN_REMEDY = "This error is unknown to attnbench. Search for its text, or report it with the output of doctor."
-
-
-# ---- diagnosis/explain.py ----
-# From an error's text to its cause and remedy.
-
-_MAX_LINE = 2000
-_NO_DIGITS = str.maketrans("", "", "0123456789")
-_ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception)\b:|Error running|\bERROR[:\]]|Exception during processing")
-
-
-@dataclass(frozen=True)
-class System:
-    """What a remedy must match. An empty field is not known."""
-
-    python: str = ""
-    torch: str = ""
-    cuda: str = ""
-    arch: str = ""
-    windows: bool = False
-
-    @staticmethod
-    def from_env(env: JsonDict) -> "System":
-        capability = re.fullmatch(r"sm_(\d+)(\d)", env.get("compute_cap", ""))
-        return System(
-            env.get("python") or ".".join(map(str, sys.version_info[:2])),
-            env.get("torch", ""),
-            env.get("cuda_rt", "").replace("n/a", ""),
-            f"{capability[1]}.{capability[2]}" if capability else "",
-            env.get("platform", sys.platform).lower().startswith("win"),
-        )
-
-    @staticmethod
-    def from_log(log: str) -> "System":
-        """A pasted log may come from another machine, so only its own lines count."""
-        python = re.search(r"Python version: (\d+\.\d+)", log)
-        torch = re.search(r"torch version: (\d[\w.+]*)", log, re.IGNORECASE)
-        cuda = re.search(r"\+cu(\d+)(\d)", torch[1] if torch else "")
-        return System(
-            python[1] if python else "",
-            torch[1] if torch else "",
-            f"{cuda[1]}.{cuda[2]}" if cuda else "",
-            windows=bool(re.search(r"[A-Z]:\\|python_embeded|DLL load|Platform: Windows", log)),
-        )
-
-    def wording(self) -> dict[str, str]:
-        python = ".".join(self.python.split(".")[:2])
-        tags = [
-            f"torch {self.torch}" if self.torch else "your torch version",
-            f"CUDA {self.cuda} (cu{self.cuda.replace('.', '')})" if self.cuda else "your torch's CUDA version",
-            f"Python {python} (cp{python.replace('.', '')})" if python else "your Python version",
-        ]
-        return {
-            "wheel": f"a wheel built for {tags[0]}, {tags[1]} and {tags[2]}",
-            "python": python or "of the same version",
-            "torch": self.torch or "as installed",
-            "cuda": self.cuda or "as torch needs it",
-            "arch": self.arch or "<your card's compute capability>",
-            "triton": "triton-windows" if self.windows else "triton",
-        }
-
-
-@dataclass(frozen=True)
-class Finding:
-    kind: str
-    state: str
-    reason: str
-    remedy: str
-    evidence: str
-
-
-def _apply(rule: Rule, text: str, system: System) -> Finding | None:
-    match = re.search(rule.pattern, text, re.IGNORECASE)
-    if not match:
-        return None
-    words = {**system.wording(), "name": next((group for group in match.groups() if group), "")}
-    line = text[text.rfind("\n", 0, match.start()) + 1 :].partition("\n")[0]
-    reason, remedy = (" ".join(part.format(**words).split()) for part in (rule.reason, rule.remedy))
-    return Finding(rule.kind, rule.state, reason, remedy, shareable(line, 400))
-
-
-def find_cause(text: str, system: System, states: tuple[str, ...] = ()) -> Finding | None:
-    rules = (rule for rule in RULES if not states or rule.state in states)
-    return next(filter(None, (_apply(rule, text, system) for rule in rules)), None)
-
-
-def explain_cell(cell: FailedCell, log: str, system: System) -> FailedCell:
-    """A failed cell with its final status, its cause and a remedy, fit to share."""
-    status, error = cell.status, cell.error[:20_000]
-    cause = find_cause(error, system, () if status == "crashed" else (status,))
-    if status == "crashed" and (cause is None or cause.kind in ("compiler", "process_crash")):
-        # A compiler, or a process that aborts, gives its real complaint only on the error stream.
-        logged = find_cause(log, system, ("broken", "oom") if cause or "the worker" not in error else ())
-        if logged and (cause is None or logged.kind != cause.kind):
-            cause, error = logged, f"{error}; it printed: {logged.evidence}"
-        elif cause is None and "the worker" in error and log.strip():
-            error += f"; its last output: {log.strip().splitlines()[-1]}"
-    if cause is None:
-        kind, remedy = ("unknown", UNKNOWN_REMEDY) if status == "crashed" else ("", "")
-        return dataclasses.replace(cell, error=shareable(error, 600), cause=kind, remedy=remedy)
-    if cause.state in ("oom", "unsupported"):
-        status = "oom" if cause.state == "oom" else "unsupported"
-    if status == "oom" and "out of memory" not in error:
-        error = f"out of memory: {error}"  # the old viewer looks for these words
-    return dataclasses.replace(cell, status=status, error=shareable(error, 600), cause=cause.kind, remedy=cause.remedy)
-
-
-def _missing_remedy(key: str, reason: str, system: System) -> str:
-    backend = BACKENDS[key]
-    if backend.replaced_by and reason != "not installed":
-        return f"None needed: {BACKENDS[backend.replaced_by].title} replaces it."
-    where = backend.package.source or f"get {backend.package.name} from its authors"
-    return f"To use it, install it with ComfyUI's Python: {where}. A binary must be {system.wording()['wheel']}."
-
-
-def explain_backend(key: str, state: BackendState, system: System, log: str = "") -> BackendState:
-    """A backend's state as the result file holds it."""
-    reason, remedy = state.reason or "", None
-    if state.state == "missing":
-        remedy = _missing_remedy(key, reason, system)
-    elif state.state == "unsupported":
-        remedy = "Reinstalling will not help: use another kernel."
-        if "on the CPU" in reason:
-            remedy = "Run on a GPU that it supports, with a GPU build of torch."
-    elif state.state == "broken":
-        cause = find_cause(f"{reason[:20_000]}\n{log}", system, ("broken", "missing", "crashed", "oom"))
-        reason = f"{cause.reason} ({reason})" if cause else f"Unknown error: {reason}"
-        remedy = cause.remedy if cause else f"{UNKNOWN_REMEDY} The install must be {system.wording()['wheel']}."
-        if state.version:
-            remedy += f" Installed now: version {one_line(state.version)}."
-    return dataclasses.replace(state, reason=shareable(reason, 800) or None, remedy=remedy)
-
-
-def explain_log(log: str) -> list[Finding]:
-    """One finding for each distinct fault in a console log, in the order of their first lines."""
-    lines = [line[:_MAX_LINE].strip() for line in re.split(r"\r\n?|\n", log)]
-    system = System.from_log("\n".join(lines))
-    anything = re.compile("|".join(rule.pattern for rule in (*RULES, FALLBACK_RULE)), re.IGNORECASE)
-    findings: dict[tuple[str, str], Finding] = {}
-    harmless: set[str] = set()
-    for line, number in _first_lines(lines).items():
-        # Most of a long log is progress lines that differ only in their numbers.
-        form = line if "rror" in line else line.translate(_NO_DIGITS)
-        if form in harmless or not (anything.search(line) or _ERROR_LINE.search(line)):
-            harmless.add(form)
-            continue
-        is_source = number and lines[number - 1].startswith('File "') and not _ERROR_LINE.match(line)
-        if is_source or line.startswith('File "'):
-            continue
-        cause = find_cause(line, system)
-        is_error = bool(_ERROR_LINE.search(line))
-        fallback = _apply(FALLBACK_RULE, line, system)
-        if cause and cause.kind == "unsupported_input" and not (is_error or fallback):
-            continue  # start-up notices use the same words
-        if cause is None and is_error:
-            text = shareable(line, 400)
-            cause = Finding("unknown", "unknown", f"Unknown error: {text}", UNKNOWN_REMEDY, text)
-        for finding in filter(None, (cause, fallback)):
-            findings.setdefault((finding.kind, finding.reason), finding)
-    return _without_symptoms(list(findings.values()))
-
-
-def _first_lines(lines: list[str]) -> dict[str, int]:
-    """A log repeats one error for every attention call."""
-    first: dict[str, int] = {}
-    for number, line in enumerate(lines):
-        first.setdefault(line, number)
-    return first
-
-
-def _without_symptoms(findings: list[Finding]) -> list[Finding]:
-    kinds = {finding.kind for finding in findings}
-    kept = [finding for finding in findings if not (finding.kind == "compiler" and "python_headers" in kinds)]
-    known = [finding for finding in kept if finding.kind != "unknown"]
-    # ComfyUI prints an error twice: once in its banner, once under the traceback.
-    unknown = {
-        re.sub(r"^.*?(?:Error|Exception during processing)\W+", "", finding.evidence): finding
-        for finding in kept
-        if finding.kind == "unknown"
-    }
-    fresh = [f for text, f in unknown.items() if not any(text in other.evidence for other in known)]
-    return known + fresh[:20]
-
-
-# ---- measure/channel.py ----
-# The worker's line to its supervisor.
-
-MESSAGE_MARK = "@attnbench "  # start-up hooks can print before the channel is made private
-ANNOUNCE_EVERY_S = 0.05
-
-
-def _die_with_children() -> None:
-    if sys.platform != "win32" and os.getpgrp() == os.getpid():
-        os.killpg(0, signal.SIGKILL)
-    os._exit(1)
-
-
-class Channel:
-    """Takes over standard input and output, so that a library's `print` goes to the error stream."""
-
-    def __init__(self) -> None:
-        self._out = os.fdopen(os.dup(1), "w", encoding="ascii")
-        self._in = os.dup(0)
-        os.dup2(2, 1)
-        with open(os.devnull, "rb") as nothing:
-            os.dup2(nothing.fileno(), 0)
-        self._requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
-        self._announced: tuple[tuple[int | None, str | None], float] = ((None, None), 0.0)
-        threading.Thread(target=self._listen, daemon=True).start()
-
-    def _listen(self) -> None:
-        with contextlib.suppress(OSError, ValueError), os.fdopen(self._in, "rb") as requests:
-            for line in requests:
-                self._requests.put(decode_message(line))
-        _die_with_children()  # the supervisor is gone
-
-    def receive(self) -> Request:
-        return self._requests.get()
-
-    def send(self, reply: Reply) -> None:
-        try:
-            self._out.write(f"\n{MESSAGE_MARK}{encode_message(reply)}\n")
-            self._out.flush()
-        except OSError:
-            _die_with_children()
-
-    def doing(self, row: int | None, key: str | None, expected_s: float = 0.0) -> None:
-        """Name the kernel about to run, or None for our own work. The supervisor's clock starts again."""
-        subject, now = (row, key), time.monotonic()
-        if expected_s or subject != self._announced[0] or now - self._announced[1] > ANNOUNCE_EVERY_S:
-            self._announced = (subject, now)
-            self.send(Doing(row, key, expected_s))
-
-    def doing_in_this_row(self, key: str) -> None:
-        self.doing(self._announced[0][0], key)
-
-
-# ---- run/process.py ----
-# One worker process, seen from outside.
-
-_WINDOWS_EXITS = {0xC0000005: "access violation", 0xC00000FD: "stack overflow", 0xC0000409: "abort"}
-
-
-class WorkerLostError(Exception):
-    """`status` is None when the worker has reported its fault already."""
-
-    def __init__(self, status: Failure | None, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-
-
-@functools.cache
-def _windows_job(kernel32: Any) -> Any:
-    """A job whose processes end when this one does, however it ends."""
-    kernel32.CreateJobObjectW.restype = ctypes.c_void_p
-    job = ctypes.c_void_p(kernel32.CreateJobObjectW(None, None))
-    limits = (ctypes.c_uint32 * 36)()  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION on 64-bit Windows
-    limits[4] = 0x2000  # LimitFlags = JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE
-    kernel32.SetInformationJobObject(job, 9, limits, ctypes.sizeof(limits))
-    return job
-
-
-def start_child(command: list[str], **pipes: Any) -> "subprocess.Popen[bytes]":
-    """Start a process that Ctrl-C does not reach: the supervisor decides when it ends."""
-    if sys.platform == "win32":
-        child = subprocess.Popen(command, creationflags=subprocess.CREATE_NEW_PROCESS_GROUP, **pipes)
-        kernel32 = ctypes.windll.kernel32
-        kernel32.AssignProcessToJobObject(_windows_job(kernel32), ctypes.c_void_p(int(child._handle)))
-        return child
-    return subprocess.Popen(command, start_new_session=True, **pipes)
-
-
-def kill_child(child: "subprocess.Popen[bytes]") -> None:
-    with contextlib.suppress(OSError):
-        if sys.platform != "win32":
-            os.killpg(child.pid, signal.SIGKILL)
-        child.kill()
-    with contextlib.suppress(subprocess.TimeoutExpired):  # a hung driver can hold a killed process
-        child.wait(30)
-
-
-def _exit_text(code: int | None) -> str:
-    if code is not None and code < 0:
-        with contextlib.suppress(ValueError):
-            return f"the worker was killed by {signal.Signals(-code).name}"
-    if code in _WINDOWS_EXITS:
-        return f"the worker ended with {_WINDOWS_EXITS[code]} (0x{code:X})"
-    return f"the worker exited with status {code}"
-
-
-class WorkerProcess:
-    def __init__(self, variables: dict[str, str]) -> None:
-        pipe = subprocess.PIPE
-        self._process = start_child(worker_command(), stdin=pipe, stdout=pipe, stderr=pipe, env=os.environ | variables)
-        self._messages: queue.SimpleQueue[Reply | None] = queue.SimpleQueue()
-        self._log: collections.deque[bytes] = collections.deque(maxlen=80)
-        self.doing = Doing()
-        # Threads, because Windows cannot wait on a pipe.
-        for reader, stream in ((self._read_messages, self._process.stdout), (self._read_log, self._process.stderr)):
-            threading.Thread(target=reader, args=(stream,), daemon=True).start()
-
-    def _read_messages(self, stream: IO[bytes]) -> None:
-        mark = MESSAGE_MARK.encode()
-        with stream:
-            for line in stream:
-                if line.startswith(mark) and line.endswith(b"\n"):
-                    self._messages.put(decode_message(line[len(mark) :]))
-        self._messages.put(None)
-
-    def _read_log(self, stream: IO[bytes]) -> None:
-        with stream:
-            while line := stream.readline(2000):
-                self._log.append(line)
-
-    def take_log(self) -> str:
-        """What the worker printed since the last time; a compiler's own error is often only there."""
-        time.sleep(0.02)
-        return "".join(self._log.popleft().decode("utf-8", "replace") for _ in range(len(self._log)))
-
-    def _send(self, request: Request) -> None:
-        assert self._process.stdin
-        with contextlib.suppress(OSError):  # a dead worker shows as the end of its messages
-            self._process.stdin.write(encode_message(request).encode() + b"\n")
-            self._process.stdin.flush()
-
-    def request(self, request: Request, limit_s: Callable[[Doing], float]) -> Iterator[Reply]:
-        """Yield the worker's messages. `limit_s` gives the time allowed for what it says it is doing."""
-        self.doing = Doing()
-        self._send(request)
-        while not isinstance(message := self._next_message(limit_s(self.doing)), Done):
-            if isinstance(message, Doing):
-                self.doing = message
-            yield message
-        if message.is_poisoned:
-            raise WorkerLostError(None, "a device fault")
-
-    def _next_message(self, limit_s: float) -> Reply:
-        deadline = time.monotonic() + limit_s + self.doing.expected_s + 2 * ANNOUNCE_EVERY_S
-        while True:
-            has_ended = self._process.poll() is not None  # a grandchild can keep the pipe open
-            try:
-                message = self._messages.get(timeout=0.1)
-            except queue.Empty:
-                message = None
-                if not has_ended:
-                    if time.monotonic() < deadline:
-                        continue
-                    raise WorkerLostError("timeout", f"no answer within {limit_s:g} s") from None
-            if message is not None:
-                return message
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(10)
-            raise WorkerLostError("crashed", _exit_text(self._process.returncode))
-
-    def stop(self, gently: bool = False) -> None:
-        """Killing saves seconds of tidying up, but a profiler writes its report at a normal exit."""
-        if gently:
-            self._send(Quit())
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(60)
-        kill_child(self._process)
-        with contextlib.suppress(OSError):
-            assert self._process.stdin
-            self._process.stdin.close()
-
-
-# ---- run/sensors.py ----
-# Reading a card's state, through NVML or nvidia-smi. What cannot be read is None.
-
-BUSY_PERCENT = 20
-
-
-@dataclass(frozen=True)
-class Reading:
-    time: float
-    used_mib: float | None = None
-    clock_mhz: float | None = None
-    power_w: float | None = None
-    temperature_c: float | None = None
-    load_percent: float | None = None
-    reasons: int | None = None
-    shared: bool | None = None  # another process is running work on the card
-
-
-def _uuid_forms(uuid: str) -> list[str]:
-    bare = uuid.removeprefix("GPU-").removeprefix("MIG-")
-    return [f"GPU-{bare}", f"MIG-{bare}"]
-
-
-class NvmlSensor:
-    """Finds the card by UUID: NVML ignores CUDA_VISIBLE_DEVICES, so an index may be another card."""
-
-    name = "pynvml"
-
-    def __init__(self, uuid: str, own_pids: set[int]) -> None:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            self._nvml = importlib.import_module("pynvml")
-        self._nvml.nvmlInit()
-        handles = (self._ask("nvmlDeviceGetHandleByUUID", form) for form in _uuid_forms(uuid))
-        self._handle = next(handle for handle in handles if handle is not None)
-        self._own_pids = own_pids
-
-    def _ask(self, function: str, *args: Any, then: Callable[[Any], Any] = lambda value: value) -> Any:
-        try:
-            return then(getattr(self._nvml, function)(*args))
-        except Exception:  # not supported, no permission, an older NVML, or a lost card
-            return None
-
-    def constants(self) -> JsonDict:
-        return {
-            "driver": self._ask("nvmlSystemGetDriverVersion", then=lambda v: v.decode() if isinstance(v, bytes) else v),
-            "power_limit_w": self._ask("nvmlDeviceGetEnforcedPowerLimit", self._handle, then=lambda mw: mw / 1000),
-        }
-
-    def _is_shared(self) -> bool | None:
-        since_us = int((time.time() - 1) * 1e6)
-        loads = self._ask("nvmlDeviceGetProcessUtilization", self._handle, since_us)
-        if loads is None:
-            return None
-        others = {load.pid for load in loads if BUSY_PERCENT <= load.smUtil <= 100} - self._own_pids
-        listed = {process.pid for process in self._ask("nvmlDeviceGetComputeRunningProcesses", self._handle) or ()}
-        # In a container NVML gives the host's process ids, so one unknown busy process may be our worker.
-        return len(others) > (0 if listed & self._own_pids else 1)
-
-    def readings(self, stop: threading.Event) -> Iterator[Reading]:
-        card, shared, shared_at = self._handle, None, 0.0
-        while not stop.is_set():
-            if time.time() - shared_at > 0.25:
-                shared, shared_at = self._is_shared(), time.time()
-            reasons = self._ask("nvmlDeviceGetCurrentClocksEventReasons", card)
-            yield Reading(
-                time.time(),
-                self._ask("nvmlDeviceGetMemoryInfo", card, then=lambda memory: memory.used / MIB),
-                self._ask("nvmlDeviceGetClockInfo", card, 1),  # the multiprocessors' clock
-                self._ask("nvmlDeviceGetPowerUsage", card, then=lambda milliwatts: milliwatts / 1000),
-                self._ask("nvmlDeviceGetTemperature", card, 0),
-                self._ask("nvmlDeviceGetUtilizationRates", card, then=lambda rates: rates.gpu),
-                self._ask("nvmlDeviceGetCurrentClocksThrottleReasons", card) if reasons is None else reasons,
-                shared,
-            )
-            stop.wait(0.05)
-
-    def close(self) -> None:
-        """NVML holds nothing that outlives this process."""
-
-
-def _smi_number(text: str) -> float | None:
-    try:
-        return int(text, 16) if text.startswith("0x") else float(text)
-    except ValueError:  # [N/A], [Not Supported]
-        return None
-
-
-def ask_nvidia_smi(fields: str, *options: str) -> list[list[str]]:
-    """One list of values for each card; empty if nvidia-smi is absent or refuses."""
-    program = shutil.which("nvidia-smi")
-    try:
-        command = [program or "nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits", *options]
-        answer = subprocess.run(command, capture_output=True, timeout=10, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return []
-    lines = [[value.strip() for value in line.split(",")] for line in answer.decode("utf-8", "replace").splitlines()]
-    return [values for values in lines if len(values) == len(fields.split(","))]
-
-
-class SmiSensor:
-    """One nvidia-smi that keeps printing: starting one for each reading would disturb the timing."""
-
-    name = "nvidia-smi"
-    _FIELDS = "memory.used,clocks.sm,power.draw,temperature.gpu,utilization.gpu"
-
-    def __init__(self, uuid: str, own_pids: set[int]) -> None:
-        self._card = ("-i", _uuid_forms(uuid)[0])
-        self._driver, self._power_limit = ask_nvidia_smi("driver_version,enforced.power.limit", *self._card)[0]
-        spellings = ("clocks_event_reasons.active", "clocks_throttle_reasons.active")
-        reasons = next((f",{field}" for field in spellings if ask_nvidia_smi(field, *self._card)), "")
-        query = [f"--query-gpu={self._FIELDS}{reasons}", "--format=csv,noheader,nounits", *self._card, "-lms", "200"]
-        self._process = start_child(
-            [shutil.which("nvidia-smi") or "nvidia-smi", *query],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-        )
-
-    def constants(self) -> JsonDict:
-        return {"driver": self._driver, "power_limit_w": _smi_number(self._power_limit)}
-
-    def readings(self, stop: threading.Event) -> Iterator[Reading]:
-        assert self._process.stdout
-        with self._process.stdout as lines:
-            for line in lines:
-                values = [_smi_number(value.strip()) for value in line.decode("utf-8", "replace").split(",")]
-                used, clock, power, temperature, load, reasons = (values + [None] * 6)[:6]
-                yield Reading(
-                    time.time(), used, clock, power, temperature, load, None if reasons is None else int(reasons)
-                )
-
-    def close(self) -> None:
-        kill_child(self._process)
-
-
-def unused_card_notice(torch_version: str, cuda: str) -> str | None:
-    """For a run that found no GPU: why, if an NVIDIA card is there."""
-    cards = ask_nvidia_smi("name")
-    if not cards:
-        return None
-    if cuda == "n/a":
-        return (
-            f"torch {torch_version} is a CPU-only build, but this machine has an {cards[0][0]}. "
-            "Use ComfyUI's Python, or install a CUDA build of torch: https://pytorch.org"
-        )
-    return (
-        f"torch {torch_version} cannot use the {cards[0][0]}. Update the NVIDIA driver to one for CUDA {cuda}, "
-        "and check that CUDA_VISIBLE_DEVICES does not hide the card."
-    )
-
-
-# ---- run/monitor.py ----
-# Watching the card during a run. It lives in the supervisor, so it never takes the worker's interpreter lock.
-
-THROTTLE_REASONS = {
-    0x4: "power_cap",
-    0x8: "hardware_slowdown",
-    0x20: "software_thermal",
-    0x40: "hardware_thermal",
-    0x80: "power_brake",
-}
-_LOW_CLOCK_SHARE = 0.7
-
-
-class Monitor:
-    def __init__(self, uuid: str | None) -> None:
-        self.readings: list[Reading] = []
-        self.own_pids: set[int] = set()
-        self.idle_load: float | None = None
-        self._stop, self._has_reading = threading.Event(), threading.Event()
-        self._sensor: NvmlSensor | SmiSensor | None = None
-        self._top_clock = 0.0
-        for sensor_type in (NvmlSensor, SmiSensor):
-            if uuid and not self._sensor:
-                with contextlib.suppress(Exception):  # the run goes on without it
-                    self._sensor = sensor_type(uuid, self.own_pids)
-        if self._sensor:
-            threading.Thread(target=self._watch, args=(self._sensor,), daemon=True).start()
-
-    def _watch(self, sensor: NvmlSensor | SmiSensor) -> None:
-        for reading in sensor.readings(self._stop):
-            self.readings.append(reading)
-            self._top_clock = max(self._top_clock, reading.clock_mhz or 0)
-            self._has_reading.set()
-
-    def constants(self) -> JsonDict:
-        if self._sensor is None:
-            return {"driver": None, "power_limit_w": None, "vram_monitor": None}
-        return {**self._sensor.constants(), "vram_monitor": self._sensor.name}
-
-    def note_idle_load(self) -> None:
-        """Call before any kernel has run: whatever load there is belongs to another program."""
-        if self._sensor and self._has_reading.wait(2):
-            loads = [reading.load_percent for reading in self.readings if reading.load_percent is not None]
-            self.idle_load = statistics.median(loads) if loads else None
-
-    @property
-    def was_busy_at_start(self) -> bool:
-        return (self.idle_load or 0) >= BUSY_PERCENT
-
-    def _during(self, windows: Sequence[Sequence[float]]) -> list[Reading]:
-        recent = []
-        for reading in reversed(self.readings):
-            if reading.time < windows[0][0] - 0.5:
-                break
-            recent.append(reading)
-        inside = [r for r in recent if any(start <= r.time <= end for start, end in windows)]
-        return inside or sorted(recent, key=lambda reading: abs(reading.time - windows[-1][1]))[:1]
-
-    def annotate(self, cell: TimedCell, windows: Sequence[Sequence[float]]) -> TimedCell:
-        """The cell with what the card did in `windows`, the spans in which it was timed."""
-        readings = self._during(windows or [(time.time(), time.time())])
-
-        def values(name: str) -> list[float]:
-            return [value for reading in readings if (value := getattr(reading, name)) is not None]
-
-        def median(name: str) -> int | None:
-            return round(statistics.median(values(name))) if values(name) else None
-
-        reasons = [name for bit, name in THROTTLE_REASONS.items() if any(int(r) & bit for r in values("reasons"))]
-        clock_mhz, warnings = median("clock_mhz"), cell.warnings
-        # Every card meets its power cap under load; that is a fault only if it costs much of the clock.
-        is_slowed = clock_mhz is not None and clock_mhz < _LOW_CLOCK_SHARE * self._top_clock
-        if set(reasons) - {"power_cap"} or (reasons and is_slowed):
-            warnings += ("throttled",)
-        if self.was_busy_at_start or any(values("shared")):
-            warnings += ("gpu_busy",)
-        return dataclasses.replace(
-            cell,
-            peak_vram_mib=round(max(values("used_mib"))) if values("used_mib") else cell.peak_vram_mib,
-            clock_mhz=clock_mhz,
-            power_w=median("power_w"),
-            temperature_c=median("temperature_c"),
-            throttle_reasons=tuple(reasons) if values("reasons") else None,
-            warnings=warnings,
-        )
-
-    def close(self) -> None:
-        self._stop.set()
-        if self._sensor:
-            self._sensor.close()
-
-
-# ---- run/supervisor.py ----
-# Keeps workers going, and turns each way in which they fail into a cell. It never imports torch.
-
-START_LIMIT_S = 600.0  # starting a worker, or importing one kernel
-_SLOWEST_FLOPS_PER_S = {"cpu": 2e9, "cuda": 1e12, "hip": 1e12}
-
-
-_JobRequest = Callable[[tuple[Job, ...]], Request]
-
-
-def torch_is_installed() -> bool:
-    try:
-        return importlib.util.find_spec("torch") is not None
-    except (ImportError, ValueError):
-        return False
-
-
-@functools.cache
-def _worker_variables() -> dict[str, str]:
-    """torch's version file names its CUDA, which its package's metadata may not."""
-    spec, source = importlib.util.find_spec("torch"), ""
-    with contextlib.suppress(OSError, ValueError):
-        source = Path((spec and spec.origin) or ".").with_name("version.py").read_text("utf-8")
-    version = re.search(r"__version__ = .*", source)
-    return comfy_environment(os.environ, version[0] if version else "", [name for name, *_ in ask_nvidia_smi("name")])
-
-
-@dataclasses.dataclass(frozen=True)
-class Checked:
-    cells: dict[str, CheckedCell | FailedCell]
-    defaults: Defaults  # ComfyUI's, for that call
-
-
-class Supervisor:
-    def __init__(self, setup: Setup) -> None:
-        self.setup = setup
-        self.env: JsonDict = {}
-        self.states: dict[str, BackendState] = {}
-        self.sources: dict[str, str] = {}
-        self.monitor = Monitor(None)
-        self.xformers_works = False
-        self._groups: list[list[str]] = []  # backends that share a worker
-        self._worker: WorkerProcess | None = None
-        self._loaded: list[str] | None = None
-        self._hopeless: dict[str, FailedCell] = {}
-        self._import_logs: dict[str, str] = {}  # of imports that killed a worker
-
-    def __enter__(self) -> "Supervisor":
-        return self
-
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
-        self.stop_worker()
-        self.monitor.close()
-
-    @property
-    def system(self) -> System:
-        return System.from_env(self.env)
-
-    @property
-    def working(self) -> list[str]:
-        return [key for key, state in self.states.items() if state.state == "ok"]
-
-    @property
-    def card(self) -> Card:
-        return card_from_env(self.env)
-
-    def dtype_of(self, model: Model) -> str:
-        return model_dtype(model, self.card, self.setup.comfyui.windows)
-
-    def stop_worker(self, gently: bool = False) -> None:
-        if self._worker:
-            self._worker.stop(gently)
-        self._worker = self._loaded = None
-
-    def _start_worker(self) -> WorkerProcess:
-        self.stop_worker()  # only one worker holds the card's memory at a time
-        if not torch_is_installed():
-            raise CannotMeasureError(f"this Python ({sys.executable}) has no torch. {which_python_to_use()}")
-        worker = self._worker = WorkerProcess(_worker_variables())
-        try:
-            for message in worker.request(self.setup, lambda doing: START_LIMIT_S):
-                if isinstance(message, Ready):
-                    self._greet(message)
-                elif isinstance(message, StartFailed):
-                    if message.is_input and not self.env:
-                        raise InputError(message.error)
-                    raise WorkerLostError("crashed", message.error)
-        except WorkerLostError as lost:
-            cause = explain_cell(FailedCell("crashed", str(lost)), worker.take_log(), self.system)
-            if self.env:
-                remedy = "The card may be lost: restart the machine."
-            else:
-                remedy = f"{cause.remedy} {which_python_to_use()}".strip()
-            raise CannotMeasureError(f"torch could not start: {cause.error.rstrip('.')}. {remedy}") from None
-        return worker
-
-    def _greet(self, ready: Ready) -> None:
-        if not self.env:
-            self.monitor = Monitor(ready.uuid if ready.env["device"] == "cuda" else None)
-            self.env = {**ready.env, **self.monitor.constants()}
-        elif ready.env["gpu"] != self.env["gpu"]:
-            # After a fault, a worker that finds no GPU must not carry on with the CPU.
-            raise WorkerLostError("crashed", f"a fresh worker no longer finds the {self.env['gpu']}")
-        self.monitor.own_pids.add(ready.pid)
-
-    def _load(self, keys: Sequence[str]) -> dict[str, BackendState]:
-        """Load these backends in a fresh worker, and in another without any that kills it."""
-        states: dict[str, BackendState] = {}
-        fatal: list[str] = []
-        while True:
-            worker = self._start_worker()
-            wanted = tuple(key for key in keys if key not in fatal)
-            try:
-                for message in worker.request(Load(wanted), lambda doing: START_LIMIT_S):
-                    if isinstance(message, Loaded):
-                        states[message.key], self.sources[message.key] = message.state, message.source
-            except WorkerLostError as lost:
-                fatal.append(worker.doing.key or wanted[0])
-                states[fatal[-1]] = BackendState("broken", None, f"while importing it, {lost}")
-                self._import_logs[fatal[-1]] = worker.take_log()
-            else:
-                self._loaded = [key for key in wanted if states[key].state == "ok"]
-                return states
-
-    def survey(self, keys: Sequence[str]) -> None:
-        """Find the device and each backend's state."""
-        may_conflict = [key for key in keys if key in BACKENDS and BACKENDS[key].may_conflict]
-        # The state of xformers decides the baseline, even when it is not measured.
-        states = self._load(
-            [key for key in dict.fromkeys([*keys, "xformers"]) if key not in may_conflict] + may_conflict
-        )
-        self.xformers_works = states["xformers"].state == "ok"
-        apart = [key for key in may_conflict if states[key].state == "broken"]
-        if apart:
-            states.update(self._load(apart))
-        for key in keys:
-            if key not in BACKENDS and states[key].state == "missing":
-                raise InputError(f"--kernel {key}: {states[key].reason}. Check the name, or give a path to a .py file.")
-            self.states[key] = explain_backend(key, states[key], self.system, self._import_logs.get(key, ""))
-        together = [key for key in self.working if key not in apart]
-        self._groups = [group for group in (together, [key for key in self.working if key in apart]) if group]
-        self.monitor.note_idle_load()
-
-    def keep_only(self, keys: Sequence[str]) -> None:
-        self.states = {key: self.states[key] for key in keys}
-
-    def _ask(self, request: Request) -> list[Reply]:
-        return list((self._worker or self._start_worker()).request(request, lambda doing: START_LIMIT_S))
-
-    def speeds(self, cases: Sequence[Case]) -> dict[str, float]:
-        """FLOPs a second by dtype. On a CPU a half-precision backward pass can be a hundred times slower."""
-        try:
-            replies = self._ask(AskSpeed(tuple(sorted({case.dtype for case in cases})), cases[0].backward))
-        except WorkerLostError as lost:
-            raise CannotMeasureError(f"SDPA failed on a small input: {lost}. Run doctor to see why.") from None
-        return {reply.dtype: reply.flops_per_s for reply in replies if isinstance(reply, Speed)}
-
-    def pace(self, dtypes: Sequence[str], budget: Budget) -> Pace | None:
-        """None if it cannot be measured, as on a full card. The cells are still worth having."""
-        try:
-            return next(reply for reply in self._ask(AskPace(tuple(dtypes), budget)) if isinstance(reply, Pace))
-        except WorkerLostError:
-            self.stop_worker()
-            return None
-
-    def _limit_s(self, cases: Sequence[Case]) -> Callable[[Doing], float]:
-        def limit(doing: Doing) -> float:
-            flops = 0.0 if doing.row is None else cases[doing.row].flops
-            slowest_s = round(flops / _SLOWEST_FLOPS_PER_S[self.env["device"]])
-            if doing.key is None:
-                return START_LIMIT_S + 20 * slowest_s  # our own fp64 reference
-            return self.setup.timeout_s or 180 + slowest_s
-
-        return limit
-
-    def measure(self, cases: Sequence[Case], pending: dict[int, list[str]], method: Method) -> Iterator[Event]:
-        return self._serve(lambda jobs: Measure(jobs, method), cases, pending)
-
-    def check(self, case: Case, keys: list[str]) -> Checked:
-        """One checked call of each backend."""
-        cells, defaults = {}, starting_defaults(self.card, self.xformers_works)
-        for event in self.measure([case], {0: keys}, Method(check_only=True)):
-            if isinstance(event, SdpaChosen):
-                defaults = defaults.with_sdpa(event.key)
-            elif isinstance(event, Finished) and isinstance(event.outcome, CheckedCell | FailedCell):
-                cells[event.key] = event.outcome
-        return Checked(cells, defaults)
-
-    def predict(self, cases: Sequence[Case]) -> list[dict[str, Prediction | FailedCell]]:
-        """For each case, each working backend's predicted memory, or why there is none."""
-        predictions: list[dict[str, Prediction | FailedCell]] = [{} for _ in cases]
-        for event in self._serve(Predict, cases, dict.fromkeys(range(len(cases)), self.working)):
-            if isinstance(event, Finished) and isinstance(event.outcome, Prediction | FailedCell):
-                predictions[event.row][event.key] = event.outcome
-        return predictions
-
-    def _serve(self, request: _JobRequest, cases: Sequence[Case], pending: dict[int, list[str]]) -> Iterator[Event]:
-        for group in self._groups:
-            waiting = dict.fromkeys((row, key) for row, keys in pending.items() for key in keys if key in group)
-            while waiting:
-                for event in self._attempt(request, cases, group, list(waiting)):
-                    if isinstance(event, Finished):
-                        del waiting[event.row, event.key]
-                    yield event
-
-    def _attempt(
-        self, request: _JobRequest, cases: Sequence[Case], group: list[str], todo: list[tuple[int, str]]
-    ) -> Iterator[Event]:
-        """Serve cells until they are done or the worker is lost. Each attempt settles at least one."""
-        if self._loaded is None or not set(group) - set(self._hopeless) <= set(self._loaded):
-            for key, state in self._load([key for key in group if key not in self._hopeless]).items():
-                if state.state != "ok":
-                    self._hopeless[key] = FailedCell("crashed", shareable(state.reason))
-        if hopeless := [Finished(row, key, self._hopeless[key]) for row, key in todo if key in self._hopeless]:
-            yield from hopeless
-            return
-        worker, rows = self._worker, dict[int, list[str]]()
-        assert worker
-        for row, key in todo:
-            rows.setdefault(row, []).append(key)
-        jobs = tuple(Job(row, cases[row], tuple(keys)) for row, keys in rows.items())
-        last_kernel = None
-        try:
-            for message in worker.request(request(jobs), self._limit_s(cases)):
-                if isinstance(message, Finished):
-                    todo.remove((message.row, message.key))
-                    yield dataclasses.replace(message, outcome=self._completed(message, worker))
-                elif isinstance(message, Doing) and message.row is not None and message.key is not None:
-                    last_kernel = (message.row, message.key)
-                    yield message
-                elif isinstance(message, SdpaChosen):
-                    yield message
-        except WorkerLostError as lost:
-            # A fault can surface just after the call that caused it.
-            culprit = last_kernel if last_kernel and last_kernel in todo else todo[0] if todo else None
-            log = worker.take_log() if lost.status == "crashed" else ""
-            self.stop_worker()
-            if culprit and lost.status:
-                yield Finished(*culprit, explain_cell(FailedCell(lost.status, str(lost)), log, self.system))
-
-    def _completed(self, finished: Finished, worker: WorkerProcess) -> Outcome:
-        """With what only the supervisor knows: the card's readings, and an error's cause."""
-        outcome = finished.outcome
-        if isinstance(outcome, TimedCell):
-            return self.monitor.annotate(outcome, finished.windows)
-        if isinstance(outcome, FailedCell):
-            outcome = explain_cell(outcome, worker.take_log() if outcome.status == "crashed" else "", self.system)
-            if finished.key in BACKENDS and outcome.cause == "no_code_for_card":
-                self._hopeless[finished.key] = outcome  # true of every shape, and each try would cost a new worker
-        return outcome
 
 
 # ---- run/runner.py ----
@@ -5399,12 +6392,14 @@ def _method_record(plan: Plan, method: Method, supervisor: Supervisor) -> Method
     return MethodRecord(
         warmup=method.warmup,
         iters=method.iters,
-        stopping_rule={"noise_target": budget.noise_target, "wall_limit_ms": budget.wall_limit_ms},
+        stopping_rule={"noise_target": budget.error_target / 2, "wall_limit_ms": budget.wall_limit_ms},
         rested_below_flops=budget.rested_below_flops,
         budget=dataclasses.asdict(budget),
         seed=method.seed,
         thresholds={name: dataclasses.asdict(limits) for name, limits in ACCURACY_LIMITS.items()},
         threshold_slack=LIMIT_SLACK,
+        kernels=supervisor.own_kernels,
+        precision=supervisor.setup.precision if supervisor.own_kernels else None,
         comfyui=comfyui.rule,
         comfyui_version=version_text(comfyui.version) or None,
         comfyui_origin=comfyui.origin,
@@ -5434,22 +6429,32 @@ def record_event(result: Result, event: Event) -> None:
     if isinstance(event, SdpaChosen):
         row = result.rows[event.row]
         row.defaults = row.defaults.with_sdpa(event.key)
+    elif isinstance(event, Disturbed):
+        cells = result.rows[event.row].cells
+        for key, cell in result.rows[event.row].timed().items():
+            if event.key in (key, cell.same_as) and "gpu_busy" not in cell.warnings:
+                cells[key] = dataclasses.replace(cell, warnings=(*cell.warnings, "gpu_busy"))
     elif isinstance(event, Finished) and isinstance(event.outcome, TimedCell | FailedCell):
         # In the backends' order, whichever finished first, so that a tie falls the same way in the saved file.
         cells = {**result.rows[event.row].cells, event.key: event.outcome}
         result.rows[event.row].cells = {key: cells[key] for key in (*result.backends, *cells) if key in cells}
 
 
-def pending_events(result: Result, method: Method, supervisor: Supervisor) -> Iterator[Event]:
-    return supervisor.measure([row.case for row in result.rows], result.pending_cells(), method)
+def pending_events(
+    result: Result, method: Method, supervisor: Supervisor, among: Collection[str] | None = None
+) -> Iterator[Event]:
+    yield from supervisor.measure(result.rows, result.pending_cells(among), method)
+    yield from supervisor.monitor.late_warnings(waits=True)
 
 
-def careful_events(result: Result, method: Method, supervisor: Supervisor, save: Callable[[], None]) -> Iterator[Event]:
+def careful_events(
+    result: Result, method: Method, supervisor: Supervisor, among: Collection[str], save: Callable[[], None]
+) -> Iterator[Event]:
     """Resume one cell at a time, naming each in the file first.
 
     A kernel that takes the whole machine down leaves no record; this way the next resume gets past it.
     """
-    row, keys = next(iter(result.pending_cells().items()), (0, []))
+    row, keys = next(iter(result.pending_cells(among).items()), (0, []))
     for key in keys:
         if result.in_flight == (row, key):
             error = "the machine or the run died in this cell, on a resume as before"
@@ -5457,7 +6462,7 @@ def careful_events(result: Result, method: Method, supervisor: Supervisor, save:
             continue
         result.in_flight = (row, key)
         save()
-        yield from supervisor.measure([one.case for one in result.rows], {row: [key]}, method)
+        yield from supervisor.measure(result.rows, {row: [key]}, method)
     result.in_flight = None
 
 
@@ -6044,28 +7049,12 @@ def page_answers(chooser: Chooser) -> JsonDict:
 # ---- views/progress.py ----
 # A line for each finished row, with the time left.
 
-_CELL_OVERHEAD_S = 0.15
-_CALLS_PER_CELL = 3
-
-
 class Progress:
-    def __init__(self, result: Result, stream: TextIO) -> None:
-        pending, method = result.pending_cells(), result.method
-        self._cases, self._stream = [row.case for row in result.rows], stream
-        self._calls = method.iters + (method.warmup or 0) if method.iters else _CALLS_PER_CELL
+    def __init__(self, forecast: Forecast, pending: dict[int, list[str]], stream: TextIO) -> None:
+        self._forecast, self._cases, self._stream = forecast, forecast.cases, stream
         self._waiting = {row: list(keys) for row, keys in pending.items()}
         self._results: dict[int, dict[str, str]] = {row: dict.fromkeys(keys, "") for row, keys in pending.items()}
-        self._rates: dict[str, float] = {}  # seconds for each FLOP, from each backend's largest row so far
-        self._largest: dict[str, float] = {}
         self._status_width, self._status_at = 0, 0.0
-
-    def _seconds_left(self) -> float:
-        usual = min(self._rates.values(), default=0.0)
-        return sum(
-            _CELL_OVERHEAD_S + self._calls * self._cases[row].flops * self._rates.get(key, usual)
-            for row, keys in self._waiting.items()
-            for key in keys
-        )
 
     def _status(self, text: str) -> None:
         if self._stream.isatty():
@@ -6081,15 +7070,13 @@ class Progress:
         self._results[event.row][event.key] = cell.status if isinstance(cell, FailedCell) else "ok"
         if isinstance(cell, TimedCell):
             self._results[event.row][event.key] = figure(cell.card_ms)
-            if case.flops >= self._largest.get(event.key, 0):
-                self._largest[event.key] = case.flops
-                self._rates[event.key] = 0.0 if cell.same_as else cell.card_ms / 1000 / case.flops
+            self._forecast.learn(case, event.key, cell)
         self._waiting[event.row].remove(event.key)
         if not self._waiting[event.row]:
             del self._waiting[event.row]
             self._status("")
             done, total = len(self._results) - len(self._waiting), len(self._results)
-            left = f"  (about {duration(self._seconds_left())} left)" if self._waiting else ""
+            left = f"  (about {duration(self._forecast.seconds_for(self._waiting))} left)" if self._waiting else ""
             times = ", ".join(f"{key} {text}" for key, text in self._results[event.row].items())
             say([f"[{done}/{total}] {one_line(case.label, 200)}{left}", *wrapped(times, "        ", "")], self._stream)
 
@@ -6124,23 +7111,42 @@ def backend_lines(states: dict[str, BackendState], sources: dict[str, str]) -> l
     ]
 
 
+def fixed_count_lines(passes: Sequence[tuple[Sequence[str], float]]) -> list[str]:
+    """`passes` holds the kernels and the seconds of each."""
+    text = f"With fixed counts this will take about {duration(sum(seconds for _, seconds in passes))}."
+    if len(passes) > 1:
+        text += f" The old tool's kernels ({', '.join(passes[0][0])}) go first, in about {duration(passes[0][1])}."
+    text += " --backends classic is the old tool's run. Without --warmup and --iters, long rows take far less time."
+    return wrapped(text, "", "")
+
+
+def between_passes_lines(path: Path, keys: Sequence[str], seconds: float) -> list[str]:
+    text = (
+        f"The old tool's kernels are done, and saved in {path}. Next: {', '.join(keys)}, in about "
+        f"{duration(seconds)}. Ctrl-C stops and keeps what is saved; --resume goes on later."
+    )
+    return ["", *wrapped(text, "", ""), ""]
+
+
 def _row_summary(row: Row) -> list[str]:
     name = row.case.label.removeprefix(f"[{row.group}]").strip() or row.case.shape_text
     timed, fastest = row.timed(), row.fastest()
     failures = [f"{key} {cell.status}" for key, cell in row.cells.items() if cell.status not in ("ok", "unsupported")]
     if fastest is None:
-        return [f"  {name}", "-", "none", "-", "-", ", ".join(failures)]
+        return [f"  {name}", "-", "none", "-", "-", "-", ", ".join(failures)]
     best, default = timed[fastest], timed.get(measured_defaults(row).kernel)
     gain = f"{default.card_ms / best.card_ms:.2f}x" if default else "-"
-    marks = ", ".join([*best.warnings, *failures])
-    return [f"  {name}", figure(default.card_ms if default else None), fastest, figure(best.card_ms), gain, marks]
+    ties = [key for key in row.leaders() if (timed[key].same_as or key) != (best.same_as or fastest)]
+    marks = ", ".join([*(f"ties with {key}" for key in ties if not timed[key].same_as), *best.warnings, *failures])
+    figures = [figure(best.card_ms), f"{best.ranking.error:.1%}", gain]
+    return [f"  {name}", figure(default.card_ms if default else None), fastest, *figures, marks]
 
 
 def _row_table(groups: dict[str, list[Row]]) -> list[str]:
     """For a user's own shapes, where the kernel's speed is the question."""
-    table = [["", "baseline ms", "fastest correct", "ms", "speed-up", ""]]
+    table = [["", "baseline ms", "fastest correct", "ms", "+/-", "speed-up", ""]]
     for group, rows in groups.items():
-        table += [[group, "", "", "", "", ""], *map(_row_summary, rows)]
+        table += [[group, "", "", "", "", "", ""], *map(_row_summary, rows)]
     every_row = [row for rows in groups.values() for row in rows]
     left_out = ", ".join(
         dict.fromkeys(row.defaults.kernel for row in every_row if row.defaults.kernel not in row.cells)
@@ -6150,7 +7156,7 @@ def _row_table(groups: dict[str, list[Row]]) -> list[str]:
     if left_out:
         gains = f"Speed-ups are over {over} instead" if over else "There are no speed-ups without it"
         footer = f"--backends left out ComfyUI's default here, {left_out}. {gains}."
-    return ["", *text_table(table, right=(1, 3, 4), indent=""), *wrapped(footer, "", "")]
+    return ["", *text_table(table, right=(1, 3, 4, 5), indent=""), *wrapped(footer, "", "")]
 
 
 def failure_lines(result: Result) -> list[str]:
@@ -6236,7 +7242,10 @@ def prediction_lines(cases: Sequence[Case], predictions: Sequence[dict[str, Pred
 # What the commands make of their shared options.
 
 def setup_from(args: argparse.Namespace) -> Setup:
-    return Setup(choose_comfyui(args.comfyui), args.device, tuple(args.kernel), args.max_vram, args.timeout)
+    if not args.kernel:
+        refuse_options(args, "precision", "--precision is for your own --kernel; each built-in kernel has its own")
+    comfyui, kernels = choose_comfyui(args.comfyui), tuple(args.kernel)
+    return Setup(comfyui, args.device, kernels, args.max_vram, args.timeout, args.precision or "4-bit")
 
 
 def refuse_options(args: argparse.Namespace, names: str, reason: str) -> None:
@@ -6275,7 +7284,7 @@ def show_system(supervisor: Supervisor, stream: TextIO) -> None:
 # `advise`: which setting to use for a workload, and what it saves.
 
 _CPU_LIMIT_S = 600
-_ADVICE_BUDGET = Budget(least_loaded_turns=3)
+_ADVICE_BUDGET = Budget(leaders_within=3.0)  # the default's time is half of the answer, however far behind it is
 # A model's calls are known only with the card, which decides their dtype.
 _Question = Callable[[Callable[[Model], str]], Generation]
 
@@ -6309,7 +7318,7 @@ def _replay_question(args: argparse.Namespace) -> tuple[_Question, tuple[str, ..
 
 
 def _from_file(args: argparse.Namespace, question: _Question) -> AdviceReport:
-    refuse_options(args, "kernel backends out device warmup iters timeout", "--from measures nothing")
+    refuse_options(args, "kernel precision backends out device warmup iters timeout", "--from measures nothing")
     result = read_result(Path(args.source))
     chooser = Chooser(result, None if args.comfyui is None else choose_comfyui(args.comfyui), args.max_vram)
     advice = chooser.advise(question(chooser.dtype_of), args.step_seconds)
@@ -6332,7 +7341,7 @@ def _refuse_slow_cpu(generation: Generation, supervisor: Supervisor) -> None:
 def _measure_plan(plan: Plan, method: Method, supervisor: Supervisor) -> Result:
     began = time.monotonic()
     result = new_result(plan, method, supervisor)
-    progress = Progress(result, sys.stderr)
+    progress = Progress(Forecast(result.rows, method), result.pending_cells(), sys.stderr)
     for event in pending_events(result, method, supervisor):
         record_event(result, event)
         progress.show(event)
@@ -6515,7 +7524,7 @@ _MACHINE_KEYS = (
 _START_AGAIN = "Run without --resume for a new file; this one is kept."
 
 
-def find_resumable(wanted: Path) -> tuple[Path, Result] | None:
+def find_resumable(wanted: Path) -> Path | None:
     """The newest unfinished file among this name and its siblings, else the newest finished one."""
     siblings = wanted.parent.glob(f"{glob.escape(wanted.stem)}_*")
     numbered = re.compile(rf"{re.escape(wanted.stem)}_[0-9]+{re.escape(wanted.suffix)}")
@@ -6528,8 +7537,8 @@ def find_resumable(wanted: Path) -> tuple[Path, Result] | None:
             unreadable = error
             continue
         if not result.complete:
-            return path, result
-        finished = finished or (path, result)
+            return path
+        finished = finished or path
     if unreadable:
         raise InputError(f"cannot resume: {unreadable} {_START_AGAIN}")
     return finished
@@ -6562,6 +7571,9 @@ def require_same_machine(path: Path, result: Result, supervisor: Supervisor) -> 
     for key in supervisor.working:
         if key not in result.working:
             changes[key] = ("not measured", "present")
+    if result.method.kernels:  # each with a hash of its source file
+        changes["--kernel"] = (", ".join(result.method.kernels), ", ".join(supervisor.own_kernels))
+        changes["--precision"] = (result.method.precision, supervisor.setup.precision)
     different = [f"{name} was {before}, is {now}" for name, (before, now) in changes.items() if before != now]
     if different:
         raise InputError(f"cannot resume {path}: {'; '.join(different)}. {_START_AGAIN}")
@@ -6589,7 +7601,7 @@ def _dry_run(plan: Plan, keys: list[str], supervisor: Supervisor) -> int:
 def _profile_once(plan: Plan, method: Method, supervisor: Supervisor) -> int:
     once = dataclasses.replace(method, check_only=True, nvtx=True)
     result = new_result(plan, once, supervisor)
-    progress, any_is_right = Progress(result, sys.stdout), False
+    progress, any_is_right = Progress(Forecast(result.rows, once), result.pending_cells(), sys.stdout), False
     for event in pending_events(result, once, supervisor):
         record_event(result, event)
         progress.show(event)
@@ -6600,25 +7612,38 @@ def _profile_once(plan: Plan, method: Method, supervisor: Supervisor) -> int:
     return 0 if any_is_right else 1
 
 
+def _passes(result: Result, method: Method) -> list[list[str]]:
+    """The kernels that take turns. Fixed counts take long, so the old tool's kernels do not wait for the others."""
+    classic = [key for key in result.working if key in CLASSIC_KEYS or not method.has_counts]
+    others = [key for key in result.working if key not in classic]
+    return [keys for keys in (classic, others) if result.pending_cells(keys)]
+
+
 def _fill_store(store: ResultStore, method: Method, supervisor: Supervisor, began: float, resumed: bool) -> None:
     result = store.result
-    earlier_s, progress = result.method.elapsed_s or 0.0, Progress(result, sys.stdout)
+    earlier_s, forecast, passes = result.method.elapsed_s or 0.0, Forecast(result.rows, method), _passes(result, method)
 
     def save(row: int | None = None) -> None:
         result.method.elapsed_s = round(earlier_s + time.monotonic() - began, 2)
         store.save(row)
 
-    def remaining() -> Iterator[Event]:
-        if resumed:
-            yield from careful_events(result, method, supervisor, save)
-        yield from pending_events(result, method, supervisor)
-
+    if method.has_counts and passes:
+        forecast.probe(supervisor)
+        say(fixed_count_lines([(keys, forecast.seconds_for(result.pending_cells(keys))) for keys in passes]))
+    say("Measuring; times are the card's ms for one call.")
     try:
-        for event in remaining():
-            record_event(result, event)
-            if isinstance(event, Finished):
-                save(event.row)
-            progress.show(event)
+        for keys in passes:
+            progress = Progress(forecast, result.pending_cells(keys), sys.stdout)
+            events = pending_events(result, method, supervisor, keys)
+            if keys is not passes[0]:
+                say(between_passes_lines(store.path, keys, forecast.seconds_for(result.pending_cells())))
+            elif resumed:
+                events = itertools.chain(careful_events(result, method, supervisor, keys, save), events)
+            for event in events:
+                record_event(result, event)
+                if isinstance(event, Finished | Disturbed):
+                    save(event.row)
+                progress.show(event)
     except KeyboardInterrupt:
         if result.in_flight:  # the user stopped it; the cell is not to blame
             result.in_flight = None
@@ -6648,10 +7673,8 @@ def _measure_into(store: ResultStore, method: Method, supervisor: Supervisor, be
     return 0 if result.has_a_time else 1
 
 
-def _resume(
-    args: argparse.Namespace, found: tuple[Path, Result], plan: Plan, supervisor: Supervisor, began: float
-) -> int:
-    path, result = found
+def _resume(args: argparse.Namespace, path: Path, plan: Plan, supervisor: Supervisor, began: float) -> int:
+    result = read_result(path)
     if result.complete:
         say(one_line(f"{path} is complete already. Run without --resume for a new file."))
         return 0
@@ -6694,11 +7717,12 @@ def run_command(args: argparse.Namespace) -> int:
         wanted = destination.path(result_file_name(supervisor.env["gpu"], supervisor.env["total_mib"]))
         if args.resume:
             if found := find_resumable(wanted):
-                return _resume(args, found, plan, supervisor, began)
+                with sole_writer_of(found):
+                    return _resume(args, found, plan, supervisor, began)
             say(one_line(f"There is no {wanted} to resume, so this is a new run."))
         store = ResultStore(new_result(plan, method, supervisor), wanted, exists=False)
-        say("Measuring; times are the card's ms for one call.")
-        return _measure_into(store, method, supervisor, began, resumed=False)
+        with sole_writer_of(store.path):
+            return _measure_into(store, method, supervisor, began, resumed=False)
 
 
 # ---- commands/shapes.py ----
@@ -6763,10 +7787,11 @@ def shapes_command(args: argparse.Namespace) -> int:
 # Is a result file valid, and fit to share?
 
 _PERSONAL_KEYS = ("host", "hostname", "host_name", "user", "username", "user_name", "home", "serial", "uuid")
+_KEYS_OF_OK = ("gpu_ms", "peak_vram_mib", "extra_vram_mib", "warnings")  # even where they are null or empty
 _NOISY_SHARE = 0.25
 
 
-def _cell_faults(cell: Cell, case: Case, iters: int | None) -> Iterator[str]:
+def _cell_faults(cell: Cell, case: Case, method: MethodRecord) -> Iterator[str]:
     if isinstance(cell, FailedCell):
         if not cell.error:
             yield f"a {cell.status} cell must have an error"
@@ -6783,15 +7808,20 @@ def _cell_faults(cell: Cell, case: Case, iters: int | None) -> Iterator[str]:
         "stdev_ms": statistics.stdev(samples) if len(samples) > 1 else 0.0,
         "tflops": case.flops / statistics.median(samples) / 1e9,
     }
+    if cell.rank_samples_ms:
+        derived["rank_ms"], derived["rank_error"] = ranking_of(cell.rank_samples_ms)
+    elif cell.rank_ms or cell.rank_error is not None or "error_target" in (method.budget or {}):
+        yield "rank_samples_ms is missing"
     for name, value in derived.items():
         saved = getattr(cell, name)
-        if saved is None or not math.isclose(saved, value, rel_tol=2e-3, abs_tol=2e-5):
+        if saved is None or not math.isclose(saved, value, rel_tol=2e-3, abs_tol=6e-5):
             yield f"{name} is {saved}, but its samples give {value:.5g}"
-    if iters is not None and len(samples) != iters:
-        yield f"{len(samples)} samples, but the method says {iters}"
+    if method.iters is not None and len(samples) != method.iters:
+        yield f"{len(samples)} samples, but the method says {method.iters}"
     least_share = 0 if "host_bound" in cell.warnings else 0.5
-    if cell.gpu_ms and cell.median_ms > 20 and not least_share < cell.gpu_ms / cell.median_ms < 2:
-        yield f"gpu_ms is {cell.gpu_ms:g}, far from the {cell.median_ms:g} ms of its samples"
+    for name, card_ms in (("gpu_ms", cell.gpu_ms), ("rank_ms", cell.rank_ms)):
+        if card_ms and cell.median_ms > 20 and not least_share < card_ms / cell.median_ms < 2:
+            yield f"{name} is {card_ms:g}, far from the {cell.median_ms:g} ms of its samples"
     if unknown := set(cell.warnings) - set(CELL_WARNINGS):
         yield f"unknown warnings: {', '.join(sorted(unknown))}"
 
@@ -6814,7 +7844,7 @@ def _personal_details(value: Any, where: str) -> Iterator[str]:
         for key, inner in value.items():
             if key.lower() in _PERSONAL_KEYS and not isinstance(inner, dict):
                 yield f"{where}{key} is a personal detail; attnbench never writes it"
-            elif key != "samples_ms":
+            elif not key.endswith("samples_ms"):
                 yield from _personal_details(inner, f"{where}{key}.")
     elif isinstance(value, list):
         for index, inner in enumerate(value):
@@ -6831,9 +7861,11 @@ def check_result(document: JsonDict, result: Result) -> tuple[list[str], list[st
     if result.is_old:
         return [*faults, "the old tool wrote it, so no output was checked; it still compares. Run attnbench."], []
     faults += [*_missing_facts(result), *damage_in(result)]
-    for row in result.rows:
+    for row, saved in zip(result.rows, document["configs"], strict=True):
         for key, cell in row.cells.items():
-            faults += [f"{row.case.label}, {key}: {f}" for f in _cell_faults(cell, row.case, result.method.iters)]
+            found = [f"{name} is missing" for name in _KEYS_OF_OK if cell.status == "ok" and name not in saved[key]]
+            found += _cell_faults(cell, row.case, result.method)
+            faults += [f"{row.case.label}, {key}: {fault}" for fault in found]
     timed = [cell for row in result.rows for cell in row.timed().values()]
     warnings, measured = collections.Counter[str](name for cell in timed for name in cell.warnings), len(timed)
     absent = sum(map(len, result.pending_cells().values()))
@@ -6853,8 +7885,8 @@ def check_result(document: JsonDict, result: Result) -> tuple[list[str], list[st
 # Results side by side. The first is the reference.
 
 BEST_OF_EACH = "best"
-# Between two runs a time moves by more than its own samples show.
-_SAME_WITHIN = {"gpu_ms": 0.04, "median_ms": 0.07}
+# The first time that both cells have is compared. Between two runs it moves by more than its own samples show.
+_SAME_WITHIN = {"rank_ms": 0.03, "gpu_ms": 0.04, "median_ms": 0.07}
 _HOST_JITTER_MS = 0.15
 _COMPARED_ENV = (
     "gpu",
@@ -6889,16 +7921,15 @@ def compare_cells(reference: Cell | None, cell: Cell | None) -> Change | None:
         return None
     if reference.kernel_only != cell.kernel_only:
         return None
-    if reference.gpu_ms and cell.gpu_ms:
-        basis, speedup, jitter = "gpu_ms", reference.gpu_ms / cell.gpu_ms, 0.0
+    basis = next(name for name in _SAME_WITHIN if getattr(reference, name) and getattr(cell, name))
+    speedup = getattr(reference, basis) / getattr(cell, basis)
+    if basis == "rank_ms":
+        doubt = reference.ranking.error + cell.ranking.error
     else:
-        basis, speedup = "median_ms", reference.median_ms / cell.median_ms
-        jitter = min(0.4, _HOST_JITTER_MS / min(reference.median_ms, cell.median_ms))
-    # A single sample says nothing of its noise; assume plenty.
-    doubt = (
-        2 * math.hypot(0.1 if reference.noise is None else reference.noise, 0.1 if cell.noise is None else cell.noise)
-        + jitter
-    )
+        # A single sample says nothing of its noise; assume plenty.
+        doubt = 2 * math.hypot(*(0.1 if one.noise is None else one.noise for one in (reference, cell)))
+    if basis == "median_ms":
+        doubt += min(0.4, _HOST_JITTER_MS / min(reference.median_ms, cell.median_ms))
     if "gpu_busy" in reference.warnings + cell.warnings:
         doubt = math.inf
     gap, margin = abs(math.log(speedup)), _SAME_WITHIN[basis]
@@ -7019,7 +8050,7 @@ def compare_results(choosers: Sequence[Chooser], answers: Sequence[Sequence[Answ
 
 _CSV_HEADER = (
     "file,gpu,label,batch,heads,seq,head_dim,dtype,backend,status,median_ms,"
-    "gpu_ms,queued_ms,tflops,extra_vram_mib,rel_l2,speedup,verdict,kv_len,layout,warnings,error"
+    "gpu_ms,queued_ms,tflops,extra_vram_mib,rel_l2,speedup,verdict,kv_len,layout,warnings,error,rank_ms,rank_error"
 )
 _FASTEST_OF_EACH = "fastest of each"
 
@@ -7062,6 +8093,7 @@ def comparison_csv(runs: Sequence[Result]) -> Iterator[str]:
                     *(_spreadsheet_text(key), cell.status, *figures),
                     *((round(change.speedup, 4), change.verdict) if change else (None, None)),
                     *(case.key_len, case.layout, _spreadsheet_text(" ".join(marks)), _spreadsheet_text(error)),
+                    *((None, None) if isinstance(cell, FailedCell) else (cell.rank_ms, cell.rank_error)),
                 ]
             )
         yield buffer.getvalue()
@@ -7307,8 +8339,8 @@ const isNumber = (value) => typeof value === "number" && Math.abs(value) < 1e30;
 
 function unpackCell([key, status, ...rest]) {
   if (status !== "ok") return [key, { status, error: rest[0], warnings: [] }];
-  const [median, gpu, tflops, memory, relL2, warnings, kernelOnly] = rest;
-  return [key, { status, median, gpu, tflops, memory, relL2, warnings, kernelOnly: Boolean(kernelOnly) }];
+  const [median, gpu, rank, rankError, tflops, memory, relL2, warnings, kernelOnly] = rest;
+  return [key, { status, median, gpu, rank, rankError, tflops, memory, relL2, warnings, kernelOnly: Boolean(kernelOnly) }];
 }
 
 function dtypeName(row) {
@@ -7403,7 +8435,7 @@ function packCell(key, cell) {
   if (!Array.isArray(warnings) || warnings.some((name) => typeof name !== "string")) {
     throw new Error(`${key}: warnings is not a list of names`);
   }
-  const figures = [cell.median_ms, cell.gpu_ms, cell.tflops, cell.extra_vram_mib, cell.rel_l2];
+  const figures = [cell.median_ms, cell.gpu_ms, cell.rank_ms, cell.rank_error, cell.tflops, cell.extra_vram_mib, cell.rel_l2];
   return [key, "ok", ...figures.map((figure) => figure ?? null), warnings, cell.kernel_only];
 }
 
@@ -7476,12 +8508,14 @@ async function readResultFile(file) {
 
 const isRanked = (cell) => cell?.status === "ok" && !cell.kernelOnly;
 const isSteady = (cell) => isRanked(cell) && !cell.warnings.some((name) => RULES.unsteady.includes(name));
-const cardMs = (cell) => cell.gpu || cell.median;
+const cardMs = (cell) => cell.rank || cell.gpu || cell.median;
+const isTie = (a, b) => a.rank && b?.rank && Math.abs(a.rank - b.rank) <= a.rank * a.rankError + b.rank * b.rankError;
 const geometricMean = (ratios) => Math.exp(ratios.reduce((sum, ratio) => sum + Math.log(ratio), 0) / ratios.length);
 
 function cellSpeedup(reference, cell) {
   if (reference?.status !== "ok" || cell?.status !== "ok" || reference.kernelOnly !== cell.kernelOnly) return null;
-  return reference.gpu && cell.gpu ? reference.gpu / cell.gpu : reference.median / cell.median;
+  const clock = ["rank", "gpu", "median"].find((name) => reference[name] && cell[name]);
+  return reference[clock] / cell[clock];
 }
 
 // The ratios by the reference's model. `pick` takes the cell to compare from a row.
@@ -7561,7 +8595,7 @@ class Chart {
   }
 }
 
-// groups: [{ name, note, bars: [{ name, style, value, note, detail }] }]
+// groups: [{ name, note, bars: [{ name, style, value, note, detail, remark }] }]
 // The axis spans all of them, though only the first `count` are drawn.
 function barChart(width, title, unit, groups, count) {
   const chart = new Chart(width, title);
@@ -7579,7 +8613,7 @@ function barChart(width, title, unit, groups, count) {
       if (length) {
         chart.add("rect", { x: left, y: y - 11, width: length, height: 14, fill: PALETTE[bar.style % PALETTE.length], opacity: bar.note ? 0.4 : 1 });
       }
-      const text = [bar.value == null ? "" : formatFigure(bar.value) + unit, bar.note].filter(Boolean).join(" ");
+      const text = [bar.value == null ? "" : formatFigure(bar.value) + unit, bar.note || bar.remark].filter(Boolean).join(" ");
       const full = bar.detail ? `${text}: ${bar.detail}` : text;
       const label = chart.add("text", { x: left + length + 4, y, fill: bar.note ? chart.warn : chart.ink }, clipped(full, width - left - length - 4));
       if (bar.detail) chart.add("title", {}, full, label);
@@ -7834,7 +8868,8 @@ function drawBars(key, label) {
     const bars = shownCells(row).map(([name, cell]) => {
       const value = cell.status === "ok" ? valueOf(cell, row) : null;
       const [note, detail] = cellProblem(cell) ?? (value == null ? ["not known"] : []);
-      return { name, style: kernelStyles.get(name), value, note, detail };
+      const ties = unit !== " MiB" && name !== row.fastest && isTie(cell, row.cells.get(row.fastest));
+      return { name, style: kernelStyles.get(name), value, note, detail, remark: ties ? `(ties with ${row.fastest})` : "" };
     });
     return { name: `${run.title}; default: ${row.baseline}`, note: row.skip || (row.cells.size ? "" : "not measured yet"), bars };
   });
@@ -8001,7 +9036,15 @@ def _packed_cell(key: str, cell: Cell) -> list[object]:
     """The order that unpackCell in reader.js reads."""
     if isinstance(cell, FailedCell):
         return [key, cell.status, cell.error]
-    figures = (cell.median_ms, cell.gpu_ms, cell.tflops, cell.extra_vram_mib, cell.rel_l2)
+    figures = (
+        cell.median_ms,
+        cell.gpu_ms,
+        cell.rank_ms,
+        cell.rank_error,
+        cell.tflops,
+        cell.extra_vram_mib,
+        cell.rel_l2,
+    )
     return [key, "ok", *figures, cell.warnings, int(cell.kernel_only)]
 
 
@@ -8104,346 +9147,6 @@ def check_command(args: argparse.Namespace) -> int:
     return status
 
 
-# ---- measure/tensors.py ----
-# The tensors that a trial works on.
-
-class Tensors(Protocol):
-    case: Case
-    grad_out: Tensor | None
-    are_real: bool  # a model's own values, not our random ones
-
-    def operands(self) -> Operands:
-        """New views each time, so that a kernel which reshapes them in place affects no other."""
-
-    def changed(self) -> bool: ...
-
-    def restore(self) -> None: ...
-
-
-class BorrowedTensors:
-    """A caller's q, k and v. With `protect`, kernels get copies: give it for a backend that `may_change_inputs`."""
-
-    are_real = True
-
-    def __init__(self, case: Case, operands: Operands, protect: bool) -> None:
-        self.case, self._lent = case, operands
-        self.grad_out: Tensor | None = None
-        self._own = [operands.q, operands.k, operands.v]
-        self._copies = []
-        if protect:
-            self._copies = [tensor.new_empty_strided(tensor.shape, tensor.stride()) for tensor in self._own]
-            self.restore()
-
-    def operands(self) -> Operands:
-        q, k, v = (tensor.detach() for tensor in self._copies or self._own)
-        return dataclasses.replace(self._lent, q=q, k=k, v=v)
-
-    def changed(self) -> bool:
-        return not all(copy.equal(tensor) for copy, tensor in zip(self._copies, self._own, strict=False))
-
-    def restore(self) -> None:
-        for copy, tensor in zip(self._copies, self._own, strict=False):
-            copy.copy_(tensor)
-
-
-# ---- measure/calls.py ----
-# A backend's call on a set of inputs, as it is checked and timed.
-
-@contextlib.contextmanager
-def _refusing_sdpa(title: str) -> Iterator[None]:
-    """A kernel that hands the work to SDPA must not get that time under its own name."""
-    import torch
-
-    seen = []
-    mode_type: Any = torch.overrides.TorchFunctionMode
-
-    def notice(mode: object, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        if "scaled_dot_product" in getattr(function, "__name__", ""):
-            seen.append(function)
-        return function(*args, **(kwargs or {}))
-
-    with type("SdpaWatch", (mode_type,), {"__torch_function__": notice})():
-        yield
-    if seen:
-        raise UnsupportedError(f"{title} quietly runs PyTorch's SDPA instead on this input")
-
-
-@contextlib.contextmanager
-def _nvtx_ranges(names: tuple[str, ...]) -> Iterator[None]:
-    import torch
-
-    with contextlib.ExitStack() as ranges:
-        for name in names:
-            ranges.enter_context(torch.cuda.nvtx.range("{}", name.encode("ascii", "replace").decode()))
-        yield
-
-
-class KernelCall:
-    def __init__(self, kernel: LoadedKernel, inputs: Tensors) -> None:
-        self.backend, self.inputs = kernel.backend, inputs
-        self._operands = inputs.operands()
-        self._leaves = (self._operands.q, self._operands.k, self._operands.v)
-        self._geometry = [(leaf.shape, leaf.stride(), leaf.storage_offset(), leaf.data) for leaf in self._leaves]
-        with self._grad_mode():
-            for leaf in self._leaves:
-                leaf.requires_grad_(inputs.case.backward)
-            self.bound = kernel.bind(inputs.case)
-            self.ran = self.bound.identify(self._operands)
-        self._attend = functools.partial(self.bound.attend, self._operands)
-        # Anything between the clock and the kernel is timed with it, so the plain call stays bare.
-        case = inputs.case
-        self.run: Callable[[], Any] = self._with_gradients if case.backward else self._attend
-        if case.merge_heads and not case.backward:
-            self.run = self._with_merged_heads
-
-    def _grad_mode(self) -> Any:
-        import torch
-
-        return torch.set_grad_enabled(self.inputs.case.backward)
-
-    def _with_gradients(self) -> list[Any]:
-        import torch
-
-        with self._grad_mode():
-            out = self._attend()
-            if not getattr(out, "requires_grad", False):
-                raise UnsupportedError(f"{self.backend.title} has no backward pass: its output carries no gradient")
-            return [out.detach(), *torch.autograd.grad(out, self._leaves, self.inputs.grad_out, allow_unused=True)]
-
-    def _with_merged_heads(self) -> Any:
-        """The model's reshape copies the output unless it is token-major already."""
-        out = self._attend()
-        return out.transpose(1, 2).contiguous().transpose(1, 2) if getattr(out, "ndim", 0) == 4 else out
-
-    def results(self, returned: Any) -> list[Any]:
-        return list(returned) if self.inputs.case.backward else [returned]
-
-    @contextlib.contextmanager
-    def watched(self, for_profiler: bool) -> Iterator[None]:
-        """For the first call: see which code really runs."""
-        names = ("attnbench", self.backend.key, self.inputs.case.label) if for_profiler else ()
-        guard = contextlib.nullcontext() if self.backend.may_call_sdpa else _refusing_sdpa(self.backend.title)
-        seen: list[str] = []
-        with self.bound.watch_dispatch(seen), guard, _nvtx_ranges(names):
-            yield
-        self.ran = seen[-1] if seen else self.ran
-
-    def run_afresh(self) -> Any:
-        """For a kernel that changes its inputs: queued calls cannot wait for new values, but need their shapes."""
-        self.restore_views()
-        return self.run()
-
-    def restore_views(self) -> bool:
-        """Undo any in-place reshaping of q, k and v, and say whether there was any."""
-        changed = False
-        for leaf, (shape, strides, offset, original) in zip(self._leaves, self._geometry, strict=True):
-            if (leaf.shape, leaf.stride(), leaf.storage_offset()) != (shape, strides, offset):
-                leaf.data, changed = original, True
-        return changed
-
-
-def poison(results: list[Any]) -> None:
-    """Spoil a checked output, so that no later call can pass by returning the same memory."""
-    import torch
-
-    for tensor in results:
-        if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
-            with contextlib.suppress(RuntimeError), torch.inference_mode():  # overlapping views refuse writes
-                tensor.fill_(torch.nan)
-
-
-# ---- measure/device.py ----
-# The device that a worker measures on.
-
-_Result = TypeVar("_Result")
-_DRIVER_MARGIN = 128 * MIB  # kernels and libraries that the driver loads later
-_MOST_POISONED_BLOCKS = 64
-
-
-@contextlib.contextmanager
-def _collection_paused() -> Iterator[None]:
-    """Older garbage freed in the middle of a call would hide that much of the call's own memory."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-
-
-def system_memory() -> tuple[int, int]:
-    """Available and total bytes."""
-    if sys.platform == "win32":
-        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, whose first field is its size
-        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
-        return status[2], status[1]
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    available = total // 2
-    with contextlib.suppress(OSError, IndexError):
-        available = int(Path("/proc/meminfo").read_text("ascii").split("MemAvailable:")[1].split()[0]) * 1024
-    with contextlib.suppress(OSError, ValueError):
-        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text("ascii")))
-    return available, total
-
-
-class CpuDevice:
-    name = "cpu"
-    is_gpu = False
-    card = Card("cpu")
-
-    def __init__(self, cap_gib: float | None) -> None:
-        self.cap_bytes = int(cap_gib * GIB) if cap_gib else sys.maxsize
-
-    def synchronize(self) -> None:
-        """CPU calls return when they are done."""
-
-    def claim_memory(self) -> int:
-        """Give back what is cached, and return the bytes that tensors may take in all."""
-        return min(int(system_memory()[0] * 0.85), self.cap_bytes)
-
-    def used_mib(self) -> int | None:
-        return None
-
-    def peak_of(self, function: Callable[[], _Result], needed: bool = True) -> tuple[_Result, int | None]:
-        """Call `function`, and return its result and the most memory that it held."""
-        import torch
-
-        if not needed:
-            return function(), None
-        with _collection_paused(), torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-            result = function()
-        changes = [(e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]"]
-        held = peak = 0
-        for _, change in sorted(changes, key=lambda pair: pair[0]):
-            held += change
-            peak = max(peak, held)
-        return result, peak
-
-    def poison_free_memory(self, output_bytes: int) -> None:
-        """A kernel that never writes its output must not find the last kernel's answer there."""
-        import torch
-
-        blocks = [torch.full((output_bytes,), 255, dtype=torch.uint8) for _ in range(3 if output_bytes < GIB else 1)]
-        del blocks
-
-
-class GpuDevice:
-    is_gpu = True
-
-    def __init__(self, index: int, cap_gib: float | None) -> None:
-        import torch
-
-        torch.cuda.set_device(index)
-        self.name = f"cuda:{index}"
-        self.properties: Any = torch.cuda.get_device_properties(index)
-        flash_built_in = getattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)()
-        if torch.version.hip:
-            self.card = Card("hip", flash_built_in=flash_built_in)
-        else:
-            self.card = Card("cuda", (self.properties.major, self.properties.minor), flash_built_in)
-        self.cap_bytes = int(cap_gib * GIB) if cap_gib else sys.maxsize
-        self.first_fraction: float = getattr(torch.cuda, "get_per_process_memory_fraction", lambda: 1.0)()
-        self.last_load = 0.0
-        self._cycles_per_ms = 0.0
-
-    def synchronize(self) -> None:
-        import torch
-
-        torch.cuda.synchronize()
-
-    def claim_memory(self) -> int:
-        import torch
-
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info()
-        reserved = torch.cuda.memory_reserved()
-        # Where the GPU shares the system's memory, the system needs some of it.
-        margin = total // 10 if getattr(self.properties, "is_integrated", False) else _DRIVER_MARGIN
-        outside_allocator = total - free - reserved
-        budget = min(min(total, self.cap_bytes) - outside_allocator - margin, int(self.first_fraction * total))
-        # Windows spills an over-full card into system memory and crawls; a capped allocator fails instead.
-        torch.cuda.set_per_process_memory_fraction(max(budget, MIB) / total)
-        return max(budget, 0)
-
-    def used_mib(self) -> int | None:
-        import torch
-
-        free, total = torch.cuda.mem_get_info()
-        return (total - free) // MIB
-
-    def peak_of(self, function: Callable[[], _Result], needed: bool = True) -> tuple[_Result, int | None]:
-        import torch
-
-        def counter(name: str) -> int:
-            stats = torch.cuda.memory_stats_as_nested_dict()
-            # The cudaMallocAsync allocator leaves the exact counter at zero.
-            return int(stats["requested_bytes"]["all"][name] or stats["allocated_bytes"]["all"][name])
-
-        with _collection_paused():
-            torch.cuda.reset_peak_memory_stats()
-            before = counter("current")
-            result = function()
-            return result, counter("peak") - before
-
-    def poison_free_memory(self, output_bytes: int) -> None:
-        import torch
-
-        try:
-            segments = torch.cuda.memory_snapshot()
-        except RuntimeError:  # cudaMallocAsync lists no blocks: cover what it has cached, an output at a time
-            cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-            sizes = [output_bytes] * min(max(1, cached // output_bytes), _MOST_POISONED_BLOCKS)
-        else:
-            sizes = [block["size"] for s in segments for block in s["blocks"] if block["state"] == "inactive"]
-        blocks: list[Tensor] = []
-        with contextlib.suppress(torch.cuda.OutOfMemoryError):
-            for size in sorted((size for size in sizes if size >= output_bytes), reverse=True):
-                blocks.append(torch.full((size,), 255, dtype=torch.uint8, device=self.name))
-
-    def event(self) -> Any:
-        """An event recorded now, in the stream's order."""
-        import torch
-
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        return event
-
-    def spin(self, milliseconds: float) -> None:
-        """Keep the stream busy at almost no power: the host gets ahead, and the card rests at full clocks."""
-        import torch
-
-        sleep: Any = torch.cuda._sleep
-        if not self._cycles_per_ms:
-            sleep(4_000_000)
-            start = self.event()
-            sleep(4_000_000)
-            end = self.event()
-            end.synchronize()
-            self._cycles_per_ms = 4_000_000 / start.elapsed_time(end)
-        sleep(int(milliseconds * self._cycles_per_ms))
-
-    def rest(self, milliseconds: float) -> None:
-        """Let this long pass since the last sustained load."""
-        remaining = milliseconds - (time.perf_counter() - self.last_load) * 1000
-        if remaining > 0:
-            self.spin(remaining)
-
-
-Device = CpuDevice | GpuDevice
-
-
-def open_device(choice: str | None, cap_gib: float | None) -> Device:
-    import torch
-
-    count = torch.cuda.device_count() if choice != "cpu" and torch.cuda.is_available() else 0
-    if choice == "cpu" or (choice is None and not count):
-        return CpuDevice(cap_gib)
-    index = int(choice or 0)
-    if index >= count:
-        remedy = f"Choose 0 to {count - 1}, or cpu." if count else "Use --device cpu, or run doctor to see why."
-        raise InputError(f"--device {index}: torch sees {count} GPU(s). {remedy}")
-    return GpuDevice(index, cap_gib)
-
-
 # ---- measure/environment.py ----
 # What a result says about its machine, and which backends load there.
 
@@ -8543,290 +9246,8 @@ def load_backend(backend: Backend, card: Card) -> tuple[BackendState, Any]:
     return BackendState("ok", version), loaded
 
 
-# ---- measure/inputs.py ----
-# Seeded inputs for a case, the same for every backend.
-
-MASK_WINDOW = 128
-_CHECKSUM_WIDTH = 512
-_BUFFER_MULTIPLE = 8 * _CHECKSUM_WIDTH
-
-
-def torch_dtype(name: str) -> Any:
-    import torch
-
-    return {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}[name]
-
-
-def case_seed(case: Case, seed: int) -> int:
-    return zlib.crc32(repr((seed, case.label, call_key(case))).encode("utf-8", "replace"))
-
-
-def needle_rows(case: Case) -> list[int]:
-    """Query rows that look at one key each.
-
-    Among thousands of random keys, losing the last few changes the output less than 4-bit rounding does.
-    In a needle's row it changes everything.
-    """
-    if min(case.seq, case.key_len) < 64 or case.backward or case.strides or case.head_dim < 32:
-        return []
-    return [*range(8, 16), case.seq - 1]
-
-
-class Inputs:
-    """Owns the buffers. It keeps no spare copy: `restore` draws the same numbers again."""
-
-    are_real = False
-
-    def __init__(self, case: Case, device: str, seed: int) -> None:
-        import torch
-
-        self.case, self.device, self._seed = case, device, case_seed(case, seed)
-        sizes, self._placements = place_inputs(case)
-        dtype = torch_dtype(case.dtype)
-        self._buffers = [torch.empty(size + -size % _BUFFER_MULTIPLE, dtype=dtype, device=device) for size in sizes]
-        self.mask: Tensor | None = None
-        if case.mask:
-            is_bool = (case.mask_dtype or ("bool" if case.mask == "padding" else "additive")) == "bool"
-            self.mask = torch.empty(mask_dimensions(case), dtype=torch.bool if is_bool else dtype, device=device)
-        self.offsets: Tensor | None = None
-        if case.lengths:
-            self.offsets = torch.tensor([0, *itertools.accumulate(case.lengths)], dtype=torch.int32, device=device)
-        self.grad_out: Tensor | None = None
-        if case.backward:
-            self.grad_out = torch.empty((case.batch, case.heads, case.seq, case.value_dim), dtype=dtype, device=device)
-        self.restore()
-        self._checksums = self._checksum()
-
-    def operands(self) -> Operands:
-        q, k, v = (
-            self._buffers[place.buffer].as_strided(place.shape, place.strides, place.offset).detach()
-            for place in self._placements
-        )
-        return Operands(q, k, v, None if self.mask is None else self.mask.detach(), self.offsets)
-
-    def restore(self) -> None:
-        import torch
-
-        generator = torch.Generator(self.device).manual_seed(self._seed)
-        for buffer in (*self._buffers, self.grad_out):
-            if buffer is not None:
-                buffer.normal_(generator=generator)
-        self._shape_values(self.operands())
-        if self.mask is not None:
-            self._fill_mask(self.mask)
-
-    def changed(self) -> bool:
-        import torch
-
-        return not torch.equal(self._checksum(), self._checksums)
-
-    def _checksum(self) -> Tensor:
-        """Sums of the raw bits, for every 4 KiB. A tensor's version counter misses writes by a compiled kernel."""
-        import torch
-
-        grids = [buffer.view(torch.int64).view(-1, _CHECKSUM_WIDTH) for buffer in self._buffers]
-        sums = [grid[:, ::step].sum(1) for grid in grids for step in (1, 7)]  # the second notices reordering
-        if self.mask is not None:
-            sums.append(self.mask.view(torch.uint8).sum(-1, dtype=torch.uint8).flatten().long())
-        return torch.cat(sums)
-
-    def _shape_values(self, views: Operands) -> None:
-        kind = self.case.inputs
-        if self.case.scale:
-            views.q.div_(self.case.scale * math.sqrt(self.case.head_dim))  # scores keep their usual spread
-        if kind == "peaked":
-            views.q.mul_(3)
-        if kind == "large-v":
-            views.q.mul_(0.5)  # flat attention adds up many values, which is what overflows fp16
-        if rows := needle_rows(self.case):
-            self._plant_needles(views, rows)
-        if kind == "outlier-k":
-            views.k[..., 3::32] += 20
-        if kind == "large-v":
-            views.v.mul_(2000).add_(2000)
-
-    def _plant_needles(self, views: Operands, rows: list[int]) -> None:
-        import torch
-
-        case = self.case
-        heads = torch.arange(case.heads)[:, None]
-        spread = torch.arange(len(rows)) * case.heads + heads
-        keys = spread * case.key_len // (len(rows) * case.heads)
-        keys[:, 0], keys[:, -1] = 0, case.key_len - 1
-        found = views.k[:, (heads // (case.heads // case.key_heads)).to(self.device), keys.to(self.device)].float()
-        # A score that outweighs all the other keys together.
-        score = math.log(case.key_len) + 3
-        views.q[:, :, rows] = (found * (score / case.softmax_scale / found.square().sum(-1, True))).to(views.q)
-
-    def _fill_mask(self, mask: Tensor) -> None:
-        import torch
-
-        rows, keys = mask.shape[-2:]
-        key = torch.arange(keys, device=self.device)
-        for start in range(0, rows, step := max(1, 2**21 // keys)):
-            row = torch.arange(start, min(rows, start + step), device=self.device)[:, None]
-            if self.case.mask == "window":
-                allowed = (key - row * keys // rows).abs() <= min(MASK_WINDOW, keys // 4)
-            else:
-                allowed = (key < keys - keys // 4).expand(len(row), -1)
-            blocked = 0.0 if mask.dtype == torch.bool else torch.finfo(mask.dtype).min
-            mask[:, :, start : start + step] = allowed if mask.dtype == torch.bool else ~allowed * blocked
-
-
-# ---- measure/growth.py ----
-# How a kernel's memory grows with length: a fit to a few small probes.
-
-PROBE_STEPS = (2, 3, 4, 5)  # probe lengths, in units of a base length
-KERNEL_TILE = 128
-
-
-@dataclass(frozen=True)
-class Growth:
-    constant: float
-    linear: float
-    quadratic: float
-
-    def bytes_at(self, length: float) -> int:
-        return max(0, round(self.constant + self.linear * length + self.quadratic * length * length))
-
-
-def fit_growth(points: Sequence[tuple[int, int]]) -> Growth:
-    """Fit (length, bytes) from four probes, shortest first."""
-    slopes = [(y1 - y0) / (x1 - x0) for (x0, y0), (x1, y1) in itertools.pairwise(points)]
-    curves = [(slopes[i + 1] - slopes[i]) / (points[i + 2][0] - points[i][0]) for i in range(len(slopes) - 1)]
-    (before, _), (last, last_bytes) = points[-2:]
-    # A workspace that changes with size also bends the line, but not twice by the same amount.
-    if min(*slopes, *curves) > 0 and min(curves) > 0.6 * max(curves):
-        quadratic = curves[-1]
-        linear = slopes[-1] - quadratic * (before + last)
-        return Growth(last_bytes - linear * last - quadratic * last * last, linear, quadratic)
-    if min(slopes) > 0.8 * max(slopes):
-        return Growth(last_bytes - slopes[-1] * last, slopes[-1], 0.0)
-    return Growth(0.0, min(size / length for length, size in points), 0.0)
-
-
-def longest_side(case: Case) -> int:
-    return max(case.seq, case.key_len)
-
-
-def shrunk_case(case: Case, length: int, keep_below: int) -> Case:
-    """The same call with its longest side near `length`. A short side, such as the text's, stays as it is."""
-
-    def shrink(side: int) -> int:
-        if side <= keep_below:
-            return side
-        # Kernels pad, and copy, by the remainder of a tile: keep whether there is one.
-        remainder = 0 if side % KERNEL_TILE == 0 else 8 if side % 8 == 0 else 1
-        return max(1, round(side * length / longest_side(case) / KERNEL_TILE)) * KERNEL_TILE + remainder
-
-    lengths = tuple(max(1, part * length // case.seq) for part in case.lengths)
-    seq = sum(lengths) or shrink(case.seq)
-    keys = shrink(case.kv_len) if case.kv_len else seq
-    full_mask = (case.batch, case.heads, seq, keys)
-    mask = tuple(full if size > 1 else 1 for size, full in zip(mask_dimensions(case), full_mask, strict=True))
-    return dataclasses.replace(
-        case,
-        seq=seq,
-        kv_len=0 if keys == seq else keys,
-        lengths=lengths,
-        mask_shape=mask if case.mask_shape else (),
-        strides=(),
-        label="",
-        inputs="normal",
-        samples=(),
-    )
-
-
-def growth_bound(known: Case, known_bytes: int, case: Case) -> float:
-    """The most that `case` can need if `known` needed `known_bytes`, whichever way the kernel grows."""
-    return known_bytes * max(1.0, case.pairs / known.pairs, case.tokens / known.tokens)
-
-
-def worst_case_bytes(case: Case) -> int:
-    """Four fp32 score matrices, and eight fp32 copies of the inputs."""
-    return 16 * case.pairs + 32 * case.tokens * max(case.head_dim, case.value_dim)
-
-
-# ---- measure/memory.py ----
-# Will this kernel fit? Answered before the call, from small probes.
-
-PROBE_BASE = 512
-LONG_PROBE = 10240
-
-
-def _kind_of_call(backend: Backend, case: Case) -> tuple[Any, ...]:
-    """What decides the code that a backend runs, apart from sizes."""
-    features = (case.causal, case.mask, bool(case.lengths), case.backward, case.key_heads == case.heads)
-    return (backend.key, case.dtype, case.head_dim, case.value_dim, *features)
-
-
-class MemoryPredictor:
-    def __init__(self, device: Device, announce: Callable[[str], None]) -> None:
-        self._device, self._announce = device, announce
-        self._probes: dict[tuple[Any, ...], int] = {}
-        self._largest_seen: dict[tuple[Any, ...], tuple[Case, int]] = {}
-
-    def remember(self, backend: Backend, case: Case, peak_bytes: int) -> None:
-        kind = _kind_of_call(backend, case)
-        if kind not in self._largest_seen or case.pairs > self._largest_seen[kind][0].pairs:
-            self._largest_seen[kind] = (case, peak_bytes)
-
-    def surely_fits(self, backend: Backend, case: Case, room: int) -> bool:
-        """Without a probe: even quadratic growth, from nothing or from an earlier row, leaves room."""
-        seen = self._largest_seen.get(_kind_of_call(backend, case))
-        return worst_case_bytes(case) <= room or (seen is not None and 2 * growth_bound(*seen, case) <= room)
-
-    def predict(self, kernel: LoadedKernel, case: Case, budget: int) -> int:
-        """The kernel's peak bytes above its inputs, output included."""
-        room = budget - input_bytes(case)
-        if not self._device.is_gpu:
-            # Probes are slow on a CPU. What a second head adds to the first settles most rows.
-            few_heads = (dataclasses.replace(case, batch=1, heads=n, kv_heads=0, mask_shape=()) for n in (1, 2))
-            one, two = (self._fit(kernel, few, PROBE_BASE // 2, budget) for few in few_heads)
-            estimate = one + max(two - one, output_bytes(case) // (case.batch * case.heads)) * (
-                case.batch * case.heads - 1
-            )
-            if estimate <= room:
-                return estimate
-        base = PROBE_BASE
-        while base > 128 and worst_case_bytes(shrunk_case(case, base * PROBE_STEPS[-1], 0)) > 2 * budget:
-            base //= 2
-        estimate = self._fit(kernel, case, base, budget)
-        # A chunked kernel is quadratic only up to its chunk: before refusing a cell, look at longer probes.
-        while estimate > room and 2 * base * PROBE_STEPS[-1] <= longest_side(case) / 2:
-            longest_probe = shrunk_case(case, base * PROBE_STEPS[-1], base * PROBE_STEPS[0])
-            if 4 * self._probe(kernel, longest_probe) > min(budget / 4, 2**31):
-                break
-            base *= 2
-            estimate = self._fit(kernel, case, base, budget)
-        return estimate
-
-    def _fit(self, kernel: LoadedKernel, case: Case, base: int, budget: int) -> int:
-        if longest_side(case) <= base * PROBE_STEPS[-1]:
-            return self._probe(kernel, dataclasses.replace(case, samples=()))
-        probes = [shrunk_case(case, base * step, base * PROBE_STEPS[0]) for step in PROBE_STEPS]
-        points = [(longest_side(probe), self._probe(kernel, probe)) for probe in probes]
-        growth = fit_growth(points)
-        # Scratch buffers that stop growing at some size inflate a short probe's slope; one longer probe corrects it.
-        longer = shrunk_case(case, min(longest_side(case), LONG_PROBE), base * PROBE_STEPS[0])
-        is_cheap = not growth.quadratic and growth.bytes_at(LONG_PROBE) + input_bytes(longer) < budget / 3
-        if is_cheap and self._device.is_gpu and longest_side(longer) > points[-1][0]:
-            return self._probe(kernel, longer) * longest_side(case) // longest_side(longer)
-        return growth.bytes_at(longest_side(case))
-
-    def _probe(self, kernel: LoadedKernel, case: Case) -> int:
-        key = (kernel.backend.key, call_key(case))
-        if key not in self._probes:
-            gc.collect()  # a bound call can refer to itself, and so keep the last probe's inputs
-            call = KernelCall(kernel, Inputs(case, self._device.name, 0))
-            self._announce(kernel.backend.key)
-            self._probes[key] = self._device.peak_of(call.run)[1] or 0
-            self._device.synchronize()
-        return self._probes[key]
-
-
 # ---- measure/stopping.py ----
-# When a cell has enough samples.
+# When a cell has enough blocks: time goes where the decision is close.
 
 def relative_noise(samples: Sequence[float]) -> float | None:
     """The standard error of the median, as a share of it; None for a single sample."""
@@ -8840,30 +9261,48 @@ def relative_noise(samples: Sequence[float]) -> float | None:
 
 
 @dataclass(frozen=True)
-class StoppingRule:
-    min_samples: int
-    noise_target: float
-    wall_limit_ms: float
-    min_ms: float = 2.0
+class Standing:
+    """A kernel's place in its row so far. The default suits a kernel that has no rivals."""
 
-    def stop_reason(self, samples: Sequence[float], spent_ms: float) -> str | None:
-        """None while more samples are wanted. The floors come first: no limit leaves a cell without them."""
-        if len(samples) < self.min_samples or spent_ms < self.min_ms:
-            return None
-        noise = relative_noise(samples)
-        if noise is not None and noise <= self.noise_target:
-            return "steady"
-        return "time_limit" if spent_ms >= self.wall_limit_ms else None
+    fastest_ms: float = 0.0
+    is_leader: bool = True
+    is_close: bool = False  # it ties with another
 
 
-def rule_for(call_ms: float, budget: Budget) -> StoppingRule:
-    samples = 6 if call_ms < 8 else 3 if call_ms < 300 else 2
-    limit_ms = max(budget.wall_limit_ms, (samples + 0.5) * call_ms)
-    return StoppingRule(samples, budget.noise_target, limit_ms)
+def standings_of(times: dict[str, Ranking], selectable: Collection[str], budget: Budget) -> dict[str, Standing]:
+    """A kernel that ComfyUI cannot select leads, but puts no other far behind: the choice lies among those."""
+    fastest_ms = min((time.ms for time in times.values()), default=0.0)
+    to_beat_ms = min((time.ms for key, time in times.items() if key in selectable), default=fastest_ms)
+    return {
+        key: Standing(
+            fastest_ms,
+            time.ms <= budget.leaders_within * to_beat_ms,
+            any(time.ties_with(other) for rival, other in times.items() if rival != key),
+        )
+        for key, time in times.items()
+    }
+
+
+def stop_reason(blocks_ms: Sequence[float], spent_ms: float, standing: Standing, budget: Budget) -> str | None:
+    """None while more blocks are wanted. It needs one at least."""
+    if not standing.is_leader:
+        return "far_behind"
+    time, count = ranking_of(blocks_ms), len(blocks_ms)
+    least = 2 if time.ms >= budget.long_call_ms else budget.leader_blocks
+    if count < least:
+        return None
+    if time.error <= budget.error_target:
+        return "steady"
+    has_time = spent_ms < budget.wall_limit_ms or (standing.is_close and count == least)
+    return None if has_time and count < budget.most_blocks else "time_limit"
 
 
 # ---- measure/timing.py ----
 # Timing one cell, a turn at a time. docs/method.md explains the figures.
+
+_MOST_SINGLES = 50  # in a turn, whose evidence is held until it ends
+_COUNTED_BLOCKS = 5  # that --iters is divided into
+
 
 class Phase(enum.IntEnum):
     """Every kernel of a row ends one phase before any begins the next."""
@@ -8879,6 +9318,15 @@ class Announcer:
 
     kernel: Callable[[float], None] = lambda seconds: None
     own_work: Callable[[], None] = lambda: None
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A call, and what goes round it outside the clock. Neither `prepare` nor `inspect` waits for the device."""
+
+    prepare: Callable[[], None]
+    run: Callable[[], Any]
+    inspect: Callable[[Any], None]
 
 
 @dataclass(frozen=True)
@@ -8911,50 +9359,65 @@ class Timer:
         self.device, self.method, self.announce = device, method, announce
         self._flops, self._budget = flops, method.budget
         self._wall: list[Sample] = []
+        self._blocks_ms: list[float] = []
         self._call_ms = self._launch_ms = self._spent_ms = 0.0
-        self._warmups_left = method.warmup
-        self._last: Any = None
+        self._warmups_left = method.warmup or 0
+        self._standing = Standing()
 
-    def attach(self, run: Callable[[], Any], reset: Callable[[Any], None], first: Sample) -> None:
-        """`reset` gets each call's result before the next single call. `first` is the call that was checked."""
-        self._run, self._reset, self._first = run, reset, first
+    def attach(self, subject: Subject, first: Sample, is_proven: bool) -> None:
+        """`first` is the call that was checked. `is_proven` says that the kernel follows a change of inputs."""
+        self._subject = subject
 
-    def next_phase(self) -> Phase | None:
+    @property
+    def has_samples(self) -> bool:
+        return bool(self._wall)
+
+    def so_far(self) -> Ranking | None:
+        if self._blocks_ms:
+            return ranking_of(self._blocks_ms)
+        return ranking_of([self._guess_ms()]) if self._call_ms else None
+
+    def next_phase(self, standing: Standing) -> Phase | None:
         """None when the cell has enough samples."""
-        if not self._call_ms:
+        self._standing = standing
+        if not self._call_ms or self._warmups_left:
             return Phase.START
         return None if self._stop_reason() else Phase.LOADED
 
-    def take_turn(self) -> Any:
-        """Returns what the last call returned, to be checked; None if it was not kept."""
-        phase = self.next_phase()
-        if phase == Phase.START:
+    def take_turn(self, phase: Phase) -> None:
+        if phase != Phase.START:
+            self._single_block()
+        elif not self._call_ms:
             self._start()
-        elif phase == Phase.RESTED:
-            self._rested_turn()
         else:
-            self._loaded_turn()
-        return self._take_last()
+            for _ in range(min(self._warmups_left, _MOST_SINGLES)):
+                self._sample(False)
+                self._warmups_left -= 1
 
     def cell(self) -> TimedCell:
         """The times, and the warnings about them."""
         wall = tuple(round(sample.wall_ms, 4) for sample in self._wall)
-        median_ms, (gpu_ms, queued_ms) = statistics.median(wall), self._card_times()
+        median_ms, (card_ms, queued_ms) = statistics.median(wall), self._card_times()
+        gpu_ms = statistics.median(card_ms) if card_ms else None
         launch_ms = statistics.median(sample.launch_ms for sample in self._wall)
-        noise = relative_noise(self._ranked_samples())
+        blocks_ms = tuple(round(block, 5) for block in self._blocks_ms)
+        ranking, noise = ranking_of(blocks_ms), relative_noise(card_ms or wall)
         warnings: list[CellWarning] = []
-        if noise is not None and noise > self._budget.noisy_above:
+        if max(noise or 0.0, relative_noise(blocks_ms) or 0.0) > self._budget.noisy_above:
             warnings.append("noisy")
         if gpu_ms is not None and launch_ms > 0.9 * gpu_ms:
             warnings.append("host_bound")
         return TimedCell(
+            rank_ms=round(ranking.ms, 5),
+            rank_error=round(ranking.error, 4),
+            rank_samples_ms=blocks_ms,
             median_ms=round(median_ms, 5),
             mean_ms=round(statistics.fmean(wall), 5),
             min_ms=min(wall),
             max_ms=max(wall),
             stdev_ms=round(statistics.stdev(wall), 5) if len(wall) > 1 else 0.0,
             gpu_ms=gpu_ms and round(gpu_ms, 5),
-            queued_ms=round(queued_ms or median_ms, 5),
+            queued_ms=round(queued_ms or gpu_ms or median_ms, 5),
             launch_ms=round(launch_ms, 5),
             noise=noise and round(noise, 5),
             tflops=float(f"{self._flops / median_ms / 1e9:.6g}"),
@@ -8963,64 +9426,58 @@ class Timer:
             warnings=tuple(warnings),
         )
 
-    def _card_times(self) -> tuple[float | None, float | None]:
-        """Of one call, and of a queued one."""
-        return None, None
+    def _guess_ms(self) -> float:
+        return self._call_ms
 
-    def _ranked_samples(self) -> list[float]:
-        return [sample.wall_ms for sample in self._wall]
+    def _card_times(self) -> tuple[list[float], float | None]:
+        """Of single calls, and of a queued one."""
+        return [], None
+
+    def _fewest_blocks(self) -> int:
+        return 2
 
     @property
-    def _times_singly(self) -> bool:
-        return True
+    def _counts_blocks(self) -> bool:
+        """Whether the calls that --iters asks for are the blocks too."""
+        return self.method.iters is not None
 
     def _stop_reason(self) -> str | None:
-        if self.method.iters is not None and self._times_singly:
-            return "count" if len(self._wall) >= self.method.iters else None
-        return rule_for(self._call_ms, self._budget).stop_reason(self._ranked_samples(), self._spent_ms)
+        if len(self._wall) < (self.method.iters or 1):
+            return None
+        if self._counts_blocks:
+            return "count"
+        if len(self._blocks_ms) < self._fewest_blocks():
+            return None
+        return stop_reason(self._blocks_ms, self._spent_ms, self._standing, self._budget)
 
     def _start(self) -> None:
         """Learn the call's length from a second call. A long call is too dear to waste: it counts."""
         sample = self._length_sample()
         self._call_ms, self._launch_ms = sample.wall_ms, sample.launch_ms
-        is_long = self._call_ms >= self._budget.settled_above_ms
         if self._warmups_left:
             self._warmups_left -= 1
-        elif is_long and self.method.iters is None and abs(self._first.wall_ms / sample.wall_ms - 1) < 0.015:
-            self._keep([self._first, sample])  # the first call compiled nothing
-        elif is_long or (self.method.warmup == 0 and not self.device.is_gpu):
-            self._keep([sample])
+        elif self._call_ms >= self._budget.settled_above_ms or (self.method.warmup == 0 and not self.device.is_gpu):
+            self._keep_block([sample])
 
     def _length_sample(self) -> Sample:
         return self._sample(True)
 
-    def _rested_turn(self) -> None:
-        """A CPU needs no rest."""
-
-    def _loaded_turn(self) -> None:
-        self._warm_up()
-        count = 1 if self._call_ms >= self._budget.settled_above_ms else 3 if self._call_ms >= 8 else 10
-        if self.method.iters is not None:
-            count = min(math.ceil(2000 / self._call_ms), self.method.iters - len(self._wall))
-        self._keep([self._sample(True) for _ in range(count)])
-
-    def _warm_up(self) -> None:
-        for _ in range(self._warmups_left or 0):
-            self._sample(False)
-            self._warmups_left = 0
+    def _single_block(self) -> None:
+        count = 1 if self._call_ms >= self._budget.shared_above_ms else 3 if self._call_ms >= 8 else 10
+        if iters := self.method.iters:
+            count = min(math.ceil(iters / _COUNTED_BLOCKS), _MOST_SINGLES, iters - len(self._wall))
+        self._keep_block([self._sample(True) for _ in range(count)])
 
     def _sample(self, on_device_too: bool) -> Sample:
-        self._reset(self._take_last())
+        self._subject.prepare()
         self.announce.kernel(0.0)
-        self._last, sample = timed_call(self.device, self._run, on_device_too)
+        returned, sample = timed_call(self.device, self._subject.run, on_device_too)
+        self._subject.inspect(returned)
         return sample
 
-    def _take_last(self) -> Any:
-        last, self._last = self._last, None
-        return last
-
-    def _keep(self, samples: list[Sample]) -> None:
+    def _keep_block(self, samples: list[Sample]) -> None:
         self._wall += samples
+        self._blocks_ms.append(statistics.median(sample.device_ms or sample.wall_ms for sample in samples))
         self._spent_ms += sum(sample.wall_ms for sample in samples)
 
 
@@ -9029,107 +9486,136 @@ class GpuTimer(Timer):
 
     def __init__(self, gpu: GpuDevice, flops: float, method: Method, announce: Announcer) -> None:
         super().__init__(gpu, flops, method, announce)
-        self._gpu, self._is_rested = gpu, flops < method.budget.rested_below_flops
-        self._device_ms: list[float] = []
-        self._queued_ms: list[float] = []
-        self._loaded_turns = 0
-        self._head_start = 2.0
+        self._gpu, self._is_small = gpu, flops < method.budget.rested_below_flops
+        self._rested_ms: list[float] = []
+        self._loaded_ms: list[float] = []
+        self._queued_launches_ms: list[float] = []
+        self._settles = not self._is_small
+        self._is_proven = False
+        self._token = object()  # the timer itself would keep the row's tensors
+        self._head_start = 1.5
+        self._overhead_ms = 0.3  # the host's, round each queued call
 
-    def next_phase(self) -> Phase | None:
-        if not self._call_ms or self._times_singly:
-            return super().next_phase()
-        if not self._stop_reason():
-            return Phase.RESTED if self._is_rested else Phase.LOADED
-        is_counted = len(self._wall) >= (self.method.iters or 0)
-        return None if is_counted and self._loaded_turns >= self._budget.least_loaded_turns else Phase.LOADED
+    def attach(self, subject: Subject, first: Sample, is_proven: bool) -> None:
+        """A call that compiles keeps the host. So what follows its launch is the card's own time."""
+        super().attach(subject, first, is_proven)
+        self._is_proven = is_proven
+        if first.wall_ms - first.launch_ms >= self._budget.shared_above_ms:
+            self._call_ms = first.wall_ms - first.launch_ms
+        compiled_nothing = first.launch_ms <= 0.01 * first.wall_ms
+        if compiled_nothing and self._call_ms >= self._budget.settled_above_ms and not self.method.has_counts:
+            self._keep_block([first])
 
-    def _card_times(self) -> tuple[float | None, float | None]:
-        return statistics.median(self._device_ms), statistics.median(self._queued_ms or self._device_ms)
+    def next_phase(self, standing: Standing) -> Phase | None:
+        phase = super().next_phase(standing)
+        if phase == Phase.LOADED and self._is_small and not (self._times_singly or self._rested_ms):
+            return Phase.RESTED
+        return phase
 
-    def _ranked_samples(self) -> list[float]:
-        return self._device_ms
+    def take_turn(self, phase: Phase) -> None:
+        if phase == Phase.START:
+            super().take_turn(phase)
+        elif phase == Phase.RESTED:
+            self._gpu.rest(self._budget.rest_ms)
+            self._rested_ms += self._queue(0, max(2, self._calls_in(self._budget.short_block_ms)), self._call_ms)
+        else:
+            self._loaded_turn()
+
+    def _guess_ms(self) -> float:
+        return statistics.median(self._rested_ms) if self._rested_ms else self._call_ms - self._launch_ms / 2
+
+    def _card_times(self) -> tuple[list[float], float | None]:
+        if self._times_singly:
+            return [sample.device_ms or sample.wall_ms for sample in self._wall], None
+        # Queued calls follow each other at the pace of the card or of the host, whichever is slower.
+        queued_ms = max(statistics.median(self._loaded_ms), statistics.median(self._queued_launches_ms))
+        return self._rested_ms or self._loaded_ms, queued_ms
+
+    def _fewest_blocks(self) -> int:
+        if self._times_singly:
+            return 1 if self._is_proven or self._call_ms < self._budget.settled_above_ms else 2
+        return 1 if self._settles else 2
 
     @property
     def _times_singly(self) -> bool:
         return self._call_ms >= self._budget.shared_above_ms
 
-    def _keep(self, samples: list[Sample]) -> None:
-        super()._keep(samples)
-        self._device_ms += [sample.device_ms for sample in samples if sample.device_ms is not None]
+    @property
+    def _counts_blocks(self) -> bool:
+        return super()._counts_blocks and self._times_singly
 
     def _length_sample(self) -> Sample:
         sample = self._sample(True)
-        if sample.wall_ms >= 10:
-            return sample
-        return min(sample, self._sample(True), self._sample(True), key=lambda one: one.wall_ms)
+        return sample if sample.wall_ms >= 10 else min(sample, self._sample(True), key=lambda one: one.wall_ms)
 
-    def _rested_turn(self) -> None:
-        """Each call waits behind a spin, long enough for the host to queue all of it and for the card to rest."""
-        gpu = self._gpu
-        gpu.rest(self._budget.rest_ms)
-        began = time.perf_counter()
-        spin_ms = max(self._call_ms, self._head_start * self._launch_ms + 0.1)
-        count = 15 if self._call_ms < 0.15 else 3
-        self.announce.kernel(count * (spin_ms + self._call_ms) / 1000)
-        marks = []
-        for _ in range(count):
-            gpu.spin(spin_ms)
-            start = gpu.event()
-            self._run()
-            marks.append((start, gpu.event(), not start.query()))
-        gpu.synchronize()
-        # A kernel that waits for the device can never be queued ahead; it gets the host_bound warning.
-        gives_up = self._head_start >= 8
-        self._device_ms += [start.elapsed_time(end) for start, end, hidden in marks if hidden or gives_up]
-        if not gives_up and sum(hidden for _, _, hidden in marks) < count / 2:
-            self._head_start *= 2
-        self._spent_ms += (time.perf_counter() - began) * 1000
+    def _calls_in(self, milliseconds: float) -> int:
+        """So few that the driver's queue holds them."""
+        return min(math.ceil(milliseconds / self._guess_ms()), 20 if self._settles else 8)
 
     def _loaded_turn(self) -> None:
-        began = time.perf_counter()
+        """A card's clock follows its power some 50 ms late, so a block would pay for the kernel before it."""
+        budget, began = self._budget, time.perf_counter()
+        if not self._blocks_ms:
+            self._settles |= self._times_singly or self._standing.fastest_ms >= budget.settles_above_ms
+        needs_lead_in = self._settles and self._gpu.loaded_by is not self._token
         if self._times_singly:
-            if self._call_ms < self._budget.settled_above_ms and self.method.warmup is None:
-                self._sample(False)
-            super()._loaded_turn()
+            if needs_lead_in and self._call_ms < budget.settled_above_ms and not self.method.has_counts:
+                self._spent_ms += self._sample(False).wall_ms
+            self._single_block()
         else:
-            self._warm_up()
-            self._queued_calls()
-            if not self._wall:
+            if not (self._blocks_ms and len(self._wall) < (self.method.iters or 0)):
+                lead_in = min(math.ceil(budget.settle_ms / self._guess_ms()), 60) if needs_lead_in else 0
+                self._queued_block(lead_in)
+                self._spent_ms += (time.perf_counter() - began) * 1000
+            if self._blocks_ms:
                 self._wall_calls()
-            self._spent_ms += (time.perf_counter() - began) * 1000
-        self._loaded_turns += 1
-        self._gpu.last_load = time.perf_counter()
+        if self._settles:
+            self._gpu.last_load, self._gpu.loaded_by = time.perf_counter(), self._token
 
-    def _queued_calls(self) -> None:
-        """Back to back with no wait between, once the clocks have settled under this kernel."""
-        gpu, budget = self._gpu, self._budget
-        self._take_last()
-        device_ms = statistics.median(self._device_ms) if self._device_ms else self._call_ms - self._launch_ms / 2
-        pace_ms = max(device_ms, self._launch_ms, 0.01)
-        settle = math.ceil((budget.settle_ms if device_ms > self._launch_ms else 5) / pace_ms)
-        queue_ms = budget.rested_queue_ms if self._is_rested else budget.loaded_queue_ms
-        count = max(rule_for(self._call_ms, budget).min_samples, math.ceil(queue_ms / pace_ms))
-        self.announce.kernel((settle + count) * pace_ms / 500)
-        for _ in range(settle):
-            self._run()
-        marks = [gpu.event()]
-        for index in range(count):
-            self._run()
-            if not self._is_rested or index == count - 1:
-                marks.append(gpu.event())
+    def _queued_block(self, lead_in: int) -> None:
+        block_ms = self._budget.settled_block_ms if self._settles else self._budget.short_block_ms
+        if times_ms := self._queue(lead_in, self._calls_in(block_ms), 0.0):
+            self._loaded_ms += times_ms
+            self._blocks_ms.append(statistics.median(times_ms))
+
+    def _queue(self, lead_in: int, count: int, rest_ms: float) -> list[float]:
+        """The card's times for calls that wait behind a spin while the host queues them. Each may rest first."""
+        gpu, subject, card_ms = self._gpu, self._subject, self._guess_ms()
+        host_ms = self._head_start * (self._launch_ms + self._overhead_ms)
+        spin_ms = host_ms + (lead_in + count - 1) * max(0.0, host_ms - card_ms - rest_ms)
+        self.announce.kernel((spin_ms + (lead_in + count) * (self._call_ms + rest_ms)) / 500)
+        gpu.spin(spin_ms)
+        marks, overheads_ms = [], []
+        for _ in range(lead_in + count):
+            began = time.perf_counter()
+            subject.prepare()
+            if rest_ms:
+                gpu.spin(rest_ms)
+            start, called = gpu.event(), time.perf_counter()
+            returned = subject.run()
+            launch_s = time.perf_counter() - called
+            marks.append((start, gpu.event(), not start.query()))
+            subject.inspect(returned)
+            del returned  # two outputs at once might not fit
+            self._queued_launches_ms.append(launch_s * 1000)
+            overheads_ms.append((time.perf_counter() - began - launch_s) * 1000)
         gpu.synchronize()
-        self._queued_ms.append(marks[0].elapsed_time(marks[-1]) / count)
-        if not self._is_rested:
-            self._device_ms += [start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
+        self._overhead_ms = statistics.median(overheads_ms)
+        # A kernel that waits for the device can never be queued ahead; it gets the host_bound warning.
+        gives_up = self._head_start >= 6
+        times_ms = [start.elapsed_time(end) for start, end, was_ahead in marks[lead_in:] if was_ahead or gives_up]
+        if 2 * len(times_ms) < count:
+            self._head_start *= 2
+            return []
+        return times_ms
 
     def _wall_calls(self) -> None:
-        budget = self._budget
-        wall_ms = budget.rested_wall_ms if self._is_rested else budget.loaded_wall_ms
-        count = min(budget.max_wall_samples, max(3 if self._call_ms > 15 else 9, math.ceil(wall_ms / self._call_ms)))
-        # After the long wait for a queue, the host needs a few calls to launch at its usual pace again.
-        for _ in range(0 if self.method.warmup == 0 else 5 if self._call_ms < 15 else 1):
-            self._sample(False)
-        self._wall += [self._sample(False) for _ in range(self.method.iters or count)]
+        wanted = self.method.iters or min(9, max(2, math.ceil(self._budget.wall_ms / self._call_ms)))
+        if count := min(wanted - len(self._wall), _MOST_SINGLES):
+            # After the long wait for a queue, the host needs a call to launch at its usual pace again.
+            if self._call_ms < 5 and self.method.warmup != 0:
+                self._sample(False)
+            self._wall += [self._sample(False) for _ in range(count)]
 
 
 def new_timer(device: Device, flops: float, method: Method, announce: Announcer | None = None) -> Timer:
@@ -9191,22 +9677,28 @@ class Expected:
     values: Tensor  # (batch, heads, sampled, dim)
 
 
-def sample_rows(heads: int, tokens: int, device: str) -> Tensor:
+def sample_rows(case: Case, heads: int, tokens: int, device: str) -> Tensor:
     """Both ends, where padding and overflow faults live, and rows between that differ from head to head."""
     import torch
 
-    if tokens <= 2 * EDGE_ROWS + SPREAD_ROWS:
+    # A backward pass has no needles, and its reference visits every row anyway.
+    spread = max(SPREAD_ROWS, tokens // SMALLEST_TILE) if case.backward else SPREAD_ROWS
+    if tokens <= 2 * EDGE_ROWS + spread:
         return torch.arange(tokens, device=device).expand(heads, -1)
-    position = torch.arange(SPREAD_ROWS) * heads + torch.arange(heads)[:, None]
-    between = EDGE_ROWS + position * (tokens - 2 * EDGE_ROWS) // (SPREAD_ROWS * heads)
+    position = torch.arange(spread) * heads + torch.arange(heads)[:, None]
+    between = EDGE_ROWS + position * (tokens - 2 * EDGE_ROWS) // (spread * heads)
     edge = torch.arange(EDGE_ROWS).expand(heads, -1)
     return torch.cat([edge, between, edge + tokens - EDGE_ROWS], dim=1).to(device)
 
 
-def pick_rows(tensor: Tensor, rows: Tensor) -> Tensor:
+def expected_needles(case: Case, operands: Operands, needles: Needles) -> Expected:
     import torch
 
-    return tensor[:, torch.arange(len(rows), device=rows.device)[:, None], rows]
+    key_heads = torch.arange(case.heads, device=needles.rows.device) // (case.heads // case.key_heads)
+    values = operands.v[:, key_heads[:, None], needles.keys[needles.aims]]
+    return Expected(
+        "output", (*values.shape[:2], case.seq, case.value_dim), needles.rows.expand(case.heads, -1), values
+    )
 
 
 def _masked(
@@ -9253,7 +9745,7 @@ def _attend(case: Case, operands: Operands, batch: int, heads: Tensor, rows: Ten
 def expected_output(case: Case, operands: Operands) -> Expected:
     import torch
 
-    rows = sample_rows(case.heads, case.seq, str(operands.q.device))
+    rows = sample_rows(case, case.heads, case.seq, str(operands.q.device))
     width = max(case.head_dim, case.value_dim, rows.shape[1])
     key_step = max(1, min(case.key_len, _PIECE_ELEMENTS // width))
     head_groups = torch.arange(case.heads, device=rows.device).split(
@@ -9265,7 +9757,7 @@ def expected_output(case: Case, operands: Operands) -> Expected:
             for batch in range(case.batch)
         ]
     )
-    return Expected("output", (case.batch, case.heads, case.seq, case.value_dim), rows, values)
+    return Expected("output", (case.batch, case.heads, case.seq, case.value_dim), rows, values.float())
 
 
 def expected_gradients(case: Case, operands: Operands, grad_out: Tensor) -> list[Expected]:
@@ -9273,7 +9765,7 @@ def expected_gradients(case: Case, operands: Operands, grad_out: Tensor) -> list
     import torch
 
     device, scale, group = str(grad_out.device), case.softmax_scale, case.heads // case.key_heads
-    rows = [sample_rows(heads, tokens, device) for _, heads, tokens, _ in case.shapes]
+    rows = [sample_rows(case, heads, tokens, device) for _, heads, tokens, _ in case.shapes]
     values = [
         torch.zeros((batch, heads, picked.shape[1], dim), dtype=torch.float64, device=device)
         for (batch, heads, _, dim), picked in zip(case.shapes, rows, strict=True)
@@ -9295,13 +9787,14 @@ def expected_gradients(case: Case, operands: Operands, grad_out: Tensor) -> list
                 values[2][batch, key_head] += weights[:, keys].T @ d_out
             values[0][batch, head] = torch.cat(dq)[rows[0][head]]
     names = ("gradient of q", "gradient of k", "gradient of v")
-    return [Expected(*parts) for parts in zip(names, case.shapes, rows, values, strict=True)]
+    return [Expected(*parts) for parts in zip(names, case.shapes, rows, map(torch.Tensor.float, values), strict=True)]
 
 
 # ---- measure/accuracy.py ----
-# Judging an output against the reference.
+# Judging outputs against the reference. A call's errors stay on the card, so that queued calls need not wait.
 
 _SCAN_ELEMENTS = 2**24
+_ROWS_AT_ONCE = 2**19  # a verdict needs about 100 bytes for each
 
 
 @dataclass(frozen=True)
@@ -9312,65 +9805,120 @@ class Verdict:
     deviation: Deviation | None = None
 
 
-def _scan_whole(tensor: Tensor, zero_rows_are_faults: bool) -> str | None:
+@dataclass(frozen=True)
+class _Norms:
+    """What is kept of one tensor of one call. Each is (batch, heads, rows), but for the range."""
+
+    own: Tensor
+    errors: Tensor
+    needle_errors: Tensor | None
+    smallest: Tensor  # of all its rows
+    largest: Tensor
+
+
+Evidence = list[_Norms] | str  # of one call; text where it returned the wrong kind of thing
+
+
+def _row_norms(tensor: Tensor) -> Tensor:
     import torch
 
-    step = max(1, _SCAN_ELEMENTS * tensor.shape[2] // tensor.numel())
-    ranges = [
-        torch.stack(
-            torch.linalg.vector_norm(piece, dim=-1, dtype=torch.promote_types(piece.dtype, torch.float32)).aminmax()
-        )
-        for piece in tensor.split(step, dim=2)
-    ]
-    smallest, largest = torch.stack(ranges).aminmax()
-    if not largest.isfinite():
-        return "holds NaN or infinite values (black frames in ComfyUI)"
-    return "has rows that are all zero" if zero_rows_are_faults and smallest == 0 else None
+    if tensor.is_cpu and tensor.numel() > _SCAN_ELEMENTS and tensor.shape[2] > 1:  # a CPU makes an fp32 copy first
+        return torch.cat([_row_norms(half) for half in tensor.chunk(2, dim=2)], dim=2)
+    norms: Tensor = torch.linalg.vector_norm(tensor, dim=-1, dtype=torch.float32)
+    return norms
 
 
-def _compare(got: Tensor, want: Expected, needles: list[int], precision: str, slack: float) -> Verdict:
-    import torch
+def _at_least_usual(sizes: Tensor) -> Tensor:
+    """A row near zero is judged against a usual row."""
+    return sizes.maximum(sizes.flatten(1).median(-1).values[:, None, None])
 
-    # Per sampled row: squared error, squared reference, their product, and squared output.
-    sums = []
-    for batch, reference in enumerate(want.values):
-        out = pick_rows(got[batch : batch + 1], want.rows)[0].double()
-        pairs = ((out - reference, out - reference), (reference, reference), (out, reference), (out, out))
-        sums.append(torch.stack([(left * right).sum(-1) for left, right in pairs]))
-    per_row, rows = torch.stack(sums, dim=1).cpu().flatten(1, 2), want.rows.cpu().repeat(len(sums), 1)
-    floor = 1e-10 * want.values.shape[-1]  # a reference of zero still allows rounding
-    per_row[1:] += floor
-    # A row near zero is judged against a usual row.
-    row_errors = (per_row[0] / per_row[1].maximum(per_row[1].median(-1, keepdim=True).values)).sqrt()
-    # Needles' rows are far larger than the others, and would drown them in any sum.
-    ordinary = per_row * ~torch.isin(rows, torch.tensor(needles, dtype=torch.long))
-    error, size, product, own_size = ordinary.sum((1, 2)).tolist()
-    parts = torch.cat([ordinary.sum(2), ordinary[:, :, -EDGE_ROWS:].sum((1, 2))[:, None]], dim=1)
-    part_errors, part_gains = (parts[0] / parts[1]).sqrt(), (parts[2] / parts[1] - 1).abs()
-    # Over few rows, coarse rounding moves the gain by chance; a pure scale error has no such excuse.
-    gain = abs(product / size - 1)
-    by_chance = 2 * (max(0.0, error / size - gain**2) / rows.numel()) ** 0.5
-    found = Deviation(
-        (error / size) ** 0.5,
-        max(0.0, gain - by_chance),
-        part_errors.max().item(),
-        part_gains.max().item(),
-        row_errors.max().item(),
-    )
 
-    def part_name(index: Tensor) -> str:
-        return "the last rows" if index == len(rows) else f"head {int(index) % len(want.rows)}"
+def _scale_error(error: Tensor, size: Tensor, product: Tensor, rows: int) -> Tensor:
+    """Over few rows, coarse rounding moves the gain by chance; a pure scale error has no such excuse."""
+    gain = (product / size - 1).abs()
+    return (gain - 2 * ((error / size - gain**2).clamp_min(0) / rows).sqrt()).clamp_min(0)
 
-    worst_row = int(row_errors.argmax())
-    fault = exceeded_limit(
-        found,
-        precision,
-        slack,
-        part=part_name(part_errors.argmax()),
-        gain_part=part_name(part_gains.argmax()),
-        row=f"token {int(rows.flatten()[worst_row])} in head {worst_row // rows.shape[1] % len(want.rows)}",
-    )
-    return Verdict(fault, min(1.0, product / (size * own_size) ** 0.5), found.rel_l2, found)
+
+class _Examiner:
+    """For the output, or for one gradient."""
+
+    def __init__(self, want: Expected, inputs: Tensors) -> None:
+        import torch
+
+        self.want, self._inputs, self._needles = want, inputs, None
+        self._heads = torch.arange(len(want.rows), device=want.rows.device)[:, None]
+        self._floor = 1e-10 * want.values.shape[-1]  # a reference of zero still allows rounding
+        self._sizes = _row_norms(want.values).double().square() + self._floor
+        self._row_sizes = _at_least_usual(self._sizes)
+        # Needles' rows are far larger than the others, and would drown them in any sum.
+        self._is_ordinary = torch.ones_like(want.rows, dtype=torch.bool)
+        if inputs.needles:
+            self._is_ordinary = ~torch.isin(want.rows, inputs.needles.rows)
+            self._needles = expected_needles(inputs.case, inputs.operands(), inputs.needles)
+            self._needle_sizes = _at_least_usual(_row_norms(self._needles.values))
+
+    def norms_of(self, got: Tensor) -> _Norms:
+        signs = self._inputs.signs
+        if self.want.name in ("gradient of q", "gradient of k"):
+            signs = signs.abs()
+        smallest, largest = _row_norms(got).aminmax()
+        picked = got[:, self._heads, self.want.rows].float()
+        own, errors = _row_norms(picked), _row_norms(picked.addcmul_(self.want.values, signs, value=-1))
+        needle_errors = None
+        if self._needles:
+            picked = got[:, self._heads, self._needles.rows]
+            needle_errors = _row_norms(picked.addcmul_(self._needles.values, signs, value=-1))
+        return _Norms(own, errors, needle_errors, smallest, largest)
+
+    def verdict(self, calls: Sequence[_Norms], precision: str, slack: float, zero_rows_are_faults: bool) -> Verdict:
+        """Each figure is that of the call where it is worst."""
+        import torch
+
+        own = torch.stack([call.own for call in calls]).double().square() + self._floor
+        errors = torch.stack([call.errors for call in calls]).double().square()
+        sizes = self._sizes.expand_as(errors)
+        # By call, head and sampled row: squared error, squared reference, product, and squared output.
+        per_row = (torch.stack([errors, sizes, (own + sizes - errors) / 2, own]) * self._is_ordinary).flatten(2, 3)
+        error, size, product, own_size = per_row.sum((2, 3))
+        parts = torch.cat([per_row.sum(3), per_row[..., -EDGE_ROWS:].sum((2, 3))[..., None]], dim=2)
+        needle_errors = [call.needle_errors for call in calls if call.needle_errors is not None]
+        figures = [
+            (error / size).sqrt(),
+            _scale_error(error, size, product, self._sizes.numel()),
+            (parts[0] / parts[1]).sqrt(),
+            _scale_error(parts[0], parts[1], parts[2], min(self._sizes.shape[-1], per_row.shape[2] * EDGE_ROWS)),
+            (errors / self._row_sizes).sqrt(),
+            torch.stack(needle_errors) / self._needle_sizes if needle_errors else torch.zeros_like(error),
+        ]
+        cosine = (product / (size * own_size).sqrt()).min()
+        ends = torch.stack([end for call in calls for end in (call.smallest, call.largest)]).aminmax()
+        cosine, smallest, largest, *worst = torch.stack([cosine, *ends, *map(torch.max, figures)]).tolist()
+        if not largest < torch.inf:
+            return Verdict("holds NaN or infinite values (black frames in ComfyUI)")
+        if zero_rows_are_faults and smallest == 0:
+            return Verdict("has rows that are all zero")
+        found = Deviation(*worst)
+        fault = exceeded_limit(found, precision, slack)
+        if fault:
+            _, _, part_errors, part_gains, row_errors, needle_errors_by_call = figures
+            fault = fault.format(
+                part=self._part_name(part_errors),
+                gain_part=self._part_name(part_gains),
+                row=self._row_name(row_errors, self.want),
+                needle=self._needles and self._row_name(needle_errors_by_call, self._needles),
+            )
+        return Verdict(fault, min(1.0, cosine), found.rel_l2, found)
+
+    def _part_name(self, figures: Tensor) -> str:
+        index = int(figures.amax(0).argmax())
+        return "the last rows" if index == figures.shape[1] - 1 else f"head {index % len(self._heads)}"
+
+    def _row_name(self, figures: Tensor, table: Expected) -> str:
+        head, place = divmod(int(figures.amax((0, 1)).argmax()), table.rows.shape[1])
+        name, needles = f"token {int(table.rows[head, place])} in head {head}", self._inputs.needles
+        if needles and table is self._needles:
+            name += f", which looks at key {int(needles.keys[needles.aims[place]])} alone,"
+        return name
 
 
 class Judge:
@@ -9378,40 +9926,59 @@ class Judge:
 
     def __init__(self, inputs: Tensors) -> None:
         case, operands, captured = inputs.case, inputs.operands(), inputs.are_real
-        self.expected = [expected_output(case, operands)]
-        if inputs.grad_out is not None:
-            self.expected += expected_gradients(case, operands, inputs.grad_out)
+        self._inputs = inputs
+        self.renew()
         self._device, self._dtype = operands.q.device, operands.q.dtype
-        self._needles = [] if captured else needle_rows(case)
         self._zero_rows_are_faults = not captured and case.value_dim >= 16
         is_tiny = min(case.seq, case.key_len) < 64 or min(case.head_dim, case.value_dim) < 32
         kind = "captured" if captured else "tiny" if is_tiny else case.inputs
         self._slack = LIMIT_SLACK.get(kind, 1.0)
 
-    def verdict(self, results: list[Any], precision: str) -> Verdict:
-        """The first fault among the output and its gradients, else the least accurate of them."""
-        verdicts = []
-        for got, want in zip(results, self.expected, strict=True):
-            verdict = self._judge(got, want, precision)
-            if verdict.fault:
-                return Verdict(f"wrong {want.name}: {verdict.fault}", verdict.cosine, verdict.rel_l2, verdict.deviation)
-            verdicts.append(verdict)
-        return max(verdicts, key=lambda verdict: verdict.rel_l2 or 0.0)
+    def renew(self) -> None:
+        """After the inputs were drawn anew."""
+        case, operands, grad_out = self._inputs.case, self._inputs.operands(), self._inputs.grad_out
+        self._examiners: list[_Examiner] = []  # their memory is needed
+        expected = [expected_output(case, operands)]
+        if grad_out is not None:
+            expected += expected_gradients(case, operands, grad_out)
+        self._examiners = [_Examiner(want, self._inputs) for want in expected]
 
-    def _judge(self, got: Any, want: Expected, precision: str) -> Verdict:
+    def evidence_of(self, results: Sequence[Any]) -> Evidence:
+        """Take it before the inputs change again. It does not wait for the device."""
         import torch
 
-        if not isinstance(got, torch.Tensor):
-            return Verdict(f"a {type(got).__name__}, not a tensor")
-        if tuple(got.shape) != want.shape:
-            return Verdict(f"shape {tuple(got.shape)}, not {want.shape}")
-        if got.device != self._device or not got.is_floating_point() or got.element_size() < 2:
-            return Verdict(f"{got.dtype} on {got.device}, for inputs that are {self._dtype} on {self._device}")
-        is_output = want.name == "output"
-        if fault := _scan_whole(got.detach(), is_output and self._zero_rows_are_faults):
-            return Verdict(fault)
-        slack = self._slack if is_output else max(self._slack, LIMIT_SLACK["gradient"])
-        return _compare(got.detach(), want, self._needles, precision, slack)
+        evidence = []
+        for got, examiner in zip(results, self._examiners, strict=True):
+            want = examiner.want
+            if not isinstance(got, torch.Tensor):
+                return f"wrong {want.name}: a {type(got).__name__}, not a tensor"
+            if tuple(got.shape) != want.shape:
+                return f"wrong {want.name}: shape {tuple(got.shape)}, not {want.shape}"
+            if (got.dtype, got.device) != (self._dtype, self._device):
+                given = f"for inputs that are {self._dtype} on {self._device}"
+                return f"wrong {want.name}: {got.dtype} on {got.device}, {given}"
+            evidence.append(examiner.norms_of(got.detach()))
+        return evidence
+
+    def verdict_on(self, calls: Sequence[Evidence], precision: str) -> Verdict:
+        """The first fault among the output and its gradients, else the least accurate of them."""
+        whole = [call for call in calls if not isinstance(call, str)]
+        if len(whole) < len(calls):
+            return Verdict(next(call for call in calls if isinstance(call, str)))
+        verdicts: list[Verdict] = []
+        for examiner, *norms in zip(self._examiners, *whole, strict=True):
+            name = examiner.want.name
+            slack = self._slack if name == "output" else max(self._slack, LIMIT_SLACK["gradient"])
+            zero_rows_are_faults = name == "output" and self._zero_rows_are_faults
+            for start in range(0, len(norms), step := max(1, _ROWS_AT_ONCE // norms[0].own.numel())):
+                verdict: Verdict = examiner.verdict(norms[start : start + step], precision, slack, zero_rows_are_faults)
+                if verdict.fault:
+                    return dataclasses.replace(verdict, fault=f"wrong {name}: {verdict.fault}")
+                verdicts.append(verdict)
+        return max(verdicts, key=lambda verdict: verdict.rel_l2 or 0.0)
+
+    def verdict(self, results: Sequence[Any], precision: str) -> Verdict:
+        return self.verdict_on([self.evidence_of(results)], precision)
 
 
 # ---- measure/captured.py ----
@@ -9460,43 +10027,44 @@ def _rounded_accuracy(verdict: Verdict) -> tuple[float | None, float | None]:
 
 
 class Trial:
-    """Call `check`, then `take_turn` while there is a `next_phase`, then `cell`. A fault raises."""
+    """Call `check`, then `take_turn` while there is a `next_phase`, then `cell`. A fault in any call raises."""
 
     def __init__(self, kernel: LoadedKernel, tensors: Tensors, judge: Judge, timer: Timer) -> None:
-        self.call = KernelCall(kernel, tensors)
+        self.call, self.timer = KernelCall(kernel, tensors), timer
         self.extra_bytes: int | None = None
         self.accuracy = CheckedCell(None, None)
-        self._tensors, self._judge, self._timer = tensors, judge, timer
+        self._tensors, self._judge = tensors, judge
         self._device, self._announce = timer.device, timer.announce
+        self._evidence: list[Evidence] = []
         self._mutates = False
 
-    def check(self) -> None:
+    def check(self, is_proven: bool = False) -> None:
+        """Only a kernel that `is_proven` to follow a change of inputs may be left with this one call."""
         self._device.poison_free_memory(output_bytes(self._tensors.case))
         self._announce.kernel(0.0)
-        with self.call.watched(self._timer.method.nvtx and self._device.is_gpu):
+        with self.call.watched(self.timer.method.nvtx and self._device.is_gpu):
             timed = functools.partial(timed_call, self._device, self.call.run, True)
             (returned, first), self.extra_bytes = self._device.peak_of(timed, needed=False)
-        self.accuracy = CheckedCell(*self._accept(returned, ""))
-        self._timer.attach(self.call.run_afresh if self._mutates else self.call.run, self._between_calls, first)
+        self._announce.own_work()
+        self._inspect(returned)
+        self.accuracy = CheckedCell(*self._review(""))
+        self.timer.attach(Subject(self._prepare, self.call.run, self._inspect), first, is_proven)
 
-    def next_phase(self) -> Phase | None:
-        return None if self._timer.method.check_only else self._timer.next_phase()
+    def next_phase(self, standing: Standing) -> Phase | None:
+        return None if self.timer.method.check_only else self.timer.next_phase(standing)
 
-    def take_turn(self) -> None:
-        returned = self._timer.take_turn()
-        if returned is not None:
-            self._accept(returned, "on a repeated call, ")  # a race or a stale cache can spare the first call
-        elif self._mutates:
-            self._announce.own_work()
-            self._tensors.restore()
+    def take_turn(self, phase: Phase) -> None:
+        self.timer.take_turn(phase)
+        self._announce.own_work()
+        self._review("on a repeated call with new inputs, ")
 
     def cell(self) -> TimedCell | CheckedCell:
         warnings: tuple[CellWarning, ...] = ("mutates_input",) if self._mutates else ()
         if (self.accuracy.rel_l2 or 0.0) > LOW_ACCURACY_REL_L2:
             warnings += ("low_accuracy",)
-        if self._timer.method.check_only:
+        if self.timer.method.check_only:
             return dataclasses.replace(self.accuracy, warnings=warnings, ran=self.call.ran)
-        times = self._timer.cell()
+        times = self.timer.cell()
         return dataclasses.replace(
             times,
             kernel_only_ms=self._kernel_only_ms(),
@@ -9509,11 +10077,19 @@ class Trial:
             ran=self.call.ran,
         )
 
-    def _accept(self, returned: Any, when: str) -> tuple[float | None, float | None]:
-        """Judge a result and spoil it. Then put back the inputs, which it may share memory with."""
-        self._announce.own_work()
-        verdict = self._judge.verdict(self.call.results(returned), self.call.backend.precision)
-        poison(self.call.results(returned))
+    def _prepare(self) -> None:
+        if self._mutates:
+            self.call.restore_views()
+            self._tensors.restore()
+        self._tensors.vary()
+
+    def _inspect(self, returned: Any) -> None:
+        self._evidence.append(self._judge.evidence_of(self.call.results(returned)))
+
+    def _review(self, when: str) -> tuple[float | None, float | None]:
+        """Judge the calls since the last time, and leave the inputs as they were drawn."""
+        verdict = self._judge.verdict_on(self._evidence, self.call.backend.precision)
+        self._evidence = []
         if self.call.restore_views() | self._tensors.changed():
             self._mutates = True
             self._tensors.restore()
@@ -9521,13 +10097,6 @@ class Trial:
         if verdict.fault:
             raise CellFailedError(FailedCell("wrong", when + verdict.fault, cosine=cosine, rel_l2=rel_l2))
         return cosine, rel_l2
-
-    def _between_calls(self, returned: Any) -> None:
-        if returned is not None and not self._device.is_gpu:
-            poison(self.call.results(returned))
-        if self._mutates:
-            self.call.restore_views()
-            self._tensors.restore()
 
     def _kernel_only_ms(self) -> float | None:
         prepare = self.call.bound.prepare_kernel_only
@@ -9553,8 +10122,8 @@ def run_trial(kernel: LoadedKernel, tensors: Tensors, timer: Timer) -> TrialCell
     try:
         trial = Trial(kernel, tensors, Judge(tensors), timer)
         trial.check()
-        while trial.next_phase() is not None:
-            trial.take_turn()
+        while (phase := trial.next_phase(Standing())) is not None:
+            trial.take_turn(phase)
         return trial.cell()
     except Exception as error:
         return failure_cell(error)
@@ -9579,6 +10148,7 @@ class Bench:
     comfyui: ComfyUI
     predictor: MemoryPredictor
     kernels: dict[str, LoadedKernel] = field(default_factory=dict)
+    proven: set[str] = field(default_factory=set)  # kernels that were right on an earlier row's second inputs
 
 
 @dataclass
@@ -9604,7 +10174,10 @@ class RowMeasurement:
         self._open = list(job.keys)
         self._free_bytes = 0
         self._entrants: dict[str, _Entrant] = {}
-        self._finished: dict[str, tuple[str, TrialCell, _Entrant]] = {}  # by the name of the code that ran
+        self._finished = {one.key: one for one in job.earlier}
+        self._selectable = {
+            key for key, kernel in bench.kernels.items() if kernel.backend.switch or key not in BACKENDS
+        }
 
     def run(self) -> None:
         self._channel.doing(self._index, None)
@@ -9630,22 +10203,25 @@ class RowMeasurement:
         for key in list(self._open):
             with self._cell_of(key):
                 self._enter(key)
-            if not self._device.is_gpu:
-                self._time_entrants()  # a CPU has no cool card to share out, and its cells are saved sooner
         self._time_entrants()
 
     def _close(self, key: str, cell: TrialCell) -> None:
         entrant = self._entrants.pop(key, None)
         if entrant and entrant.trial.call.ran:
             cell = dataclasses.replace(cell, ran=entrant.trial.call.ran)
-            self._finished[cell.ran] = (key, cell, entrant)
-        self._send(key, cell, entrant)
+        self._finished[key] = Finished(self._index, key, cell, tuple(entrant.windows) if entrant else ())
+        self._send(self._finished[key])
         for twin in entrant.twins if entrant else ():
-            self._send(twin, dataclasses.replace(cell, same_as=key), entrant)
+            self._send_as_twin(twin, self._finished[key])
 
-    def _send(self, key: str, cell: TrialCell, entrant: _Entrant | None) -> None:
-        self._open.remove(key)
-        self._channel.send(Finished(self._index, key, cell, tuple(entrant.windows) if entrant else ()))
+    def _send(self, finished: Finished) -> None:
+        self._open.remove(finished.key)
+        self._channel.send(finished)
+
+    def _send_as_twin(self, key: str, original: Finished) -> None:
+        assert isinstance(original.outcome, TrialCell)
+        cell = dataclasses.replace(original.outcome, same_as=original.key)
+        self._send(dataclasses.replace(original, key=key, outcome=cell))
 
     @contextlib.contextmanager
     def _cell_of(self, key: str) -> Iterator[None]:
@@ -9663,6 +10239,7 @@ class RowMeasurement:
             reasons = [str(warning.message).split(" (Triggered")[0] for warning in caught]
             reasons = [reason for reason in reasons if "runtime disabled" not in reason and "because:" not in reason]
             cell = dataclasses.replace(cell, error=" ".join([cell.error, *reasons]))
+        self._bench.proven.discard(key)
         self._close(key, cell)
         raise_if_poisoned(self._device, cell.error)
         self._channel.doing(self._index, None)
@@ -9674,9 +10251,10 @@ class RowMeasurement:
         if reason := refusal(kernel.backend, case):
             raise UnsupportedError(reason)
         inputs = input_bytes(case)
-        needed = inputs + output_bytes(case) + min(_CHECK_ROOM, 8 * inputs)
+        needle_bytes = output_bytes(case) // SMALLEST_TILE  # their answers stay on the card during a call
+        needed = inputs + output_bytes(case) + max(min(_CHECK_ROOM, 8 * inputs), 3 * needle_bytes)
         if needed <= free and not self._method.nvtx and not predictor.surely_fits(kernel.backend, case, free - inputs):
-            needed = max(needed, inputs + predictor.predict(kernel, case, free))
+            needed = max(needed, inputs + needle_bytes + predictor.predict(kernel, case, free))
         if needed > free:
             message = f"out of memory: needs about {needed / GIB:.2f} GiB, and {free / GIB:.2f} GiB is free"
             raise CellFailedError(FailedCell("oom", message, needs_mib=needed // MIB))
@@ -9688,6 +10266,7 @@ class RowMeasurement:
             bare, ordered = sdpa_choice(case, operands), sdpa_choice(case, operands, order)
             if ordered not in (bare, "", "math"):
                 self._channel.send(SdpaChosen(self._index, f"sdpa_{ordered}"))
+                self._selectable = self._selectable - {"sdpa"} | {f"sdpa_{ordered}"}
 
     def _new_timer(self, key: str, method: Method) -> Timer:
         doing = functools.partial(self._channel.doing, self._index)
@@ -9695,10 +10274,10 @@ class RowMeasurement:
         return new_timer(self._device, self._case.flops, method, announce)
 
     def _joins_twin(self, key: str, ran: str) -> bool:
-        if ran in self._finished:
-            twin, cell, measured = self._finished[ran]
-            self._send(key, dataclasses.replace(cell, same_as=twin), measured)
-            return True
+        for finished in self._finished.values():
+            if ran and isinstance(finished.outcome, TrialCell) and finished.outcome.ran == ran:
+                self._send_as_twin(key, finished)
+                return True
         entrant = next((one for one in self._entrants.values() if ran and one.trial.call.ran == ran), None)
         if entrant:
             entrant.twins.append(key)
@@ -9711,8 +10290,10 @@ class RowMeasurement:
             return
         if 4 * input_bytes(self._case) > self._free_bytes:
             self._device.claim_memory()  # the card is nearly full, and the driver's share grows as kernels load
-        self._entrants[key] = _Entrant(trial)
-        trial.check()
+        began, self._entrants[key] = time.time(), _Entrant(trial)
+        trial.check(key in self._bench.proven)
+        if trial.timer.has_samples:
+            self._entrants[key].windows.append((began, time.time()))
         if trial.extra_bytes is not None:
             self._bench.predictor.remember(kernel.backend, self._case, trial.extra_bytes)
         self._check_on_captured(key, trial)
@@ -9729,22 +10310,42 @@ class RowMeasurement:
             if not trial.accuracy.accuracy_on or (cell.rel_l2 or 0.0) > (trial.accuracy.rel_l2 or 0.0):
                 trial.accuracy = CheckedCell(cell.cosine, cell.rel_l2, "captured")
 
-    def _time_entrants(self) -> None:
-        while self._entrants:
-            phases = {key: entrant.trial.next_phase() for key, entrant in self._entrants.items()}
-            earliest = min((phase for phase in phases.values() if phase is not None), default=None)
-            for key, phase in phases.items():
-                if phase == earliest:
-                    with self._cell_of(key):
-                        self._turn(key, self._entrants[key])
+    def _standings(self) -> dict[str, Standing]:
+        outcomes = {key: finished.outcome for key, finished in self._finished.items()}
+        times = {key: cell.ranking for key, cell in outcomes.items() if isinstance(cell, TimedCell)}
+        times |= {key: time for key, entrant in self._entrants.items() if (time := entrant.trial.timer.so_far())}
+        return standings_of(times, self._selectable, self._method.budget)
 
-    def _turn(self, key: str, entrant: _Entrant) -> None:
-        if entrant.trial.next_phase() is not None:
-            began = time.time()
-            entrant.trial.take_turn()
-            entrant.windows.append((began, time.time()))
-        if entrant.trial.next_phase() is None:
-            self._close(key, entrant.trial.cell())
+    def _time_entrants(self) -> None:
+        """In rounds, on other inputs than the first calls had, so that nothing which a kernel kept can pass."""
+        is_redrawn = False
+        while self._entrants:
+            standings = self._standings()
+            phases = {key: one.trial.next_phase(standings.get(key, Standing())) for key, one in self._entrants.items()}
+            earliest = min((phase for phase in phases.values() if phase is not None), default=None)
+            # Who is far behind is known only when every kernel has shown its length.
+            for key in [key for key, phase in phases.items() if phase is None and earliest != Phase.START]:
+                with self._cell_of(key):
+                    self._finish(key)
+            for key, phase in phases.items():
+                if phase is not None and phase == earliest:
+                    with self._cell_of(key):
+                        if not is_redrawn:
+                            self._inputs.redraw()
+                            self._judge.renew()
+                            is_redrawn = True
+                        self._turn(self._entrants[key], phase)
+
+    def _turn(self, entrant: _Entrant, phase: Phase) -> None:
+        began = time.time()
+        entrant.trial.take_turn(phase)
+        entrant.windows.append((began, time.time()))
+
+    def _finish(self, key: str) -> None:
+        cell = self._entrants[key].trial.cell()
+        if isinstance(cell, TimedCell):
+            self._bench.proven.add(key)
+        self._close(key, cell)
 
 
 # ---- measure/worker.py ----
@@ -9755,7 +10356,6 @@ _NO_WINDOWS_ERROR_BOXES = 0x0003
 
 
 def _guard_process() -> None:
-    faulthandler.enable()
     if sys.platform == "win32":
         ctypes.windll.kernel32.SetErrorMode(_NO_WINDOWS_ERROR_BOXES)
     else:
@@ -9848,7 +10448,7 @@ def worker_main() -> int:
     setup = channel.receive()
     assert isinstance(setup, Setup)
     try:
-        bench, backends = _open_bench(channel, setup), with_user_kernels(setup.kernels)
+        bench, backends = _open_bench(channel, setup), with_user_kernels(setup.kernels, setup.precision)
     except Exception as error:
         is_input = isinstance(error, InputError)
         channel.send(StartFailed(str(error) if is_input else error_text(error), is_input))
@@ -9915,6 +10515,13 @@ def _device_name(text: str) -> str:
     return name
 
 
+def _precision(text: str) -> str:
+    name = text.lower().replace("-", "").replace("bit", "-bit")
+    if name not in get_args(Precision):
+        raise argparse.ArgumentTypeError(f"{text!r} is not exact, 8bit or 4bit")
+    return name
+
+
 class _OneFile(argparse.Action):
     """A second file must not silently take the place of the first."""
 
@@ -9935,8 +10542,9 @@ def _add_dtype_option(parser: argparse.ArgumentParser, scope: str = "") -> None:
 
 def _add_device_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--backends", type=_name_list, action="extend", metavar="A,B", help="only these backends")
+    add("--backends", type=_name_list, action="extend", metavar="A,B", help="only these; classic: the old tool's")
     add("--kernel", action="append", default=[], metavar="NAME=MODULE:FUNCTION", help="add your own f(q, k, v) -> out")
+    add("--precision", type=_precision, metavar="exact|8bit|4bit", help="the limits for --kernel (default: 4bit)")
     add("--device", type=_device_name, metavar="cpu|N", help="default: the first GPU, else the CPU")
     add("--timeout", type=_above_zero, metavar="S", help="the longest that one call may take")
     add("--max-vram", type=_above_zero, metavar="GIB", help="act as a card with this much memory")
@@ -10032,13 +10640,24 @@ def _dispatch(arguments: list[str]) -> int:
     return _COMMANDS[command][0](build_parser(command).parse_intermixed_args(arguments))
 
 
+def _interrupt(number: int, frame: object) -> None:
+    signal.signal(number, signal.SIG_IGN)  # a closing terminal sends it twice
+    raise KeyboardInterrupt
+
+
+def _treat_endings_as_ctrl_c() -> None:
+    for name in ("SIGTERM", "SIGHUP", "SIGBREAK"):
+        with contextlib.suppress(AttributeError, ValueError):  # not on this system, or not the main thread
+            if signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:  # as under nohup
+                signal.signal(getattr(signal, name), _interrupt)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     if arguments == ["_worker"]:
         prepare_streams()
         return worker_main()
-    with contextlib.suppress(ValueError):  # only the main thread may set handlers
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _treat_endings_as_ctrl_c()
     try:
         prepare_streams()
         return _dispatch(arguments)

@@ -19,6 +19,7 @@ class SimulatedGpu(GpuDevice):
     def __init__(self, card=None, budget=2**34):
         self.card, self.budget = card or Card("cuda", (9, 0)), budget
         self.host_ms = self.stream_ms = self.last_load = 0.0
+        self.loaded_by = None
 
     def work(self, device_ms, launch_ms=0.0):
         self.host_ms += launch_ms

@@ -6,8 +6,9 @@ import math
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, get_args
 
+from .backends.record import Precision
 from .commands.advise import advise_command
 from .commands.doctor import doctor_command
 from .commands.run import run_command
@@ -69,6 +70,13 @@ def _device_name(text: str) -> str:
     return name
 
 
+def _precision(text: str) -> str:
+    name = text.lower().replace("-", "").replace("bit", "-bit")
+    if name not in get_args(Precision):
+        raise argparse.ArgumentTypeError(f"{text!r} is not exact, 8bit or 4bit")
+    return name
+
+
 class _OneFile(argparse.Action):
     """A second file must not silently take the place of the first."""
 
@@ -89,8 +97,9 @@ def _add_dtype_option(parser: argparse.ArgumentParser, scope: str = "") -> None:
 
 def _add_device_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--backends", type=_name_list, action="extend", metavar="A,B", help="only these backends")
+    add("--backends", type=_name_list, action="extend", metavar="A,B", help="only these; classic: the old tool's")
     add("--kernel", action="append", default=[], metavar="NAME=MODULE:FUNCTION", help="add your own f(q, k, v) -> out")
+    add("--precision", type=_precision, metavar="exact|8bit|4bit", help="the limits for --kernel (default: 4bit)")
     add("--device", type=_device_name, metavar="cpu|N", help="default: the first GPU, else the CPU")
     add("--timeout", type=_above_zero, metavar="S", help="the longest that one call may take")
     add("--max-vram", type=_above_zero, metavar="GIB", help="act as a card with this much memory")
@@ -186,13 +195,24 @@ def _dispatch(arguments: list[str]) -> int:
     return _COMMANDS[command][0](build_parser(command).parse_intermixed_args(arguments))
 
 
+def _interrupt(number: int, frame: object) -> None:
+    signal.signal(number, signal.SIG_IGN)  # a closing terminal sends it twice
+    raise KeyboardInterrupt
+
+
+def _treat_endings_as_ctrl_c() -> None:
+    for name in ("SIGTERM", "SIGHUP", "SIGBREAK"):
+        with contextlib.suppress(AttributeError, ValueError):  # not on this system, or not the main thread
+            if signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:  # as under nohup
+                signal.signal(getattr(signal, name), _interrupt)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     if arguments == ["_worker"]:
         prepare_streams()
         return worker_main()
-    with contextlib.suppress(ValueError):  # only the main thread may set handlers
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _treat_endings_as_ctrl_c()
     try:
         prepare_streams()
         return _dispatch(arguments)

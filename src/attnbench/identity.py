@@ -36,9 +36,12 @@ def own_command() -> str:
 
 
 def worker_command() -> list[str]:
-    """Start a worker that sees the same packages as this process, even under a ._pth file."""
+    """Start a worker that sees the same packages as this process, even under a ._pth file.
+
+    It is unbuffered, so that what a kernel prints is not lost in its crash, or blamed on the next one.
+    """
     flags = {"-s": sys.flags.no_user_site, "-E": sys.flags.ignore_environment, "-I": sys.flags.isolated}
-    python = [sys.executable, *(flag for flag, is_set in flags.items() if is_set)]
+    python = [sys.executable, "-u", *(flag for flag, is_set in flags.items() if is_set)]
     if STANDALONE:
         return [*python, str(own_path()), "_worker"]
     bootstrap = (

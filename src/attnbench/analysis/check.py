@@ -7,16 +7,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..results.cells import CELL_WARNINGS, Cell, FailedCell
-from ..results.result import Result
+from ..results.ranking import ranking_of
+from ..results.result import MethodRecord, Result
 from ..text import JsonDict, has_home_folder, without_personal_details
 from ..workloads.case import Case
 from .damage import damage_in
 
 _PERSONAL_KEYS = ("host", "hostname", "host_name", "user", "username", "user_name", "home", "serial", "uuid")
+_KEYS_OF_OK = ("gpu_ms", "peak_vram_mib", "extra_vram_mib", "warnings")  # even where they are null or empty
 _NOISY_SHARE = 0.25
 
 
-def _cell_faults(cell: Cell, case: Case, iters: int | None) -> Iterator[str]:
+def _cell_faults(cell: Cell, case: Case, method: MethodRecord) -> Iterator[str]:
     if isinstance(cell, FailedCell):
         if not cell.error:
             yield f"a {cell.status} cell must have an error"
@@ -33,15 +35,20 @@ def _cell_faults(cell: Cell, case: Case, iters: int | None) -> Iterator[str]:
         "stdev_ms": statistics.stdev(samples) if len(samples) > 1 else 0.0,
         "tflops": case.flops / statistics.median(samples) / 1e9,
     }
+    if cell.rank_samples_ms:
+        derived["rank_ms"], derived["rank_error"] = ranking_of(cell.rank_samples_ms)
+    elif cell.rank_ms or cell.rank_error is not None or "error_target" in (method.budget or {}):
+        yield "rank_samples_ms is missing"
     for name, value in derived.items():
         saved = getattr(cell, name)
-        if saved is None or not math.isclose(saved, value, rel_tol=2e-3, abs_tol=2e-5):
+        if saved is None or not math.isclose(saved, value, rel_tol=2e-3, abs_tol=6e-5):
             yield f"{name} is {saved}, but its samples give {value:.5g}"
-    if iters is not None and len(samples) != iters:
-        yield f"{len(samples)} samples, but the method says {iters}"
+    if method.iters is not None and len(samples) != method.iters:
+        yield f"{len(samples)} samples, but the method says {method.iters}"
     least_share = 0 if "host_bound" in cell.warnings else 0.5
-    if cell.gpu_ms and cell.median_ms > 20 and not least_share < cell.gpu_ms / cell.median_ms < 2:
-        yield f"gpu_ms is {cell.gpu_ms:g}, far from the {cell.median_ms:g} ms of its samples"
+    for name, card_ms in (("gpu_ms", cell.gpu_ms), ("rank_ms", cell.rank_ms)):
+        if card_ms and cell.median_ms > 20 and not least_share < card_ms / cell.median_ms < 2:
+            yield f"{name} is {card_ms:g}, far from the {cell.median_ms:g} ms of its samples"
     if unknown := set(cell.warnings) - set(CELL_WARNINGS):
         yield f"unknown warnings: {', '.join(sorted(unknown))}"
 
@@ -64,7 +71,7 @@ def _personal_details(value: Any, where: str) -> Iterator[str]:
         for key, inner in value.items():
             if key.lower() in _PERSONAL_KEYS and not isinstance(inner, dict):
                 yield f"{where}{key} is a personal detail; attnbench never writes it"
-            elif key != "samples_ms":
+            elif not key.endswith("samples_ms"):
                 yield from _personal_details(inner, f"{where}{key}.")
     elif isinstance(value, list):
         for index, inner in enumerate(value):
@@ -81,9 +88,11 @@ def check_result(document: JsonDict, result: Result) -> tuple[list[str], list[st
     if result.is_old:
         return [*faults, "the old tool wrote it, so no output was checked; it still compares. Run attnbench."], []
     faults += [*_missing_facts(result), *damage_in(result)]
-    for row in result.rows:
+    for row, saved in zip(result.rows, document["configs"], strict=True):
         for key, cell in row.cells.items():
-            faults += [f"{row.case.label}, {key}: {f}" for f in _cell_faults(cell, row.case, result.method.iters)]
+            found = [f"{name} is missing" for name in _KEYS_OF_OK if cell.status == "ok" and name not in saved[key]]
+            found += _cell_faults(cell, row.case, result.method)
+            faults += [f"{row.case.label}, {key}: {fault}" for fault in found]
     timed = [cell for row in result.rows for cell in row.timed().values()]
     warnings, measured = collections.Counter[str](name for cell in timed for name in cell.warnings), len(timed)
     absent = sum(map(len, result.pending_cells().values()))

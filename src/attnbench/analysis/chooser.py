@@ -85,7 +85,7 @@ def _is_tie(option: Option, quickest: Option, share: float, rest_s: float) -> bo
     launches = (one.launch_s or 0.0 for one in (option, quickest) if one.host_sets_pace)
     margins = (
         share * option.attention_s,
-        2 * (option.noise_s + quickest.noise_s),
+        option.error_s + quickest.error_s,
         _TIE_OF_LAUNCH * min(launches, default=0.0),
         _TIE_OF_STEP * (option.attention_s + rest_s),
     )

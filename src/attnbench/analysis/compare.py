@@ -15,8 +15,8 @@ from .answers import Answer
 from .chooser import Chooser
 
 BEST_OF_EACH = "best"
-# Between two runs a time moves by more than its own samples show.
-_SAME_WITHIN = {"gpu_ms": 0.04, "median_ms": 0.07}
+# The first time that both cells have is compared. Between two runs it moves by more than its own samples show.
+_SAME_WITHIN = {"rank_ms": 0.03, "gpu_ms": 0.04, "median_ms": 0.07}
 _HOST_JITTER_MS = 0.15
 _COMPARED_ENV = (
     "gpu",
@@ -51,16 +51,15 @@ def compare_cells(reference: Cell | None, cell: Cell | None) -> Change | None:
         return None
     if reference.kernel_only != cell.kernel_only:
         return None
-    if reference.gpu_ms and cell.gpu_ms:
-        basis, speedup, jitter = "gpu_ms", reference.gpu_ms / cell.gpu_ms, 0.0
+    basis = next(name for name in _SAME_WITHIN if getattr(reference, name) and getattr(cell, name))
+    speedup = getattr(reference, basis) / getattr(cell, basis)
+    if basis == "rank_ms":
+        doubt = reference.ranking.error + cell.ranking.error
     else:
-        basis, speedup = "median_ms", reference.median_ms / cell.median_ms
-        jitter = min(0.4, _HOST_JITTER_MS / min(reference.median_ms, cell.median_ms))
-    # A single sample says nothing of its noise; assume plenty.
-    doubt = (
-        2 * math.hypot(0.1 if reference.noise is None else reference.noise, 0.1 if cell.noise is None else cell.noise)
-        + jitter
-    )
+        # A single sample says nothing of its noise; assume plenty.
+        doubt = 2 * math.hypot(*(0.1 if one.noise is None else one.noise for one in (reference, cell)))
+    if basis == "median_ms":
+        doubt += min(0.4, _HOST_JITTER_MS / min(reference.median_ms, cell.median_ms))
     if "gpu_busy" in reference.warnings + cell.warnings:
         doubt = math.inf
     gap, margin = abs(math.log(speedup)), _SAME_WITHIN[basis]

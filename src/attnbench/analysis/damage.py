@@ -15,9 +15,9 @@ def _cell_damage(cell: TimedCell) -> Iterator[str]:
     far = f"far from the {cell.median_ms:g} ms of its samples"
     if cell.queued_ms is not None and cell.queued_ms < shortest:
         yield f"queued_ms is {cell.queued_ms:g}, {far}"
-    is_short = cell.gpu_ms is not None and cell.gpu_ms < shortest and "host_bound" not in cell.warnings
-    if is_short or (cell.gpu_ms or 0) > longest:
-        yield f"gpu_ms is {cell.gpu_ms:g}, {far}"
+    for name, card_ms in (("gpu_ms", cell.gpu_ms), ("rank_ms", cell.rank_ms)):
+        if card_ms and (card_ms > longest or (card_ms < shortest and "host_bound" not in cell.warnings)):
+            yield f"{name} is {card_ms:g}, {far}"
     if (cell.launch_ms or 0) > longest:
         yield f"launch_ms is {cell.launch_ms:g}, {far}"
     if cell.rel_l2 is None or cell.cosine is None or cell.rel_l2 > _LOOSEST_REL_L2 or not 0.8 <= cell.cosine <= 1:

@@ -86,6 +86,7 @@ class _Curve:
         memory = self._memory.get(_copies_of(case)) or self._memory.get(None)
         return TimedCell(
             median_ms=card_ms,
+            rank_error=nearest.rank_error,
             gpu_ms=nearest.gpu_ms and card_ms,
             launch_ms=self._launch_ms,
             noise=nearest.noise,

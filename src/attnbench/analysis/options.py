@@ -33,6 +33,7 @@ class Option:
     card_s: float | None = None
     launch_s: float | None = None
     noise_s: float = 0.0
+    error_s: float = 0.0  # half the width of card_s's 95% interval
     host_sets_pace: bool = False
     steady: bool = True
     extra_vram_mib: float | None = None
@@ -62,7 +63,7 @@ class StageLoad:
 def guessed_pace(rows: Sequence[Row]) -> Pace | None:
     """For a file without one. It is good enough to tell whether launches hide behind the card's work, and no more."""
     cells = [(row.case, cell) for row in rows for key, cell in row.timed().items() if key in DEFAULT_CANDIDATES]
-    tflops = max((case.flops / cell.gpu_ms / 1e9 for case, cell in cells if cell.gpu_ms), default=None)
+    tflops = max((case.flops / cell.card_ms / 1e9 for case, cell in cells if cell.gpu_ms), default=None)
     return Pace(dict.fromkeys(DTYPE_BYTES, tflops), _USUAL_LAYER_MS) if tflops else None
 
 
@@ -121,6 +122,7 @@ def add_up(key: str, how: str, loads: Sequence[StageLoad], routes: Sequence[Rout
         card_s=card_s,
         launch_s=launch_s,
         noise_s=sum(row.case.calls * cell.card_ms * (cell.noise or 0.0) for row, cell in timed) / 1000,
+        error_s=sum(row.case.calls * cell.card_ms * cell.ranking.error for row, cell in timed) / 1000,
         host_sets_pace=host_paced_s > _ROUGH_ABOVE * attention_s,
         steady=unsteady_s <= _ROUGH_ABOVE * card_s,
         extra_vram_mib=max((cell.extra_vram_mib for cell in cells if cell.extra_vram_mib is not None), default=None),

@@ -6,7 +6,7 @@ from ..errors import InputError, unknown_name
 from ..workloads.case import CASE_FIELDS
 from .flash import FLASH_BACKENDS
 from .kitchen import KITCHEN_BACKEND
-from .record import Backend
+from .record import Backend, Precision
 from .sage import SAGE_BACKENDS
 from .sdpa import SDPA_BACKENDS
 from .user import user_backend
@@ -17,14 +17,15 @@ BACKENDS = {
     backend.key: backend
     for backend in (*SDPA_BACKENDS, *SAGE_BACKENDS, KITCHEN_BACKEND, *FLASH_BACKENDS, XFORMERS_BACKEND)
 }
+CLASSIC_KEYS = ("sdpa", "sa2", "sa1", "sa2_fp8", "sa3")  # the old tool's
 # Cells share a row with these keys.
 ROW_KEYS = (*CASE_FIELDS, "skip", "baseline", "comfy_sdpa")
 
 
-def with_user_kernels(kernel_specs: Sequence[str]) -> dict[str, Backend]:
+def with_user_kernels(kernel_specs: Sequence[str], precision: Precision = "4-bit") -> dict[str, Backend]:
     backends = dict(BACKENDS)
     for spec in kernel_specs:
-        backend = user_backend(spec)
+        backend = user_backend(spec, precision)
         if backend.key.lower() in (*ROW_KEYS, *(key.lower() for key in backends)):
             raise InputError(f"--kernel: the name {backend.key} is taken. Choose another, such as my_{backend.key}.")
         backends[backend.key] = backend
@@ -36,11 +37,11 @@ def select_backends(names: Sequence[str] | None, kernel_specs: Sequence[str]) ->
     known = with_user_kernels(kernel_specs)
     if names is None:
         return list(known)
-    by_lower_case = {key.lower(): key for key in known}
+    meanings = {"classic": CLASSIC_KEYS, **{key.lower(): (key,) for key in known}}
     for name in names:
-        if name.lower() not in by_lower_case:
-            raise unknown_name("backend", name, known)
-    chosen = {by_lower_case[name.lower()] for name in names}
+        if name.lower() not in meanings:
+            raise unknown_name("backend", name, [*known, "classic"])
+    chosen = {key for name in names for key in meanings[name.lower()]}
     if chosen <= set(BACKENDS):
         chosen |= set(known) - set(BACKENDS)
     return [key for key in known if key in chosen]

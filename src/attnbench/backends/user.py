@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import importlib
 import importlib.util
 import inspect
@@ -23,6 +24,7 @@ from .record import (
     NotInstalledError,
     Operands,
     Package,
+    Precision,
     UnsupportedError,
 )
 
@@ -90,19 +92,31 @@ def _bind_user_kernel(function: Any, case: Case, style: CallStyle) -> BoundKerne
     return BoundKernel(attend)
 
 
-def user_backend(spec: str) -> Backend:
+def _parts_of(spec: str) -> tuple[str, ...]:
     match = _KERNEL_SPEC.fullmatch(spec.strip())
     if not match:
         raise InputError(
             f"--kernel {spec[:80]!r} is not NAME=MODULE:FUNCTION, with a NAME of ASCII letters, digits and _.+- "
             "Example: --kernel mine=my_kernels:attention"
         )
-    name, module, function = match.groups()
+    return match.groups()
+
+
+def kernel_fingerprint(spec: str, source: str) -> str:
+    """Tells one function from another of the same name, without the folder that it is in."""
+    name, module, function = _parts_of(spec)
+    code = Path(source).read_bytes() if os.path.isfile(source) else b""
+    return f"{name}={Path(module).name.removesuffix('.py')}:{function} {hashlib.sha256(code).hexdigest()[:12]}"
+
+
+def user_backend(spec: str, precision: Precision = "4-bit") -> Backend:
+    """Where its precision is not known, the coarsest honest kernel must pass."""
+    name, module, function = _parts_of(spec)
     return Backend(
         key=name,
         title=name,
         package=Package(name),
-        precision="4-bit",  # not known, so the coarsest honest kernel must pass
+        precision=precision,
         load=functools.partial(_load_user_kernel, module, function),
         bind=_bind_user_kernel,
         needs="any device",

@@ -18,6 +18,7 @@ from ..results.naming import result_file_name
 from ..results.reader import read_result
 from ..results.result import Result
 from ..results.store import ResultStore, ensure_writable, parse_destination
+from ..run.forecast import Forecast
 from ..run.plan import Plan, cpu_seconds
 from ..run.runner import new_result, pending_events, record_event, require_a_backend
 from ..run.supervisor import Supervisor
@@ -33,7 +34,7 @@ from ..workloads.suites import large_value_case
 from .options import refuse_options, setup_from, show_system
 
 _CPU_LIMIT_S = 600
-_ADVICE_BUDGET = Budget(least_loaded_turns=3)
+_ADVICE_BUDGET = Budget(leaders_within=3.0)  # the default's time is half of the answer, however far behind it is
 # A model's calls are known only with the card, which decides their dtype.
 _Question = Callable[[Callable[[Model], str]], Generation]
 
@@ -67,7 +68,7 @@ def _replay_question(args: argparse.Namespace) -> tuple[_Question, tuple[str, ..
 
 
 def _from_file(args: argparse.Namespace, question: _Question) -> AdviceReport:
-    refuse_options(args, "kernel backends out device warmup iters timeout", "--from measures nothing")
+    refuse_options(args, "kernel precision backends out device warmup iters timeout", "--from measures nothing")
     result = read_result(Path(args.source))
     chooser = Chooser(result, None if args.comfyui is None else choose_comfyui(args.comfyui), args.max_vram)
     advice = chooser.advise(question(chooser.dtype_of), args.step_seconds)
@@ -90,7 +91,7 @@ def _refuse_slow_cpu(generation: Generation, supervisor: Supervisor) -> None:
 def _measure_plan(plan: Plan, method: Method, supervisor: Supervisor) -> Result:
     began = time.monotonic()
     result = new_result(plan, method, supervisor)
-    progress = Progress(result, sys.stderr)
+    progress = Progress(Forecast(result.rows, method), result.pending_cells(), sys.stderr)
     for event in pending_events(result, method, supervisor):
         record_event(result, event)
         progress.show(event)

@@ -15,7 +15,10 @@ from ..views.wording import comfyui_text
 
 
 def setup_from(args: argparse.Namespace) -> Setup:
-    return Setup(choose_comfyui(args.comfyui), args.device, tuple(args.kernel), args.max_vram, args.timeout)
+    if not args.kernel:
+        refuse_options(args, "precision", "--precision is for your own --kernel; each built-in kernel has its own")
+    comfyui, kernels = choose_comfyui(args.comfyui), tuple(args.kernel)
+    return Setup(comfyui, args.device, kernels, args.max_vram, args.timeout, args.precision or "4-bit")
 
 
 def refuse_options(args: argparse.Namespace, names: str, reason: str) -> None:

@@ -2,21 +2,23 @@
 
 import argparse
 import dataclasses
+import itertools
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from ..analysis.chooser import Chooser
-from ..backends.registry import BACKENDS, select_backends
+from ..backends.registry import BACKENDS, CLASSIC_KEYS, select_backends
 from ..errors import CannotMeasureError, InputError
 from ..identity import own_command, quote_path
-from ..measure.messages import Event, Finished
+from ..measure.messages import Disturbed, Finished
 from ..measure.method import Method
 from ..results.cells import CheckedCell
 from ..results.naming import result_file_name
+from ..results.reader import read_result
 from ..results.result import Result
-from ..results.store import ResultStore, ensure_writable, parse_destination
+from ..results.store import ResultStore, ensure_writable, parse_destination, sole_writer_of
+from ..run.forecast import Forecast
 from ..run.plan import Plan, Selection, make_plan
 from ..run.resume import find_resumable, require_same_machine, require_same_request
 from ..run.runner import careful_events, new_result, pending_events, record_event, require_a_backend
@@ -25,7 +27,14 @@ from ..text import one_line, os_reason
 from ..views.answer_lines import page_answers
 from ..views.console import duration, say, wrapped
 from ..views.progress import Progress
-from ..views.run_summary import failure_lines, plan_lines, prediction_lines, summary_lines
+from ..views.run_summary import (
+    between_passes_lines,
+    failure_lines,
+    fixed_count_lines,
+    plan_lines,
+    prediction_lines,
+    summary_lines,
+)
 from .options import setup_from, show_system
 
 
@@ -48,7 +57,7 @@ def _dry_run(plan: Plan, keys: list[str], supervisor: Supervisor) -> int:
 def _profile_once(plan: Plan, method: Method, supervisor: Supervisor) -> int:
     once = dataclasses.replace(method, check_only=True, nvtx=True)
     result = new_result(plan, once, supervisor)
-    progress, any_is_right = Progress(result, sys.stdout), False
+    progress, any_is_right = Progress(Forecast(result.rows, once), result.pending_cells(), sys.stdout), False
     for event in pending_events(result, once, supervisor):
         record_event(result, event)
         progress.show(event)
@@ -59,25 +68,38 @@ def _profile_once(plan: Plan, method: Method, supervisor: Supervisor) -> int:
     return 0 if any_is_right else 1
 
 
+def _passes(result: Result, method: Method) -> list[list[str]]:
+    """The kernels that take turns. Fixed counts take long, so the old tool's kernels do not wait for the others."""
+    classic = [key for key in result.working if key in CLASSIC_KEYS or not method.has_counts]
+    others = [key for key in result.working if key not in classic]
+    return [keys for keys in (classic, others) if result.pending_cells(keys)]
+
+
 def _fill_store(store: ResultStore, method: Method, supervisor: Supervisor, began: float, resumed: bool) -> None:
     result = store.result
-    earlier_s, progress = result.method.elapsed_s or 0.0, Progress(result, sys.stdout)
+    earlier_s, forecast, passes = result.method.elapsed_s or 0.0, Forecast(result.rows, method), _passes(result, method)
 
     def save(row: int | None = None) -> None:
         result.method.elapsed_s = round(earlier_s + time.monotonic() - began, 2)
         store.save(row)
 
-    def remaining() -> Iterator[Event]:
-        if resumed:
-            yield from careful_events(result, method, supervisor, save)
-        yield from pending_events(result, method, supervisor)
-
+    if method.has_counts and passes:
+        forecast.probe(supervisor)
+        say(fixed_count_lines([(keys, forecast.seconds_for(result.pending_cells(keys))) for keys in passes]))
+    say("Measuring; times are the card's ms for one call.")
     try:
-        for event in remaining():
-            record_event(result, event)
-            if isinstance(event, Finished):
-                save(event.row)
-            progress.show(event)
+        for keys in passes:
+            progress = Progress(forecast, result.pending_cells(keys), sys.stdout)
+            events = pending_events(result, method, supervisor, keys)
+            if keys is not passes[0]:
+                say(between_passes_lines(store.path, keys, forecast.seconds_for(result.pending_cells())))
+            elif resumed:
+                events = itertools.chain(careful_events(result, method, supervisor, keys, save), events)
+            for event in events:
+                record_event(result, event)
+                if isinstance(event, Finished | Disturbed):
+                    save(event.row)
+                progress.show(event)
     except KeyboardInterrupt:
         if result.in_flight:  # the user stopped it; the cell is not to blame
             result.in_flight = None
@@ -107,10 +129,8 @@ def _measure_into(store: ResultStore, method: Method, supervisor: Supervisor, be
     return 0 if result.has_a_time else 1
 
 
-def _resume(
-    args: argparse.Namespace, found: tuple[Path, Result], plan: Plan, supervisor: Supervisor, began: float
-) -> int:
-    path, result = found
+def _resume(args: argparse.Namespace, path: Path, plan: Plan, supervisor: Supervisor, began: float) -> int:
+    result = read_result(path)
     if result.complete:
         say(one_line(f"{path} is complete already. Run without --resume for a new file."))
         return 0
@@ -153,8 +173,9 @@ def run_command(args: argparse.Namespace) -> int:
         wanted = destination.path(result_file_name(supervisor.env["gpu"], supervisor.env["total_mib"]))
         if args.resume:
             if found := find_resumable(wanted):
-                return _resume(args, found, plan, supervisor, began)
+                with sole_writer_of(found):
+                    return _resume(args, found, plan, supervisor, began)
             say(one_line(f"There is no {wanted} to resume, so this is a new run."))
         store = ResultStore(new_result(plan, method, supervisor), wanted, exists=False)
-        say("Measuring; times are the card's ms for one call.")
-        return _measure_into(store, method, supervisor, began, resumed=False)
+        with sole_writer_of(store.path):
+            return _measure_into(store, method, supervisor, began, resumed=False)

@@ -13,6 +13,7 @@ from .rules import FALLBACK_RULE, RULES, UNKNOWN_REMEDY, Rule
 
 _MAX_LINE = 2000
 _NO_DIGITS = str.maketrans("", "", "0123456789")
+_PYTHON_WARNING = re.compile(r"^.*:\d+: \w*Warning: .*\n(?:  .*)?", re.MULTILINE)
 _ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception)\b:|Error running|\bERROR[:\]]|Exception during processing")
 
 
@@ -97,11 +98,12 @@ def explain_cell(cell: FailedCell, log: str, system: System) -> FailedCell:
     cause = find_cause(error, system, () if status == "crashed" else (status,))
     if status == "crashed" and (cause is None or cause.kind in ("compiler", "process_crash")):
         # A compiler, or a process that aborts, gives its real complaint only on the error stream.
-        logged = find_cause(log, system, ("broken", "oom") if cause or "the worker" not in error else ())
+        log = _PYTHON_WARNING.sub("", log).strip()
+        logged = find_cause(log, system, ("broken", "oom"))
         if logged and (cause is None or logged.kind != cause.kind):
             cause, error = logged, f"{error}; it printed: {logged.evidence}"
-        elif cause is None and "the worker" in error and log.strip():
-            error += f"; its last output: {log.strip().splitlines()[-1]}"
+        elif log and error.startswith("the worker"):
+            error += f"; its last output: {shareable(' '.join(log.splitlines()[-3:]), 500)}"
     if cause is None:
         kind, remedy = ("unknown", UNKNOWN_REMEDY) if status == "crashed" else ("", "")
         return dataclasses.replace(cell, error=shareable(error, 600), cause=kind, remedy=remedy)

@@ -205,7 +205,8 @@ RULES = (
     Rule(
         "process_crash",
         "crashed",
-        r"killed by SIG(?!KILL)|Segmentation fault|access violation|Windows fatal exception|Fatal Python error",
+        r"killed by SIG(?!KILL)|Segmentation fault|access violation|Windows fatal exception|Fatal Python error"
+        r"|worker ended with",
         "The kernel crashed its process.",
         "Reinstall it from {wheel}. If it still crashes, report it to the kernel's authors.",
     ),

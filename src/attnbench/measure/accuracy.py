@@ -1,19 +1,21 @@
-"""Judging an output against the reference."""
+"""Judging outputs against the reference. A call's errors stay on the card, so that queued calls need not wait."""
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from .inputs import needle_rows
 from .limits import LIMIT_SLACK, Deviation, exceeded_limit
-from .reference import EDGE_ROWS, Expected, expected_gradients, expected_output, pick_rows
+from .reference import EDGE_ROWS, Expected, expected_gradients, expected_needles, expected_output
 from .tensors import Tensors
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _SCAN_ELEMENTS = 2**24
+_ROWS_AT_ONCE = 2**19  # a verdict needs about 100 bytes for each
 
 
 @dataclass(frozen=True)
@@ -24,65 +26,120 @@ class Verdict:
     deviation: Deviation | None = None
 
 
-def _scan_whole(tensor: Tensor, zero_rows_are_faults: bool) -> str | None:
+@dataclass(frozen=True)
+class _Norms:
+    """What is kept of one tensor of one call. Each is (batch, heads, rows), but for the range."""
+
+    own: Tensor
+    errors: Tensor
+    needle_errors: Tensor | None
+    smallest: Tensor  # of all its rows
+    largest: Tensor
+
+
+Evidence = list[_Norms] | str  # of one call; text where it returned the wrong kind of thing
+
+
+def _row_norms(tensor: Tensor) -> Tensor:
     import torch
 
-    step = max(1, _SCAN_ELEMENTS * tensor.shape[2] // tensor.numel())
-    ranges = [
-        torch.stack(
-            torch.linalg.vector_norm(piece, dim=-1, dtype=torch.promote_types(piece.dtype, torch.float32)).aminmax()
-        )
-        for piece in tensor.split(step, dim=2)
-    ]
-    smallest, largest = torch.stack(ranges).aminmax()
-    if not largest.isfinite():
-        return "holds NaN or infinite values (black frames in ComfyUI)"
-    return "has rows that are all zero" if zero_rows_are_faults and smallest == 0 else None
+    if tensor.is_cpu and tensor.numel() > _SCAN_ELEMENTS and tensor.shape[2] > 1:  # a CPU makes an fp32 copy first
+        return torch.cat([_row_norms(half) for half in tensor.chunk(2, dim=2)], dim=2)
+    norms: Tensor = torch.linalg.vector_norm(tensor, dim=-1, dtype=torch.float32)
+    return norms
 
 
-def _compare(got: Tensor, want: Expected, needles: list[int], precision: str, slack: float) -> Verdict:
-    import torch
+def _at_least_usual(sizes: Tensor) -> Tensor:
+    """A row near zero is judged against a usual row."""
+    return sizes.maximum(sizes.flatten(1).median(-1).values[:, None, None])
 
-    # Per sampled row: squared error, squared reference, their product, and squared output.
-    sums = []
-    for batch, reference in enumerate(want.values):
-        out = pick_rows(got[batch : batch + 1], want.rows)[0].double()
-        pairs = ((out - reference, out - reference), (reference, reference), (out, reference), (out, out))
-        sums.append(torch.stack([(left * right).sum(-1) for left, right in pairs]))
-    per_row, rows = torch.stack(sums, dim=1).cpu().flatten(1, 2), want.rows.cpu().repeat(len(sums), 1)
-    floor = 1e-10 * want.values.shape[-1]  # a reference of zero still allows rounding
-    per_row[1:] += floor
-    # A row near zero is judged against a usual row.
-    row_errors = (per_row[0] / per_row[1].maximum(per_row[1].median(-1, keepdim=True).values)).sqrt()
-    # Needles' rows are far larger than the others, and would drown them in any sum.
-    ordinary = per_row * ~torch.isin(rows, torch.tensor(needles, dtype=torch.long))
-    error, size, product, own_size = ordinary.sum((1, 2)).tolist()
-    parts = torch.cat([ordinary.sum(2), ordinary[:, :, -EDGE_ROWS:].sum((1, 2))[:, None]], dim=1)
-    part_errors, part_gains = (parts[0] / parts[1]).sqrt(), (parts[2] / parts[1] - 1).abs()
-    # Over few rows, coarse rounding moves the gain by chance; a pure scale error has no such excuse.
-    gain = abs(product / size - 1)
-    by_chance = 2 * (max(0.0, error / size - gain**2) / rows.numel()) ** 0.5
-    found = Deviation(
-        (error / size) ** 0.5,
-        max(0.0, gain - by_chance),
-        part_errors.max().item(),
-        part_gains.max().item(),
-        row_errors.max().item(),
-    )
 
-    def part_name(index: Tensor) -> str:
-        return "the last rows" if index == len(rows) else f"head {int(index) % len(want.rows)}"
+def _scale_error(error: Tensor, size: Tensor, product: Tensor, rows: int) -> Tensor:
+    """Over few rows, coarse rounding moves the gain by chance; a pure scale error has no such excuse."""
+    gain = (product / size - 1).abs()
+    return (gain - 2 * ((error / size - gain**2).clamp_min(0) / rows).sqrt()).clamp_min(0)
 
-    worst_row = int(row_errors.argmax())
-    fault = exceeded_limit(
-        found,
-        precision,
-        slack,
-        part=part_name(part_errors.argmax()),
-        gain_part=part_name(part_gains.argmax()),
-        row=f"token {int(rows.flatten()[worst_row])} in head {worst_row // rows.shape[1] % len(want.rows)}",
-    )
-    return Verdict(fault, min(1.0, product / (size * own_size) ** 0.5), found.rel_l2, found)
+
+class _Examiner:
+    """For the output, or for one gradient."""
+
+    def __init__(self, want: Expected, inputs: Tensors) -> None:
+        import torch
+
+        self.want, self._inputs, self._needles = want, inputs, None
+        self._heads = torch.arange(len(want.rows), device=want.rows.device)[:, None]
+        self._floor = 1e-10 * want.values.shape[-1]  # a reference of zero still allows rounding
+        self._sizes = _row_norms(want.values).double().square() + self._floor
+        self._row_sizes = _at_least_usual(self._sizes)
+        # Needles' rows are far larger than the others, and would drown them in any sum.
+        self._is_ordinary = torch.ones_like(want.rows, dtype=torch.bool)
+        if inputs.needles:
+            self._is_ordinary = ~torch.isin(want.rows, inputs.needles.rows)
+            self._needles = expected_needles(inputs.case, inputs.operands(), inputs.needles)
+            self._needle_sizes = _at_least_usual(_row_norms(self._needles.values))
+
+    def norms_of(self, got: Tensor) -> _Norms:
+        signs = self._inputs.signs
+        if self.want.name in ("gradient of q", "gradient of k"):
+            signs = signs.abs()
+        smallest, largest = _row_norms(got).aminmax()
+        picked = got[:, self._heads, self.want.rows].float()
+        own, errors = _row_norms(picked), _row_norms(picked.addcmul_(self.want.values, signs, value=-1))
+        needle_errors = None
+        if self._needles:
+            picked = got[:, self._heads, self._needles.rows]
+            needle_errors = _row_norms(picked.addcmul_(self._needles.values, signs, value=-1))
+        return _Norms(own, errors, needle_errors, smallest, largest)
+
+    def verdict(self, calls: Sequence[_Norms], precision: str, slack: float, zero_rows_are_faults: bool) -> Verdict:
+        """Each figure is that of the call where it is worst."""
+        import torch
+
+        own = torch.stack([call.own for call in calls]).double().square() + self._floor
+        errors = torch.stack([call.errors for call in calls]).double().square()
+        sizes = self._sizes.expand_as(errors)
+        # By call, head and sampled row: squared error, squared reference, product, and squared output.
+        per_row = (torch.stack([errors, sizes, (own + sizes - errors) / 2, own]) * self._is_ordinary).flatten(2, 3)
+        error, size, product, own_size = per_row.sum((2, 3))
+        parts = torch.cat([per_row.sum(3), per_row[..., -EDGE_ROWS:].sum((2, 3))[..., None]], dim=2)
+        needle_errors = [call.needle_errors for call in calls if call.needle_errors is not None]
+        figures = [
+            (error / size).sqrt(),
+            _scale_error(error, size, product, self._sizes.numel()),
+            (parts[0] / parts[1]).sqrt(),
+            _scale_error(parts[0], parts[1], parts[2], min(self._sizes.shape[-1], per_row.shape[2] * EDGE_ROWS)),
+            (errors / self._row_sizes).sqrt(),
+            torch.stack(needle_errors) / self._needle_sizes if needle_errors else torch.zeros_like(error),
+        ]
+        cosine = (product / (size * own_size).sqrt()).min()
+        ends = torch.stack([end for call in calls for end in (call.smallest, call.largest)]).aminmax()
+        cosine, smallest, largest, *worst = torch.stack([cosine, *ends, *map(torch.max, figures)]).tolist()
+        if not largest < torch.inf:
+            return Verdict("holds NaN or infinite values (black frames in ComfyUI)")
+        if zero_rows_are_faults and smallest == 0:
+            return Verdict("has rows that are all zero")
+        found = Deviation(*worst)
+        fault = exceeded_limit(found, precision, slack)
+        if fault:
+            _, _, part_errors, part_gains, row_errors, needle_errors_by_call = figures
+            fault = fault.format(
+                part=self._part_name(part_errors),
+                gain_part=self._part_name(part_gains),
+                row=self._row_name(row_errors, self.want),
+                needle=self._needles and self._row_name(needle_errors_by_call, self._needles),
+            )
+        return Verdict(fault, min(1.0, cosine), found.rel_l2, found)
+
+    def _part_name(self, figures: Tensor) -> str:
+        index = int(figures.amax(0).argmax())
+        return "the last rows" if index == figures.shape[1] - 1 else f"head {index % len(self._heads)}"
+
+    def _row_name(self, figures: Tensor, table: Expected) -> str:
+        head, place = divmod(int(figures.amax((0, 1)).argmax()), table.rows.shape[1])
+        name, needles = f"token {int(table.rows[head, place])} in head {head}", self._inputs.needles
+        if needles and table is self._needles:
+            name += f", which looks at key {int(needles.keys[needles.aims[place]])} alone,"
+        return name
 
 
 class Judge:
@@ -90,37 +147,56 @@ class Judge:
 
     def __init__(self, inputs: Tensors) -> None:
         case, operands, captured = inputs.case, inputs.operands(), inputs.are_real
-        self.expected = [expected_output(case, operands)]
-        if inputs.grad_out is not None:
-            self.expected += expected_gradients(case, operands, inputs.grad_out)
+        self._inputs = inputs
+        self.renew()
         self._device, self._dtype = operands.q.device, operands.q.dtype
-        self._needles = [] if captured else needle_rows(case)
         self._zero_rows_are_faults = not captured and case.value_dim >= 16
         is_tiny = min(case.seq, case.key_len) < 64 or min(case.head_dim, case.value_dim) < 32
         kind = "captured" if captured else "tiny" if is_tiny else case.inputs
         self._slack = LIMIT_SLACK.get(kind, 1.0)
 
-    def verdict(self, results: list[Any], precision: str) -> Verdict:
-        """The first fault among the output and its gradients, else the least accurate of them."""
-        verdicts = []
-        for got, want in zip(results, self.expected, strict=True):
-            verdict = self._judge(got, want, precision)
-            if verdict.fault:
-                return Verdict(f"wrong {want.name}: {verdict.fault}", verdict.cosine, verdict.rel_l2, verdict.deviation)
-            verdicts.append(verdict)
-        return max(verdicts, key=lambda verdict: verdict.rel_l2 or 0.0)
+    def renew(self) -> None:
+        """After the inputs were drawn anew."""
+        case, operands, grad_out = self._inputs.case, self._inputs.operands(), self._inputs.grad_out
+        self._examiners: list[_Examiner] = []  # their memory is needed
+        expected = [expected_output(case, operands)]
+        if grad_out is not None:
+            expected += expected_gradients(case, operands, grad_out)
+        self._examiners = [_Examiner(want, self._inputs) for want in expected]
 
-    def _judge(self, got: Any, want: Expected, precision: str) -> Verdict:
+    def evidence_of(self, results: Sequence[Any]) -> Evidence:
+        """Take it before the inputs change again. It does not wait for the device."""
         import torch
 
-        if not isinstance(got, torch.Tensor):
-            return Verdict(f"a {type(got).__name__}, not a tensor")
-        if tuple(got.shape) != want.shape:
-            return Verdict(f"shape {tuple(got.shape)}, not {want.shape}")
-        if got.device != self._device or not got.is_floating_point() or got.element_size() < 2:
-            return Verdict(f"{got.dtype} on {got.device}, for inputs that are {self._dtype} on {self._device}")
-        is_output = want.name == "output"
-        if fault := _scan_whole(got.detach(), is_output and self._zero_rows_are_faults):
-            return Verdict(fault)
-        slack = self._slack if is_output else max(self._slack, LIMIT_SLACK["gradient"])
-        return _compare(got.detach(), want, self._needles, precision, slack)
+        evidence = []
+        for got, examiner in zip(results, self._examiners, strict=True):
+            want = examiner.want
+            if not isinstance(got, torch.Tensor):
+                return f"wrong {want.name}: a {type(got).__name__}, not a tensor"
+            if tuple(got.shape) != want.shape:
+                return f"wrong {want.name}: shape {tuple(got.shape)}, not {want.shape}"
+            if (got.dtype, got.device) != (self._dtype, self._device):
+                given = f"for inputs that are {self._dtype} on {self._device}"
+                return f"wrong {want.name}: {got.dtype} on {got.device}, {given}"
+            evidence.append(examiner.norms_of(got.detach()))
+        return evidence
+
+    def verdict_on(self, calls: Sequence[Evidence], precision: str) -> Verdict:
+        """The first fault among the output and its gradients, else the least accurate of them."""
+        whole = [call for call in calls if not isinstance(call, str)]
+        if len(whole) < len(calls):
+            return Verdict(next(call for call in calls if isinstance(call, str)))
+        verdicts: list[Verdict] = []
+        for examiner, *norms in zip(self._examiners, *whole, strict=True):
+            name = examiner.want.name
+            slack = self._slack if name == "output" else max(self._slack, LIMIT_SLACK["gradient"])
+            zero_rows_are_faults = name == "output" and self._zero_rows_are_faults
+            for start in range(0, len(norms), step := max(1, _ROWS_AT_ONCE // norms[0].own.numel())):
+                verdict: Verdict = examiner.verdict(norms[start : start + step], precision, slack, zero_rows_are_faults)
+                if verdict.fault:
+                    return dataclasses.replace(verdict, fault=f"wrong {name}: {verdict.fault}")
+                verdicts.append(verdict)
+        return max(verdicts, key=lambda verdict: verdict.rel_l2 or 0.0)
+
+    def verdict(self, results: Sequence[Any], precision: str) -> Verdict:
+        return self.verdict_on([self.evidence_of(results)], precision)

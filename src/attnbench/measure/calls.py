@@ -90,11 +90,6 @@ class KernelCall:
             yield
         self.ran = seen[-1] if seen else self.ran
 
-    def run_afresh(self) -> Any:
-        """For a kernel that changes its inputs: queued calls cannot wait for new values, but need their shapes."""
-        self.restore_views()
-        return self.run()
-
     def restore_views(self) -> bool:
         """Undo any in-place reshaping of q, k and v, and say whether there was any."""
         changed = False
@@ -102,13 +97,3 @@ class KernelCall:
             if (leaf.shape, leaf.stride(), leaf.storage_offset()) != (shape, strides, offset):
                 leaf.data, changed = original, True
         return changed
-
-
-def poison(results: list[Any]) -> None:
-    """Spoil a checked output, so that no later call can pass by returning the same memory."""
-    import torch
-
-    for tensor in results:
-        if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
-            with contextlib.suppress(RuntimeError), torch.inference_mode():  # overlapping views refuse writes
-                tensor.fill_(torch.nan)

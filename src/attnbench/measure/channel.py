@@ -11,6 +11,7 @@ import time
 from .messages import Doing, Reply, Request, decode_message, encode_message
 
 MESSAGE_MARK = "@attnbench "  # start-up hooks can print before the channel is made private
+LOG_MARK = b"@attnbench-log "  # on the error stream: whose output follows
 ANNOUNCE_EVERY_S = 0.05
 
 
@@ -20,12 +21,16 @@ def _die_with_children() -> None:
     os._exit(1)
 
 
+def log_heading(row: int | None, key: str | None) -> bytes:
+    return LOG_MARK + f"{row} {key!r}\n".encode()
+
+
 class Channel:
     """Takes over standard input and output, so that a library's `print` goes to the error stream."""
 
     def __init__(self) -> None:
         self._out = os.fdopen(os.dup(1), "w", encoding="ascii")
-        self._in = os.dup(0)
+        self._in, self._log, self._pid = os.dup(0), os.dup(2), os.getpid()
         os.dup2(2, 1)
         with open(os.devnull, "rb") as nothing:
             os.dup2(nothing.fileno(), 0)
@@ -42,7 +47,13 @@ class Channel:
     def receive(self) -> Request:
         return self._requests.get()
 
+    def _end_if_forked(self) -> None:
+        """A kernel that forks can return twice."""
+        if os.getpid() != self._pid:
+            os._exit(0)
+
     def send(self, reply: Reply) -> None:
+        self._end_if_forked()
         try:
             self._out.write(f"\n{MESSAGE_MARK}{encode_message(reply)}\n")
             self._out.flush()
@@ -51,7 +62,10 @@ class Channel:
 
     def doing(self, row: int | None, key: str | None, expected_s: float = 0.0) -> None:
         """Name the kernel about to run, or None for our own work. The supervisor's clock starts again."""
+        self._end_if_forked()
         subject, now = (row, key), time.monotonic()
+        if subject != self._announced[0]:
+            os.write(self._log, b"\n" + log_heading(row, key))
         if expected_s or subject != self._announced[0] or now - self._announced[1] > ANNOUNCE_EVERY_S:
             self._announced = (subject, now)
             self.send(Doing(row, key, expected_s))

@@ -107,6 +107,7 @@ class GpuDevice:
         self.cap_bytes = int(cap_gib * GIB) if cap_gib else sys.maxsize
         self.first_fraction: float = getattr(torch.cuda, "get_per_process_memory_fraction", lambda: 1.0)()
         self.last_load = 0.0
+        self.loaded_by: object = None  # a token of the kernel whose power has set the clock
         self._cycles_per_ms = 0.0
 
     def synchronize(self) -> None:

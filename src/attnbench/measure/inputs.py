@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..backends.record import Operands
 from ..workloads.case import Case, call_key
-from ..workloads.layout import mask_dimensions, place_inputs
+from ..workloads.layout import has_overlap, mask_dimensions, place_inputs, visible_keys
+from .needles import place_needles, plant_needles
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 MASK_WINDOW = 128
 _CHECKSUM_WIDTH = 512
 _BUFFER_MULTIPLE = 8 * _CHECKSUM_WIDTH
+_SIGN_PATTERNS = 509
 
 
 def torch_dtype(name: str) -> Any:
@@ -27,17 +29,6 @@ def torch_dtype(name: str) -> Any:
 
 def case_seed(case: Case, seed: int) -> int:
     return zlib.crc32(repr((seed, case.label, call_key(case))).encode("utf-8", "replace"))
-
-
-def needle_rows(case: Case) -> list[int]:
-    """Query rows that look at one key each.
-
-    Among thousands of random keys, losing the last few changes the output less than 4-bit rounding does.
-    In a needle's row it changes everything.
-    """
-    if min(case.seq, case.key_len) < 64 or case.backward or case.strides or case.head_dim < 32:
-        return []
-    return [*range(8, 16), case.seq - 1]
 
 
 class Inputs:
@@ -56,13 +47,19 @@ class Inputs:
         if case.mask:
             is_bool = (case.mask_dtype or ("bool" if case.mask == "padding" else "additive")) == "bool"
             self.mask = torch.empty(mask_dimensions(case), dtype=torch.bool if is_bool else dtype, device=device)
+            self._fill_mask(self.mask)
         self.offsets: Tensor | None = None
         if case.lengths:
             self.offsets = torch.tensor([0, *itertools.accumulate(case.lengths)], dtype=torch.int32, device=device)
         self.grad_out: Tensor | None = None
         if case.backward:
             self.grad_out = torch.empty((case.batch, case.heads, case.seq, case.value_dim), dtype=dtype, device=device)
-        self.restore()
+        self.needles = place_needles(case, self.mask, device)
+        self._values, self._variations = self.operands().v, itertools.count()
+        self._flips = self._random_signs((_SIGN_PATTERNS, case.value_dim), torch.Generator(device).manual_seed(0))
+        self._can_vary = not has_overlap(case)
+        self.signs = self._no_flip = torch.ones_like(self._flips[0])
+        self._draw()
         self._checksums = self._checksum()
 
     def operands(self) -> Operands:
@@ -72,21 +69,47 @@ class Inputs:
         )
         return Operands(q, k, v, None if self.mask is None else self.mask.detach(), self.offsets)
 
-    def restore(self) -> None:
-        import torch
+    def redraw(self) -> None:
+        """Other numbers in the same memory."""
+        self._seed += 1
+        self.restore()
+        self._checksums = self._checksum()
 
-        generator = torch.Generator(self.device).manual_seed(self._seed)
-        for buffer in (*self._buffers, self.grad_out):
-            if buffer is not None:
-                buffer.normal_(generator=generator)
-        self._shape_values(self.operands())
+    def vary(self) -> None:
+        if self._can_vary:
+            self._flip(self._flips[next(self._variations) % _SIGN_PATTERNS])
+
+    def restore(self) -> None:
+        self._draw()
         if self.mask is not None:
             self._fill_mask(self.mask)
 
     def changed(self) -> bool:
         import torch
 
+        if self.signs is not self._no_flip:
+            self._flip(self.signs)
+            self.signs = self._no_flip
         return not torch.equal(self._checksum(), self._checksums)
+
+    def _flip(self, signs: Tensor) -> None:
+        self._values.mul_(signs)
+        if self.grad_out is not None:
+            self.grad_out.mul_(signs)  # which leaves the gradients of q and k as they were
+        self.signs = self.signs * signs
+
+    def _random_signs(self, shape: tuple[int, ...], generator: Any) -> Tensor:
+        return self._values.new_empty(shape).bernoulli_(generator=generator).mul_(2).sub_(1)
+
+    def _draw(self) -> None:
+        import torch
+
+        generator = torch.Generator(self.device).manual_seed(self._seed)
+        for buffer in (*self._buffers, self.grad_out):
+            if buffer is not None:
+                buffer.normal_(generator=generator)
+        self._shape_values(self.operands(), generator)
+        self.signs = self._no_flip
 
     def _checksum(self) -> Tensor:
         """Sums of the raw bits, for every 4 KiB. A tensor's version counter misses writes by a compiled kernel."""
@@ -98,33 +121,21 @@ class Inputs:
             sums.append(self.mask.view(torch.uint8).sum(-1, dtype=torch.uint8).flatten().long())
         return torch.cat(sums)
 
-    def _shape_values(self, views: Operands) -> None:
-        kind = self.case.inputs
-        if self.case.scale:
-            views.q.div_(self.case.scale * math.sqrt(self.case.head_dim))  # scores keep their usual spread
+    def _shape_values(self, views: Operands, generator: Any) -> None:
+        case, kind = self.case, self.case.inputs
+        if case.scale:
+            views.q.div_(case.scale * math.sqrt(case.head_dim))  # scores keep their usual spread
         if kind == "peaked":
             views.q.mul_(3)
         if kind == "large-v":
             views.q.mul_(0.5)  # flat attention adds up many values, which is what overflows fp16
-        if rows := needle_rows(self.case):
-            self._plant_needles(views, rows)
+        if self.needles:
+            head_signs = self._random_signs((case.batch, case.key_heads, 1, case.head_dim), generator)
+            plant_needles(case, views, self.needles, head_signs)
         if kind == "outlier-k":
             views.k[..., 3::32] += 20
         if kind == "large-v":
             views.v.mul_(2000).add_(2000)
-
-    def _plant_needles(self, views: Operands, rows: list[int]) -> None:
-        import torch
-
-        case = self.case
-        heads = torch.arange(case.heads)[:, None]
-        spread = torch.arange(len(rows)) * case.heads + heads
-        keys = spread * case.key_len // (len(rows) * case.heads)
-        keys[:, 0], keys[:, -1] = 0, case.key_len - 1
-        found = views.k[:, (heads // (case.heads // case.key_heads)).to(self.device), keys.to(self.device)].float()
-        # A score that outweighs all the other keys together.
-        score = math.log(case.key_len) + 3
-        views.q[:, :, rows] = (found * (score / case.softmax_scale / found.square().sum(-1, True))).to(views.q)
 
     def _fill_mask(self, mask: Tensor) -> None:
         import torch
@@ -136,6 +147,6 @@ class Inputs:
             if self.case.mask == "window":
                 allowed = (key - row * keys // rows).abs() <= min(MASK_WINDOW, keys // 4)
             else:
-                allowed = (key < keys - keys // 4).expand(len(row), -1)
+                allowed = (key < visible_keys(self.case)).expand(len(row), -1)
             blocked = 0.0 if mask.dtype == torch.bool else torch.finfo(mask.dtype).min
             mask[:, :, start : start + step] = allowed if mask.dtype == torch.bool else ~allowed * blocked

@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, get_args
 
+from ..backends.record import Precision
 from ..policy.version import ComfyUI
 from ..results.cells import CheckedCell, FailedCell, TimedCell
 from ..results.result import BackendState, Pace
@@ -22,6 +23,7 @@ class Setup:
     kernels: tuple[str, ...] = ()
     max_vram: float | None = None
     timeout_s: float | None = None
+    precision: Precision = "4-bit"  # of the user's kernels
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Job:
     row: int
     case: Case
     keys: tuple[str, ...]
+    earlier: tuple["Finished", ...] = ()  # the row's timed cells: rivals, and perhaps twins
 
 
 @dataclass(frozen=True)
@@ -115,7 +118,15 @@ class Finished:
     row: int
     key: str
     outcome: Outcome
-    windows: tuple[tuple[float, float], ...] = ()  # when it was timed
+    windows: tuple[tuple[float, float], ...] = ()  # when it was timed; empty for the twin of an earlier cell
+
+
+@dataclass(frozen=True)
+class Disturbed:
+    """From the monitor, after the cell was finished: another program was using the card."""
+
+    row: int
+    key: str
 
 
 @dataclass(frozen=True)
@@ -130,7 +141,7 @@ class Done:
 
 
 Request = Setup | Load | Measure | Predict | AskSpeed | AskPace | Quit
-Event = Doing | SdpaChosen | Finished
+Event = Doing | SdpaChosen | Finished | Disturbed
 Reply = Event | Ready | StartFailed | Loaded | Speed | Pace | Done
 _SENT_TYPES = {
     kind.__name__: kind

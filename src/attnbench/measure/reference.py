@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from ..backends.record import Operands
 from ..workloads.case import Case
+from .needles import SMALLEST_TILE, Needles
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,22 +28,28 @@ class Expected:
     values: Tensor  # (batch, heads, sampled, dim)
 
 
-def sample_rows(heads: int, tokens: int, device: str) -> Tensor:
+def sample_rows(case: Case, heads: int, tokens: int, device: str) -> Tensor:
     """Both ends, where padding and overflow faults live, and rows between that differ from head to head."""
     import torch
 
-    if tokens <= 2 * EDGE_ROWS + SPREAD_ROWS:
+    # A backward pass has no needles, and its reference visits every row anyway.
+    spread = max(SPREAD_ROWS, tokens // SMALLEST_TILE) if case.backward else SPREAD_ROWS
+    if tokens <= 2 * EDGE_ROWS + spread:
         return torch.arange(tokens, device=device).expand(heads, -1)
-    position = torch.arange(SPREAD_ROWS) * heads + torch.arange(heads)[:, None]
-    between = EDGE_ROWS + position * (tokens - 2 * EDGE_ROWS) // (SPREAD_ROWS * heads)
+    position = torch.arange(spread) * heads + torch.arange(heads)[:, None]
+    between = EDGE_ROWS + position * (tokens - 2 * EDGE_ROWS) // (spread * heads)
     edge = torch.arange(EDGE_ROWS).expand(heads, -1)
     return torch.cat([edge, between, edge + tokens - EDGE_ROWS], dim=1).to(device)
 
 
-def pick_rows(tensor: Tensor, rows: Tensor) -> Tensor:
+def expected_needles(case: Case, operands: Operands, needles: Needles) -> Expected:
     import torch
 
-    return tensor[:, torch.arange(len(rows), device=rows.device)[:, None], rows]
+    key_heads = torch.arange(case.heads, device=needles.rows.device) // (case.heads // case.key_heads)
+    values = operands.v[:, key_heads[:, None], needles.keys[needles.aims]]
+    return Expected(
+        "output", (*values.shape[:2], case.seq, case.value_dim), needles.rows.expand(case.heads, -1), values
+    )
 
 
 def _masked(
@@ -89,7 +96,7 @@ def _attend(case: Case, operands: Operands, batch: int, heads: Tensor, rows: Ten
 def expected_output(case: Case, operands: Operands) -> Expected:
     import torch
 
-    rows = sample_rows(case.heads, case.seq, str(operands.q.device))
+    rows = sample_rows(case, case.heads, case.seq, str(operands.q.device))
     width = max(case.head_dim, case.value_dim, rows.shape[1])
     key_step = max(1, min(case.key_len, _PIECE_ELEMENTS // width))
     head_groups = torch.arange(case.heads, device=rows.device).split(
@@ -101,7 +108,7 @@ def expected_output(case: Case, operands: Operands) -> Expected:
             for batch in range(case.batch)
         ]
     )
-    return Expected("output", (case.batch, case.heads, case.seq, case.value_dim), rows, values)
+    return Expected("output", (case.batch, case.heads, case.seq, case.value_dim), rows, values.float())
 
 
 def expected_gradients(case: Case, operands: Operands, grad_out: Tensor) -> list[Expected]:
@@ -109,7 +116,7 @@ def expected_gradients(case: Case, operands: Operands, grad_out: Tensor) -> list
     import torch
 
     device, scale, group = str(grad_out.device), case.softmax_scale, case.heads // case.key_heads
-    rows = [sample_rows(heads, tokens, device) for _, heads, tokens, _ in case.shapes]
+    rows = [sample_rows(case, heads, tokens, device) for _, heads, tokens, _ in case.shapes]
     values = [
         torch.zeros((batch, heads, picked.shape[1], dim), dtype=torch.float64, device=device)
         for (batch, heads, _, dim), picked in zip(case.shapes, rows, strict=True)
@@ -131,4 +138,4 @@ def expected_gradients(case: Case, operands: Operands, grad_out: Tensor) -> list
                 values[2][batch, key_head] += weights[:, keys].T @ d_out
             values[0][batch, head] = torch.cat(dq)[rows[0][head]]
     names = ("gradient of q", "gradient of k", "gradient of v")
-    return [Expected(*parts) for parts in zip(names, case.shapes, rows, values, strict=True)]
+    return [Expected(*parts) for parts in zip(names, case.shapes, rows, map(torch.Tensor.float, values), strict=True)]

@@ -12,10 +12,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ..backends.record import LoadedKernel, UnsupportedError, refusal
+from ..backends.registry import BACKENDS
 from ..backends.sdpa import sdpa_choice
 from ..policy.attention import sdpa_order_for
 from ..policy.version import ComfyUI
-from ..results.cells import CheckedCell, FailedCell
+from ..results.cells import CheckedCell, FailedCell, TimedCell
 from ..units import GIB, MIB
 from ..workloads.layout import input_bytes, output_bytes
 from .accuracy import Judge
@@ -27,7 +28,9 @@ from .inputs import Inputs
 from .memory import MemoryPredictor
 from .messages import Finished, Job, SdpaChosen
 from .method import Method
-from .timing import Announcer, Timer, new_timer
+from .needles import SMALLEST_TILE
+from .stopping import Standing, standings_of
+from .timing import Announcer, Phase, Timer, new_timer
 from .trial import CellFailedError, Trial, TrialCell, failure_cell, run_trial
 
 _CHECK_ROOM = 192 * MIB  # the reference and the check, which never run during a call
@@ -46,6 +49,7 @@ class Bench:
     comfyui: ComfyUI
     predictor: MemoryPredictor
     kernels: dict[str, LoadedKernel] = field(default_factory=dict)
+    proven: set[str] = field(default_factory=set)  # kernels that were right on an earlier row's second inputs
 
 
 @dataclass
@@ -71,7 +75,10 @@ class RowMeasurement:
         self._open = list(job.keys)
         self._free_bytes = 0
         self._entrants: dict[str, _Entrant] = {}
-        self._finished: dict[str, tuple[str, TrialCell, _Entrant]] = {}  # by the name of the code that ran
+        self._finished = {one.key: one for one in job.earlier}
+        self._selectable = {
+            key for key, kernel in bench.kernels.items() if kernel.backend.switch or key not in BACKENDS
+        }
 
     def run(self) -> None:
         self._channel.doing(self._index, None)
@@ -97,22 +104,25 @@ class RowMeasurement:
         for key in list(self._open):
             with self._cell_of(key):
                 self._enter(key)
-            if not self._device.is_gpu:
-                self._time_entrants()  # a CPU has no cool card to share out, and its cells are saved sooner
         self._time_entrants()
 
     def _close(self, key: str, cell: TrialCell) -> None:
         entrant = self._entrants.pop(key, None)
         if entrant and entrant.trial.call.ran:
             cell = dataclasses.replace(cell, ran=entrant.trial.call.ran)
-            self._finished[cell.ran] = (key, cell, entrant)
-        self._send(key, cell, entrant)
+        self._finished[key] = Finished(self._index, key, cell, tuple(entrant.windows) if entrant else ())
+        self._send(self._finished[key])
         for twin in entrant.twins if entrant else ():
-            self._send(twin, dataclasses.replace(cell, same_as=key), entrant)
+            self._send_as_twin(twin, self._finished[key])
 
-    def _send(self, key: str, cell: TrialCell, entrant: _Entrant | None) -> None:
-        self._open.remove(key)
-        self._channel.send(Finished(self._index, key, cell, tuple(entrant.windows) if entrant else ()))
+    def _send(self, finished: Finished) -> None:
+        self._open.remove(finished.key)
+        self._channel.send(finished)
+
+    def _send_as_twin(self, key: str, original: Finished) -> None:
+        assert isinstance(original.outcome, TrialCell)
+        cell = dataclasses.replace(original.outcome, same_as=original.key)
+        self._send(dataclasses.replace(original, key=key, outcome=cell))
 
     @contextlib.contextmanager
     def _cell_of(self, key: str) -> Iterator[None]:
@@ -130,6 +140,7 @@ class RowMeasurement:
             reasons = [str(warning.message).split(" (Triggered")[0] for warning in caught]
             reasons = [reason for reason in reasons if "runtime disabled" not in reason and "because:" not in reason]
             cell = dataclasses.replace(cell, error=" ".join([cell.error, *reasons]))
+        self._bench.proven.discard(key)
         self._close(key, cell)
         raise_if_poisoned(self._device, cell.error)
         self._channel.doing(self._index, None)
@@ -141,9 +152,10 @@ class RowMeasurement:
         if reason := refusal(kernel.backend, case):
             raise UnsupportedError(reason)
         inputs = input_bytes(case)
-        needed = inputs + output_bytes(case) + min(_CHECK_ROOM, 8 * inputs)
+        needle_bytes = output_bytes(case) // SMALLEST_TILE  # their answers stay on the card during a call
+        needed = inputs + output_bytes(case) + max(min(_CHECK_ROOM, 8 * inputs), 3 * needle_bytes)
         if needed <= free and not self._method.nvtx and not predictor.surely_fits(kernel.backend, case, free - inputs):
-            needed = max(needed, inputs + predictor.predict(kernel, case, free))
+            needed = max(needed, inputs + needle_bytes + predictor.predict(kernel, case, free))
         if needed > free:
             message = f"out of memory: needs about {needed / GIB:.2f} GiB, and {free / GIB:.2f} GiB is free"
             raise CellFailedError(FailedCell("oom", message, needs_mib=needed // MIB))
@@ -155,6 +167,7 @@ class RowMeasurement:
             bare, ordered = sdpa_choice(case, operands), sdpa_choice(case, operands, order)
             if ordered not in (bare, "", "math"):
                 self._channel.send(SdpaChosen(self._index, f"sdpa_{ordered}"))
+                self._selectable = self._selectable - {"sdpa"} | {f"sdpa_{ordered}"}
 
     def _new_timer(self, key: str, method: Method) -> Timer:
         doing = functools.partial(self._channel.doing, self._index)
@@ -162,10 +175,10 @@ class RowMeasurement:
         return new_timer(self._device, self._case.flops, method, announce)
 
     def _joins_twin(self, key: str, ran: str) -> bool:
-        if ran in self._finished:
-            twin, cell, measured = self._finished[ran]
-            self._send(key, dataclasses.replace(cell, same_as=twin), measured)
-            return True
+        for finished in self._finished.values():
+            if ran and isinstance(finished.outcome, TrialCell) and finished.outcome.ran == ran:
+                self._send_as_twin(key, finished)
+                return True
         entrant = next((one for one in self._entrants.values() if ran and one.trial.call.ran == ran), None)
         if entrant:
             entrant.twins.append(key)
@@ -178,8 +191,10 @@ class RowMeasurement:
             return
         if 4 * input_bytes(self._case) > self._free_bytes:
             self._device.claim_memory()  # the card is nearly full, and the driver's share grows as kernels load
-        self._entrants[key] = _Entrant(trial)
-        trial.check()
+        began, self._entrants[key] = time.time(), _Entrant(trial)
+        trial.check(key in self._bench.proven)
+        if trial.timer.has_samples:
+            self._entrants[key].windows.append((began, time.time()))
         if trial.extra_bytes is not None:
             self._bench.predictor.remember(kernel.backend, self._case, trial.extra_bytes)
         self._check_on_captured(key, trial)
@@ -196,19 +211,39 @@ class RowMeasurement:
             if not trial.accuracy.accuracy_on or (cell.rel_l2 or 0.0) > (trial.accuracy.rel_l2 or 0.0):
                 trial.accuracy = CheckedCell(cell.cosine, cell.rel_l2, "captured")
 
-    def _time_entrants(self) -> None:
-        while self._entrants:
-            phases = {key: entrant.trial.next_phase() for key, entrant in self._entrants.items()}
-            earliest = min((phase for phase in phases.values() if phase is not None), default=None)
-            for key, phase in phases.items():
-                if phase == earliest:
-                    with self._cell_of(key):
-                        self._turn(key, self._entrants[key])
+    def _standings(self) -> dict[str, Standing]:
+        outcomes = {key: finished.outcome for key, finished in self._finished.items()}
+        times = {key: cell.ranking for key, cell in outcomes.items() if isinstance(cell, TimedCell)}
+        times |= {key: time for key, entrant in self._entrants.items() if (time := entrant.trial.timer.so_far())}
+        return standings_of(times, self._selectable, self._method.budget)
 
-    def _turn(self, key: str, entrant: _Entrant) -> None:
-        if entrant.trial.next_phase() is not None:
-            began = time.time()
-            entrant.trial.take_turn()
-            entrant.windows.append((began, time.time()))
-        if entrant.trial.next_phase() is None:
-            self._close(key, entrant.trial.cell())
+    def _time_entrants(self) -> None:
+        """In rounds, on other inputs than the first calls had, so that nothing which a kernel kept can pass."""
+        is_redrawn = False
+        while self._entrants:
+            standings = self._standings()
+            phases = {key: one.trial.next_phase(standings.get(key, Standing())) for key, one in self._entrants.items()}
+            earliest = min((phase for phase in phases.values() if phase is not None), default=None)
+            # Who is far behind is known only when every kernel has shown its length.
+            for key in [key for key, phase in phases.items() if phase is None and earliest != Phase.START]:
+                with self._cell_of(key):
+                    self._finish(key)
+            for key, phase in phases.items():
+                if phase is not None and phase == earliest:
+                    with self._cell_of(key):
+                        if not is_redrawn:
+                            self._inputs.redraw()
+                            self._judge.renew()
+                            is_redrawn = True
+                        self._turn(self._entrants[key], phase)
+
+    def _turn(self, entrant: _Entrant, phase: Phase) -> None:
+        began = time.time()
+        entrant.trial.take_turn(phase)
+        entrant.windows.append((began, time.time()))
+
+    def _finish(self, key: str) -> None:
+        cell = self._entrants[key].trial.cell()
+        if isinstance(cell, TimedCell):
+            self._bench.proven.add(key)
+        self._close(key, cell)

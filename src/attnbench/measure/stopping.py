@@ -1,10 +1,11 @@
-"""When a cell has enough samples."""
+"""When a cell has enough blocks: time goes where the decision is close."""
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from ..results.ranking import Ranking, ranking_of
 from .method import Budget
 
 
@@ -20,23 +21,37 @@ def relative_noise(samples: Sequence[float]) -> float | None:
 
 
 @dataclass(frozen=True)
-class StoppingRule:
-    min_samples: int
-    noise_target: float
-    wall_limit_ms: float
-    min_ms: float = 2.0
+class Standing:
+    """A kernel's place in its row so far. The default suits a kernel that has no rivals."""
 
-    def stop_reason(self, samples: Sequence[float], spent_ms: float) -> str | None:
-        """None while more samples are wanted. The floors come first: no limit leaves a cell without them."""
-        if len(samples) < self.min_samples or spent_ms < self.min_ms:
-            return None
-        noise = relative_noise(samples)
-        if noise is not None and noise <= self.noise_target:
-            return "steady"
-        return "time_limit" if spent_ms >= self.wall_limit_ms else None
+    fastest_ms: float = 0.0
+    is_leader: bool = True
+    is_close: bool = False  # it ties with another
 
 
-def rule_for(call_ms: float, budget: Budget) -> StoppingRule:
-    samples = 6 if call_ms < 8 else 3 if call_ms < 300 else 2
-    limit_ms = max(budget.wall_limit_ms, (samples + 0.5) * call_ms)
-    return StoppingRule(samples, budget.noise_target, limit_ms)
+def standings_of(times: dict[str, Ranking], selectable: Collection[str], budget: Budget) -> dict[str, Standing]:
+    """A kernel that ComfyUI cannot select leads, but puts no other far behind: the choice lies among those."""
+    fastest_ms = min((time.ms for time in times.values()), default=0.0)
+    to_beat_ms = min((time.ms for key, time in times.items() if key in selectable), default=fastest_ms)
+    return {
+        key: Standing(
+            fastest_ms,
+            time.ms <= budget.leaders_within * to_beat_ms,
+            any(time.ties_with(other) for rival, other in times.items() if rival != key),
+        )
+        for key, time in times.items()
+    }
+
+
+def stop_reason(blocks_ms: Sequence[float], spent_ms: float, standing: Standing, budget: Budget) -> str | None:
+    """None while more blocks are wanted. It needs one at least."""
+    if not standing.is_leader:
+        return "far_behind"
+    time, count = ranking_of(blocks_ms), len(blocks_ms)
+    least = 2 if time.ms >= budget.long_call_ms else budget.leader_blocks
+    if count < least:
+        return None
+    if time.error <= budget.error_target:
+        return "steady"
+    has_time = spent_ms < budget.wall_limit_ms or (standing.is_close and count == least)
+    return None if has_time and count < budget.most_blocks else "time_limit"

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from ..backends.record import Operands
 from ..workloads.case import Case
+from .needles import Needles
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,11 +17,17 @@ class Tensors(Protocol):
     case: Case
     grad_out: Tensor | None
     are_real: bool  # a model's own values, not our random ones
+    needles: Needles | None
+    signs: Tensor  # by which `vary` has multiplied each channel of v, and so of the right output
 
     def operands(self) -> Operands:
         """New views each time, so that a kernel which reshapes them in place affects no other."""
 
-    def changed(self) -> bool: ...
+    def vary(self) -> None:
+        """Make the last answer a wrong one, without a new reference. It does not wait for the device."""
+
+    def changed(self) -> bool:
+        """By a kernel. It undoes `vary`."""
 
     def restore(self) -> None: ...
 
@@ -33,6 +40,8 @@ class BorrowedTensors:
     def __init__(self, case: Case, operands: Operands, protect: bool) -> None:
         self.case, self._lent = case, operands
         self.grad_out: Tensor | None = None
+        self.needles: Needles | None = None
+        self.signs = operands.v.new_ones(())
         self._own = [operands.q, operands.k, operands.v]
         self._copies = []
         if protect:
@@ -42,6 +51,9 @@ class BorrowedTensors:
     def operands(self) -> Operands:
         q, k, v = (tensor.detach() for tensor in self._copies or self._own)
         return dataclasses.replace(self._lent, q=q, k=k, v=v)
+
+    def vary(self) -> None:
+        """The caller's values stay as they are."""
 
     def changed(self) -> bool:
         return not all(copy.equal(tensor) for copy, tensor in zip(self._copies, self._own, strict=False))

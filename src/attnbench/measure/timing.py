@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import itertools
 import math
 import statistics
 import time
@@ -12,9 +11,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..results.cells import CellWarning, TimedCell
+from ..results.ranking import Ranking, ranking_of
 from .device import Device, GpuDevice
 from .method import Method
-from .stopping import relative_noise, rule_for
+from .stopping import Standing, relative_noise, stop_reason
+
+_MOST_SINGLES = 50  # in a turn, whose evidence is held until it ends
+_COUNTED_BLOCKS = 5  # that --iters is divided into
 
 
 class Phase(enum.IntEnum):
@@ -31,6 +34,15 @@ class Announcer:
 
     kernel: Callable[[float], None] = lambda seconds: None
     own_work: Callable[[], None] = lambda: None
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A call, and what goes round it outside the clock. Neither `prepare` nor `inspect` waits for the device."""
+
+    prepare: Callable[[], None]
+    run: Callable[[], Any]
+    inspect: Callable[[Any], None]
 
 
 @dataclass(frozen=True)
@@ -63,50 +75,65 @@ class Timer:
         self.device, self.method, self.announce = device, method, announce
         self._flops, self._budget = flops, method.budget
         self._wall: list[Sample] = []
+        self._blocks_ms: list[float] = []
         self._call_ms = self._launch_ms = self._spent_ms = 0.0
-        self._warmups_left = method.warmup
-        self._last: Any = None
+        self._warmups_left = method.warmup or 0
+        self._standing = Standing()
 
-    def attach(self, run: Callable[[], Any], reset: Callable[[Any], None], first: Sample) -> None:
-        """`reset` gets each call's result before the next single call. `first` is the call that was checked."""
-        self._run, self._reset, self._first = run, reset, first
+    def attach(self, subject: Subject, first: Sample, is_proven: bool) -> None:
+        """`first` is the call that was checked. `is_proven` says that the kernel follows a change of inputs."""
+        self._subject = subject
 
-    def next_phase(self) -> Phase | None:
+    @property
+    def has_samples(self) -> bool:
+        return bool(self._wall)
+
+    def so_far(self) -> Ranking | None:
+        if self._blocks_ms:
+            return ranking_of(self._blocks_ms)
+        return ranking_of([self._guess_ms()]) if self._call_ms else None
+
+    def next_phase(self, standing: Standing) -> Phase | None:
         """None when the cell has enough samples."""
-        if not self._call_ms:
+        self._standing = standing
+        if not self._call_ms or self._warmups_left:
             return Phase.START
         return None if self._stop_reason() else Phase.LOADED
 
-    def take_turn(self) -> Any:
-        """Returns what the last call returned, to be checked; None if it was not kept."""
-        phase = self.next_phase()
-        if phase == Phase.START:
+    def take_turn(self, phase: Phase) -> None:
+        if phase != Phase.START:
+            self._single_block()
+        elif not self._call_ms:
             self._start()
-        elif phase == Phase.RESTED:
-            self._rested_turn()
         else:
-            self._loaded_turn()
-        return self._take_last()
+            for _ in range(min(self._warmups_left, _MOST_SINGLES)):
+                self._sample(False)
+                self._warmups_left -= 1
 
     def cell(self) -> TimedCell:
         """The times, and the warnings about them."""
         wall = tuple(round(sample.wall_ms, 4) for sample in self._wall)
-        median_ms, (gpu_ms, queued_ms) = statistics.median(wall), self._card_times()
+        median_ms, (card_ms, queued_ms) = statistics.median(wall), self._card_times()
+        gpu_ms = statistics.median(card_ms) if card_ms else None
         launch_ms = statistics.median(sample.launch_ms for sample in self._wall)
-        noise = relative_noise(self._ranked_samples())
+        blocks_ms = tuple(round(block, 5) for block in self._blocks_ms)
+        ranking, noise = ranking_of(blocks_ms), relative_noise(card_ms or wall)
         warnings: list[CellWarning] = []
-        if noise is not None and noise > self._budget.noisy_above:
+        if max(noise or 0.0, relative_noise(blocks_ms) or 0.0) > self._budget.noisy_above:
             warnings.append("noisy")
         if gpu_ms is not None and launch_ms > 0.9 * gpu_ms:
             warnings.append("host_bound")
         return TimedCell(
+            rank_ms=round(ranking.ms, 5),
+            rank_error=round(ranking.error, 4),
+            rank_samples_ms=blocks_ms,
             median_ms=round(median_ms, 5),
             mean_ms=round(statistics.fmean(wall), 5),
             min_ms=min(wall),
             max_ms=max(wall),
             stdev_ms=round(statistics.stdev(wall), 5) if len(wall) > 1 else 0.0,
             gpu_ms=gpu_ms and round(gpu_ms, 5),
-            queued_ms=round(queued_ms or median_ms, 5),
+            queued_ms=round(queued_ms or gpu_ms or median_ms, 5),
             launch_ms=round(launch_ms, 5),
             noise=noise and round(noise, 5),
             tflops=float(f"{self._flops / median_ms / 1e9:.6g}"),
@@ -115,64 +142,58 @@ class Timer:
             warnings=tuple(warnings),
         )
 
-    def _card_times(self) -> tuple[float | None, float | None]:
-        """Of one call, and of a queued one."""
-        return None, None
+    def _guess_ms(self) -> float:
+        return self._call_ms
 
-    def _ranked_samples(self) -> list[float]:
-        return [sample.wall_ms for sample in self._wall]
+    def _card_times(self) -> tuple[list[float], float | None]:
+        """Of single calls, and of a queued one."""
+        return [], None
+
+    def _fewest_blocks(self) -> int:
+        return 2
 
     @property
-    def _times_singly(self) -> bool:
-        return True
+    def _counts_blocks(self) -> bool:
+        """Whether the calls that --iters asks for are the blocks too."""
+        return self.method.iters is not None
 
     def _stop_reason(self) -> str | None:
-        if self.method.iters is not None and self._times_singly:
-            return "count" if len(self._wall) >= self.method.iters else None
-        return rule_for(self._call_ms, self._budget).stop_reason(self._ranked_samples(), self._spent_ms)
+        if len(self._wall) < (self.method.iters or 1):
+            return None
+        if self._counts_blocks:
+            return "count"
+        if len(self._blocks_ms) < self._fewest_blocks():
+            return None
+        return stop_reason(self._blocks_ms, self._spent_ms, self._standing, self._budget)
 
     def _start(self) -> None:
         """Learn the call's length from a second call. A long call is too dear to waste: it counts."""
         sample = self._length_sample()
         self._call_ms, self._launch_ms = sample.wall_ms, sample.launch_ms
-        is_long = self._call_ms >= self._budget.settled_above_ms
         if self._warmups_left:
             self._warmups_left -= 1
-        elif is_long and self.method.iters is None and abs(self._first.wall_ms / sample.wall_ms - 1) < 0.015:
-            self._keep([self._first, sample])  # the first call compiled nothing
-        elif is_long or (self.method.warmup == 0 and not self.device.is_gpu):
-            self._keep([sample])
+        elif self._call_ms >= self._budget.settled_above_ms or (self.method.warmup == 0 and not self.device.is_gpu):
+            self._keep_block([sample])
 
     def _length_sample(self) -> Sample:
         return self._sample(True)
 
-    def _rested_turn(self) -> None:
-        """A CPU needs no rest."""
-
-    def _loaded_turn(self) -> None:
-        self._warm_up()
-        count = 1 if self._call_ms >= self._budget.settled_above_ms else 3 if self._call_ms >= 8 else 10
-        if self.method.iters is not None:
-            count = min(math.ceil(2000 / self._call_ms), self.method.iters - len(self._wall))
-        self._keep([self._sample(True) for _ in range(count)])
-
-    def _warm_up(self) -> None:
-        for _ in range(self._warmups_left or 0):
-            self._sample(False)
-            self._warmups_left = 0
+    def _single_block(self) -> None:
+        count = 1 if self._call_ms >= self._budget.shared_above_ms else 3 if self._call_ms >= 8 else 10
+        if iters := self.method.iters:
+            count = min(math.ceil(iters / _COUNTED_BLOCKS), _MOST_SINGLES, iters - len(self._wall))
+        self._keep_block([self._sample(True) for _ in range(count)])
 
     def _sample(self, on_device_too: bool) -> Sample:
-        self._reset(self._take_last())
+        self._subject.prepare()
         self.announce.kernel(0.0)
-        self._last, sample = timed_call(self.device, self._run, on_device_too)
+        returned, sample = timed_call(self.device, self._subject.run, on_device_too)
+        self._subject.inspect(returned)
         return sample
 
-    def _take_last(self) -> Any:
-        last, self._last = self._last, None
-        return last
-
-    def _keep(self, samples: list[Sample]) -> None:
+    def _keep_block(self, samples: list[Sample]) -> None:
         self._wall += samples
+        self._blocks_ms.append(statistics.median(sample.device_ms or sample.wall_ms for sample in samples))
         self._spent_ms += sum(sample.wall_ms for sample in samples)
 
 
@@ -181,107 +202,136 @@ class GpuTimer(Timer):
 
     def __init__(self, gpu: GpuDevice, flops: float, method: Method, announce: Announcer) -> None:
         super().__init__(gpu, flops, method, announce)
-        self._gpu, self._is_rested = gpu, flops < method.budget.rested_below_flops
-        self._device_ms: list[float] = []
-        self._queued_ms: list[float] = []
-        self._loaded_turns = 0
-        self._head_start = 2.0
+        self._gpu, self._is_small = gpu, flops < method.budget.rested_below_flops
+        self._rested_ms: list[float] = []
+        self._loaded_ms: list[float] = []
+        self._queued_launches_ms: list[float] = []
+        self._settles = not self._is_small
+        self._is_proven = False
+        self._token = object()  # the timer itself would keep the row's tensors
+        self._head_start = 1.5
+        self._overhead_ms = 0.3  # the host's, round each queued call
 
-    def next_phase(self) -> Phase | None:
-        if not self._call_ms or self._times_singly:
-            return super().next_phase()
-        if not self._stop_reason():
-            return Phase.RESTED if self._is_rested else Phase.LOADED
-        is_counted = len(self._wall) >= (self.method.iters or 0)
-        return None if is_counted and self._loaded_turns >= self._budget.least_loaded_turns else Phase.LOADED
+    def attach(self, subject: Subject, first: Sample, is_proven: bool) -> None:
+        """A call that compiles keeps the host. So what follows its launch is the card's own time."""
+        super().attach(subject, first, is_proven)
+        self._is_proven = is_proven
+        if first.wall_ms - first.launch_ms >= self._budget.shared_above_ms:
+            self._call_ms = first.wall_ms - first.launch_ms
+        compiled_nothing = first.launch_ms <= 0.01 * first.wall_ms
+        if compiled_nothing and self._call_ms >= self._budget.settled_above_ms and not self.method.has_counts:
+            self._keep_block([first])
 
-    def _card_times(self) -> tuple[float | None, float | None]:
-        return statistics.median(self._device_ms), statistics.median(self._queued_ms or self._device_ms)
+    def next_phase(self, standing: Standing) -> Phase | None:
+        phase = super().next_phase(standing)
+        if phase == Phase.LOADED and self._is_small and not (self._times_singly or self._rested_ms):
+            return Phase.RESTED
+        return phase
 
-    def _ranked_samples(self) -> list[float]:
-        return self._device_ms
+    def take_turn(self, phase: Phase) -> None:
+        if phase == Phase.START:
+            super().take_turn(phase)
+        elif phase == Phase.RESTED:
+            self._gpu.rest(self._budget.rest_ms)
+            self._rested_ms += self._queue(0, max(2, self._calls_in(self._budget.short_block_ms)), self._call_ms)
+        else:
+            self._loaded_turn()
+
+    def _guess_ms(self) -> float:
+        return statistics.median(self._rested_ms) if self._rested_ms else self._call_ms - self._launch_ms / 2
+
+    def _card_times(self) -> tuple[list[float], float | None]:
+        if self._times_singly:
+            return [sample.device_ms or sample.wall_ms for sample in self._wall], None
+        # Queued calls follow each other at the pace of the card or of the host, whichever is slower.
+        queued_ms = max(statistics.median(self._loaded_ms), statistics.median(self._queued_launches_ms))
+        return self._rested_ms or self._loaded_ms, queued_ms
+
+    def _fewest_blocks(self) -> int:
+        if self._times_singly:
+            return 1 if self._is_proven or self._call_ms < self._budget.settled_above_ms else 2
+        return 1 if self._settles else 2
 
     @property
     def _times_singly(self) -> bool:
         return self._call_ms >= self._budget.shared_above_ms
 
-    def _keep(self, samples: list[Sample]) -> None:
-        super()._keep(samples)
-        self._device_ms += [sample.device_ms for sample in samples if sample.device_ms is not None]
+    @property
+    def _counts_blocks(self) -> bool:
+        return super()._counts_blocks and self._times_singly
 
     def _length_sample(self) -> Sample:
         sample = self._sample(True)
-        if sample.wall_ms >= 10:
-            return sample
-        return min(sample, self._sample(True), self._sample(True), key=lambda one: one.wall_ms)
+        return sample if sample.wall_ms >= 10 else min(sample, self._sample(True), key=lambda one: one.wall_ms)
 
-    def _rested_turn(self) -> None:
-        """Each call waits behind a spin, long enough for the host to queue all of it and for the card to rest."""
-        gpu = self._gpu
-        gpu.rest(self._budget.rest_ms)
-        began = time.perf_counter()
-        spin_ms = max(self._call_ms, self._head_start * self._launch_ms + 0.1)
-        count = 15 if self._call_ms < 0.15 else 3
-        self.announce.kernel(count * (spin_ms + self._call_ms) / 1000)
-        marks = []
-        for _ in range(count):
-            gpu.spin(spin_ms)
-            start = gpu.event()
-            self._run()
-            marks.append((start, gpu.event(), not start.query()))
-        gpu.synchronize()
-        # A kernel that waits for the device can never be queued ahead; it gets the host_bound warning.
-        gives_up = self._head_start >= 8
-        self._device_ms += [start.elapsed_time(end) for start, end, hidden in marks if hidden or gives_up]
-        if not gives_up and sum(hidden for _, _, hidden in marks) < count / 2:
-            self._head_start *= 2
-        self._spent_ms += (time.perf_counter() - began) * 1000
+    def _calls_in(self, milliseconds: float) -> int:
+        """So few that the driver's queue holds them."""
+        return min(math.ceil(milliseconds / self._guess_ms()), 20 if self._settles else 8)
 
     def _loaded_turn(self) -> None:
-        began = time.perf_counter()
+        """A card's clock follows its power some 50 ms late, so a block would pay for the kernel before it."""
+        budget, began = self._budget, time.perf_counter()
+        if not self._blocks_ms:
+            self._settles |= self._times_singly or self._standing.fastest_ms >= budget.settles_above_ms
+        needs_lead_in = self._settles and self._gpu.loaded_by is not self._token
         if self._times_singly:
-            if self._call_ms < self._budget.settled_above_ms and self.method.warmup is None:
-                self._sample(False)
-            super()._loaded_turn()
+            if needs_lead_in and self._call_ms < budget.settled_above_ms and not self.method.has_counts:
+                self._spent_ms += self._sample(False).wall_ms
+            self._single_block()
         else:
-            self._warm_up()
-            self._queued_calls()
-            if not self._wall:
+            if not (self._blocks_ms and len(self._wall) < (self.method.iters or 0)):
+                lead_in = min(math.ceil(budget.settle_ms / self._guess_ms()), 60) if needs_lead_in else 0
+                self._queued_block(lead_in)
+                self._spent_ms += (time.perf_counter() - began) * 1000
+            if self._blocks_ms:
                 self._wall_calls()
-            self._spent_ms += (time.perf_counter() - began) * 1000
-        self._loaded_turns += 1
-        self._gpu.last_load = time.perf_counter()
+        if self._settles:
+            self._gpu.last_load, self._gpu.loaded_by = time.perf_counter(), self._token
 
-    def _queued_calls(self) -> None:
-        """Back to back with no wait between, once the clocks have settled under this kernel."""
-        gpu, budget = self._gpu, self._budget
-        self._take_last()
-        device_ms = statistics.median(self._device_ms) if self._device_ms else self._call_ms - self._launch_ms / 2
-        pace_ms = max(device_ms, self._launch_ms, 0.01)
-        settle = math.ceil((budget.settle_ms if device_ms > self._launch_ms else 5) / pace_ms)
-        queue_ms = budget.rested_queue_ms if self._is_rested else budget.loaded_queue_ms
-        count = max(rule_for(self._call_ms, budget).min_samples, math.ceil(queue_ms / pace_ms))
-        self.announce.kernel((settle + count) * pace_ms / 500)
-        for _ in range(settle):
-            self._run()
-        marks = [gpu.event()]
-        for index in range(count):
-            self._run()
-            if not self._is_rested or index == count - 1:
-                marks.append(gpu.event())
+    def _queued_block(self, lead_in: int) -> None:
+        block_ms = self._budget.settled_block_ms if self._settles else self._budget.short_block_ms
+        if times_ms := self._queue(lead_in, self._calls_in(block_ms), 0.0):
+            self._loaded_ms += times_ms
+            self._blocks_ms.append(statistics.median(times_ms))
+
+    def _queue(self, lead_in: int, count: int, rest_ms: float) -> list[float]:
+        """The card's times for calls that wait behind a spin while the host queues them. Each may rest first."""
+        gpu, subject, card_ms = self._gpu, self._subject, self._guess_ms()
+        host_ms = self._head_start * (self._launch_ms + self._overhead_ms)
+        spin_ms = host_ms + (lead_in + count - 1) * max(0.0, host_ms - card_ms - rest_ms)
+        self.announce.kernel((spin_ms + (lead_in + count) * (self._call_ms + rest_ms)) / 500)
+        gpu.spin(spin_ms)
+        marks, overheads_ms = [], []
+        for _ in range(lead_in + count):
+            began = time.perf_counter()
+            subject.prepare()
+            if rest_ms:
+                gpu.spin(rest_ms)
+            start, called = gpu.event(), time.perf_counter()
+            returned = subject.run()
+            launch_s = time.perf_counter() - called
+            marks.append((start, gpu.event(), not start.query()))
+            subject.inspect(returned)
+            del returned  # two outputs at once might not fit
+            self._queued_launches_ms.append(launch_s * 1000)
+            overheads_ms.append((time.perf_counter() - began - launch_s) * 1000)
         gpu.synchronize()
-        self._queued_ms.append(marks[0].elapsed_time(marks[-1]) / count)
-        if not self._is_rested:
-            self._device_ms += [start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
+        self._overhead_ms = statistics.median(overheads_ms)
+        # A kernel that waits for the device can never be queued ahead; it gets the host_bound warning.
+        gives_up = self._head_start >= 6
+        times_ms = [start.elapsed_time(end) for start, end, was_ahead in marks[lead_in:] if was_ahead or gives_up]
+        if 2 * len(times_ms) < count:
+            self._head_start *= 2
+            return []
+        return times_ms
 
     def _wall_calls(self) -> None:
-        budget = self._budget
-        wall_ms = budget.rested_wall_ms if self._is_rested else budget.loaded_wall_ms
-        count = min(budget.max_wall_samples, max(3 if self._call_ms > 15 else 9, math.ceil(wall_ms / self._call_ms)))
-        # After the long wait for a queue, the host needs a few calls to launch at its usual pace again.
-        for _ in range(0 if self.method.warmup == 0 else 5 if self._call_ms < 15 else 1):
-            self._sample(False)
-        self._wall += [self._sample(False) for _ in range(self.method.iters or count)]
+        wanted = self.method.iters or min(9, max(2, math.ceil(self._budget.wall_ms / self._call_ms)))
+        if count := min(wanted - len(self._wall), _MOST_SINGLES):
+            # After the long wait for a queue, the host needs a call to launch at its usual pace again.
+            if self._call_ms < 5 and self.method.warmup != 0:
+                self._sample(False)
+            self._wall += [self._sample(False) for _ in range(count)]
 
 
 def new_timer(device: Device, flops: float, method: Method, announce: Announcer | None = None) -> Timer:

@@ -11,12 +11,13 @@ from ..backends.record import LoadedKernel, UnsupportedError, refusal
 from ..results.cells import CellWarning, CheckedCell, FailedCell, TimedCell
 from ..units import MIB
 from ..workloads.layout import output_bytes
-from .accuracy import Judge, Verdict
-from .calls import KernelCall, poison
+from .accuracy import Evidence, Judge, Verdict
+from .calls import KernelCall
 from .environment import error_text
 from .limits import LOW_ACCURACY_REL_L2
+from .stopping import Standing
 from .tensors import Tensors
-from .timing import Phase, Timer, timed_call
+from .timing import Phase, Subject, Timer, timed_call
 
 TrialCell = TimedCell | CheckedCell | FailedCell
 
@@ -42,43 +43,44 @@ def _rounded_accuracy(verdict: Verdict) -> tuple[float | None, float | None]:
 
 
 class Trial:
-    """Call `check`, then `take_turn` while there is a `next_phase`, then `cell`. A fault raises."""
+    """Call `check`, then `take_turn` while there is a `next_phase`, then `cell`. A fault in any call raises."""
 
     def __init__(self, kernel: LoadedKernel, tensors: Tensors, judge: Judge, timer: Timer) -> None:
-        self.call = KernelCall(kernel, tensors)
+        self.call, self.timer = KernelCall(kernel, tensors), timer
         self.extra_bytes: int | None = None
         self.accuracy = CheckedCell(None, None)
-        self._tensors, self._judge, self._timer = tensors, judge, timer
+        self._tensors, self._judge = tensors, judge
         self._device, self._announce = timer.device, timer.announce
+        self._evidence: list[Evidence] = []
         self._mutates = False
 
-    def check(self) -> None:
+    def check(self, is_proven: bool = False) -> None:
+        """Only a kernel that `is_proven` to follow a change of inputs may be left with this one call."""
         self._device.poison_free_memory(output_bytes(self._tensors.case))
         self._announce.kernel(0.0)
-        with self.call.watched(self._timer.method.nvtx and self._device.is_gpu):
+        with self.call.watched(self.timer.method.nvtx and self._device.is_gpu):
             timed = functools.partial(timed_call, self._device, self.call.run, True)
             (returned, first), self.extra_bytes = self._device.peak_of(timed, needed=False)
-        self.accuracy = CheckedCell(*self._accept(returned, ""))
-        self._timer.attach(self.call.run_afresh if self._mutates else self.call.run, self._between_calls, first)
+        self._announce.own_work()
+        self._inspect(returned)
+        self.accuracy = CheckedCell(*self._review(""))
+        self.timer.attach(Subject(self._prepare, self.call.run, self._inspect), first, is_proven)
 
-    def next_phase(self) -> Phase | None:
-        return None if self._timer.method.check_only else self._timer.next_phase()
+    def next_phase(self, standing: Standing) -> Phase | None:
+        return None if self.timer.method.check_only else self.timer.next_phase(standing)
 
-    def take_turn(self) -> None:
-        returned = self._timer.take_turn()
-        if returned is not None:
-            self._accept(returned, "on a repeated call, ")  # a race or a stale cache can spare the first call
-        elif self._mutates:
-            self._announce.own_work()
-            self._tensors.restore()
+    def take_turn(self, phase: Phase) -> None:
+        self.timer.take_turn(phase)
+        self._announce.own_work()
+        self._review("on a repeated call with new inputs, ")
 
     def cell(self) -> TimedCell | CheckedCell:
         warnings: tuple[CellWarning, ...] = ("mutates_input",) if self._mutates else ()
         if (self.accuracy.rel_l2 or 0.0) > LOW_ACCURACY_REL_L2:
             warnings += ("low_accuracy",)
-        if self._timer.method.check_only:
+        if self.timer.method.check_only:
             return dataclasses.replace(self.accuracy, warnings=warnings, ran=self.call.ran)
-        times = self._timer.cell()
+        times = self.timer.cell()
         return dataclasses.replace(
             times,
             kernel_only_ms=self._kernel_only_ms(),
@@ -91,11 +93,19 @@ class Trial:
             ran=self.call.ran,
         )
 
-    def _accept(self, returned: Any, when: str) -> tuple[float | None, float | None]:
-        """Judge a result and spoil it. Then put back the inputs, which it may share memory with."""
-        self._announce.own_work()
-        verdict = self._judge.verdict(self.call.results(returned), self.call.backend.precision)
-        poison(self.call.results(returned))
+    def _prepare(self) -> None:
+        if self._mutates:
+            self.call.restore_views()
+            self._tensors.restore()
+        self._tensors.vary()
+
+    def _inspect(self, returned: Any) -> None:
+        self._evidence.append(self._judge.evidence_of(self.call.results(returned)))
+
+    def _review(self, when: str) -> tuple[float | None, float | None]:
+        """Judge the calls since the last time, and leave the inputs as they were drawn."""
+        verdict = self._judge.verdict_on(self._evidence, self.call.backend.precision)
+        self._evidence = []
         if self.call.restore_views() | self._tensors.changed():
             self._mutates = True
             self._tensors.restore()
@@ -103,13 +113,6 @@ class Trial:
         if verdict.fault:
             raise CellFailedError(FailedCell("wrong", when + verdict.fault, cosine=cosine, rel_l2=rel_l2))
         return cosine, rel_l2
-
-    def _between_calls(self, returned: Any) -> None:
-        if returned is not None and not self._device.is_gpu:
-            poison(self.call.results(returned))
-        if self._mutates:
-            self.call.restore_views()
-            self._tensors.restore()
 
     def _kernel_only_ms(self) -> float | None:
         prepare = self.call.bound.prepare_kernel_only
@@ -135,8 +138,8 @@ def run_trial(kernel: LoadedKernel, tensors: Tensors, timer: Timer) -> TrialCell
     try:
         trial = Trial(kernel, tensors, Judge(tensors), timer)
         trial.check()
-        while trial.next_phase() is not None:
-            trial.take_turn()
+        while (phase := trial.next_phase(Standing())) is not None:
+            trial.take_turn(phase)
         return trial.cell()
     except Exception as error:
         return failure_cell(error)

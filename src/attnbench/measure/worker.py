@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import faulthandler
 import gc
 import os
 import signal
@@ -49,7 +48,6 @@ _NO_WINDOWS_ERROR_BOXES = 0x0003
 
 
 def _guard_process() -> None:
-    faulthandler.enable()
     if sys.platform == "win32":
         ctypes.windll.kernel32.SetErrorMode(_NO_WINDOWS_ERROR_BOXES)
     else:
@@ -142,7 +140,7 @@ def worker_main() -> int:
     setup = channel.receive()
     assert isinstance(setup, Setup)
     try:
-        bench, backends = _open_bench(channel, setup), with_user_kernels(setup.kernels)
+        bench, backends = _open_bench(channel, setup), with_user_kernels(setup.kernels, setup.precision)
     except Exception as error:
         is_input = isinstance(error, InputError)
         channel.send(StartFailed(str(error) if is_input else error_text(error), is_input))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from .ranking import Ranking
+
 Failure = Literal["wrong", "unsupported", "oom", "crashed", "timeout"]
 CellWarning = Literal["noisy", "throttled", "gpu_busy", "host_bound", "mutates_input", "low_accuracy"]
 # The reader holds a field to the name of its type.
@@ -30,6 +32,9 @@ class TimedCell:
     status = "ok"
 
     median_ms: Time
+    rank_ms: Time | None = None
+    rank_error: Amount | None = None
+    rank_samples_ms: tuple[Time, ...] = ()
     mean_ms: Time | None = None
     min_ms: Amount | None = None
     max_ms: Time | None = None
@@ -61,7 +66,12 @@ class TimedCell:
     @property
     def card_ms(self) -> float:
         """The card's time for a call. Every ranking uses it."""
-        return self.gpu_ms or self.median_ms
+        return self.rank_ms or self.gpu_ms or self.median_ms
+
+    @property
+    def ranking(self) -> Ranking:
+        """Older files have only a standard error."""
+        return Ranking(self.card_ms, 2 * (self.noise or 0.0) if self.rank_error is None else self.rank_error)
 
     @property
     def host_ms(self) -> float:

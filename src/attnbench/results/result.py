@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -44,6 +45,8 @@ class MethodRecord:
     seed: Count | None = None
     thresholds: JsonDict | None = None
     threshold_slack: JsonDict | None = None
+    kernels: tuple[str, ...] = ()  # the user's own
+    precision: str | None = None  # that they were held to
     comfyui: str | None = None
     comfyui_version: str | None = None
     comfyui_origin: str | None = None
@@ -69,12 +72,15 @@ class Row:
         """The cells that hold a whole call's time."""
         return {key: cell for key, cell in self.cells.items() if isinstance(cell, TimedCell) and not cell.kernel_only}
 
-    def fastest(self) -> str | None:
-        """A steady cell if there is one; the default on a tie."""
+    def leaders(self) -> list[str]:
+        """The quickest cell, steady if any is, and then those that tie with it."""
         timed = self.timed()
-        return min(
-            timed, key=lambda k: (not timed[k].is_steady, timed[k].card_ms, k != self.defaults.kernel), default=None
-        )
+        keys = sorted([key for key in timed if timed[key].is_steady] or timed, key=lambda key: timed[key].card_ms)
+        return [key for key in keys if timed[key].ranking.ties_with(timed[keys[0]].ranking)]
+
+    def fastest(self) -> str | None:
+        """The default on a tie."""
+        return min(self.leaders(), key=lambda key: key != self.defaults.kernel, default=None)
 
     def fastest_steady(self) -> str | None:
         key = self.fastest()
@@ -131,8 +137,8 @@ class Result:
     def has_a_time(self) -> bool:
         return any(row.timed() for row in self.rows)
 
-    def pending_cells(self) -> dict[int, list[str]]:
-        working = self.working
+    def pending_cells(self, among: Collection[str] | None = None) -> dict[int, list[str]]:
+        working = [key for key in self.working if among is None or key in among]
         absent = (
             (n, [key for key in working if key not in row.cells]) for n, row in enumerate(self.rows) if not row.skip
         )

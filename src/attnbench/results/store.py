@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -68,6 +69,36 @@ def create_file(wanted: Path, data: bytes) -> Path:
     finally:
         with contextlib.suppress(OSError):
             staging.unlink()
+
+
+def _lock_until_closed(descriptor: int) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+@contextlib.contextmanager
+def sole_writer_of(path: Path) -> Iterator[None]:
+    """The lock is on a file beside it, since each save replaces it. The system lifts it however the run ends."""
+    lock = path.with_name(f".{path.name[:80]}.lock")
+    with lock.open("ab") as file:
+        try:
+            _lock_until_closed(file.fileno())
+        except (BlockingIOError, PermissionError):
+            raise InputError(f"another run is still writing {path}. Let it finish, or stop it first.") from None
+        except OSError:  # a file system without locks
+            pass
+        try:
+            yield
+        finally:
+            file.close()  # Windows cannot remove an open file
+            with contextlib.suppress(OSError):
+                lock.unlink()
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,9 @@ import dataclasses
 import statistics
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from ..measure.messages import Disturbed, Finished
 from ..results.cells import TimedCell
 from ..text import JsonDict
 from .sensors import BUSY_PERCENT, NvmlSensor, Reading, SmiSensor
@@ -19,6 +20,7 @@ THROTTLE_REASONS = {
     0x80: "power_brake",
 }
 _LOW_CLOCK_SHARE = 0.7
+_SHARING_LAG_S = 1.3  # NVML showed another program about 1.1 s after it began
 
 
 class Monitor:
@@ -29,6 +31,9 @@ class Monitor:
         self._stop, self._has_reading = threading.Event(), threading.Event()
         self._sensor: NvmlSensor | SmiSensor | None = None
         self._top_clock = 0.0
+        self._shared_at: list[float] = []
+        self._can_see_sharing = False
+        self._unsettled: list[Finished] = []
         for sensor_type in (NvmlSensor, SmiSensor):
             if uuid and not self._sensor:
                 with contextlib.suppress(Exception):  # the run goes on without it
@@ -40,6 +45,9 @@ class Monitor:
         for reading in sensor.readings(self._stop):
             self.readings.append(reading)
             self._top_clock = max(self._top_clock, reading.clock_mhz or 0)
+            self._can_see_sharing |= reading.shared is not None
+            if reading.shared:
+                self._shared_at.append(reading.time)
             self._has_reading.set()
 
     def constants(self) -> JsonDict:
@@ -66,9 +74,28 @@ class Monitor:
         inside = [r for r in recent if any(start <= r.time <= end for start, end in windows)]
         return inside or sorted(recent, key=lambda reading: abs(reading.time - windows[-1][1]))[:1]
 
-    def annotate(self, cell: TimedCell, windows: Sequence[Sequence[float]]) -> TimedCell:
-        """The cell with what the card did in `windows`, the spans in which it was timed."""
-        readings = self._during(windows or [(time.time(), time.time())])
+    def _was_shared(self, finished: Finished) -> bool:
+        return any(start <= at <= end + _SHARING_LAG_S for start, end in finished.windows for at in self._shared_at)
+
+    def late_warnings(self, waits: bool = False) -> Iterator[Disturbed]:
+        """For cells that `annotate` passed before the driver could tell. Give `waits` after the last cell."""
+        while self._unsettled:
+            finished = self._unsettled[0]
+            wait_s = finished.windows[-1][1] + _SHARING_LAG_S - time.time()
+            if wait_s > 0 and not (waits and self._can_see_sharing):
+                return
+            time.sleep(max(wait_s, 0))
+            del self._unsettled[0]
+            if self._was_shared(finished):
+                yield Disturbed(finished.row, finished.key)
+
+    def forget_cells(self) -> None:
+        self._unsettled.clear()
+
+    def annotate(self, finished: Finished) -> TimedCell:
+        """Its cell, with what the card did while it was timed."""
+        cell, readings = finished.outcome, self._during(finished.windows)
+        assert isinstance(cell, TimedCell)
 
         def values(name: str) -> list[float]:
             return [value for reading in readings if (value := getattr(reading, name)) is not None]
@@ -82,8 +109,10 @@ class Monitor:
         is_slowed = clock_mhz is not None and clock_mhz < _LOW_CLOCK_SHARE * self._top_clock
         if set(reasons) - {"power_cap"} or (reasons and is_slowed):
             warnings += ("throttled",)
-        if self.was_busy_at_start or any(values("shared")):
+        if self.was_busy_at_start or self._was_shared(finished):
             warnings += ("gpu_busy",)
+        else:
+            self._unsettled.append(finished)
         return dataclasses.replace(
             cell,
             peak_vram_mib=round(max(values("used_mib"))) if values("used_mib") else cell.peak_vram_mib,

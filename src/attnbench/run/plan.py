@@ -89,9 +89,8 @@ def make_plan(selection: Selection) -> Plan:
 
 def cpu_seconds(case: Case, flops_per_s: dict[str, float], method: Method) -> float:
     call_s = case.flops / flops_per_s[case.dtype]
-    calls = 1 if method.check_only else 1 + (method.warmup or 1) + (method.iters or (2 if call_s > 0.3 else 4))
     reference_s = case.flops / _FP64_FLOPS_PER_S if case.backward else 0.2
-    return calls * call_s + reference_s
+    return method.usual_calls(call_s) * call_s + reference_s
 
 
 def rows_too_slow_for_cpu(cases: Sequence[Case], flops_per_s: dict[str, float], method: Method) -> set[int]:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from ..identity import worker_command
-from ..measure.channel import ANNOUNCE_EVERY_S, MESSAGE_MARK
+from ..measure.channel import ANNOUNCE_EVERY_S, LOG_MARK, MESSAGE_MARK, log_heading
 from ..measure.messages import Doing, Done, Quit, Reply, Request, decode_message, encode_message
 from ..results.cells import Failure
 
@@ -74,7 +74,7 @@ class WorkerProcess:
         pipe = subprocess.PIPE
         self._process = start_child(worker_command(), stdin=pipe, stdout=pipe, stderr=pipe, env=os.environ | variables)
         self._messages: queue.SimpleQueue[Reply | None] = queue.SimpleQueue()
-        self._log: collections.deque[bytes] = collections.deque(maxlen=80)
+        self._logs: dict[bytes, collections.deque[bytes]] = {}
         self.doing = Doing()
         # Threads, because Windows cannot wait on a pipe.
         for reader, stream in ((self._read_messages, self._process.stdout), (self._read_log, self._process.stderr)):
@@ -89,14 +89,19 @@ class WorkerProcess:
         self._messages.put(None)
 
     def _read_log(self, stream: IO[bytes]) -> None:
+        heading = log_heading(None, None)
         with stream:
             while line := stream.readline(2000):
-                self._log.append(line)
+                if line.startswith(LOG_MARK):
+                    heading = line
+                    self._logs.pop(heading, None)
+                elif line.strip():
+                    self._logs.setdefault(heading, collections.deque(maxlen=80)).append(line)
 
-    def take_log(self) -> str:
-        """What the worker printed since the last time; a compiler's own error is often only there."""
-        time.sleep(0.02)
-        return "".join(self._log.popleft().decode("utf-8", "replace") for _ in range(len(self._log)))
+    def log_of(self, row: int | None, key: str | None) -> str:
+        """What this kernel printed in its last turn on this row; a compiler's own error is often only there."""
+        time.sleep(0.05)
+        return b"".join(tuple(self._logs.get(log_heading(row, key), ()))).decode("utf-8", "replace")
 
     def _send(self, request: Request) -> None:
         assert self._process.stdin

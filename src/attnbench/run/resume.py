@@ -30,7 +30,7 @@ _MACHINE_KEYS = (
 _START_AGAIN = "Run without --resume for a new file; this one is kept."
 
 
-def find_resumable(wanted: Path) -> tuple[Path, Result] | None:
+def find_resumable(wanted: Path) -> Path | None:
     """The newest unfinished file among this name and its siblings, else the newest finished one."""
     siblings = wanted.parent.glob(f"{glob.escape(wanted.stem)}_*")
     numbered = re.compile(rf"{re.escape(wanted.stem)}_[0-9]+{re.escape(wanted.suffix)}")
@@ -43,8 +43,8 @@ def find_resumable(wanted: Path) -> tuple[Path, Result] | None:
             unreadable = error
             continue
         if not result.complete:
-            return path, result
-        finished = finished or (path, result)
+            return path
+        finished = finished or path
     if unreadable:
         raise InputError(f"cannot resume: {unreadable} {_START_AGAIN}")
     return finished
@@ -77,6 +77,9 @@ def require_same_machine(path: Path, result: Result, supervisor: Supervisor) -> 
     for key in supervisor.working:
         if key not in result.working:
             changes[key] = ("not measured", "present")
+    if result.method.kernels:  # each with a hash of its source file
+        changes["--kernel"] = (", ".join(result.method.kernels), ", ".join(supervisor.own_kernels))
+        changes["--precision"] = (result.method.precision, supervisor.setup.precision)
     different = [f"{name} was {before}, is {now}" for name, (before, now) in changes.items() if before != now]
     if different:
         raise InputError(f"cannot resume {path}: {'; '.join(different)}. {_START_AGAIN}")

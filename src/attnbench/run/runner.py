@@ -2,12 +2,12 @@
 
 import dataclasses
 import datetime
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from ..errors import CannotMeasureError
 from ..identity import tool_record
 from ..measure.limits import ACCURACY_LIMITS, LIMIT_SLACK
-from ..measure.messages import Event, Finished, SdpaChosen
+from ..measure.messages import Disturbed, Event, Finished, SdpaChosen
 from ..measure.method import Method
 from ..policy.attention import starting_defaults
 from ..policy.version import version_text
@@ -29,12 +29,14 @@ def _method_record(plan: Plan, method: Method, supervisor: Supervisor) -> Method
     return MethodRecord(
         warmup=method.warmup,
         iters=method.iters,
-        stopping_rule={"noise_target": budget.noise_target, "wall_limit_ms": budget.wall_limit_ms},
+        stopping_rule={"noise_target": budget.error_target / 2, "wall_limit_ms": budget.wall_limit_ms},
         rested_below_flops=budget.rested_below_flops,
         budget=dataclasses.asdict(budget),
         seed=method.seed,
         thresholds={name: dataclasses.asdict(limits) for name, limits in ACCURACY_LIMITS.items()},
         threshold_slack=LIMIT_SLACK,
+        kernels=supervisor.own_kernels,
+        precision=supervisor.setup.precision if supervisor.own_kernels else None,
         comfyui=comfyui.rule,
         comfyui_version=version_text(comfyui.version) or None,
         comfyui_origin=comfyui.origin,
@@ -64,22 +66,32 @@ def record_event(result: Result, event: Event) -> None:
     if isinstance(event, SdpaChosen):
         row = result.rows[event.row]
         row.defaults = row.defaults.with_sdpa(event.key)
+    elif isinstance(event, Disturbed):
+        cells = result.rows[event.row].cells
+        for key, cell in result.rows[event.row].timed().items():
+            if event.key in (key, cell.same_as) and "gpu_busy" not in cell.warnings:
+                cells[key] = dataclasses.replace(cell, warnings=(*cell.warnings, "gpu_busy"))
     elif isinstance(event, Finished) and isinstance(event.outcome, TimedCell | FailedCell):
         # In the backends' order, whichever finished first, so that a tie falls the same way in the saved file.
         cells = {**result.rows[event.row].cells, event.key: event.outcome}
         result.rows[event.row].cells = {key: cells[key] for key in (*result.backends, *cells) if key in cells}
 
 
-def pending_events(result: Result, method: Method, supervisor: Supervisor) -> Iterator[Event]:
-    return supervisor.measure([row.case for row in result.rows], result.pending_cells(), method)
+def pending_events(
+    result: Result, method: Method, supervisor: Supervisor, among: Collection[str] | None = None
+) -> Iterator[Event]:
+    yield from supervisor.measure(result.rows, result.pending_cells(among), method)
+    yield from supervisor.monitor.late_warnings(waits=True)
 
 
-def careful_events(result: Result, method: Method, supervisor: Supervisor, save: Callable[[], None]) -> Iterator[Event]:
+def careful_events(
+    result: Result, method: Method, supervisor: Supervisor, among: Collection[str], save: Callable[[], None]
+) -> Iterator[Event]:
     """Resume one cell at a time, naming each in the file first.
 
     A kernel that takes the whole machine down leaves no record; this way the next resume gets past it.
     """
-    row, keys = next(iter(result.pending_cells().items()), (0, []))
+    row, keys = next(iter(result.pending_cells(among).items()), (0, []))
     for key in keys:
         if result.in_flight == (row, key):
             error = "the machine or the run died in this cell, on a resume as before"
@@ -87,5 +99,5 @@ def careful_events(result: Result, method: Method, supervisor: Supervisor, save:
             continue
         result.in_flight = (row, key)
         save()
-        yield from supervisor.measure([one.case for one in result.rows], {row: [key]}, method)
+        yield from supervisor.measure(result.rows, {row: [key]}, method)
     result.in_flight = None

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib.util
+import itertools
 import os
 import re
 import sys
@@ -13,6 +14,7 @@ from types import TracebackType
 
 from ..backends.record import Card, card_from_env
 from ..backends.registry import BACKENDS
+from ..backends.user import kernel_fingerprint, user_backend
 from ..diagnosis.explain import System, explain_backend, explain_cell
 from ..errors import CannotMeasureError, InputError
 from ..measure.messages import (
@@ -41,13 +43,14 @@ from ..policy.attention import Defaults, starting_defaults
 from ..policy.installation import which_python_to_use
 from ..policy.settings import comfy_environment, model_dtype
 from ..results.cells import CheckedCell, FailedCell, TimedCell
-from ..results.result import BackendState, Pace
+from ..results.result import BackendState, Pace, Row
 from ..text import JsonDict, shareable
 from ..workloads.case import Case
 from ..workloads.models import Model
 from .monitor import Monitor
 from .process import WorkerLostError, WorkerProcess
 from .sensors import ask_nvidia_smi
+from .setbacks import Setbacks
 
 START_LIMIT_S = 600.0  # starting a worker, or importing one kernel
 _SLOWEST_FLOPS_PER_S = {"cpu": 2e9, "cuda": 1e12, "hip": 1e12}
@@ -73,6 +76,14 @@ def _worker_variables() -> dict[str, str]:
     return comfy_environment(os.environ, version[0] if version else "", [name for name, *_ in ask_nvidia_smi("name")])
 
 
+def _jobs_for(rows: Sequence[Row], todo: list[tuple[int, str]]) -> tuple[Job, ...]:
+    jobs = []
+    for number, cells in itertools.groupby(todo, key=lambda cell: cell[0]):
+        earlier = [Finished(number, key, cell) for key, cell in rows[number].timed().items() if not cell.same_as]
+        jobs.append(Job(number, rows[number].case, tuple(key for _, key in cells), tuple(earlier)))
+    return tuple(jobs)
+
+
 @dataclasses.dataclass(frozen=True)
 class Checked:
     cells: dict[str, CheckedCell | FailedCell]
@@ -90,7 +101,7 @@ class Supervisor:
         self._groups: list[list[str]] = []  # backends that share a worker
         self._worker: WorkerProcess | None = None
         self._loaded: list[str] | None = None
-        self._hopeless: dict[str, FailedCell] = {}
+        self._setbacks = Setbacks()
         self._import_logs: dict[str, str] = {}  # of imports that killed a worker
 
     def __enter__(self) -> "Supervisor":
@@ -111,6 +122,11 @@ class Supervisor:
     @property
     def card(self) -> Card:
         return card_from_env(self.env)
+
+    @property
+    def own_kernels(self) -> tuple[str, ...]:
+        specs = {user_backend(spec).key: spec for spec in self.setup.kernels}
+        return tuple(sorted(kernel_fingerprint(specs[key], self.sources[key]) for key in self.working if key in specs))
 
     def dtype_of(self, model: Model) -> str:
         return model_dtype(model, self.card, self.setup.comfyui.windows)
@@ -134,7 +150,7 @@ class Supervisor:
                         raise InputError(message.error)
                     raise WorkerLostError("crashed", message.error)
         except WorkerLostError as lost:
-            cause = explain_cell(FailedCell("crashed", str(lost)), worker.take_log(), self.system)
+            cause = explain_cell(FailedCell("crashed", str(lost)), worker.log_of(None, None), self.system)
             if self.env:
                 remedy = "The card may be lost: restart the machine."
             else:
@@ -165,7 +181,7 @@ class Supervisor:
             except WorkerLostError as lost:
                 fatal.append(worker.doing.key or wanted[0])
                 states[fatal[-1]] = BackendState("broken", None, f"while importing it, {lost}")
-                self._import_logs[fatal[-1]] = worker.take_log()
+                self._import_logs[fatal[-1]] = worker.log_of(None, fatal[-1])
             else:
                 self._loaded = [key for key in wanted if states[key].state == "ok"]
                 return states
@@ -211,9 +227,9 @@ class Supervisor:
             self.stop_worker()
             return None
 
-    def _limit_s(self, cases: Sequence[Case]) -> Callable[[Doing], float]:
+    def _limit_s(self, rows: Sequence[Row]) -> Callable[[Doing], float]:
         def limit(doing: Doing) -> float:
-            flops = 0.0 if doing.row is None else cases[doing.row].flops
+            flops = 0.0 if doing.row is None else rows[doing.row].case.flops
             slowest_s = round(flops / _SLOWEST_FLOPS_PER_S[self.env["device"]])
             if doing.key is None:
                 return START_LIMIT_S + 20 * slowest_s  # our own fp64 reference
@@ -221,13 +237,14 @@ class Supervisor:
 
         return limit
 
-    def measure(self, cases: Sequence[Case], pending: dict[int, list[str]], method: Method) -> Iterator[Event]:
-        return self._serve(lambda jobs: Measure(jobs, method), cases, pending)
+    def measure(self, rows: Sequence[Row], pending: dict[int, list[str]], method: Method) -> Iterator[Event]:
+        """The cells that `rows` hold by then are a new cell's rivals."""
+        return self._serve(lambda jobs: Measure(jobs, method), rows, pending)
 
     def check(self, case: Case, keys: list[str]) -> Checked:
         """One checked call of each backend."""
         cells, defaults = {}, starting_defaults(self.card, self.xformers_works)
-        for event in self.measure([case], {0: keys}, Method(check_only=True)):
+        for event in self.measure([Row(case)], {0: keys}, Method(check_only=True)):
             if isinstance(event, SdpaChosen):
                 defaults = defaults.with_sdpa(event.key)
             elif isinstance(event, Finished) and isinstance(event.outcome, CheckedCell | FailedCell):
@@ -237,39 +254,47 @@ class Supervisor:
     def predict(self, cases: Sequence[Case]) -> list[dict[str, Prediction | FailedCell]]:
         """For each case, each working backend's predicted memory, or why there is none."""
         predictions: list[dict[str, Prediction | FailedCell]] = [{} for _ in cases]
-        for event in self._serve(Predict, cases, dict.fromkeys(range(len(cases)), self.working)):
+        for event in self._serve(Predict, list(map(Row, cases)), dict.fromkeys(range(len(cases)), self.working)):
             if isinstance(event, Finished) and isinstance(event.outcome, Prediction | FailedCell):
                 predictions[event.row][event.key] = event.outcome
         return predictions
 
-    def _serve(self, request: _JobRequest, cases: Sequence[Case], pending: dict[int, list[str]]) -> Iterator[Event]:
+    def _serve(self, request: _JobRequest, rows: Sequence[Row], pending: dict[int, list[str]]) -> Iterator[Event]:
         for group in self._groups:
             waiting = dict.fromkeys((row, key) for row, keys in pending.items() for key in keys if key in group)
             while waiting:
-                for event in self._attempt(request, cases, group, list(waiting)):
+                for event in self._attempt(request, rows, group, list(waiting)):
                     if isinstance(event, Finished):
                         del waiting[event.row, event.key]
                     yield event
+                    yield from self.monitor.late_warnings()
 
     def _attempt(
-        self, request: _JobRequest, cases: Sequence[Case], group: list[str], todo: list[tuple[int, str]]
+        self, request: _JobRequest, rows: Sequence[Row], group: list[str], todo: list[tuple[int, str]]
     ) -> Iterator[Event]:
-        """Serve cells until they are done or the worker is lost. Each attempt settles at least one."""
-        if self._loaded is None or not set(group) - set(self._hopeless) <= set(self._loaded):
-            for key, state in self._load([key for key in group if key not in self._hopeless]).items():
-                if state.state != "ok":
-                    self._hopeless[key] = FailedCell("crashed", shareable(state.reason))
-        if hopeless := [Finished(row, key, self._hopeless[key]) for row, key in todo if key in self._hopeless]:
-            yield from hopeless
+        """Serve cells until they are done or the worker is lost. An attempt loads a worker, or settles a cell."""
+        setbacks = self._setbacks
+        if any(setbacks.is_in_doubt(key) for _, key in todo):
+            todo = [(row, key) for row, key in todo if row == todo[0][0]]
+        instead = ((row, key, setbacks.cell_instead(key, rows[row].case)) for row, key in todo)
+        if untried := [Finished(row, key, cell) for row, key, cell in instead if cell]:
+            yield from untried
             return
-        worker, rows = self._worker, dict[int, list[str]]()
+        if self._loaded is None or not {key for _, key in todo} <= set(self._loaded):
+            for key, state in self._load([key for key in group if key not in setbacks.hopeless]).items():
+                if state.state != "ok":
+                    setbacks.hopeless[key] = FailedCell("crashed", shareable(state.reason))
+            return
+        for event in self._ask_for_cells(request, rows, todo):
+            if isinstance(event, Finished):
+                setbacks.note(event.key, rows[event.row].case, event.outcome)
+            yield event
+
+    def _ask_for_cells(self, request: _JobRequest, rows: Sequence[Row], todo: list[tuple[int, str]]) -> Iterator[Event]:
+        worker, last_kernel = self._worker, None
         assert worker
-        for row, key in todo:
-            rows.setdefault(row, []).append(key)
-        jobs = tuple(Job(row, cases[row], tuple(keys)) for row, keys in rows.items())
-        last_kernel = None
         try:
-            for message in worker.request(request(jobs), self._limit_s(cases)):
+            for message in worker.request(request(_jobs_for(rows, todo)), self._limit_s(rows)):
                 if isinstance(message, Finished):
                     todo.remove((message.row, message.key))
                     yield dataclasses.replace(message, outcome=self._completed(message, worker))
@@ -279,20 +304,19 @@ class Supervisor:
                 elif isinstance(message, SdpaChosen):
                     yield message
         except WorkerLostError as lost:
-            # A fault can surface just after the call that caused it.
-            culprit = last_kernel if last_kernel and last_kernel in todo else todo[0] if todo else None
-            log = worker.take_log() if lost.status == "crashed" else ""
             self.stop_worker()
-            if culprit and lost.status:
-                yield Finished(*culprit, explain_cell(FailedCell(lost.status, str(lost)), log, self.system))
+            if todo and lost.status:
+                # A fault can surface just after the call that caused it.
+                row, key = last_kernel if last_kernel and last_kernel in todo else todo[0]
+                lost_cell = Finished(row, key, FailedCell(lost.status, str(lost)))
+                yield Finished(row, key, self._completed(lost_cell, worker))
 
     def _completed(self, finished: Finished, worker: WorkerProcess) -> Outcome:
         """With what only the supervisor knows: the card's readings, and an error's cause."""
         outcome = finished.outcome
-        if isinstance(outcome, TimedCell):
-            return self.monitor.annotate(outcome, finished.windows)
+        if isinstance(outcome, TimedCell) and finished.windows:
+            return self.monitor.annotate(finished)
         if isinstance(outcome, FailedCell):
-            outcome = explain_cell(outcome, worker.take_log() if outcome.status == "crashed" else "", self.system)
-            if finished.key in BACKENDS and outcome.cause == "no_code_for_card":
-                self._hopeless[finished.key] = outcome  # true of every shape, and each try would cost a new worker
+            log = worker.log_of(finished.row, finished.key) if outcome.status == "crashed" else ""
+            return explain_cell(outcome, log, self.system)
         return outcome

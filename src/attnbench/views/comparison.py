@@ -21,7 +21,7 @@ from .wording import comfyui_text
 
 _CSV_HEADER = (
     "file,gpu,label,batch,heads,seq,head_dim,dtype,backend,status,median_ms,"
-    "gpu_ms,queued_ms,tflops,extra_vram_mib,rel_l2,speedup,verdict,kv_len,layout,warnings,error"
+    "gpu_ms,queued_ms,tflops,extra_vram_mib,rel_l2,speedup,verdict,kv_len,layout,warnings,error,rank_ms,rank_error"
 )
 _FASTEST_OF_EACH = "fastest of each"
 
@@ -64,6 +64,7 @@ def comparison_csv(runs: Sequence[Result]) -> Iterator[str]:
                     *(_spreadsheet_text(key), cell.status, *figures),
                     *((round(change.speedup, 4), change.verdict) if change else (None, None)),
                     *(case.key_len, case.layout, _spreadsheet_text(" ".join(marks)), _spreadsheet_text(error)),
+                    *((None, None) if isinstance(cell, FailedCell) else (cell.rank_ms, cell.rank_error)),
                 ]
             )
         yield buffer.getvalue()

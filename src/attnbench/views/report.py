@@ -54,7 +54,15 @@ def _packed_cell(key: str, cell: Cell) -> list[object]:
     """The order that unpackCell in reader.js reads."""
     if isinstance(cell, FailedCell):
         return [key, cell.status, cell.error]
-    figures = (cell.median_ms, cell.gpu_ms, cell.tflops, cell.extra_vram_mib, cell.rel_l2)
+    figures = (
+        cell.median_ms,
+        cell.gpu_ms,
+        cell.rank_ms,
+        cell.rank_error,
+        cell.tflops,
+        cell.extra_vram_mib,
+        cell.rel_l2,
+    )
     return [key, "ok", *figures, cell.warnings, int(cell.kernel_only)]
 
 

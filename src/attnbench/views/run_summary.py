@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Sequence
+from pathlib import Path
 
 from ..analysis.answers import answers_of
 from ..analysis.baseline import measured_defaults
@@ -14,7 +15,7 @@ from ..units import MIB
 from ..workloads.case import Case
 from ..workloads.layout import input_bytes
 from .answer_lines import run_answer_lines
-from .console import figure, text_table, wrapped
+from .console import duration, figure, text_table, wrapped
 
 
 def environment_lines(env: JsonDict) -> list[str]:
@@ -44,23 +45,42 @@ def backend_lines(states: dict[str, BackendState], sources: dict[str, str]) -> l
     ]
 
 
+def fixed_count_lines(passes: Sequence[tuple[Sequence[str], float]]) -> list[str]:
+    """`passes` holds the kernels and the seconds of each."""
+    text = f"With fixed counts this will take about {duration(sum(seconds for _, seconds in passes))}."
+    if len(passes) > 1:
+        text += f" The old tool's kernels ({', '.join(passes[0][0])}) go first, in about {duration(passes[0][1])}."
+    text += " --backends classic is the old tool's run. Without --warmup and --iters, long rows take far less time."
+    return wrapped(text, "", "")
+
+
+def between_passes_lines(path: Path, keys: Sequence[str], seconds: float) -> list[str]:
+    text = (
+        f"The old tool's kernels are done, and saved in {path}. Next: {', '.join(keys)}, in about "
+        f"{duration(seconds)}. Ctrl-C stops and keeps what is saved; --resume goes on later."
+    )
+    return ["", *wrapped(text, "", ""), ""]
+
+
 def _row_summary(row: Row) -> list[str]:
     name = row.case.label.removeprefix(f"[{row.group}]").strip() or row.case.shape_text
     timed, fastest = row.timed(), row.fastest()
     failures = [f"{key} {cell.status}" for key, cell in row.cells.items() if cell.status not in ("ok", "unsupported")]
     if fastest is None:
-        return [f"  {name}", "-", "none", "-", "-", ", ".join(failures)]
+        return [f"  {name}", "-", "none", "-", "-", "-", ", ".join(failures)]
     best, default = timed[fastest], timed.get(measured_defaults(row).kernel)
     gain = f"{default.card_ms / best.card_ms:.2f}x" if default else "-"
-    marks = ", ".join([*best.warnings, *failures])
-    return [f"  {name}", figure(default.card_ms if default else None), fastest, figure(best.card_ms), gain, marks]
+    ties = [key for key in row.leaders() if (timed[key].same_as or key) != (best.same_as or fastest)]
+    marks = ", ".join([*(f"ties with {key}" for key in ties if not timed[key].same_as), *best.warnings, *failures])
+    figures = [figure(best.card_ms), f"{best.ranking.error:.1%}", gain]
+    return [f"  {name}", figure(default.card_ms if default else None), fastest, *figures, marks]
 
 
 def _row_table(groups: dict[str, list[Row]]) -> list[str]:
     """For a user's own shapes, where the kernel's speed is the question."""
-    table = [["", "baseline ms", "fastest correct", "ms", "speed-up", ""]]
+    table = [["", "baseline ms", "fastest correct", "ms", "+/-", "speed-up", ""]]
     for group, rows in groups.items():
-        table += [[group, "", "", "", "", ""], *map(_row_summary, rows)]
+        table += [[group, "", "", "", "", "", ""], *map(_row_summary, rows)]
     every_row = [row for rows in groups.values() for row in rows]
     left_out = ", ".join(
         dict.fromkeys(row.defaults.kernel for row in every_row if row.defaults.kernel not in row.cells)
@@ -70,7 +90,7 @@ def _row_table(groups: dict[str, list[Row]]) -> list[str]:
     if left_out:
         gains = f"Speed-ups are over {over} instead" if over else "There are no speed-ups without it"
         footer = f"--backends left out ComfyUI's default here, {left_out}. {gains}."
-    return ["", *text_table(table, right=(1, 3, 4), indent=""), *wrapped(footer, "", "")]
+    return ["", *text_table(table, right=(1, 3, 4, 5), indent=""), *wrapped(footer, "", "")]
 
 
 def failure_lines(result: Result) -> list[str]:

@@ -49,6 +49,22 @@ def place_inputs(case: Case) -> tuple[list[int], list[Placement]]:
     return sizes, placements
 
 
+def has_overlap(case: Case) -> bool:
+    """Whether a captured view holds one element twice, as an expanded one does. It cannot be written."""
+    for place in place_inputs(case)[1]:
+        reach = 0
+        for stride, size in sorted(zip(place.strides, place.shape, strict=True)):
+            if size > 1 and stride <= reach:
+                return True
+            reach += (size - 1) * stride
+    return False
+
+
+def visible_keys(case: Case) -> int:
+    """A padding mask hides the last quarter."""
+    return case.key_len - case.key_len // 4 if case.mask == "padding" else case.key_len
+
+
 def mask_dimensions(case: Case) -> tuple[int, ...]:
     if case.mask_shape:
         return case.mask_shape

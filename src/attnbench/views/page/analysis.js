@@ -2,12 +2,14 @@
 
 const isRanked = (cell) => cell?.status === "ok" && !cell.kernelOnly;
 const isSteady = (cell) => isRanked(cell) && !cell.warnings.some((name) => RULES.unsteady.includes(name));
-const cardMs = (cell) => cell.gpu || cell.median;
+const cardMs = (cell) => cell.rank || cell.gpu || cell.median;
+const isTie = (a, b) => a.rank && b?.rank && Math.abs(a.rank - b.rank) <= a.rank * a.rankError + b.rank * b.rankError;
 const geometricMean = (ratios) => Math.exp(ratios.reduce((sum, ratio) => sum + Math.log(ratio), 0) / ratios.length);
 
 function cellSpeedup(reference, cell) {
   if (reference?.status !== "ok" || cell?.status !== "ok" || reference.kernelOnly !== cell.kernelOnly) return null;
-  return reference.gpu && cell.gpu ? reference.gpu / cell.gpu : reference.median / cell.median;
+  const clock = ["rank", "gpu", "median"].find((name) => reference[name] && cell[name]);
+  return reference[clock] / cell[clock];
 }
 
 // The ratios by the reference's model. `pick` takes the cell to compare from a row.

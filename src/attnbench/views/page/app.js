@@ -166,7 +166,8 @@ function drawBars(key, label) {
     const bars = shownCells(row).map(([name, cell]) => {
       const value = cell.status === "ok" ? valueOf(cell, row) : null;
       const [note, detail] = cellProblem(cell) ?? (value == null ? ["not known"] : []);
-      return { name, style: kernelStyles.get(name), value, note, detail };
+      const ties = unit !== " MiB" && name !== row.fastest && isTie(cell, row.cells.get(row.fastest));
+      return { name, style: kernelStyles.get(name), value, note, detail, remark: ties ? `(ties with ${row.fastest})` : "" };
     });
     return { name: `${run.title}; default: ${row.baseline}`, note: row.skip || (row.cells.size ? "" : "not measured yet"), bars };
   });

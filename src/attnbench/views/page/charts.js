@@ -55,7 +55,7 @@ class Chart {
   }
 }
 
-// groups: [{ name, note, bars: [{ name, style, value, note, detail }] }]
+// groups: [{ name, note, bars: [{ name, style, value, note, detail, remark }] }]
 // The axis spans all of them, though only the first `count` are drawn.
 function barChart(width, title, unit, groups, count) {
   const chart = new Chart(width, title);
@@ -73,7 +73,7 @@ function barChart(width, title, unit, groups, count) {
       if (length) {
         chart.add("rect", { x: left, y: y - 11, width: length, height: 14, fill: PALETTE[bar.style % PALETTE.length], opacity: bar.note ? 0.4 : 1 });
       }
-      const text = [bar.value == null ? "" : formatFigure(bar.value) + unit, bar.note].filter(Boolean).join(" ");
+      const text = [bar.value == null ? "" : formatFigure(bar.value) + unit, bar.note || bar.remark].filter(Boolean).join(" ");
       const full = bar.detail ? `${text}: ${bar.detail}` : text;
       const label = chart.add("text", { x: left + length + 4, y, fill: bar.note ? chart.warn : chart.ink }, clipped(full, width - left - length - 4));
       if (bar.detail) chart.add("title", {}, full, label);
