@@ -9276,7 +9276,7 @@ def standings_of(times: dict[str, Ranking], selectable: Collection[str], budget:
     return {
         key: Standing(
             fastest_ms,
-            time.ms <= budget.leaders_within * to_beat_ms,
+            time.ms <= budget.leaders_within * to_beat_ms or time.ms * (1 - time.error) <= to_beat_ms,
             any(time.ties_with(other) for rival, other in times.items() if rival != key),
         )
         for key, time in times.items()

@@ -1,8 +1,11 @@
 """Kernels for --kernel: honest ones, and one for each way of failing."""
 
 import ctypes
+import itertools
 import os
+import sys
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -72,6 +75,43 @@ def cached(q, k, v):
     return _cache[q.shape]
 
 
+def _kept(name, tensor):
+    return _cache.setdefault((name, tensor.shape), tensor.clone())
+
+
+def copies_first_answer(q, k, v):
+    return _kept("answer", sdpa(q, k, v)).clone()
+
+
+def keeps_k_and_v(q, k, v):
+    return sdpa(q, _kept("both k", k), _kept("both v", v))
+
+
+def keeps_k(q, k, v):
+    return sdpa(q, _kept("k", k), v)
+
+
+def keeps_q(q, k, v):
+    return sdpa(_kept("q", q), k, v)
+
+
+def nan_on_call(is_bad):
+    numbers = itertools.count(1)
+    return lambda q, k, v: sdpa(q, k, v) * (torch.nan if is_bad(next(numbers)) else 1)
+
+
+def returns_fp64(q, k, v):
+    return sdpa(q, k, v).double()
+
+
+def returns_bf16(q, k, v):
+    return sdpa(q, k, v).bfloat16()
+
+
+def slightly_scaled(q, k, v):
+    return sdpa(q, k, v) * 1.015
+
+
 def wrong_gradient(q, k, v):
     return sdpa(q, k * 0.5 + k.detach() * 0.5, v)
 
@@ -89,6 +129,37 @@ def mutates(q, k, v):
 
 def segfaults(q, k, v):
     ctypes.string_at(0)
+
+
+def prints_a_notice(q, k, v):
+    print("No module named 'triton'; using the slow path", file=sys.stderr, flush=True)
+    return sdpa(q, k, v)
+
+
+def warns_then_segfaults(q, k, v):
+    warnings.warn("Failed to initialize NumPy: No module named 'numpy'", stacklevel=1)
+    ctypes.string_at(0)
+
+
+def aborts_with_last_words(q, k, v):
+    os.write(2, b"tile 7 is out of step\n")
+    os.abort()
+
+
+def forks(q, k, v):
+    if child := os.fork():
+        os.waitpid(child, 0)
+    return sdpa(q, k, v)
+
+
+def always_exits(q, k, v):
+    counted(q, k, v)
+    os._exit(3)
+
+
+def fails_from_128_tokens(q, k, v):
+    assert q.shape[2] < 128
+    return sdpa(q, k, v)
 
 
 def exits(q, k, v):

@@ -17,7 +17,7 @@ from attnbench.workloads.case import Case, checked_case
 from attnbench.workloads.layout import input_bytes
 from attnbench.workloads.suites import SUITES
 from low_bit import fp4_attention, int8_attention
-from simulated_gpu import measure_row
+from simulated_gpu import SimulatedGpu, measure_row
 
 SDPA = torch.nn.functional.scaled_dot_product_attention
 CASE = Case(1, 8, 1027, 64, dtype="bf16")
@@ -40,17 +40,87 @@ def cells_of(case, *names):
         ("one_zero_row", "all zero"),
         ("scaled_output", "scale error"),
         ("wrong_softmax_scale", "scale error"),
-        ("drops_last_key", "token 1026"),
+        ("drops_last_key", "token 457"),
         ("wrong_shape", "shape"),
         ("returns_nothing", "not a tensor"),
         ("unwritten", "wrong output"),
         ("cached", "on a repeated call"),
+        ("copies_first_answer", "on a repeated call"),
+        ("keeps_k_and_v", "on a repeated call"),
+        ("keeps_k", "on a repeated call"),
+        ("keeps_q", "on a repeated call"),
     ],
 )
 def test_a_faulty_kernel_gets_no_time(name, fault):
     cells = cells_of(CASE, name)
     assert cells["sdpa"].status == "ok"
     assert cells[name].status == "wrong" and fault in cells[name].error and not hasattr(cells[name], "median_ms")
+
+
+@pytest.mark.parametrize("name", ["returns_fp64", "returns_bf16"])
+def test_another_dtype_is_wrong(name):
+    cell = cells_of(Case(1, 2, 128, 64, dtype="fp32"), name)[name]
+    assert cell.status == "wrong" and "for inputs that are torch.float32" in cell.error
+
+
+@pytest.mark.parametrize("device_ms", [None, 0.5, 10, 500], ids=["cpu", "short", "settling", "long"])
+@pytest.mark.parametrize("is_bad", [lambda n: n % 3 == 0, lambda n: n == 77], ids=["every third", "one"])
+def test_every_timed_call_is_checked(monkeypatch, device_ms, is_bad):
+    device, flaky = SimulatedGpu() if device_ms else CpuDevice(None), faulty_kernels.nan_on_call(is_bad)
+
+    def kernel(q, k, v):
+        if device_ms:
+            device.work(device_ms, 0.1)
+        return flaky(q, k, v)
+
+    backends, case = {"a": user_backend("a=m:f")}, Case(1, 1, 64, 32, dtype="fp32")
+    cell = measure_row(monkeypatch, device, case, {"a": kernel}, backends, warmup=20, iters=100).cells["a"]
+    assert cell.status == "wrong" and "NaN" in cell.error
+
+
+@functools.cache
+def judged(case):
+    inputs = Inputs(case, "cpu", 0)
+    operands = inputs.operands()
+    return Judge(inputs), operands, SDPA(operands.q, operands.k, operands.v)
+
+
+def fault_without_keys(case, head, start, count):
+    judge, operands, right = judged(case)
+    kept, out = [*range(start), *range(start + count, case.key_len)], right.clone()
+    out[:, head] = SDPA(operands.q[:, head, None], operands.k[:, head, None, kept], operands.v[:, head, None, kept])[
+        :, 0
+    ]
+    return judge.verdict([out], "4-bit").fault
+
+
+def fault_with_bad_rows(case, head, start, count):
+    """The rows are as large as their neighbours, so that only their direction gives them away."""
+    judge, _, right = judged(case)
+    out = right.clone()
+    out[:, head, start : start + count] = out[:, head, start : start + count].flip(-1)
+    return judge.verdict([out], "4-bit").fault
+
+
+def test_one_lost_tile_in_a_long_call():
+    assert "looks at key" in fault_without_keys(Case(1, 2, 4096, 64, dtype="fp32"), 1, 2048, 128)
+    assert "in head 1" in fault_with_bad_rows(Case(1, 2, 32768, 32, dtype="fp32", kv_len=128), 1, 20032, 64)
+
+
+@settings(derandomize=True, max_examples=80, deadline=None, database=None)
+@given(
+    st.sampled_from([(64, 64), (333, 333), (1500, 1500), (5000, 77), (300, 2000)]),
+    st.sampled_from([32, 64]),
+    st.integers(0, 2),
+    st.floats(0, 1),
+)
+def test_a_fault_in_any_tile_of_any_head_is_seen(lengths, dim, head, place):
+    queries, keys = lengths
+    case = Case(1, 3, queries, dim, dtype="fp32", kv_len=keys)
+    judge, _, right = judged(case)
+    assert judge.verdict([right], "exact").fault is None
+    assert fault_without_keys(case, head, round(place * (keys - 16)), 16)
+    assert fault_with_bad_rows(case, head, round(place * (queries - 16)), 16)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +206,8 @@ def test_the_reference_in_pieces_equals_sdpa(case):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reference, "_PIECE_ELEMENTS", 4096)
         cell = measure_row(None, CpuDevice(None), case, {"sdpa": SDPA}, check_only=True).cells["sdpa"]
-    assert cell.status == "ok" and cell.rel_l2 < 1e-4
+    has_zero_gradients = case.backward and case.seq < 4  # a query that sees one key; only rounding is left
+    assert cell.status == "ok" and (has_zero_gradients or cell.rel_l2 < 1e-4)
 
 
 def test_layouts_have_the_models_strides():

@@ -6,8 +6,12 @@ import types
 
 import pytest
 
+from attnbench.measure.messages import Disturbed, Finished
 from attnbench.results.cells import TimedCell
+from attnbench.results.reader import read_result
 from attnbench.run.monitor import Monitor
+from attnbench.run.runner import record_event
+from support import made_up_result, save, wait_for
 
 UUID = "aaaa-bbbb"
 
@@ -45,12 +49,16 @@ def fake_nvml(monkeypatch, handle=f"GPU-{UUID}", **changes):
     monkeypatch.setitem(sys.modules, "pynvml", module)
 
 
+def just_finished(key="a"):
+    return Finished(0, key, TimedCell(1.0, peak_vram_mib=111), ((time.time() - 0.1, time.time()),))
+
+
 def watched_cell(own_pid=10):
     monitor = Monitor(UUID)
     monitor.own_pids.add(own_pid)
     monitor.note_idle_load()
     time.sleep(0.6)
-    cell = monitor.annotate(TimedCell(1.0, peak_vram_mib=111), [(time.time() - 0.1, time.time())])
+    cell = monitor.annotate(just_finished())
     monitor.close()
     return cell, monitor.constants()
 
@@ -96,6 +104,24 @@ def loads(*pids):
 def test_warnings(monkeypatch, changes, own_pid, warnings):
     fake_nvml(monkeypatch, **changes)
     assert watched_cell(own_pid)[0].warnings == tuple(warnings)
+
+
+def test_a_program_that_the_driver_reports_late_marks_the_cell_that_it_slowed(monkeypatch, tmp_path):
+    programs = loads(10)
+    fake_nvml(monkeypatch, **programs)
+    monitor = Monitor(UUID)
+    monitor.own_pids.add(10)
+    wait_for(lambda: any(reading.shared is False for reading in monitor.readings))
+    monitor.annotate(just_finished("sdpa"))
+    assert list(monitor.late_warnings(waits=True)) == []
+    assert monitor.annotate(just_finished("sa2")).warnings == ()
+    programs["nvmlDeviceGetProcessUtilization"].append(types.SimpleNamespace(pid=11, smUtil=50))
+    (event,) = monitor.late_warnings(waits=True)
+    monitor.close()
+    result = read_result(save(tmp_path / "a.json", made_up_result({"sdpa": 1, "sa2": 2})))
+    record_event(result, event)
+    assert event == Disturbed(0, "sa2")
+    assert [cell.warnings for cell in result.rows[0].cells.values()] == [(), ("gpu_busy",)]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the stand-in is a shell script")

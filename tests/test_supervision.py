@@ -11,7 +11,7 @@ import jsonschema
 import pytest
 
 from attnbench.results import store
-from support import ROOT, SCRIPT, environment, kernels, only_result, run_tool, wait_for
+from support import ROOT, SCRIPT, environment, kernels, only_result, run_tool, save, wait_for
 
 TWO_ROWS = ("--shape", "1x2x64x32", "--shape", "1x2x96x32", "--iters", "3", "--backends", "sdpa")
 BLOCKING = (*TWO_ROWS, *kernels("blocks_on_second_row"))
@@ -25,7 +25,7 @@ def is_running(pid):
         return False
 
 
-def stop_while_blocked(folder, signal_number, *options):
+def start_until_blocked(folder, *options):
     pid_file = folder / "pid"
     pid_file.unlink(missing_ok=True)
     process = subprocess.Popen(
@@ -36,9 +36,14 @@ def stop_while_blocked(folder, signal_number, *options):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits "ignore"
     )
     wait_for(lambda: pid_file.exists() and pid_file.read_text() and "sdpa" in only_result(folder)["configs"][1])
+    return process
+
+
+def stop_while_blocked(folder, signal_number, *options):
+    process = start_until_blocked(folder, *options)
     process.send_signal(signal_number)
     status = process.wait(60)
-    wait_for(lambda: not is_running(pid_file.read_text()))
+    wait_for(lambda: not is_running((folder / "pid").read_text()))
     return status
 
 
@@ -92,6 +97,94 @@ def test_resume_gets_past_a_cell_that_takes_the_machine_down(tmp_path):
     assert result["complete"] and result["configs"][1]["blocks_on_second_row"]["status"] == "crashed"
 
 
+@posix_only
+@pytest.mark.parametrize("name", ["SIGHUP", "SIGTERM"])
+def test_closing_the_terminal_during_a_resume_blames_no_kernel(tmp_path, name):
+    stop_while_blocked(tmp_path, signal.SIGKILL)
+    assert stop_while_blocked(tmp_path, getattr(signal, name), "--resume") == 130
+    (tmp_path / "go").touch()
+    run_tool(*BLOCKING, "--resume", cwd=tmp_path)
+    assert only_result(tmp_path)["configs"][1]["blocks_on_second_row"]["status"] == "ok"
+
+
+@posix_only
+def test_resume_refuses_a_file_that_is_being_written(tmp_path):
+    process = start_until_blocked(tmp_path)
+    try:
+        before = only_result(tmp_path)
+        assert "another run is still writing" in run_tool(*BLOCKING, "--resume", cwd=tmp_path, status=2).stderr
+        assert only_result(tmp_path) == before and process.poll() is None
+    finally:
+        process.kill()
+        process.wait()
+
+
+def test_resume_refuses_another_kernel_under_the_same_name(tmp_path):
+    source = "from faulty_kernels import good as f, chunked as g\n"
+    (tmp_path / "mine.py").write_text(source)
+    run_tool(*TWO_ROWS, "--kernel", "a=mine:f", "--out", "a.json", cwd=tmp_path)
+    result = only_result(tmp_path)
+    result["complete"] = False
+    del result["configs"][1]["a"]
+    save(tmp_path / "a.json", result)
+
+    def resume(*options, status=2):
+        return run_tool(*TWO_ROWS, *options, "--out", "a.json", "--resume", cwd=tmp_path, status=status).stderr
+
+    assert "--kernel was" in resume("--kernel", "a=mine:g")
+    assert "--precision was" in resume("--kernel", "a=mine:f", "--precision", "exact")
+    (tmp_path / "mine.py").write_text("from faulty_kernels import chunked as f\n")
+    assert "--kernel was" in resume("--kernel", "a=mine:f")
+    (tmp_path / "mine.py").write_text(source)
+    save(tmp_path / "a.json", {**result, "method": {**result["method"], "elapsed_s": "soon"}})
+    assert "elapsed_s" in resume("--kernel", "a=mine:f")
+    save(tmp_path / "a.json", result)
+    resume("--kernel", "a=mine:f", status=0)
+    assert only_result(tmp_path)["complete"]
+
+
+@posix_only
+def test_a_crash_is_explained_by_its_own_words_alone(tmp_path):
+    names = ("prints_a_notice", "segfaults", "warns_then_segfaults", "aborts_with_last_words", "forks")
+    run_tool("--shape", "1x2x64x32", "--iters", 2, *kernels(*names), cwd=tmp_path)
+    row = only_result(tmp_path)["configs"][0]
+    assert [row[name]["status"] for name in names] == ["ok", "crashed", "crashed", "crashed", "ok"]
+    for name in ("segfaults", "warns_then_segfaults"):
+        text = json.dumps(row[name]).lower()
+        assert "sigsegv" in text and "numpy" not in text and "triton" not in text
+    assert "tile 7 is out of step" in row["aborts_with_last_words"]["error"]
+
+
+def test_a_kernel_that_never_works_is_given_up_but_keeps_its_cells(tmp_path):
+    lengths = (256, 384, 512, 640, 768, 64)
+    shapes = [argument for length in lengths for argument in ("--shape", f"1x1x{length}x32")]
+    run_tool(*shapes[:-2], "--backends", "sdpa", *kernels("always_exits"), cwd=tmp_path)
+    cells = [row["always_exits"] for row in only_result(tmp_path)["configs"]]
+    assert [cell["status"] for cell in cells] == ["crashed"] * 5 and (tmp_path / "calls").read_text() == "xxx"
+    assert ["not run" in cell["error"] for cell in cells] == [False] * 3 + [True] * 2
+    run_tool(*shapes, "--backends", "sdpa", *kernels("fails_from_128_tokens"), "--out", "b", cwd=tmp_path)
+    assert only_result(tmp_path / "b")["configs"][-1]["fails_from_128_tokens"]["status"] == "ok"
+
+
+@pytest.mark.parametrize(("options", "status"), [((), "ok"), (("--precision", "exact"), "wrong")])
+def test_precision_sets_the_limits_of_your_own_kernels(tmp_path, options, status):
+    run_tool("--shape", "1x2x128x64", *options, *kernels("slightly_scaled"), cwd=tmp_path)
+    assert only_result(tmp_path)["configs"][0]["slightly_scaled"]["status"] == status
+
+
+def test_fixed_counts_say_how_long_and_take_the_classic_kernels_first(tmp_path):
+    out = run_tool(*TWO_ROWS, *kernels("good"), cwd=tmp_path).stdout
+    marks = ("will take about", "--backends classic is the old tool's run", "[1/2]", "[2/2]", "are done, and saved")
+    places = [" ".join(out.split()).index(mark) for mark in marks]
+    first_pass, second_pass = out[out.index("[1/2]") :].split("The old tool's kernels are done")
+    assert places == sorted(places) and "good" not in first_pass and "[2/2]" in second_pass
+
+
+def test_classic_is_the_old_tools_kernels(tmp_path):
+    run_tool("--shape", "1x1x64x32", "--backends", "classic", cwd=tmp_path)
+    assert set(only_result(tmp_path)["backends"]) == {"sa1", "sa2", "sa2_fp8", "sa3", "sdpa"}
+
+
 def test_resume_refuses_another_machine_and_no_result_is_overwritten(tmp_path):
     run_tool(*TWO_ROWS, "--out", "a.json", cwd=tmp_path)
     result = only_result(tmp_path)
@@ -143,6 +236,8 @@ def test_nothing_measured_is_status_1(tmp_path):
         ("--kernel label=a:b", "is taken"),
         ("--kernel a=no_such_module:f", "no_such_module"),
         ("--kernel a=json:nothing", "no function nothing"),
+        ("--precision exact", "--kernel"),
+        ("--precision 2bit --kernel a=b:c", "8bit"),
         ("--device 99", "GPU(s)"),
         ("--out taken/x.json", "cannot write"),
         ("--comfyui nowhere", "comfy/ops.py"),

@@ -1,3 +1,6 @@
+import itertools
+import random
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,63 +10,114 @@ import faulty_kernels
 from attnbench.backends.user import user_backend
 from attnbench.measure.messages import Doing
 from attnbench.measure.method import Budget
-from attnbench.measure.stopping import StoppingRule, relative_noise, rule_for
+from attnbench.measure.stopping import Standing, relative_noise, standings_of, stop_reason
+from attnbench.results.ranking import Ranking, ranking_of
 from attnbench.workloads.case import Case
 from simulated_gpu import SimulatedGpu, measure_row
 
 CASE = Case(1, 1, 64, 32, dtype="fp32")
 
 
-def timed(monkeypatch, device_ms, launch_ms, names=("a",), waits=False, compile_ms=0, **method):
-    gpu, calls = SimulatedGpu(), []
+def race(monkeypatch, times_ms, launch_ms=0.0, waits=False, compile_ms=0, proven=(), **method):
+    """`times_ms` holds each kernel's time, or an iterator of them. Returns the messages and each one's calls."""
+    gpu, calls = SimulatedGpu(), dict.fromkeys(times_ms, 0)
 
-    def kernel(q, k, v):
-        gpu.work(device_ms, launch_ms + (0 if calls else compile_ms))
-        calls.append(1)
-        if waits:
-            gpu.synchronize()
-        return sdpa(q, k, v)
+    def kernel_named(name):
+        times = times_ms[name] if hasattr(times_ms[name], "__next__") else itertools.repeat(times_ms[name])
 
-    backends = {name: user_backend(f"{name}=m:f") for name in names}
-    messages = measure_row(monkeypatch, gpu, CASE, dict.fromkeys(names, kernel), backends, **method)
-    return messages.cells[names[0]], len(calls), messages
+        def kernel(q, k, v):
+            gpu.work(next(times), launch_ms + (0 if calls[name] else compile_ms))
+            calls[name] += 1
+            if waits:
+                gpu.synchronize()
+            return sdpa(q, k, v)
+
+        return kernel
+
+    backends = {name: user_backend(f"{name}=m:f") for name in times_ms}
+    loaded = {name: kernel_named(name) for name in times_ms}
+    return measure_row(monkeypatch, gpu, CASE, loaded, backends, proven=proven, **method), calls
+
+
+def timed(monkeypatch, device_ms, launch_ms, **options):
+    messages, calls = race(monkeypatch, {"a": device_ms}, launch_ms, **options)
+    return messages.cells["a"], calls["a"]
 
 
 def test_three_times_of_a_host_bound_call(monkeypatch):
-    cell, _, _ = timed(monkeypatch, device_ms=0.04, launch_ms=0.5)
-    assert (cell.gpu_ms, cell.median_ms) == (0.04, 0.54)
+    cell, _ = timed(monkeypatch, device_ms=0.04, launch_ms=0.5)
+    assert (cell.rank_ms, cell.gpu_ms, cell.median_ms) == (0.04, 0.04, 0.54)
     assert cell.queued_ms == pytest.approx(0.5, rel=0.01)
     assert cell.warnings == ("host_bound",) and cell.launch_ms == cell.host_ms == 0.5
 
 
 @pytest.mark.parametrize("rested_below", [0, 1e12])
 def test_launch_time_hides_behind_a_longer_call(monkeypatch, rested_below):
-    cell, _, _ = timed(monkeypatch, device_ms=3, launch_ms=0.5, budget=Budget(rested_below_flops=rested_below))
+    cell, _ = timed(monkeypatch, device_ms=3, launch_ms=0.5, budget=Budget(rested_below_flops=rested_below))
     assert (cell.gpu_ms, cell.queued_ms, cell.median_ms, cell.warnings) == (3, 3, 3.5, ())
 
 
 def test_a_kernel_that_waits_for_the_device_ends_with_a_warning(monkeypatch):
-    cell, _, _ = timed(monkeypatch, device_ms=1, launch_ms=0.5, waits=True)
+    cell, _ = timed(monkeypatch, device_ms=1, launch_ms=0.5, waits=True)
     assert cell.status == "ok" and "host_bound" in cell.warnings
 
 
 @pytest.mark.parametrize(("compile_ms", "calls"), [(0, 2), (200, 3)])
 def test_a_long_first_call_counts_unless_it_compiled(monkeypatch, compile_ms, calls):
-    cell, made, _ = timed(monkeypatch, device_ms=1000, launch_ms=0, compile_ms=compile_ms)
+    cell, made = timed(monkeypatch, device_ms=1000, launch_ms=0, compile_ms=compile_ms)
     assert (cell.samples_ms, made) == ((1000, 1000), calls)
 
 
 @pytest.mark.parametrize("device_ms", [1, 60, 500])
 @pytest.mark.parametrize(("warmup", "iters"), [(0, 1), (1, 2), (4, 37)])
 def test_exact_counts(monkeypatch, device_ms, warmup, iters):
-    cell, made, _ = timed(monkeypatch, device_ms, 0.1, warmup=warmup, iters=iters)
+    cell, made = timed(monkeypatch, device_ms, 0.1, warmup=warmup, iters=iters)
     assert len(cell.samples_ms) == iters
     assert made == 1 + warmup + iters if device_ms == 500 else made > warmup + iters
 
 
-def test_backends_take_turns(monkeypatch):
-    _, _, messages = timed(monkeypatch, 200, 0, names=("a", "b"))
-    assert "".join(m.key for m in messages if isinstance(m, Doing)) == "ababab"
+@pytest.mark.parametrize("device_ms", [1, 10, 200])
+def test_leaders_take_turns(monkeypatch, device_ms):
+    messages, _ = race(monkeypatch, {"a": device_ms, "b": device_ms * 1.1})
+    order = "".join(key for key, _ in itertools.groupby(m.key for m in messages if isinstance(m, Doing)))
+    assert "ababab" in order and [len(cell.rank_samples_ms) for cell in messages.cells.values()] == [3, 3]
+
+
+def test_a_far_behind_kernel_gets_fewer_calls_and_a_wider_error(monkeypatch):
+    messages, calls = race(monkeypatch, {"slow": 3000, "quick": 1000}, proven={"slow", "quick"})
+    slow, quick = messages.cells["slow"], messages.cells["quick"]
+    assert calls == {"slow": 1, "quick": 2} and (slow.stopped, quick.stopped) == ("far_behind", "steady")
+    assert (slow.rank_ms, slow.rank_error, quick.rank_ms, quick.rank_error) == (3000, 0.08, 1000, 0.015)
+
+
+def test_no_kernel_is_left_with_one_call_before_it_has_followed_new_inputs(monkeypatch):
+    assert race(monkeypatch, {"slow": 3000, "quick": 1000})[1] == {"slow": 2, "quick": 2}
+
+
+def test_a_leader_whose_blocks_differ_gets_more_and_is_marked(monkeypatch):
+    messages, _ = race(monkeypatch, {"shaky": itertools.cycle([45, 45, 45, 45, 70, 70, 70]), "even": 50})
+    shaky, even = messages.cells["shaky"], messages.cells["even"]
+    assert len(shaky.rank_samples_ms) > len(even.rank_samples_ms)
+    assert shaky.rank_error > 0.1 and shaky.ranking.ties_with(even.ranking)
+
+
+def test_a_block_does_not_pay_for_the_kernel_before_it(monkeypatch):
+    """The card's clock follows its power late, so the first 50 ms run at the last kernel's clock."""
+    gpu, last = SimulatedGpu(), {"name": None, "since_ms": 0.0}
+
+    def kernel_named(name, own_ms):
+        def kernel(q, k, v):
+            if last["name"] != name:
+                last.update(name=name, since_ms=0.0)
+            gpu.work(own_ms * (1.15 if last["since_ms"] < 50 else 1))
+            last["since_ms"] += own_ms
+            return sdpa(q, k, v)
+
+        return kernel
+
+    loaded = {"a": kernel_named("a", 10), "b": kernel_named("b", 11)}
+    cells = measure_row(monkeypatch, gpu, CASE, loaded, {name: user_backend(f"{name}=m:f") for name in loaded}).cells
+    assert (cells["a"].rank_ms, cells["b"].rank_ms) == (10, 11)
 
 
 def test_a_kernel_that_reshapes_its_inputs_can_be_queued(monkeypatch):
@@ -77,14 +131,34 @@ def test_a_kernel_that_reshapes_its_inputs_can_be_queued(monkeypatch):
     assert (cell.gpu_ms, cell.warnings) == (3, ("mutates_input",))
 
 
-def test_stopping_rule():
-    rule = StoppingRule(min_samples=3, min_ms=10, noise_target=0.01, wall_limit_ms=100)
-    assert rule.stop_reason([1, 1], 1000) is None
-    assert rule.stop_reason([1, 1, 1], 5) is None
-    assert rule.stop_reason([1, 1, 1], 10) == "steady"
-    assert rule.stop_reason([1, 2, 3], 99) is None
-    assert rule.stop_reason([1, 2, 3], 100) == "time_limit"
-    assert rule_for(30_000, Budget()).min_samples == 2
+@pytest.mark.parametrize(
+    ("blocks_ms", "spent_ms", "standing", "reason"),
+    [
+        ([1], 0, Standing(is_leader=False), "far_behind"),
+        ([1, 1], 9999, Standing(), None),
+        ([1, 1, 1], 0, Standing(), "steady"),
+        ([900, 900], 1800, Standing(), "steady"),
+        ([1, 2, 3], 100, Standing(), None),
+        ([1, 2, 3], 9999, Standing(), "time_limit"),
+        ([1, 2, 3], 9999, Standing(is_close=True), None),
+        ([1, 2] * 5, 0, Standing(), "time_limit"),
+    ],
+)
+def test_stopping_rule(blocks_ms, spent_ms, standing, reason):
+    assert stop_reason(blocks_ms, spent_ms, standing, Budget()) == reason
+
+
+def test_a_kernel_without_a_switch_puts_no_setting_far_behind():
+    times = {"no_switch": Ranking(1, 0.01), "flag": Ranking(2, 0.01), "slow": Ranking(3, 0.01)}
+    standings = standings_of(times, {"flag", "slow"}, Budget())
+    assert [standing.is_leader for standing in standings.values()] == [True, True, False]
+
+
+@pytest.mark.parametrize("count", [2, 3, 6, 10])
+def test_the_error_bar_holds_the_true_time(count):
+    draw = random.Random(count)
+    rankings = [ranking_of([draw.gauss(10, 0.5) for _ in range(count)]) for _ in range(1000)]
+    assert 0.90 < sum(abs(time.ms - 10) <= time.ms * time.error for time in rankings) / 1000 < 0.99
 
 
 @settings(derandomize=True, max_examples=50, database=None)
