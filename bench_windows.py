@@ -1306,7 +1306,8 @@ def _parts_of(spec: str) -> tuple[str, ...]:
 def kernel_fingerprint(spec: str, source: str) -> str:
     """Tells one function from another of the same name, without the folder that it is in."""
     name, module, function = _parts_of(spec)
-    code = Path(source).read_bytes() if os.path.isfile(source) else b""
+    named = os.path.expanduser(module if module.endswith(".py") else module.replace(".", "/") + ".py")
+    code = b"".join(Path(file).read_bytes() for file in (named, source) if os.path.isfile(file))
     return f"{name}={Path(module).name.removesuffix('.py')}:{function} {hashlib.sha256(code).hexdigest()[:12]}"
 
 
@@ -5848,6 +5849,7 @@ class Supervisor:
 # ---- run/forecast.py ----
 # How long cells will take.
 
+_PROBE = Case(1, 8, 16384, 128)  # shortened where every row is smaller
 _CELL_OVERHEAD_S = 0.1
 _CALL_OVERHEAD_S = 0.001  # its check
 
@@ -5868,7 +5870,9 @@ class Forecast:
         if supervisor.env["device"] == "cpu":
             self._known = {("sdpa", dtype): (1.0, 1 / rate) for dtype, rate in supervisor.speeds(self.cases).items()}
             return
-        probes = [Row(Case(1, 8, 16384, 128, dtype=dtype)) for dtype in sorted({case.dtype for case in self.cases})]
+        tokens = _PROBE.seq * min(1.0, max(case.flops for case in self.cases) / _PROBE.flops) ** 0.5
+        probe = dataclasses.replace(_PROBE, seq=max(128, int(tokens)))
+        probes = [Row(dataclasses.replace(probe, dtype=dtype)) for dtype in sorted({case.dtype for case in self.cases})]
         keys = [key for key in supervisor.working if key in BACKENDS]
         for event in supervisor.measure(probes, dict.fromkeys(range(len(probes)), keys), Method()):
             if isinstance(event, Finished) and isinstance(event.outcome, TimedCell):
@@ -9860,7 +9864,7 @@ class _Examiner:
     def norms_of(self, got: Tensor) -> _Norms:
         signs = self._inputs.signs
         if self.want.name in ("gradient of q", "gradient of k"):
-            signs = signs.abs()
+            signs = signs[:1].abs()  # flipping v leaves these as they were
         smallest, largest = _row_norms(got).aminmax()
         picked = got[:, self._heads, self.want.rows].float()
         own, errors = _row_norms(picked), _row_norms(picked.addcmul_(self.want.values, signs, value=-1))

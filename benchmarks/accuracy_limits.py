@@ -30,18 +30,24 @@ CASES = {
         *(Case(1, 1, tokens, dim) for tokens in (64, 65, 100, 129, 256) for dim in (32, 64)),
     ],
     "tiny": [Case(1, 2, tokens, dim) for tokens in (1, 2, 7, 32, 63) for dim in (16, 64)] + [Case(1, 30, 32, 128)],
+    "narrow": [Case(1, heads, tokens, 16) for heads in (1, 4) for tokens in (64, 100, 150, 2000)],
     "outlier-k": [Case(1, 4, 2048, 128, inputs="outlier-k")],
     "peaked": [Case(1, 4, 2048, 128, inputs="peaked")],
 }
 
 
+def seeds_for(case):
+    """Small outputs vary the most, and cost the least."""
+    return 100 if case.pairs < 2**17 else 3
+
+
 def main():
-    print("The worst of 3 seeds: relative error, scale error, the same two for a head or the last rows, worst row")
+    print("The worst of each: relative error, scale error, the same two for a head or the last rows, a row, a needle")
     for name, (precision, kernel) in KERNELS.items():
         print(f"\n{name:18}limits {dataclasses.astuple(ACCURACY_LIMITS[precision])}")
         for kind, cases in CASES.items():
             verdicts = []
-            for case, seed in ((case, seed) for case in cases for seed in range(3)):
+            for case, seed in [(one, seed) for one in cases for seed in range(seeds_for(one))]:
                 inputs = Inputs(case, "cpu", seed)
                 operands = inputs.operands()
                 out = kernel(operands.q, operands.k, operands.v, is_causal=case.causal)

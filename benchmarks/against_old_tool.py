@@ -1,36 +1,81 @@
-"""Speed, steadiness and agreement, beside the old tool on the same card. Needs a GPU and SageAttention 2."""
+"""Speed, repeatability and agreement, beside the old tool on the same card. Needs a GPU and SageAttention 2."""
 
 import argparse
+import os
+import signal
 import statistics
+import subprocess
+import sys
 import tempfile
+import time
 from pathlib import Path
 
-from common import OLD_BACKENDS, SCRIPT, show, timed_python
+from common import SCRIPT, show, timed_python
 from attnbench.analysis.compare import cell_changes
 from attnbench.results.reader import read_result
 
 LONG_MS = 2.0
+LEADERS_WITHIN = 1.25
+OLD_DEFAULT_COUNTS = ("--warmup", "10", "--iters", "50")
 DO_BENCH_SHAPES = ((48, 8612), (24, 14489), (32, 14720), (32, 32640), (40, 10200), (40, 18000), (16, 49367))
 
 
-def default_run(path, *options, more_path=None):
+def default_run(path, *options):
     path.unlink(missing_ok=True)
-    seconds, output = timed_python(SCRIPT, "--out", path, *options, more_path=more_path)
+    seconds, output = timed_python(SCRIPT, "--out", path, *options)
     path.with_suffix(".txt").write_text(output)
     return seconds, read_result(path)
 
 
-def cell_pairs(first, second):
-    return [(old, row.cells[key]) for row, key, old, change in cell_changes(first, second) if change]
+def show_share(what, hits, target):
+    figure = f"{sum(hits)} of {len(hits)}: {statistics.fmean(hits):.1%}"
+    show(f"  {what} (target {target:.0%})", figure, statistics.fmean(hits) >= target)
 
 
-def show_steadiness(first, second):
-    gaps = sorted(abs(new.gpu_ms / old.gpu_ms - 1) for old, new in cell_pairs(first, second))
-    close = sum(gap <= 0.03 for gap in gaps)
-    show("two runs: cells whose gpu_ms is within 3% (target 90%)", f"{close} of {len(gaps)}", close >= 0.9 * len(gaps))
-    show("  the gap's median and 90th percentile", f"{statistics.median(gaps):.2%}, {gaps[len(gaps) * 9 // 10]:.2%}")
+def show_repeatability(first, second):
+    """A cell that is a copy of another counts once. A leader in either run counts as one."""
+    pairs, leaders, changed, swapped = [], [], 0, 0
+    for rows in zip(first.rows, second.rows, strict=True):
+        one, two = cells = [{key: cell for key, cell in row.timed().items() if not cell.same_as} for row in rows]
+        winners = [min(timed, key=lambda key: timed[key].rank_ms) for timed in cells]
+        for key in one.keys() & two.keys():
+            pairs.append((one[key].ranking, two[key].ranking))
+            shares = (timed[key].rank_ms / timed[best].rank_ms for timed, best in zip(cells, winners, strict=True))
+            if min(shares) <= LEADERS_WITHIN:
+                leaders.append(pairs[-1])
+        swapped += winners[0] != winners[1]
+        changed += not any(timed[winners[0]].ranking.ties_with(timed[winners[1]].ranking) for timed in cells)
+    show_share("leaders whose rank_ms is within 3%", [abs(b.ms / a.ms - 1) <= 0.03 for a, b in leaders], 0.95)
+    show_share("cells that agree within their errors", [a.ties_with(b) for a, b in pairs], 0.90)
+    error = statistics.median(time.error for pair in leaders for time in pair)
+    show("  the leaders' median rank_error (target 2%)", f"{error:.2%}", error <= 0.02)
+    show("  rows whose winner changes: ties aside (target 0), and with ties", f"{changed}, {swapped}", not changed)
     verdicts = [change.verdict for *_, change in cell_changes(first, second) if change]
-    show("  cells that compare calls the same", f"{verdicts.count('same')} of {len(verdicts)}")
+    show("  compare's verdicts", {verdict: verdicts.count(verdict) for verdict in sorted(set(verdicts))})
+
+
+def two_runs(out, name, *options):
+    """Returns the slower one's seconds, and the second result."""
+    (first_s, first), (second_s, second) = (default_run(out / f"{name}_{n}.json", *options) for n in (1, 2))
+    show(f"{name}, {len(first.working)} backends: two runs", f"{first_s:.1f} s, {second_s:.1f} s")
+    show_repeatability(first, second)
+    return max(first_s, second_s), second
+
+
+def classic_pass(path):
+    """A run of every backend with fixed counts, stopped once the classic kernels are shown. Returns its seconds."""
+    path.unlink(missing_ok=True)
+    began, lines = time.perf_counter(), []
+    command = [sys.executable, SCRIPT, *OLD_DEFAULT_COUNTS, "--out", path]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        for line in process.stdout:
+            lines.append(line)
+            if "The old tool's kernels are done" in line:
+                seconds = time.perf_counter() - began
+                process.send_signal(signal.SIGTERM)
+    path.with_suffix(".txt").write_text("".join(lines))
+    print(*(line for line in lines if "will take about" in line), end="")
+    return seconds
 
 
 def do_bench_gaps(run):
@@ -49,50 +94,46 @@ def do_bench_gaps(run):
         tensors = [torch.randn(shape, dtype=dtype, device="cuda") for shape in row.case.shapes]
         for key, kernel in kernels.items():
             theirs = do_bench(lambda kernel=kernel, tensors=tensors: kernel(*tensors), return_mode="median")
-            yield abs(row.cells[key].gpu_ms / theirs - 1)
+            yield abs(row.cells[key].rank_ms / theirs - 1)
 
 
 def show_agreement(what, gaps):
     median = statistics.median(gaps)
-    show(
-        f"{what}: median gap (target 3%)", f"{median:.2%} on {len(gaps)} cells, at most {max(gaps):.1%}", median < 0.03
-    )
+    figure = f"{median:.2%} on {len(gaps)} cells, at most {max(gaps):.1%}"
+    show(f"{what}: median gap (target 3%)", figure, median < 0.03)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("old_script", type=Path, help="the old tool's bench_linux.py")
     parser.add_argument("--out", type=Path, help="keep the result files in this folder")
-    parser.add_argument("--more-path", help="added to PYTHONPATH for the run with every backend")
-    parser.add_argument("--warm", action="store_true", help="the compile caches are warm already")
     args = parser.parse_args()
-    out = args.out or Path(tempfile.mkdtemp())
+    out, scratch = args.out or Path(tempfile.mkdtemp()), Path(tempfile.mkdtemp())
     out.mkdir(parents=True, exist_ok=True)
-    three = ("--backends", ",".join(OLD_BACKENDS))
-    if not args.warm:
-        timed_python(SCRIPT, "--profile-once", more_path=args.more_path)
+    # Empty caches, which the first run warms for both tools.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ.update(
+        {name: str(scratch / name) for name in ("PYTHONPYCACHEPREFIX", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")}
+    )
+    cold_s, cold = default_run(out / "cold.json")
+    show(f"{cold.card_title}: the bare command with cold caches", f"{cold_s:.1f} s")
+    bare_s, _ = two_runs(out, "bare")
+    classic_s, classic = two_runs(out, "classic", "--backends", "classic")
 
-    first_s, first = default_run(out / "first.json", *three)
-    second_s, second = default_run(out / "second.json", *three)
-    show(f"{first.card_title}: two default runs of three backends", f"{first_s:.1f} s, {second_s:.1f} s")
-    show_steadiness(first, second)
-
-    old_folder = Path(tempfile.mkdtemp())
-    old_s, _ = timed_python(args.old_script.resolve(), cwd=old_folder)
-    old_file = next(old_folder.glob("*.json"))
-    (out / "old.json").write_bytes(old_file.read_bytes())
-    ratio = old_s / max(first_s, second_s)
-    show("the old tool, and its time over our slower run's (target 5)", f"{old_s:.1f} s, {ratio:.1f}x", ratio >= 5)
-    pairs = cell_pairs(read_result(old_file), second)
-    gaps = [abs(new.median_ms / old.median_ms - 1) for old, new in pairs if old.median_ms >= LONG_MS]
+    old_s, _ = timed_python(args.old_script.resolve(), cwd=scratch)
+    (out / "old.json").write_bytes(next(scratch.glob("*.json")).read_bytes())
+    show("the old tool", f"{old_s:.1f} s")
+    for name, seconds, target in (("classic", classic_s, 7), ("bare", bare_s, 3)):
+        show(f"  over the slower {name} run (target {target})", f"{old_s / seconds:.2f}x", old_s >= target * seconds)
+    changes = cell_changes(read_result(out / "old.json"), classic)
+    pairs = [(old.median_ms, row.cells[key].median_ms) for row, key, old, change in changes if change]
+    gaps = [abs(new / old - 1) for old, new in pairs if old >= LONG_MS]
     show_agreement("median_ms against the old tool's, from 2 ms", gaps)
 
-    every_s, every = default_run(out / "every.json", more_path=args.more_path)
-    share = f"{every_s:.1f} s, {every_s / old_s:.2f}"
-    show(
-        f"all {len(every.backend_keys)} backends, and that over the old tool's time (target 1)", share, every_s < old_s
-    )
-    show_agreement("gpu_ms against do_bench", list(do_bench_gaps(second)))
+    fixed_s = classic_pass(out / "fixed.json")
+    figure = f"{fixed_s:.1f} s, {fixed_s / old_s:.2f}"
+    show("the classic kernels at the old tool's counts, and over its time (target 1.1)", figure, fixed_s <= 1.1 * old_s)
+    show_agreement("rank_ms against do_bench", list(do_bench_gaps(classic)))
 
 
 if __name__ == "__main__":

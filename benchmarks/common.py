@@ -1,6 +1,5 @@
 """What the benchmarks share."""
 
-import os
 import subprocess
 import sys
 import time
@@ -8,17 +7,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPT = ROOT / "bench_linux.py"
-OLD_BACKENDS = ("sa2", "sa2_fp8", "sdpa")
 sys.path.insert(0, str(ROOT / "src"))
 
 
-def timed_python(*arguments, cwd=None, more_path=None):
+def timed_python(*arguments, cwd=None):
     """Run a script to its end. Returns its seconds, start-up included, and its output."""
-    env = dict(os.environ)
-    if more_path:
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, (env.get("PYTHONPATH"), more_path)))
     began = time.perf_counter()
-    done = subprocess.run([sys.executable, *map(str, arguments)], cwd=cwd, env=env, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, *map(str, arguments)], cwd=cwd, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{arguments} exited with {done.returncode}:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
     return time.perf_counter() - began, done.stdout

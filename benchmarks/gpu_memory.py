@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import gc
 import tempfile
 from pathlib import Path
 
@@ -9,18 +10,22 @@ import pynvml
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from common import OLD_BACKENDS, SCRIPT, show, timed_python
+from common import SCRIPT, show, timed_python
 from attnbench import load_results
 from attnbench.backends.record import CallStyle, LoadedKernel
 from attnbench.backends.registry import BACKENDS
 from attnbench.backends.user import user_backend
 from attnbench.measure.accuracy import Judge
-from attnbench.measure.calls import KernelCall, poison
+from attnbench.measure.calls import KernelCall
 from attnbench.measure.device import GpuDevice
 from attnbench.measure.environment import load_backend
 from attnbench.measure.growth import PROBE_STEPS
 from attnbench.measure.inputs import Inputs
 from attnbench.measure.memory import LONG_PROBE, PROBE_BASE, MemoryPredictor
+from attnbench.measure.method import Method
+from attnbench.measure.stopping import Standing
+from attnbench.measure.timing import new_timer
+from attnbench.measure.trial import Trial
 from attnbench.results.serial import row_cells
 from attnbench.units import MIB
 from attnbench.workloads.case import Case
@@ -34,20 +39,24 @@ def sdpa_math(q, k, v):
 
 
 def show_own_memory(device):
-    """Every step that a row takes around the kernel, on the largest row."""
-    case, sdpa = max(standard_cases(), key=lambda case: case.pairs), BACKENDS["sdpa"]
-    inputs = Inputs(case, device.name, 0)
-    judge = Judge(inputs)
-    before_call = torch.cuda.max_memory_allocated() - input_bytes(case)
-    out = KernelCall(LoadedKernel(sdpa, sdpa.load(device.card), CallStyle()), inputs).run()
-    torch.cuda.reset_peak_memory_stats()
-    assert not inputs.changed() and judge.verdict([out], "exact").fault is None
-    poison([out])
-    inputs.restore()
-    after_call = torch.cuda.max_memory_allocated() - input_bytes(case) - output_bytes(case)
-    figures = f"{before_call / MIB:.0f}, {after_call / MIB:.0f} MiB"
-    met = max(before_call, after_call) < 256 * MIB
-    show(f"own memory on {case.shape_text}: the reference, the check (target 256 MiB)", figures, met)
+    """A whole trial, less its inputs and its one output, on the rows with the most pairs and the most inputs."""
+    sdpa = LoadedKernel(BACKENDS["sdpa"], BACKENDS["sdpa"].load(device.card), CallStyle())
+    for case in {max(standard_cases(), key=size) for size in (lambda case: case.pairs, input_bytes)}:
+        torch.cuda.reset_peak_memory_stats()
+        inputs = Inputs(case, device.name, 0)
+        judge = Judge(inputs)
+        before_calls = torch.cuda.max_memory_allocated() - input_bytes(case)
+        trial = Trial(sdpa, inputs, judge, new_timer(device, case.flops, Method(iters=10)))
+        trial.check()
+        inputs.redraw()
+        judge.renew()
+        while (phase := trial.next_phase(Standing())) is not None:
+            trial.take_turn(phase)
+        in_all = torch.cuda.max_memory_allocated() - input_bytes(case) - output_bytes(case)
+        figures, met = f"{before_calls / MIB:.0f}, {in_all / MIB:.0f} MiB", max(before_calls, in_all) < 256 * MIB
+        show(f"own memory on {case.shape_text}: the reference, the calls (target 256 MiB)", figures, met)
+        del inputs, judge, trial
+        gc.collect()
 
 
 def show_predictions(device):
@@ -72,7 +81,7 @@ def show_predictions(device):
 def show_small_card(path):
     pynvml.nvmlInit()
     idle = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).used // MIB
-    timed_python(SCRIPT, "--max-vram", 4, "--backends", ",".join(OLD_BACKENDS), "--out", path)
+    timed_python(SCRIPT, "--max-vram", 4, "--backends", "classic", "--out", path)
     result = load_results(path)
     cells = [(row["label"], key, cell) for row in result["configs"] for key, cell in row_cells(row)]
     statuses = collections.Counter(cell["status"] for *_, cell in cells)

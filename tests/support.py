@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from attnbench.measure.limits import ACCURACY_LIMITS
+from attnbench.results.ranking import ranking_of
 from attnbench.workloads.case import case_to_row
 from attnbench.workloads.suites import standard_cases
 
@@ -67,6 +68,11 @@ def ok_cell(case, ms, **changes):
     figures = {"stdev_ms": 0.0, "noise": 0.002, "tflops": case.flops / ms / 1e9, "samples_ms": [ms] * 3}
     memory = {"peak_vram_mib": 2000, "extra_vram_mib": case.tokens / 8192}
     return {"status": "ok", **times, **figures, **memory, "cosine": 0.999, "rel_l2": 0.01, "warnings": [], **changes}
+
+
+def ranked(cell, *blocks_ms):
+    rank_ms, rank_error = ranking_of(blocks_ms)
+    cell.update(rank_ms=rank_ms, rank_error=rank_error, rank_samples_ms=blocks_ms)
 
 
 def made_up_result(rates, cases=None, gpu="Test Card", baseline="sdpa"):

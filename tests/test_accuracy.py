@@ -178,8 +178,11 @@ def test_a_dropped_mask_never_gets_a_time(feature):
     ]
 
 
-def test_gradients_are_checked():
-    cells = cells_of(Case(1, 2, 200, 64, dtype="bf16", backward=True), "good", "wrong_gradient", "no_gradient")
+@pytest.mark.parametrize("v_dim", [0, 32])
+def test_gradients_are_checked(v_dim):
+    cells = cells_of(
+        Case(1, 2, 200, 64, dtype="bf16", v_dim=v_dim, backward=True), "good", "wrong_gradient", "no_gradient"
+    )
     assert cells["good"].status == "ok" and cells["no_gradient"].status == "unsupported"
     assert "gradient of k" in cells["wrong_gradient"].error
 

@@ -119,7 +119,7 @@ def test_measured_advice(tmp_path):
         ("HND", 380),
         ("HND:hnd/hnd/fused7", 760),
     ]
-    assert by_key["sdpa"]["attention_s"] == pytest.approx(sum(r["calls"] * r["sdpa"]["queued_ms"] for r in rows) / 1000)
+    assert by_key["sdpa"]["attention_s"] == pytest.approx(sum(r["calls"] * r["sdpa"]["rank_ms"] for r in rows) / 1000)
     assert by_key["slow"]["saved_s"] < -100 and by_key["scaled_output"]["status"] == "wrong"
     assert by_key["clips_large_values"]["large_values"] == "wrong" and by_key["sdpa"]["predicted_vram_mib"] > 0
 

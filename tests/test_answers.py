@@ -1,6 +1,7 @@
 """One answer from every command, and what it must say."""
 
 import dataclasses
+import itertools
 import json
 import re
 
@@ -9,6 +10,7 @@ import pytest
 from attnbench.analysis.chooser import Chooser
 from attnbench.results.reader import read_result
 from attnbench.views.run_summary import summary_lines
+from attnbench.workloads.case import Case
 from attnbench.workloads.generation import model_cases
 from attnbench.workloads.models import MODELS
 from attnbench.workloads.suites import SUITES, standard_cases
@@ -21,6 +23,7 @@ from support import (
     needs_shared,
     on_pretend_card,
     only_result,
+    ranked,
     run_tool,
     save,
 )
@@ -262,3 +265,19 @@ def test_where_nothing_fits_nothing_is_recommended(advise):
     answer, _ = advise(H200, *WAN_720P, "--max-vram", 2, "--comfyui", "0.19")
     assert answer["best"] is None and answer["advice"].startswith("This is too large for the card")
     assert "attention alone needs about 2.9 GiB" in everything_said(answer)
+
+
+@pytest.mark.parametrize(("blocks", "best"), [(3, "sa2"), (1, "sdpa")])
+def test_a_lead_within_the_errors_is_a_tie(advise, tmp_path, blocks, best):
+    """Sage leads by 10%: clear from three blocks each, and a tie from one."""
+    wan = MODELS["wan2.2"]
+    for cases in (model_cases(wan, wan.default), [Case(1, 8, 4096, 64)]):
+        result = made_up_result({"sdpa": 100, "sa2": 110}, cases)
+        for row, key in itertools.product(result["configs"], ("sdpa", "sa2")):
+            ranked(row[key], *[row[key]["gpu_ms"]] * blocks)
+        if cases[0].model:
+            assert advise(result, "wan2.2")[0]["best"] == best
+    (line,) = [
+        text for text in summary_lines(Chooser(read_result(save(tmp_path / "a.json", result)))) if "4096" in text
+    ]
+    assert line.split()[-7 if blocks == 1 else -4] == best and ("ties with sa2" in line) == (blocks == 1)

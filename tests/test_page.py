@@ -11,7 +11,7 @@ from attnbench.results.reader import read_result, read_results
 from attnbench.views.answer_lines import page_answers
 from attnbench.workloads.suites import standard_cases
 from browser import CHROMIUM, chromium
-from support import COMMITTED, RELEASED, SHARED, UNREADABLE, made_up_result, old_result, save
+from support import COMMITTED, RELEASED, SHARED, UNREADABLE, made_up_result, old_result, ranked, save
 
 pytestmark = pytest.mark.skipif(
     not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium on the PATH, or in ATTNBENCH_CHROMIUM"
@@ -155,6 +155,14 @@ def test_bars_share_one_axis_and_save_as_a_picture(open_page, two_cards):
         page.get_by_text("Save as a picture").first.click()
     picture = download.value.path().read_bytes()
     assert picture.startswith(b"\x89PNG") and len(picture) > 5000
+
+
+def test_bars_show_rank_ms_and_say_what_ties(open_page, tmp_path):
+    result = made_up_result({"sdpa": 100, "sa2": 100, "sa3": 100}, standard_cases()[:1])
+    for key, ms in (("sdpa", 0.101), ("sa2", 0.1), ("sa3", 0.15)):
+        ranked(result["configs"][0][key], ms, ms, ms)
+    bars = open_page(save(tmp_path / "a.json", result)).locator("#bars")
+    expect(bars.get_by_text("ties with")).to_have_text(["0.1 ms (ties with sdpa)"])
 
 
 def test_scrolling_reaches_every_card(open_page, tmp_path):

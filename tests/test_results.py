@@ -19,7 +19,7 @@ from attnbench.views.report import report_page
 from attnbench.workloads.generation import model_cases
 from attnbench.workloads.models import MODELS
 from attnbench.workloads.suites import standard_cases
-from support import COMMITTED, ROOT, SHARED, UNREADABLE, made_up_result, needs_shared, ok_cell, old_result, save
+from support import COMMITTED, ROOT, SHARED, UNREADABLE, made_up_result, needs_shared, ok_cell, old_result, ranked, save
 
 SCHEMA = json.loads((ROOT / "docs" / "result.schema.json").read_text())
 
@@ -97,6 +97,17 @@ def test_verdicts_respect_noise(cli, tmp_path):
     assert [cell["verdict"] for cell in cells] == ["same", "faster", "slower", "unclear", "unclear"]
 
 
+def test_rank_ms_is_compared_within_its_errors(cli, tmp_path):
+    before, after = (made_up_result({"sdpa": 100}, standard_cases()[8:12]) for _ in range(2))
+    blocks = [(1.02,) * 3, (1.1,) * 3, (1.1,), (1.3,)]
+    for old, new, new_blocks in zip(before["configs"], after["configs"], blocks, strict=True):
+        ranked(old["sdpa"], 1, 1, 1)
+        ranked(new["sdpa"], *new_blocks)
+    files = save(tmp_path / "a.json", before), save(tmp_path / "b.json", after)
+    cells = cli("compare", *files, "--format", "json")["cells"]
+    assert [cell["verdict"] for cell in cells] == ["same", "slower", "unclear", "slower"]
+
+
 def test_old_times_compare_with_a_mark_and_old_sa3_never_meets_a_whole_call(cli, tmp_path):
     files = (
         save(tmp_path / "new.json", made_up_result({"sdpa": 100, "sa3": 300})),
@@ -151,12 +162,19 @@ def test_users_text_stays_text(cli, tmp_path):
         (lambda r: r["configs"][0]["sdpa"].update(rel_l2=0.9), "accuracy"),
         (lambda r: r["configs"][0]["sdpa"].update(warnings=["gpu_busy"]), "another program"),
         (lambda r: [row["sdpa"].update(warnings=["noisy"]) for row in r["configs"]], "are noisy"),
+        (lambda r: r["configs"][0]["sdpa"].update(rank_ms=0.01), "rank_ms is 0.01, but"),
+        (lambda r: r["configs"][0]["sdpa"].update(rank_error=0), "rank_error is 0"),
+        (lambda r: r["configs"][0]["sdpa"].pop("rank_samples_ms"), "rank_samples_ms is missing"),
+        (lambda r: ranked(r["configs"][44]["sdpa"], 0.001), "rank_ms is 0.001, far from"),
+        (lambda r: r["configs"][0]["sdpa"].pop("gpu_ms"), "gpu_ms is missing"),
+        (lambda r: r["configs"][0]["sdpa"].pop("warnings"), "warnings is missing"),
         (lambda r: r["env"].update(hostname="box"), "personal detail"),
         (lambda r: r["backends"]["sdpa"].update(reason="C:\\Users\\ann\\x.dll"), "home folder"),
     ],
 )
 def test_check_finds_each_fault(cli, tmp_path, edit, fault):
     result = made_up_result({"sdpa": 100})
+    ranked(first := result["configs"][0]["sdpa"], first["gpu_ms"], first["gpu_ms"] * 1.01)
     assert cli("check", save(tmp_path / "a.json", result)).startswith("ok")
     edit(result)
     assert fault in cli("check", save(tmp_path / "a.json", result), status=1)
@@ -172,6 +190,7 @@ def places_in(value):
 @given(st.data())
 def test_no_damage_gives_a_traceback(tmp_path, data):
     fresh = made_up_result({"sdpa": 100, "sa2": 200}, standard_cases()[8:9])
+    ranked(fresh["configs"][0]["sa2"], *[fresh["configs"][0]["sa2"]["gpu_ms"]] * 2)
     result = copy.deepcopy(
         data.draw(st.sampled_from([fresh, {**old_result(), "configs": old_result()["configs"][1:2]}]))
     )

@@ -105,7 +105,8 @@ def _parts_of(spec: str) -> tuple[str, ...]:
 def kernel_fingerprint(spec: str, source: str) -> str:
     """Tells one function from another of the same name, without the folder that it is in."""
     name, module, function = _parts_of(spec)
-    code = Path(source).read_bytes() if os.path.isfile(source) else b""
+    named = os.path.expanduser(module if module.endswith(".py") else module.replace(".", "/") + ".py")
+    code = b"".join(Path(file).read_bytes() for file in (named, source) if os.path.isfile(file))
     return f"{name}={Path(module).name.removesuffix('.py')}:{function} {hashlib.sha256(code).hexdigest()[:12]}"
 
 

@@ -81,7 +81,7 @@ class _Examiner:
     def norms_of(self, got: Tensor) -> _Norms:
         signs = self._inputs.signs
         if self.want.name in ("gradient of q", "gradient of k"):
-            signs = signs.abs()
+            signs = signs[:1].abs()  # flipping v leaves these as they were
         smallest, largest = _row_norms(got).aminmax()
         picked = got[:, self._heads, self.want.rows].float()
         own, errors = _row_norms(picked), _row_norms(picked.addcmul_(self.want.values, signs, value=-1))

@@ -1,5 +1,6 @@
 """How long cells will take."""
 
+import dataclasses
 import statistics
 
 from ..backends.registry import BACKENDS
@@ -10,6 +11,7 @@ from ..results.result import Row
 from ..workloads.case import Case
 from .supervisor import Supervisor
 
+_PROBE = Case(1, 8, 16384, 128)  # shortened where every row is smaller
 _CELL_OVERHEAD_S = 0.1
 _CALL_OVERHEAD_S = 0.001  # its check
 
@@ -30,7 +32,9 @@ class Forecast:
         if supervisor.env["device"] == "cpu":
             self._known = {("sdpa", dtype): (1.0, 1 / rate) for dtype, rate in supervisor.speeds(self.cases).items()}
             return
-        probes = [Row(Case(1, 8, 16384, 128, dtype=dtype)) for dtype in sorted({case.dtype for case in self.cases})]
+        tokens = _PROBE.seq * min(1.0, max(case.flops for case in self.cases) / _PROBE.flops) ** 0.5
+        probe = dataclasses.replace(_PROBE, seq=max(128, int(tokens)))
+        probes = [Row(dataclasses.replace(probe, dtype=dtype)) for dtype in sorted({case.dtype for case in self.cases})]
         keys = [key for key in supervisor.working if key in BACKENDS]
         for event in supervisor.measure(probes, dict.fromkeys(range(len(probes)), keys), Method()):
             if isinstance(event, Finished) and isinstance(event.outcome, TimedCell):

@@ -1,0 +1,103 @@
+"""How long a default run takes on a slow card: the real measuring code on a virtual clock, with an old file's times.
+
+Counted: the kernels' calls, the spins and rests, the fp64 reference, and the check's passes over memory.
+Not counted: starting Python, compiling, and the host's other work.
+"""
+
+import argparse
+import dataclasses
+import json
+import random
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+from common import ROOT, show
+
+LAUNCH_MS = 0.15
+CALL_JITTER = 0.02
+FP64_FLOPS_PER_MS = 0.37e9  # an RTX 5060 Ti's
+BYTES_PER_MS = 448e6
+REFERENCE_ROWS = 128
+
+
+def simulate(old_file, seed):
+    """Returns the run's seconds, and its calls by kernel. attnbench is imported here, from either source."""
+    import pytest
+    from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+    from attnbench.measure import accuracy, calls, row
+    from attnbench.measure.memory import MemoryPredictor
+    from attnbench.measure.messages import Job
+    from attnbench.measure.method import Method
+    from attnbench.policy.version import ComfyUI
+    from attnbench.results.reader import read_result
+    from attnbench.workloads.case import Case
+    from attnbench.workloads.layout import output_bytes
+    from simulated_gpu import Messages, SimulatedGpu, own_kernel, use_virtual_clock
+
+    gpu, draw, old = SimulatedGpu(), random.Random(seed), read_result(old_file)
+    use_virtual_clock(pytest.MonkeyPatch(), gpu)
+    gpu.rest = lambda ms: gpu.work(max(0, ms - gpu.host_ms + 1000 * gpu.last_load))
+    gpu.peak_of = lambda function, needed=True: (function(), 0)
+    made = dict.fromkeys(old.backend_keys, 0)
+
+    def costing(function, milliseconds):
+        return lambda *arguments: (gpu.work(milliseconds), function(*arguments))[1]
+
+    def kernel_of(key, milliseconds):
+        def kernel(q, k, v):
+            made[key] += 1
+            gpu.work(milliseconds * draw.lognormvariate(0, CALL_JITTER), LAUNCH_MS)
+            return sdpa(q, k, v)
+
+        return own_kernel(kernel, f"old_{key}")
+
+    bench = row.Bench(gpu, Messages(), ComfyUI(), mock.create_autospec(MemoryPredictor, instance=True))
+    for number, old_row in enumerate(old.rows):
+        real, cells = old_row.case, {key: cell for key, cell in old_row.cells.items() if cell.status == "ok"}
+        bench.kernels = {f"old_{key}": kernel_of(key, cell.median_ms) for key, cell in cells.items()}
+        reference_ms = real.flops * min(1, REFERENCE_ROWS / real.seq) / FP64_FLOPS_PER_MS
+        check_ms = 3 * output_bytes(real) / BYTES_PER_MS
+        with (
+            mock.patch.object(Case, "flops", real.flops),
+            mock.patch.object(accuracy, "expected_output", costing(accuracy.expected_output, reference_ms)),
+            mock.patch.object(calls.KernelCall, "results", costing(calls.KernelCall.results, check_ms)),
+        ):
+            row.RowMeasurement(bench, Job(number, Case(1, 1, 64, 32), tuple(bench.kernels)), Method()).run()
+        assert all(bench.channel.cells[key].status == "ok" for key in bench.kernels), dataclasses.asdict(real)
+    gpu.synchronize()
+    return gpu.host_ms / 1000, made
+
+
+def simulate_with(source, old_file, seed):
+    command = [sys.executable, __file__, old_file, "--source", source, "--seed", str(seed)]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("old_file", type=Path, help="a result of the old tool")
+    parser.add_argument("--before", default="b34d885", help="the commit to compare with")
+    parser.add_argument("--source", help=argparse.SUPPRESS)
+    parser.add_argument("--seed", type=int, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.source:
+        sys.path[:0] = [args.source, str(ROOT / "tests")]
+        print(json.dumps(simulate(args.old_file, args.seed)))
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.run(["git", "archive", args.before, "src"], cwd=ROOT, check=True, stdout=subprocess.PIPE)
+        subprocess.run(["tar", "x"], cwd=folder, input=archive.stdout, check=True)
+        for seed in range(3):
+            before, after = (simulate_with(Path(root) / "src", args.old_file, seed) for root in (folder, ROOT))
+            figures = f"{before[0]:.0f} s, {after[0]:.0f} s: {after[0] / before[0]:.2f}"
+            show(f"seed {seed}: before, now, and their ratio (aim 0.5)", figures, after[0] <= before[0] / 2)
+    show("calls before", before[1])
+    show("calls now", after[1])
+
+
+if __name__ == "__main__":
+    main()
