@@ -4964,9 +4964,10 @@ def place_needles(case: Case, mask: Tensor | None, device: str) -> Needles | Non
 
 def plant_needles(case: Case, views: Operands, needles: Needles, head_signs: Tensor) -> None:
     """`head_signs` is (batch, key heads, 1, dim), so that no head can answer for another."""
-    key_size = max(1.0, _OWN_DEVIATIONS / math.sqrt(case.head_dim))
-    query_size = _OWN_SCORE / (key_size * case.head_dim * case.softmax_scale)
-    views.k[:, :, needles.keys] = needles.words * (head_signs * key_size)
+    if case.head_dim < _OWN_DEVIATIONS**2:  # larger needles would stand out as well, but are hard on 4-bit kernels
+        views.k.mul_(math.sqrt(case.head_dim) / _OWN_DEVIATIONS)
+    views.k[:, :, needles.keys] = needles.words * head_signs
+    query_size = _OWN_SCORE / (case.head_dim * case.softmax_scale)
     query_signs = head_signs.repeat_interleave(case.heads // case.key_heads, dim=1)
     views.q[:, :, needles.rows] = needles.words[needles.aims] * (query_signs * query_size)
 

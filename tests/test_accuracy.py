@@ -147,11 +147,14 @@ def test_honest_low_bit_kernels_pass(case):
 
 
 def test_fp4_passes_on_outputs_too_small_to_average_its_noise():
-    for tokens, seed in itertools.product((64, 65, 100, 129), range(10)):
-        inputs = Inputs(Case(1, 1, tokens, 32), "cpu", seed)
+    for tokens, dim, seed in itertools.product((64, 65, 100, 129), (16, 32, 64), range(25)):
+        inputs = Inputs(Case(1, 1, tokens, dim), "cpu", seed)
         operands, judge = inputs.operands(), Judge(inputs)
         assert judge.verdict([fp4_attention(operands.q, operands.k, operands.v)], "4-bit").fault is None
-        assert "scale error" in judge.verdict([SDPA(operands.q, operands.k, operands.v) * 1.05], "4-bit").fault
+        assert (
+            "scale error"
+            in judge.verdict([SDPA(operands.q, operands.k, operands.v) * (1.05 if dim > 16 else 1.07)], "4-bit").fault
+        )
 
 
 def test_an_exact_backend_is_held_to_exact_limits():
@@ -238,3 +241,8 @@ def test_flop_counts():
     assert Case(2, 8, 100, 64, v_dim=32).flops == plain * 0.75
     assert Case(2, 8, 100, 64, backward=True).flops == plain * 3.5
     assert Case(1, 8, 200, 64, lengths=(100, 100)).flops == plain
+
+
+@pytest.mark.parametrize("dim", [32, 40, 64, 128])
+def test_a_wrong_softmax_scale_shows_at_any_head_dim(dim):
+    assert cells_of(Case(1, 2, 700, dim), "wrong_softmax_scale")["wrong_softmax_scale"].status == "wrong"
