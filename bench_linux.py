@@ -1906,12 +1906,16 @@ class Ranking(NamedTuple):
 
 
 def ranking_of(blocks_ms: Sequence[float]) -> Ranking:
-    count, median = len(blocks_ms), statistics.median(blocks_ms)
-    scatter = 0.0
+    """A trimmed mean with Yuen's interval, so that from five blocks one hiccup spoils neither."""
+    count, trim = len(blocks_ms), len(blocks_ms) // 5
+    kept = sorted(blocks_ms)[trim : count - trim]
+    mean, scatter = statistics.fmean(kept), 0.0
     if count > 1:
-        deviation = math.sqrt(sum((block - median) ** 2 for block in blocks_ms) / (count - 1))
-        scatter = _T_95[min(count - 2, len(_T_95) - 1)] * deviation / math.sqrt(count) / median
-    return Ranking(median, math.hypot(scatter, _LEAST_ERRORS[min(count, len(_LEAST_ERRORS)) - 1]))
+        winsorised = [kept[0]] * trim + kept + [kept[-1]] * trim
+        centre = statistics.fmean(winsorised)
+        variance = sum((block - centre) ** 2 for block in winsorised) / (len(kept) * (len(kept) - 1))
+        scatter = _T_95[min(len(kept) - 2, len(_T_95) - 1)] * math.sqrt(variance) / mean
+    return Ranking(mean, math.hypot(scatter, _LEAST_ERRORS[min(count, len(_LEAST_ERRORS)) - 1]))
 
 
 # ---- results/cells.py ----
@@ -3007,7 +3011,7 @@ class Budget:
 
     error_target: float = 0.02
     noisy_above: float = 0.03
-    wall_limit_ms: float = 450.0
+    wall_limit_ms: float = 350.0
     leaders_within: float = 1.3  # times the fastest
     leader_blocks: int = 3
     most_blocks: int = 10
@@ -3018,8 +3022,8 @@ class Budget:
     settled_above_ms: float = 150.0  # the clocks settle within the call
     rest_ms: float = 80.0
     settle_ms: float = 60.0
-    short_block_ms: float = 4.0
-    settled_block_ms: float = 35.0
+    short_block_ms: float = 2.5
+    settled_block_ms: float = 60.0  # half of it for a kernel that is far behind
     wall_ms: float = 5.0
     pace_ms: float = 250.0  # of matrix products to settle the clocks, and as much again to time them
 
@@ -6423,11 +6427,7 @@ def new_result(plan: Plan, method: Method, supervisor: Supervisor) -> Result:
     if supervisor.env["device"] == "cpu" and built_in:
         for index in rows_too_slow_for_cpu(built_in, supervisor.speeds(built_in), method):
             rows[index].skip = CPU_SKIP_REASON
-    result = Result(supervisor.env, supervisor.states, rows, _method_record(plan, method, supervisor), tool_record())
-    if not method.check_only:
-        dtypes = {plan.dtype or supervisor.dtype_of(model) for model in MODELS.values()}
-        result.pace = supervisor.pace(sorted(dtypes), method.budget)
-    return result
+    return Result(supervisor.env, supervisor.states, rows, _method_record(plan, method, supervisor), tool_record())
 
 
 def record_event(result: Result, event: Event) -> None:
@@ -6449,6 +6449,9 @@ def pending_events(
     result: Result, method: Method, supervisor: Supervisor, among: Collection[str] | None = None
 ) -> Iterator[Event]:
     yield from supervisor.measure(result.rows, result.pending_cells(among), method)
+    if not (result.pace or method.check_only):  # now, while the driver catches up with the last cells
+        dtypes = {result.method.dtype or supervisor.dtype_of(model) for model in MODELS.values()}
+        result.pace = supervisor.pace(sorted(dtypes), method.budget)
     yield from supervisor.monitor.late_warnings(waits=True)
 
 
@@ -7621,7 +7624,7 @@ def _passes(result: Result, method: Method) -> list[list[str]]:
     """The kernels that take turns. Fixed counts take long, so the old tool's kernels do not wait for the others."""
     classic = [key for key in result.working if key in CLASSIC_KEYS or not method.has_counts]
     others = [key for key in result.working if key not in classic]
-    return [keys for keys in (classic, others) if result.pending_cells(keys)]
+    return [keys for keys in (classic, others) if result.pending_cells(keys)] or [result.working]
 
 
 def _fill_store(store: ResultStore, method: Method, supervisor: Supervisor, began: float, resumed: bool) -> None:
@@ -7632,7 +7635,7 @@ def _fill_store(store: ResultStore, method: Method, supervisor: Supervisor, bega
         result.method.elapsed_s = round(earlier_s + time.monotonic() - began, 2)
         store.save(row)
 
-    if method.has_counts and passes:
+    if method.has_counts:
         forecast.probe(supervisor)
         say(fixed_count_lines([(keys, forecast.seconds_for(result.pending_cells(keys))) for keys in passes]))
     say("Measuring; times are the card's ms for one call.")
@@ -9298,7 +9301,8 @@ def stop_reason(blocks_ms: Sequence[float], spent_ms: float, standing: Standing,
         return None
     if time.error <= budget.error_target:
         return "steady"
-    has_time = spent_ms < budget.wall_limit_ms or (standing.is_close and count == least)
+    is_in_doubt = standing.is_close or (relative_noise(blocks_ms) or 0.0) > budget.noisy_above
+    has_time = spent_ms < budget.wall_limit_ms or (is_in_doubt and count == least)
     return None if has_time and count < budget.most_blocks else "time_limit"
 
 
@@ -9555,7 +9559,7 @@ class GpuTimer(Timer):
 
     def _calls_in(self, milliseconds: float) -> int:
         """So few that the driver's queue holds them."""
-        return min(math.ceil(milliseconds / self._guess_ms()), 20 if self._settles else 8)
+        return min(math.ceil(milliseconds / self._guess_ms()), 36 if self._settles else 5)
 
     def _loaded_turn(self) -> None:
         """A card's clock follows its power some 50 ms late, so a block would pay for the kernel before it."""
@@ -9578,10 +9582,13 @@ class GpuTimer(Timer):
             self._gpu.last_load, self._gpu.loaded_by = time.perf_counter(), self._token
 
     def _queued_block(self, lead_in: int) -> None:
-        block_ms = self._budget.settled_block_ms if self._settles else self._budget.short_block_ms
+        """A clock that meets the power cap drops too far and then recovers, so a settled block needs its mean."""
+        block_ms = self._budget.short_block_ms
+        if self._settles:
+            block_ms = self._budget.settled_block_ms / (1 if self._standing.is_leader else 2)
         if times_ms := self._queue(lead_in, self._calls_in(block_ms), 0.0):
             self._loaded_ms += times_ms
-            self._blocks_ms.append(statistics.median(times_ms))
+            self._blocks_ms.append(statistics.fmean(times_ms) if self._settles else statistics.median(times_ms))
 
     def _queue(self, lead_in: int, count: int, rest_ms: float) -> list[float]:
         """The card's times for calls that wait behind a spin while the host queues them. Each may rest first."""
@@ -9615,7 +9622,7 @@ class GpuTimer(Timer):
         return times_ms
 
     def _wall_calls(self) -> None:
-        wanted = self.method.iters or min(9, max(2, math.ceil(self._budget.wall_ms / self._call_ms)))
+        wanted = self.method.iters or min(5, max(2, math.ceil(self._budget.wall_ms / self._call_ms)))
         if count := min(wanted - len(self._wall), _MOST_SINGLES):
             # After the long wait for a queue, the host needs a call to launch at its usual pace again.
             if self._call_ms < 5 and self.method.warmup != 0:
@@ -10443,6 +10450,7 @@ def _serve(bench: Bench, backends: dict[str, Backend], request: Request) -> None
     elif isinstance(request, AskSpeed):
         _serve_speed(bench, request)
     elif isinstance(request, AskPace):
+        _collect_and_freeze()
         bench.device.claim_memory()
         bench.channel.send(measure_pace(bench.device, request.dtypes, request.budget))
 

@@ -139,8 +139,9 @@ def test_a_kernel_that_reshapes_its_inputs_can_be_queued(monkeypatch):
         ([1, 1, 1], 0, Standing(), "steady"),
         ([900, 900], 1800, Standing(), "steady"),
         ([1, 2, 3], 100, Standing(), None),
-        ([1, 2, 3], 9999, Standing(), "time_limit"),
-        ([1, 2, 3], 9999, Standing(is_close=True), None),
+        ([1, 1.01, 1.02], 9999, Standing(), "time_limit"),
+        ([1, 1.01, 1.02], 9999, Standing(is_close=True), None),
+        ([1, 2, 3], 9999, Standing(), None),
         ([1, 2] * 5, 0, Standing(), "time_limit"),
     ],
 )
@@ -154,11 +155,15 @@ def test_a_kernel_without_a_switch_puts_no_setting_far_behind():
     assert [standing.is_leader for standing in standings.values()] == [True, True, False]
 
 
-@pytest.mark.parametrize("count", [2, 3, 6, 10])
+@pytest.mark.parametrize("count", [2, 3, 5, 6, 10])
 def test_the_error_bar_holds_the_true_time(count):
     draw = random.Random(count)
     rankings = [ranking_of([draw.gauss(10, 0.5) for _ in range(count)]) for _ in range(1000)]
     assert 0.90 < sum(abs(time.ms - 10) <= time.ms * time.error for time in rankings) / 1000 < 0.99
+
+
+def test_one_hiccup_among_five_blocks_moves_nothing():
+    assert ranking_of([1, 1, 9, 1, 1]) == (1, 0.01)
 
 
 @settings(derandomize=True, max_examples=50, database=None)

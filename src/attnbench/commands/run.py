@@ -72,7 +72,7 @@ def _passes(result: Result, method: Method) -> list[list[str]]:
     """The kernels that take turns. Fixed counts take long, so the old tool's kernels do not wait for the others."""
     classic = [key for key in result.working if key in CLASSIC_KEYS or not method.has_counts]
     others = [key for key in result.working if key not in classic]
-    return [keys for keys in (classic, others) if result.pending_cells(keys)]
+    return [keys for keys in (classic, others) if result.pending_cells(keys)] or [result.working]
 
 
 def _fill_store(store: ResultStore, method: Method, supervisor: Supervisor, began: float, resumed: bool) -> None:
@@ -83,7 +83,7 @@ def _fill_store(store: ResultStore, method: Method, supervisor: Supervisor, bega
         result.method.elapsed_s = round(earlier_s + time.monotonic() - began, 2)
         store.save(row)
 
-    if method.has_counts and passes:
+    if method.has_counts:
         forecast.probe(supervisor)
         say(fixed_count_lines([(keys, forecast.seconds_for(result.pending_cells(keys))) for keys in passes]))
     say("Measuring; times are the card's ms for one call.")

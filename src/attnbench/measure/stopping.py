@@ -53,5 +53,6 @@ def stop_reason(blocks_ms: Sequence[float], spent_ms: float, standing: Standing,
         return None
     if time.error <= budget.error_target:
         return "steady"
-    has_time = spent_ms < budget.wall_limit_ms or (standing.is_close and count == least)
+    is_in_doubt = standing.is_close or (relative_noise(blocks_ms) or 0.0) > budget.noisy_above
+    has_time = spent_ms < budget.wall_limit_ms or (is_in_doubt and count == least)
     return None if has_time and count < budget.most_blocks else "time_limit"

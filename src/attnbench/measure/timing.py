@@ -266,7 +266,7 @@ class GpuTimer(Timer):
 
     def _calls_in(self, milliseconds: float) -> int:
         """So few that the driver's queue holds them."""
-        return min(math.ceil(milliseconds / self._guess_ms()), 20 if self._settles else 8)
+        return min(math.ceil(milliseconds / self._guess_ms()), 36 if self._settles else 5)
 
     def _loaded_turn(self) -> None:
         """A card's clock follows its power some 50 ms late, so a block would pay for the kernel before it."""
@@ -289,10 +289,13 @@ class GpuTimer(Timer):
             self._gpu.last_load, self._gpu.loaded_by = time.perf_counter(), self._token
 
     def _queued_block(self, lead_in: int) -> None:
-        block_ms = self._budget.settled_block_ms if self._settles else self._budget.short_block_ms
+        """A clock that meets the power cap drops too far and then recovers, so a settled block needs its mean."""
+        block_ms = self._budget.short_block_ms
+        if self._settles:
+            block_ms = self._budget.settled_block_ms / (1 if self._standing.is_leader else 2)
         if times_ms := self._queue(lead_in, self._calls_in(block_ms), 0.0):
             self._loaded_ms += times_ms
-            self._blocks_ms.append(statistics.median(times_ms))
+            self._blocks_ms.append(statistics.fmean(times_ms) if self._settles else statistics.median(times_ms))
 
     def _queue(self, lead_in: int, count: int, rest_ms: float) -> list[float]:
         """The card's times for calls that wait behind a spin while the host queues them. Each may rest first."""
@@ -326,7 +329,7 @@ class GpuTimer(Timer):
         return times_ms
 
     def _wall_calls(self) -> None:
-        wanted = self.method.iters or min(9, max(2, math.ceil(self._budget.wall_ms / self._call_ms)))
+        wanted = self.method.iters or min(5, max(2, math.ceil(self._budget.wall_ms / self._call_ms)))
         if count := min(wanted - len(self._wall), _MOST_SINGLES):
             # After the long wait for a queue, the host needs a call to launch at its usual pace again.
             if self._call_ms < 5 and self.method.warmup != 0:

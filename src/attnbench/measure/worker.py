@@ -130,6 +130,7 @@ def _serve(bench: Bench, backends: dict[str, Backend], request: Request) -> None
     elif isinstance(request, AskSpeed):
         _serve_speed(bench, request)
     elif isinstance(request, AskPace):
+        _collect_and_freeze()
         bench.device.claim_memory()
         bench.channel.send(measure_pace(bench.device, request.dtypes, request.budget))
 

@@ -19,9 +19,13 @@ class Ranking(NamedTuple):
 
 
 def ranking_of(blocks_ms: Sequence[float]) -> Ranking:
-    count, median = len(blocks_ms), statistics.median(blocks_ms)
-    scatter = 0.0
+    """A trimmed mean with Yuen's interval, so that from five blocks one hiccup spoils neither."""
+    count, trim = len(blocks_ms), len(blocks_ms) // 5
+    kept = sorted(blocks_ms)[trim : count - trim]
+    mean, scatter = statistics.fmean(kept), 0.0
     if count > 1:
-        deviation = math.sqrt(sum((block - median) ** 2 for block in blocks_ms) / (count - 1))
-        scatter = _T_95[min(count - 2, len(_T_95) - 1)] * deviation / math.sqrt(count) / median
-    return Ranking(median, math.hypot(scatter, _LEAST_ERRORS[min(count, len(_LEAST_ERRORS)) - 1]))
+        winsorised = [kept[0]] * trim + kept + [kept[-1]] * trim
+        centre = statistics.fmean(winsorised)
+        variance = sum((block - centre) ** 2 for block in winsorised) / (len(kept) * (len(kept) - 1))
+        scatter = _T_95[min(len(kept) - 2, len(_T_95) - 1)] * math.sqrt(variance) / mean
+    return Ranking(mean, math.hypot(scatter, _LEAST_ERRORS[min(count, len(_LEAST_ERRORS)) - 1]))

@@ -55,11 +55,7 @@ def new_result(plan: Plan, method: Method, supervisor: Supervisor) -> Result:
     if supervisor.env["device"] == "cpu" and built_in:
         for index in rows_too_slow_for_cpu(built_in, supervisor.speeds(built_in), method):
             rows[index].skip = CPU_SKIP_REASON
-    result = Result(supervisor.env, supervisor.states, rows, _method_record(plan, method, supervisor), tool_record())
-    if not method.check_only:
-        dtypes = {plan.dtype or supervisor.dtype_of(model) for model in MODELS.values()}
-        result.pace = supervisor.pace(sorted(dtypes), method.budget)
-    return result
+    return Result(supervisor.env, supervisor.states, rows, _method_record(plan, method, supervisor), tool_record())
 
 
 def record_event(result: Result, event: Event) -> None:
@@ -81,6 +77,9 @@ def pending_events(
     result: Result, method: Method, supervisor: Supervisor, among: Collection[str] | None = None
 ) -> Iterator[Event]:
     yield from supervisor.measure(result.rows, result.pending_cells(among), method)
+    if not (result.pace or method.check_only):  # now, while the driver catches up with the last cells
+        dtypes = {result.method.dtype or supervisor.dtype_of(model) for model in MODELS.values()}
+        result.pace = supervisor.pace(sorted(dtypes), method.budget)
     yield from supervisor.monitor.late_warnings(waits=True)
 
 
