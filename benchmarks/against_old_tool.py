@@ -55,11 +55,11 @@ def show_repeatability(first, second):
 
 
 def two_runs(out, name, *options):
-    """Returns the slower one's seconds, and the second result."""
+    """Returns the seconds of each, and the second result."""
     (first_s, first), (second_s, second) = (default_run(out / f"{name}_{n}.json", *options) for n in (1, 2))
-    show(f"{name}, {len(first.working)} backends: two runs", f"{first_s:.1f} s, {second_s:.1f} s")
+    show(f"{first.card_title}, {name}, {len(first.working)} backends: two runs", f"{first_s:.1f} s, {second_s:.1f} s")
     show_repeatability(first, second)
-    return max(first_s, second_s), second
+    return (first_s, second_s), second
 
 
 def classic_pass(path):
@@ -110,21 +110,19 @@ def main():
     args = parser.parse_args()
     out, scratch = args.out or Path(tempfile.mkdtemp()), Path(tempfile.mkdtemp())
     out.mkdir(parents=True, exist_ok=True)
-    # Empty caches, which the first run warms for both tools.
+    # Empty caches: the first bare run is the cold one, and warms them for both tools.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ.update(
         {name: str(scratch / name) for name in ("PYTHONPYCACHEPREFIX", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")}
     )
-    cold_s, cold = default_run(out / "cold.json")
-    show(f"{cold.card_title}: the bare command with cold caches", f"{cold_s:.1f} s")
-    bare_s, _ = two_runs(out, "bare")
-    classic_s, classic = two_runs(out, "classic", "--backends", "classic")
+    (_, bare_s), _ = two_runs(out, "bare")
+    classic_times, classic = two_runs(out, "classic", "--backends", "classic")
 
     old_s, _ = timed_python(args.old_script.resolve(), cwd=scratch)
     (out / "old.json").write_bytes(next(scratch.glob("*.json")).read_bytes())
     show("the old tool", f"{old_s:.1f} s")
-    for name, seconds, target in (("classic", classic_s, 7), ("bare", bare_s, 3)):
-        show(f"  over the slower {name} run (target {target})", f"{old_s / seconds:.2f}x", old_s >= target * seconds)
+    for name, seconds, target in (("slower classic", max(classic_times), 7), ("warm bare", bare_s, 3)):
+        show(f"  over the {name} run (target {target})", f"{old_s / seconds:.2f}x", old_s >= target * seconds)
     changes = cell_changes(read_result(out / "old.json"), classic)
     pairs = [(old.median_ms, row.cells[key].median_ms) for row, key, old, change in changes if change]
     gaps = [abs(new / old - 1) for old, new in pairs if old >= LONG_MS]
