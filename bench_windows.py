@@ -3011,7 +3011,7 @@ class Budget:
 
     error_target: float = 0.02
     noisy_above: float = 0.03
-    wall_limit_ms: float = 350.0
+    wall_limit_ms: float = 250.0
     leaders_within: float = 1.3  # times the fastest
     leader_blocks: int = 3
     most_blocks: int = 10
@@ -3023,7 +3023,7 @@ class Budget:
     rest_ms: float = 80.0
     settle_ms: float = 60.0
     short_block_ms: float = 2.5
-    settled_block_ms: float = 60.0  # half of it for a kernel that is far behind
+    settled_block_ms: float = 50.0  # half of it for a kernel that is far behind
     wall_ms: float = 5.0
     pace_ms: float = 250.0  # of matrix products to settle the clocks, and as much again to time them
 
@@ -10330,7 +10330,7 @@ class RowMeasurement:
 
     def _time_entrants(self) -> None:
         """In rounds, on other inputs than the first calls had, so that nothing which a kernel kept can pass."""
-        is_redrawn = False
+        is_redrawn, last = False, ""
         while self._entrants:
             standings = self._standings()
             phases = {key: one.trial.next_phase(standings.get(key, Standing())) for key, one in self._entrants.items()}
@@ -10339,14 +10339,18 @@ class RowMeasurement:
             for key in [key for key, phase in phases.items() if phase is None and earliest != Phase.START]:
                 with self._cell_of(key):
                     self._finish(key)
-            for key, phase in phases.items():
-                if phase is not None and phase == earliest:
-                    with self._cell_of(key):
-                        if not is_redrawn:
-                            self._inputs.redraw()
-                            self._judge.renew()
-                            is_redrawn = True
-                        self._turn(self._entrants[key], phase)
+            if earliest is None:
+                continue
+            due = [key for key, phase in phases.items() if phase == earliest]
+            # Whoever ended the last round goes on, since the clock is its own already. A leader ends this one.
+            for key in sorted(due, key=lambda key: (standings.get(key, Standing()).is_leader, key != last)):
+                with self._cell_of(key):
+                    if not is_redrawn:
+                        self._inputs.redraw()
+                        self._judge.renew()
+                        is_redrawn = True
+                    self._turn(self._entrants[key], earliest)
+                last = key
 
     def _turn(self, entrant: _Entrant, phase: Phase) -> None:
         began = time.time()

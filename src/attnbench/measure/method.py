@@ -9,7 +9,7 @@ class Budget:
 
     error_target: float = 0.02
     noisy_above: float = 0.03
-    wall_limit_ms: float = 350.0
+    wall_limit_ms: float = 250.0
     leaders_within: float = 1.3  # times the fastest
     leader_blocks: int = 3
     most_blocks: int = 10
@@ -21,7 +21,7 @@ class Budget:
     rest_ms: float = 80.0
     settle_ms: float = 60.0
     short_block_ms: float = 2.5
-    settled_block_ms: float = 60.0  # half of it for a kernel that is far behind
+    settled_block_ms: float = 50.0  # half of it for a kernel that is far behind
     wall_ms: float = 5.0
     pace_ms: float = 250.0  # of matrix products to settle the clocks, and as much again to time them
 

@@ -219,7 +219,7 @@ class RowMeasurement:
 
     def _time_entrants(self) -> None:
         """In rounds, on other inputs than the first calls had, so that nothing which a kernel kept can pass."""
-        is_redrawn = False
+        is_redrawn, last = False, ""
         while self._entrants:
             standings = self._standings()
             phases = {key: one.trial.next_phase(standings.get(key, Standing())) for key, one in self._entrants.items()}
@@ -228,14 +228,18 @@ class RowMeasurement:
             for key in [key for key, phase in phases.items() if phase is None and earliest != Phase.START]:
                 with self._cell_of(key):
                     self._finish(key)
-            for key, phase in phases.items():
-                if phase is not None and phase == earliest:
-                    with self._cell_of(key):
-                        if not is_redrawn:
-                            self._inputs.redraw()
-                            self._judge.renew()
-                            is_redrawn = True
-                        self._turn(self._entrants[key], phase)
+            if earliest is None:
+                continue
+            due = [key for key, phase in phases.items() if phase == earliest]
+            # Whoever ended the last round goes on, since the clock is its own already. A leader ends this one.
+            for key in sorted(due, key=lambda key: (standings.get(key, Standing()).is_leader, key != last)):
+                with self._cell_of(key):
+                    if not is_redrawn:
+                        self._inputs.redraw()
+                        self._judge.renew()
+                        is_redrawn = True
+                    self._turn(self._entrants[key], earliest)
+                last = key
 
     def _turn(self, entrant: _Entrant, phase: Phase) -> None:
         began = time.time()
