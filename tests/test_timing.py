@@ -80,7 +80,7 @@ def test_exact_counts(monkeypatch, device_ms, warmup, iters):
 def test_leaders_take_turns(monkeypatch, device_ms):
     messages, _ = race(monkeypatch, {"a": device_ms, "b": device_ms * 1.1})
     order = "".join(key for key, _ in itertools.groupby(m.key for m in messages if isinstance(m, Doing)))
-    assert "abab" in order and [len(cell.rank_samples_ms) for cell in messages.cells.values()] == [3, 3]
+    assert order.count("ba") >= 3 and [len(cell.rank_samples_ms) for cell in messages.cells.values()] == [3, 3]
 
 
 def test_a_far_behind_kernel_gets_fewer_calls_and_a_wider_error(monkeypatch):
@@ -153,6 +153,12 @@ def test_a_kernel_without_a_switch_puts_no_setting_far_behind():
     times = {"no_switch": Ranking(1, 0.01), "flag": Ranking(2, 0.01), "slow": Ranking(3, 0.01)}
     standings = standings_of(times, {"flag", "slow"}, Budget())
     assert [standing.is_leader for standing in standings.values()] == [True, True, False]
+
+
+def test_only_a_tie_between_two_settings_earns_more_blocks():
+    times = dict.fromkeys(("no_switch", "flag", "node"), Ranking(1, 0.01))
+    assert [one.is_close for one in standings_of(times, {"flag"}, Budget()).values()] == [False] * 3
+    assert [one.is_close for one in standings_of(times, {"flag", "node"}, Budget()).values()] == [False, True, True]
 
 
 @pytest.mark.parametrize("count", [2, 3, 5, 6, 10])

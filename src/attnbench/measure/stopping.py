@@ -26,18 +26,19 @@ class Standing:
 
     fastest_ms: float = 0.0
     is_leader: bool = True
-    is_close: bool = False  # it ties with another
+    is_close: bool = False  # it ties with another, and a user has to choose between the two
 
 
 def standings_of(times: dict[str, Ranking], selectable: Collection[str], budget: Budget) -> dict[str, Standing]:
     """A kernel that ComfyUI cannot select leads, but puts no other far behind: the choice lies among those."""
     fastest_ms = min((time.ms for time in times.values()), default=0.0)
-    to_beat_ms = min((time.ms for key, time in times.items() if key in selectable), default=fastest_ms)
+    choices = {key: time for key, time in times.items() if key in selectable} or times
+    to_beat_ms = min((time.ms for time in choices.values()), default=0.0)
     return {
         key: Standing(
             fastest_ms,
             time.ms <= budget.leaders_within * to_beat_ms or time.ms * (1 - time.error) <= to_beat_ms,
-            any(time.ties_with(other) for rival, other in times.items() if rival != key),
+            key in choices and any(time.ties_with(other) for rival, other in choices.items() if rival != key),
         )
         for key, time in times.items()
     }
