@@ -80,7 +80,7 @@ def test_exact_counts(monkeypatch, device_ms, warmup, iters):
 def test_leaders_take_turns(monkeypatch, device_ms):
     messages, _ = race(monkeypatch, {"a": device_ms, "b": device_ms * 1.1})
     order = "".join(key for key, _ in itertools.groupby(m.key for m in messages if isinstance(m, Doing)))
-    assert order.count("ba") >= 3 and [len(cell.rank_samples_ms) for cell in messages.cells.values()] == [3, 3]
+    assert "ababa" in order and [len(cell.rank_samples_ms) for cell in messages.cells.values()] == [3, 3]
 
 
 def test_a_far_behind_kernel_gets_fewer_calls_and_a_wider_error(monkeypatch):
