@@ -9,9 +9,11 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 import faulty_kernels
 from attnbench.backends.user import user_backend
 from attnbench.measure.messages import Doing
-from attnbench.measure.method import Budget
+from attnbench.measure.method import Budget, Method
 from attnbench.measure.stopping import Standing, relative_noise, standings_of, stop_reason
 from attnbench.results.ranking import Ranking, ranking_of
+from attnbench.results.result import Row
+from attnbench.run.forecast import Forecast
 from attnbench.workloads.case import Case
 from simulated_gpu import SimulatedGpu, measure_row
 
@@ -88,6 +90,16 @@ def test_a_far_behind_kernel_gets_fewer_calls_and_a_wider_error(monkeypatch):
     slow, quick = messages.cells["slow"], messages.cells["quick"]
     assert calls == {"slow": 1, "quick": 2} and (slow.stopped, quick.stopped) == ("far_behind", "steady")
     assert (slow.rank_ms, slow.rank_error, quick.rank_ms, quick.rank_error) == (3000, 0.08, 1000, 0.015)
+
+
+@pytest.mark.parametrize("counts", [{}, {"warmup": 2, "iters": 5}])
+def test_the_time_left_follows_the_calls_that_each_kernel_gets(monkeypatch, counts):
+    times_ms = {"quick": 1000, "slow": 3000}
+    messages, calls = race(monkeypatch, times_ms, proven=tuple(times_ms), **counts)
+    forecast = Forecast([Row(CASE)], Method(**counts))
+    for key, ms in times_ms.items():
+        forecast.learn(CASE, key, messages.cells[key])
+        assert forecast.seconds_for({0: [key]}) == pytest.approx(calls[key] * ms / 1000, rel=0.1)
 
 
 def test_no_kernel_is_left_with_one_call_before_it_has_followed_new_inputs(monkeypatch):

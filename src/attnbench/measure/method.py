@@ -40,9 +40,9 @@ class Method:
     def has_counts(self) -> bool:
         return self.warmup is not None or self.iters is not None
 
-    def usual_calls(self, call_s: float) -> int:
+    def usual_calls(self, call_s: float, is_behind: bool = False) -> int:
         """About how many calls of this length a cell takes."""
-        if self.check_only:
+        if self.check_only or (is_behind and not self.has_counts and 1000 * call_s >= self.budget.settled_above_ms):
             return 1
         is_long = 1000 * call_s >= self.budget.long_call_ms
         return 1 + (self.warmup or 0) + (self.iters or (1 if is_long else self.budget.leader_blocks + 1))

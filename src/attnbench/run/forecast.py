@@ -22,10 +22,12 @@ class Forecast:
     def __init__(self, rows: list[Row], method: Method) -> None:
         self.cases, self._method = [row.case for row in rows], method
         self._known: dict[tuple[str, str], tuple[float, float]] = {}  # FLOPs and seconds, by kernel and dtype
+        self._is_behind: dict[str, bool] = {}  # on its latest row
 
     def learn(self, case: Case, key: str, cell: TimedCell) -> None:
         seen = (case.flops, 0.0 if cell.same_as else cell.card_ms / 1000)
         self._known[key, case.dtype] = max(seen, self._known.get((key, case.dtype), seen))
+        self._is_behind[key] = cell.stopped == "far_behind"
 
     def probe(self, supervisor: Supervisor) -> None:
         """Before any row. A user's kernel gets no call beyond its counts, and is taken to be as quick as the others."""
@@ -51,5 +53,6 @@ class Forecast:
             for key in keys:
                 call_s = case.flops * rates.get((key, case.dtype), usual)
                 if call_s or (key, case.dtype) not in rates:  # a twin costs nothing
-                    total += _CELL_OVERHEAD_S + self._method.usual_calls(call_s) * (call_s + _CALL_OVERHEAD_S)
+                    calls = self._method.usual_calls(call_s, self._is_behind.get(key, False))
+                    total += _CELL_OVERHEAD_S + calls * (call_s + _CALL_OVERHEAD_S)
         return total
