@@ -162,6 +162,7 @@ def test_users_text_stays_text(cli, tmp_path):
         (lambda r: r["configs"][0]["sdpa"].update(rel_l2=0.9), "accuracy"),
         (lambda r: r["configs"][0]["sdpa"].update(warnings=["gpu_busy"]), "another program"),
         (lambda r: [row["sdpa"].update(warnings=["noisy"]) for row in r["configs"]], "are noisy"),
+        (lambda r: r["configs"][0]["sdpa"].update(stdev_ms=4e-5), "stdev_ms is 4e-05"),
         (lambda r: r["configs"][0]["sdpa"].update(rank_ms=0.01), "rank_ms is 0.01, but"),
         (lambda r: r["configs"][0]["sdpa"].update(rank_error=0), "rank_error is 0"),
         (lambda r: r["configs"][0]["sdpa"].pop("rank_samples_ms"), "rank_samples_ms is missing"),

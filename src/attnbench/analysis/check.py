@@ -41,7 +41,8 @@ def _cell_faults(cell: Cell, case: Case, method: MethodRecord) -> Iterator[str]:
         yield "rank_samples_ms is missing"
     for name, value in derived.items():
         saved = getattr(cell, name)
-        if saved is None or not math.isclose(saved, value, rel_tol=2e-3, abs_tol=6e-5):
+        rounding = 6e-5 if name == "rank_error" else 2e-5  # it is saved with one digit fewer
+        if saved is None or not math.isclose(saved, value, rel_tol=2e-3, abs_tol=rounding):
             yield f"{name} is {saved}, but its samples give {value:.5g}"
     if method.iters is not None and len(samples) != method.iters:
         yield f"{len(samples)} samples, but the method says {method.iters}"
