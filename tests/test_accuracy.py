@@ -212,7 +212,8 @@ def test_the_reference_in_pieces_equals_sdpa(case):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reference, "_PIECE_ELEMENTS", 4096)
         cell = measure_row(None, CpuDevice(None), case, {"sdpa": SDPA}, check_only=True).cells["sdpa"]
-    has_zero_gradients = case.backward and case.seq < 4  # a query that sees one key; only rounding is left
+    each_query_sees_one_key = case.lengths == (1, 1) or (case.mask == "window" and case.seq < 4)
+    has_zero_gradients = case.backward and each_query_sees_one_key  # only rounding is left to compare
     assert cell.status == "ok" and (has_zero_gradients or cell.rel_l2 < 1e-4)
 
 
