@@ -5855,6 +5855,7 @@ class Supervisor:
 # How long cells will take.
 
 _PROBE = Case(1, 8, 16384, 128)  # shortened where every row is smaller
+_FEW_CALLS = Method(warmup=1, iters=2, budget=Budget(shared_above_ms=0.0))  # and no blocks
 _CELL_OVERHEAD_S = 0.1
 _CALL_OVERHEAD_S = 0.001  # its check
 
@@ -5881,7 +5882,7 @@ class Forecast:
         probe = dataclasses.replace(_PROBE, seq=max(128, int(tokens)))
         probes = [Row(dataclasses.replace(probe, dtype=dtype)) for dtype in sorted({case.dtype for case in self.cases})]
         keys = [key for key in supervisor.working if key in BACKENDS]
-        for event in supervisor.measure(probes, dict.fromkeys(range(len(probes)), keys), Method()):
+        for event in supervisor.measure(probes, dict.fromkeys(range(len(probes)), keys), _FEW_CALLS):
             if isinstance(event, Finished) and isinstance(event.outcome, TimedCell):
                 self.learn(probes[event.row].case, event.key, event.outcome)
         supervisor.monitor.forget_cells()
@@ -9517,7 +9518,9 @@ class GpuTimer(Timer):
         if first.wall_ms - first.launch_ms >= self._budget.shared_above_ms:
             self._call_ms = first.wall_ms - first.launch_ms
         compiled_nothing = first.launch_ms <= 0.01 * first.wall_ms
-        if compiled_nothing and self._call_ms >= self._budget.settled_above_ms and not self.method.has_counts:
+        if compiled_nothing and self._times_singly and self._warmups_left:
+            self._warmups_left -= 1
+        elif compiled_nothing and self._call_ms >= self._budget.settled_above_ms and not self.method.has_counts:
             self._keep_block([first])
 
     def next_phase(self, standing: Standing) -> Phase | None:

@@ -75,7 +75,11 @@ def test_a_long_first_call_counts_unless_it_compiled(monkeypatch, compile_ms, ca
 def test_exact_counts(monkeypatch, device_ms, warmup, iters):
     cell, made = timed(monkeypatch, device_ms, 0.1, warmup=warmup, iters=iters)
     assert len(cell.samples_ms) == iters
-    assert made == 1 + warmup + iters if device_ms == 500 else made > warmup + iters
+    assert made == max(1, warmup) + iters if device_ms > 1 else made > warmup + iters
+
+
+def test_a_first_call_that_compiles_is_no_warm_up(monkeypatch):
+    assert race(monkeypatch, {"a": 500}, compile_ms=900, warmup=4, iters=5)[1] == {"a": 10}
 
 
 @pytest.mark.parametrize("device_ms", [1, 10, 200])

@@ -219,7 +219,9 @@ class GpuTimer(Timer):
         if first.wall_ms - first.launch_ms >= self._budget.shared_above_ms:
             self._call_ms = first.wall_ms - first.launch_ms
         compiled_nothing = first.launch_ms <= 0.01 * first.wall_ms
-        if compiled_nothing and self._call_ms >= self._budget.settled_above_ms and not self.method.has_counts:
+        if compiled_nothing and self._times_singly and self._warmups_left:
+            self._warmups_left -= 1
+        elif compiled_nothing and self._call_ms >= self._budget.settled_above_ms and not self.method.has_counts:
             self._keep_block([first])
 
     def next_phase(self, standing: Standing) -> Phase | None:

@@ -5,13 +5,14 @@ import statistics
 
 from ..backends.registry import BACKENDS
 from ..measure.messages import Finished
-from ..measure.method import Method
+from ..measure.method import Budget, Method
 from ..results.cells import TimedCell
 from ..results.result import Row
 from ..workloads.case import Case
 from .supervisor import Supervisor
 
 _PROBE = Case(1, 8, 16384, 128)  # shortened where every row is smaller
+_FEW_CALLS = Method(warmup=1, iters=2, budget=Budget(shared_above_ms=0.0))  # and no blocks
 _CELL_OVERHEAD_S = 0.1
 _CALL_OVERHEAD_S = 0.001  # its check
 
@@ -38,7 +39,7 @@ class Forecast:
         probe = dataclasses.replace(_PROBE, seq=max(128, int(tokens)))
         probes = [Row(dataclasses.replace(probe, dtype=dtype)) for dtype in sorted({case.dtype for case in self.cases})]
         keys = [key for key in supervisor.working if key in BACKENDS]
-        for event in supervisor.measure(probes, dict.fromkeys(range(len(probes)), keys), Method()):
+        for event in supervisor.measure(probes, dict.fromkeys(range(len(probes)), keys), _FEW_CALLS):
             if isinstance(event, Finished) and isinstance(event.outcome, TimedCell):
                 self.learn(probes[event.row].case, event.key, event.outcome)
         supervisor.monitor.forget_cells()
