@@ -108,10 +108,12 @@ import os
 import platform
 import queue
 import re
+import shlex
 import shutil
 import signal
 import statistics
 import subprocess
+import sysconfig
 import textwrap
 import threading
 import time
@@ -163,13 +165,16 @@ MAX_NESTING = 32
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _ANSI_STYLE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+# A letter of a name: also as a narrow code page escapes it, and with an apostrophe as in O'Brien.
+_LETTER = r"""(?:\\+(?:u[0-9a-f]{4}|x[0-9a-f]{2})|\\*'(?<=[\w\\]')(?=\w)|[^\\/\s'":])"""
+_OWNER = rf"(?P<owner>{_LETTER}{{1,60}}(?: {_LETTER}{{1,60}}){{0,4}}(?=[\\/])|{_LETTER}{{1,60}})"
 _HOME_FOLDER = re.compile(
-    r"(?:[A-Za-z]:|/mnt/[a-z])[\\/]+(?:Users|Documents and Settings)[\\/]+"
-    r"(?:[^\\/\r\n'\":]+(?<! )(?=[\\/])|[^\\/\s'\":]+)"
-    r"|(?:/var|(?<![\w.]))/(?:home|Users)/(?:[^/\r\n'\":]{1,40}(?<! )(?=/)|[^/\s'\":]+)"
+    r"(?:(?:[A-Za-z]:|(?:/mnt|/cygdrive|(?<![\w.]))/[a-z])[\\/]{1,4}(?:Users|Documents and Settings)[\\/]{1,4}?"
+    rf"|(?:(?:/[\w.-]{{1,40}}){{0,4}}/home\d*|(?<![\w.])(?:/Users|(?:/run)?/media))/){_OWNER}"
     r"|(?<![\w.])/root\b",
     re.IGNORECASE,
 )
+_NAMED_FOLDER = re.compile(rf"(torchinductor_|pytest-of-)(?!<name>){_OWNER}", re.IGNORECASE)
 # Account and host names that identify nobody, and that error messages use as plain words.
 _COMMON_NAME = re.compile(
     "root|user|admin|administrator|localhost|ubuntu|debian|linux|windows|python|torch|cuda|gpu|nvidia"
@@ -241,22 +246,25 @@ def _own_names() -> list[str]:
     return sorted((n for n in names if not _COMMON_NAME.fullmatch(n)), key=len, reverse=True)
 
 
+def _owners_in(text: str) -> list[str]:
+    owners = (match["owner"] for pattern in (_HOME_FOLDER, _NAMED_FOLDER) for match in pattern.finditer(text))
+    return [owner for owner in owners if owner and not _COMMON_NAME.fullmatch(owner)]
+
+
 def has_home_folder(text: str) -> bool:
-    return _HOME_FOLDER.search(text) is not None
+    """Or another folder that is named after its user."""
+    return _HOME_FOLDER.search(text) is not None or bool(_owners_in(text))
 
 
 def without_personal_details(text: str) -> str:
     """Remove home folders, and the user and host names of this machine and of those folders."""
-    names = _own_names()
-    for folder in _HOME_FOLDER.findall(text):
-        owner = re.split(r"[\\/]", folder)[-1]
-        if not _COMMON_NAME.fullmatch(owner):
-            names.append(owner)
+    names = _own_names() + list(dict.fromkeys(_owners_in(text)))
     with contextlib.suppress(RuntimeError):
         home = Path.home()
         if len(home.parts) > 1:
             text = re.sub(re.escape(str(home)) + r"(?!\w)", "~", text)
     text = _HOME_FOLDER.sub("~", text)
+    text = _NAMED_FOLDER.sub(lambda match: f"{match[1]}<name>" if _owners_in(match[0] + "/") else match[0], text)
     for name in names:
         text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", "<name>", text, flags=re.IGNORECASE)
     return text
@@ -522,6 +530,7 @@ class UnsupportedError(Exception):
     """The backend cannot serve this card or this case."""
 
 
+NOT_IN_THIS_BUILD = "the installed build has no code of this kernel for this card, which is usual"
 Precision = Literal["exact", "8-bit", "4-bit"]
 Version = tuple[int, ...]
 
@@ -569,6 +578,7 @@ class BoundKernel:
     # For a dispatcher: a context in which the names of the kernels that it calls are added to the list.
     watch_dispatch: Callable[[list[str]], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     prepare_kernel_only: Callable[[Operands], Callable[[], object]] | None = None
+    least_bytes: int = 0  # of its peak memory, where short probes cannot show it
 
 
 @dataclass(frozen=True)
@@ -650,6 +660,10 @@ class Backend:
     runs_on: Callable[[Card], bool]
     limits: Limits
     switch: Switch | None = None
+    # For builds that need another setting: a pattern for their version and `ran`, with a space between them.
+    other_switch: tuple[str, Switch] | None = None
+    # There it is tried if it is installed, and a build that lacks it is not broken.
+    some_builds_run_on: Callable[[Card], bool] = lambda card: False
     memory_in_outputs: float = 1.0  # its peak above the inputs, for a file that did not measure it
     replaced_by: str = ""  # the key of a later version, which cannot be installed beside it
     may_change_inputs: bool = False
@@ -856,6 +870,87 @@ KITCHEN_BACKEND = Backend(
 )
 
 
+# ---- workloads/layout.py ----
+# Where q, k, v and the mask lie in memory.
+
+@dataclass(frozen=True)
+class Placement:
+    """A (batch, heads, tokens, dim) view into one of the case's flat buffers."""
+
+    buffer: int
+    offset: int
+    shape: tuple[int, int, int, int]
+    strides: tuple[int, ...]
+
+
+def named_strides(memory: str, shape: tuple[int, int, int, int]) -> tuple[int, int, int]:
+    """Batch, head and token strides for "hnd", "nhd" or "fusedX"."""
+    _, heads, tokens, dim = shape
+    if memory == "hnd":
+        return heads * tokens * dim, tokens * dim, dim
+    token_stride = heads * dim * (1 if memory == "nhd" else int(memory.removeprefix("fused")))
+    return tokens * token_stride, dim, token_stride
+
+
+def place_inputs(case: Case) -> tuple[list[int], list[Placement]]:
+    """The buffers' sizes in elements, and the views of q, k and v."""
+    order, _, detail = case.layout.partition(":")
+    memories = detail.split("/") if detail else [order.lower()] * 3
+    sizes: list[int] = []
+    placements = []
+    fused: dict[tuple[str, tuple[int, ...]], int] = {}
+    for index, (memory, shape) in enumerate(zip(memories, case.shapes, strict=True)):
+        buffer, offset = len(sizes), 0
+        if case.strides:
+            strides = case.strides[3 * index : 3 * index + 3]
+            size = shape[3] + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=False))
+        else:
+            strides = named_strides(memory, shape)
+            size = shape[0] * strides[0]
+            if memory.startswith("fused") and int(memory.removeprefix("fused")) >= 3:
+                # Slices of one projection share its buffer, as they do in the model.
+                buffer, offset = fused.setdefault((memory, shape), buffer), index * shape[1] * shape[3]
+        if buffer == len(sizes):
+            sizes.append(size)
+        placements.append(Placement(buffer, offset, shape, (*strides, 1)))
+    return sizes, placements
+
+
+def has_overlap(case: Case) -> bool:
+    """Whether a captured view holds one element twice, as an expanded one does. It cannot be written."""
+    for place in place_inputs(case)[1]:
+        reach = 0
+        for stride, size in sorted(zip(place.strides, place.shape, strict=True)):
+            if size > 1 and stride <= reach:
+                return True
+            reach += (size - 1) * stride
+    return False
+
+
+def visible_keys(case: Case) -> int:
+    """A padding mask hides the last quarter."""
+    return case.key_len - case.key_len // 4 if case.mask == "padding" else case.key_len
+
+
+def mask_dimensions(case: Case) -> tuple[int, ...]:
+    if case.mask_shape:
+        return case.mask_shape
+    return (1, 1, case.seq, case.key_len) if case.mask == "window" else (case.batch, 1, 1, case.key_len)
+
+
+def output_bytes(case: Case) -> int:
+    return case.batch * case.heads * case.seq * case.value_dim * DTYPE_BYTES[case.dtype]
+
+
+@functools.lru_cache(maxsize=256)
+def input_bytes(case: Case) -> int:
+    elements = sum(place_inputs(case)[0])
+    if case.mask:
+        batch, heads, rows, keys = mask_dimensions(case)
+        elements += batch * heads * rows * keys
+    return elements * DTYPE_BYTES[case.dtype] + (output_bytes(case) if case.backward else 0)
+
+
 # ---- backends/sage.py ----
 # SageAttention 1, 2 and 3.
 
@@ -863,18 +958,19 @@ _SAGE_FP8 = "sageattn_qk_int8_pv_fp8_cuda"
 _SAGE_FP16 = "sageattn_qk_int8_pv_fp16_cuda"
 _SAGE_TRITON = "sageattn_qk_int8_pv_fp16_triton"
 _SAGE_MODE_ARGUMENTS = ("pv_accum_dtype", "qk_quant_gran", "quantization_backend", "smooth_k", "smooth_v")
+_TAKES_NO_SCALE = "sageattn of a fork without sm_scale"
 _SAGE1 = Package(
     "SageAttention 1",
     ("sageattention",),
     ("sageattention",),
-    "python -m pip install sageattention (version 2 is quicker, where the card can run it)",
+    "doctor prints the commands for your Python and card",
     version_is_in_env=True,
 )
 _SAGE2 = dataclasses.replace(
     _SAGE1,
     name="SageAttention 2",
-    source="on Windows from a wheel at github.com/woct0rdho/SageAttention, with triton-windows; on Linux from the "
-    "source at github.com/thu-ml/SageAttention (PyPI has version 1 only)",
+    source="doctor prints the commands for your Python and card. PyPI has version 1 only; Windows wheels are at "
+    "github.com/woct0rdho/SageAttention, and the source is at github.com/thu-ml/SageAttention",
 )
 _SAGE3 = Package(
     "SageAttention 3",
@@ -920,7 +1016,9 @@ def _with_entry(package: Any, entry: str) -> Any:
 
 
 def _dispatcher_extensions(card: Card) -> tuple[str, ...]:
-    if card.kind != "cuda":
+    if card.kind == "hip":
+        return ()
+    if card.kind == "cpu":
         return ("_qattn_sm80", "_qattn_sm89", "_qattn_sm90")
     if card.capability == (9, 0):
         return ("_qattn_sm90",)
@@ -930,21 +1028,32 @@ def _dispatcher_extensions(card: Card) -> tuple[str, ...]:
     return ("_qattn_sm80",) if card.capability == (8, 0) else ()
 
 
-def _load_sage2(
-    entry: str, extensions: Callable[[Card], tuple[str, ...]], runs_on: Callable[[Card], bool], card: Card
-) -> Any:
+def _load_sage2(entry: str, extension: str, oldest: tuple[int, int], card: Card) -> Any:
     package = importlib.import_module("sageattention")
     if hasattr(package, "sageattn") and not (_is_sage2(package) or _has_sage2_files()):
         raise NotInstalledError("the installed SageAttention is version 1, which is all that PyPI has")
+    if getattr(_with_entry(package, entry), entry) is None:  # a fork's placeholder
+        raise UnsupportedError(NOT_IN_THIS_BUILD)
+    needed: tuple[str, ...] = (extension,) if extension else ()
+    if entry == "sageattn" and getattr(package, _SAGE_FP8, True) is not None:
+        needed = _dispatcher_extensions(card)
     # The package swallows these modules' import errors, and later blames the card.
-    for extension in extensions(card):
-        name = f"sageattention.{extension}"
+    for name in (f"sageattention.{module}" for module in needed):
         try:
             importlib.import_module(name)
         except ModuleNotFoundError as error:
-            if error.name != name or runs_on(card):
+            if error.name == name and _only_some_builds_run(entry, card):
+                raise UnsupportedError(NOT_IN_THIS_BUILD) from None
+            if error.name != name or card.capability >= oldest:
                 raise
-    return _with_entry(package, entry)
+    return package
+
+
+def _only_some_builds_run(entry: str, card: Card) -> bool:
+    """The Windows fork builds its fp16 kernel for RTX 30 alone. Forks run the Triton kernel on ROCm."""
+    if entry == _SAGE_FP16:
+        return card.capability >= (8, 9)
+    return entry != _SAGE_FP8 and card.kind == "hip"
 
 
 def _describe_sage_call(name: str, function: Any, given: JsonDict) -> str:
@@ -974,14 +1083,20 @@ def _watch_sage_dispatch(sageattn: Any, seen: list[str]) -> Iterator[None]:
 
 def _bind_sage(entry: str, mode: JsonDict, package: Any, case: Case, style: CallStyle) -> BoundKernel:
     options = {"is_causal": case.causal, **given_scale(case, "sm_scale")}
+    if case.lengths and package.sageattn_varlen is None:
+        raise UnsupportedError("this build of SageAttention has no packed variable lengths")
     if case.lengths:
         return BoundKernel(bind_packed(package.sageattn_varlen, case, **options), lambda operands: "sageattn_varlen")
     function, is_flag = getattr(package, entry), entry == "sageattn"
     options.update(mode, tensor_layout="NHD" if case.token_major else "HND")
     if is_flag and not style.sage_smooths_keys:
         options["smooth_k"] = False  # version 1 obeys this; version 2 ignores it
-    if case.mask and "attn_mask" not in inspect.signature(function).parameters:
+    parameters = inspect.signature(function).parameters
+    if case.mask and "attn_mask" not in parameters:
         raise UnsupportedError(f"{entry} accepts a mask and silently drops it")
+    takes_scale = any(name == "sm_scale" or one.kind is one.VAR_KEYWORD for name, one in parameters.items())
+    if case.scale and not takes_scale:
+        raise UnsupportedError("this build of SageAttention takes no softmax scale")
     # Only a model's call goes through ComfyUI; a bare shape keeps its grouped heads.
     repeats = case.heads // case.key_heads if is_flag and style.sage_gets_repeated_keys and case.merge_heads else 1
     is_nhd = case.token_major
@@ -996,6 +1111,8 @@ def _bind_sage(entry: str, mode: JsonDict, package: Any, case: Case, style: Call
 
     if not is_flag:
         return BoundKernel(attend, lambda operands: _describe_sage_call(entry, function, options))
+    if not takes_scale:
+        return BoundKernel(attend, lambda operands: _TAKES_NO_SCALE)
     if repeats > 1:
         return BoundKernel(attend, lambda operands: "sageattn on repeated key heads")
     return BoundKernel(attend, watch_dispatch=functools.partial(_watch_sage_dispatch, function))
@@ -1007,24 +1124,26 @@ def _sage2(key: str, title: str, entry: str, switch: Switch, **mode: str) -> Bac
         _SAGE_FP16: ("_qattn_sm80", (8, 0), "NVIDIA RTX 30 or newer"),
     }.get(entry, ("", (7, 5), "NVIDIA RTX 30 or newer (RTX 20 with a fork)"))
 
-    def runs_on(card: Card) -> bool:
-        return card.capability >= oldest
-
-    def extensions(card: Card) -> tuple[str, ...]:
-        return _dispatcher_extensions(card) if entry == "sageattn" else (extension,) if extension else ()
-
+    other_switches = {
+        # ComfyUI's flag passes sm_scale, so it would fall back on every call.
+        "sa2": (_TAKES_NO_SCALE, _sage_node("auto")),
+        # Before 2.2 the default is the plain mode, and the node's ++ mode returns unwritten memory.
+        "sa2_fp8": (r"^2\.[01]\.|=fp32\+fp32", _sage_node(_SAGE_FP8)),
+    }
     return Backend(
         key=key,
         title=title,
         package=_SAGE2,
         precision="8-bit",
-        load=functools.partial(_load_sage2, entry, extensions, runs_on),
+        load=functools.partial(_load_sage2, entry, extension, oldest),
         bind=functools.partial(_bind_sage, entry, mode),
         needs=needs,
-        runs_on=runs_on,
+        runs_on=lambda card: card.capability >= oldest,
+        some_builds_run_on=functools.partial(_only_some_builds_run, entry),
         # Forks differ on masks and on head dims above 128: the call itself settles both.
         limits=Limits(mask=True, packed=not extension),
         switch=switch,
+        other_switch=other_switches.get(key),
         memory_in_outputs=4.5,
     )
 
@@ -1042,6 +1161,14 @@ def _sage3_kernel_only(case: Case, per_block_mean: bool, operands: Operands) -> 
     )
 
 
+def _sage3_correction_bytes(case: Case, copies: bool) -> int:
+    """While `delta_s` goes from 16 to 32 bits. That is the peak only from about 50,000 tokens."""
+    query_blocks, key_blocks = -(-case.seq // 128), -(-case.key_len // 128)
+    is_padded = case.seq % 128 or case.key_len % 128
+    held = (3 if copies else 0) + (3 if is_padded else 1)  # of q, k and v
+    return 6 * case.batch * case.heads * query_blocks * key_blocks * 128 + held * output_bytes(case)
+
+
 def _bind_sage3(mode: JsonDict, copies_nhd: bool, package: Any, case: Case, style: CallStyle) -> BoundKernel:
     function = package.sageattn3_blackwell
     default = inspect.signature(function).parameters.get("per_block_mean")
@@ -1054,7 +1181,8 @@ def _bind_sage3(mode: JsonDict, copies_nhd: bool, package: Any, case: Case, styl
 
     ran = f"sageattn3_blackwell(per_block_mean={per_block_mean})" + (" on copies" if copies else "")
     kernel_only = functools.partial(_sage3_kernel_only, case, per_block_mean)
-    return BoundKernel(attend, lambda operands: ran, prepare_kernel_only=kernel_only)
+    least_bytes = _sage3_correction_bytes(case, copies) if per_block_mean and case.key_len >= case.seq else 0
+    return BoundKernel(attend, lambda operands: ran, prepare_kernel_only=kernel_only, least_bytes=least_bytes)
 
 
 def _sage3(key: str, title: str, switch: Switch, **mode: bool) -> Backend:
@@ -1546,11 +1674,13 @@ def default_is_sub_quadratic(card: Card, env: JsonDict, defaults: Defaults) -> b
     return not (is_rocm_7 and re.match(_AMD_WITH_SDPA_FROM_ROCM_7, card.architecture))
 
 
-def switch_for(key: str, defaults: Defaults, comfyui: ComfyUI) -> Switch | None:
-    """How this ComfyUI is made to run that backend, if it can be."""
+def switch_for(key: str, defaults: Defaults, comfyui: ComfyUI, build: str = "") -> Switch | None:
+    """How this ComfyUI is made to run that backend, if it can be. `build` is its version and `ran`."""
     if key not in BACKENDS:
         return Switch(f"your own kernel {key}, called from a node's attention override")
-    switch = BACKENDS[key].switch
+    switch, other = BACKENDS[key].switch, BACKENDS[key].other_switch
+    if other and re.search(other[0], build):
+        switch = other[1]
     if key.startswith("sdpa"):  # the flag gets ComfyUI's own order, which is not always the bare call's
         switch = PYTORCH_SWITCH if key == defaults.sdpa else None
     if switch is None or switch.since > comfyui.release:
@@ -1562,9 +1692,9 @@ def switch_for(key: str, defaults: Defaults, comfyui: ComfyUI) -> Switch | None:
     return switch
 
 
-def setting_for(key: str, defaults: Defaults, comfyui: ComfyUI) -> str:
+def setting_for(key: str, defaults: Defaults, comfyui: ComfyUI, build: str = "") -> str:
     """Its switch in words, or why it has none."""
-    if offered := switch_for(key, defaults, comfyui):
+    if offered := switch_for(key, defaults, comfyui, build):
         return offered.how
     switch = BACKENDS[key].switch
     if switch and switch.since > comfyui.release:
@@ -1869,6 +1999,11 @@ def comfy_environment(current: Mapping[str, str], torch_version: str, card_names
     return variables
 
 
+def spills_when_full(platform_name: str) -> bool:
+    """Windows, and WSL on it, put what does not fit the card into system memory, and crawl instead of failing."""
+    return re.search("^Windows|microsoft", platform_name, re.IGNORECASE) is not None
+
+
 def half_dtypes(card: Card, windows: bool) -> tuple[str, ...]:
     """The 16-bit types that it computes in on this card. A CPU stands in for a recent card."""
     if card.kind == "hip" and re.match(_AMD_WITHOUT_BF16, card.architecture):
@@ -2014,6 +2149,10 @@ class FailedCell:
     accuracy_on: str = ""
     ran: str = ""
     same_as: str = ""
+
+    @property
+    def is_not_finite(self) -> bool:
+        return self.cause == "black_output"
 
 
 @dataclass(frozen=True, slots=True)
@@ -2578,87 +2717,6 @@ class Estimator:
         return Row(case, nearest.defaults, cells=cells)
 
 
-# ---- workloads/layout.py ----
-# Where q, k, v and the mask lie in memory.
-
-@dataclass(frozen=True)
-class Placement:
-    """A (batch, heads, tokens, dim) view into one of the case's flat buffers."""
-
-    buffer: int
-    offset: int
-    shape: tuple[int, int, int, int]
-    strides: tuple[int, ...]
-
-
-def named_strides(memory: str, shape: tuple[int, int, int, int]) -> tuple[int, int, int]:
-    """Batch, head and token strides for "hnd", "nhd" or "fusedX"."""
-    _, heads, tokens, dim = shape
-    if memory == "hnd":
-        return heads * tokens * dim, tokens * dim, dim
-    token_stride = heads * dim * (1 if memory == "nhd" else int(memory.removeprefix("fused")))
-    return tokens * token_stride, dim, token_stride
-
-
-def place_inputs(case: Case) -> tuple[list[int], list[Placement]]:
-    """The buffers' sizes in elements, and the views of q, k and v."""
-    order, _, detail = case.layout.partition(":")
-    memories = detail.split("/") if detail else [order.lower()] * 3
-    sizes: list[int] = []
-    placements = []
-    fused: dict[tuple[str, tuple[int, ...]], int] = {}
-    for index, (memory, shape) in enumerate(zip(memories, case.shapes, strict=True)):
-        buffer, offset = len(sizes), 0
-        if case.strides:
-            strides = case.strides[3 * index : 3 * index + 3]
-            size = shape[3] + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=False))
-        else:
-            strides = named_strides(memory, shape)
-            size = shape[0] * strides[0]
-            if memory.startswith("fused") and int(memory.removeprefix("fused")) >= 3:
-                # Slices of one projection share its buffer, as they do in the model.
-                buffer, offset = fused.setdefault((memory, shape), buffer), index * shape[1] * shape[3]
-        if buffer == len(sizes):
-            sizes.append(size)
-        placements.append(Placement(buffer, offset, shape, (*strides, 1)))
-    return sizes, placements
-
-
-def has_overlap(case: Case) -> bool:
-    """Whether a captured view holds one element twice, as an expanded one does. It cannot be written."""
-    for place in place_inputs(case)[1]:
-        reach = 0
-        for stride, size in sorted(zip(place.strides, place.shape, strict=True)):
-            if size > 1 and stride <= reach:
-                return True
-            reach += (size - 1) * stride
-    return False
-
-
-def visible_keys(case: Case) -> int:
-    """A padding mask hides the last quarter."""
-    return case.key_len - case.key_len // 4 if case.mask == "padding" else case.key_len
-
-
-def mask_dimensions(case: Case) -> tuple[int, ...]:
-    if case.mask_shape:
-        return case.mask_shape
-    return (1, 1, case.seq, case.key_len) if case.mask == "window" else (case.batch, 1, 1, case.key_len)
-
-
-def output_bytes(case: Case) -> int:
-    return case.batch * case.heads * case.seq * case.value_dim * DTYPE_BYTES[case.dtype]
-
-
-@functools.lru_cache(maxsize=256)
-def input_bytes(case: Case) -> int:
-    elements = sum(place_inputs(case)[0])
-    if case.mask:
-        batch, heads, rows, keys = mask_dimensions(case)
-        elements += batch * heads * rows * keys
-    return elements * DTYPE_BYTES[case.dtype] + (output_bytes(case) if case.backward else 0)
-
-
 # ---- analysis/options.py ----
 # What one setting costs over a generation: its calls added up, beside the rest of the model's work.
 
@@ -2692,6 +2750,7 @@ class Option:
     rel_l2: float | None = None
     selectable: bool = True
     large_values: str | None = None  # its status on the large-value stress input, where that is known
+    overflows: bool = False  # it gave NaN or infinity there
     notes: tuple[str, ...] = ()
 
 
@@ -2921,6 +2980,14 @@ class Chooser:
             self._room_mib,
         )
 
+    def _build_of(self, key: str) -> str:
+        if key not in BACKENDS or not BACKENDS[key].other_switch:
+            return ""
+        state = self.result.backends.get(key)
+        version = (state and state.version) or self.result.env.get(BACKENDS[key].package.modules[0])
+        ran = next((cell.ran for row in self.rows if (cell := row.cells.get(key)) and cell.ran), "")
+        return f"{version} {ran}"
+
     def _routes(self, key: str, switch: Switch | None, rows: Sequence[Row]) -> list[Route]:
         def is_refused(row: Row) -> bool:
             if cell := row.cells.get(key):
@@ -2933,7 +3000,7 @@ class Chooser:
         """A setting under which the kernel serves no call is no way to turn it on."""
         switches = {}
         for key in dict.fromkeys([*BACKENDS, *self.result.backend_keys]):
-            switch = switch_for(key, _heaviest(rows).defaults, self.comfyui)
+            switch = switch_for(key, _heaviest(rows).defaults, self.comfyui, self._build_of(key))
             if switch and any(route.backend == key for route in self._routes(key, switch, rows)):
                 switches[key] = switch
         return switches
@@ -2947,20 +3014,16 @@ class Chooser:
         return add_up(key, how, loads, [Route(row.defaults.kernel) for row in rows], self._room_mib)
 
     def _option(self, key: str, rows: Sequence[Row], loads: Sequence[StageLoad], switches: dict[str, Switch]) -> Option:
-        defaults = _heaviest(rows).defaults
-        switch, how = switch_for(key, defaults, self.comfyui), setting_for(key, defaults, self.comfyui)
+        question = (key, _heaviest(rows).defaults, self.comfyui, self._build_of(key))
+        switch, how = switch_for(*question), setting_for(*question)
         if key in self._kernel_only:
             return Option(key, how, "untested", notes=("the old tool timed its kernel only, without quantising",))
         option = add_up(key, how, loads, self._routes(key, switch, rows), self._room_mib)
         return dataclasses.replace(option, selectable=key in switches)
 
     def _with_gains(self, option: Option, baseline: Option, rest_s: float) -> Option:
-        stress = [
-            row.cells[option.backend].status
-            for row in self.rows
-            if row.case.inputs == "large-v" and option.backend in row.cells
-        ]
-        option = dataclasses.replace(option, large_values=min(stress, key=lambda status: status == "ok", default=None))
+        stress = (row.cells.get(option.backend) for row in self.rows if row.case.inputs == "large-v")
+        option = _with_stress(option, [cell for cell in stress if cell])
         if option.attention_s is None or baseline.attention_s is None:
             return option
         saved_s = baseline.attention_s - option.attention_s
@@ -2979,6 +3042,12 @@ class Chooser:
         ]
 
 
+def _with_stress(option: Option, cells: Sequence[Cell | CheckedCell]) -> Option:
+    failed = [cell for cell in cells if isinstance(cell, FailedCell)]
+    status = next((cell.status for cell in (*failed, *cells)), None)
+    return dataclasses.replace(option, large_values=status, overflows=any(cell.is_not_finite for cell in failed))
+
+
 def _heaviest(rows: Sequence[Row]) -> Row:
     return max(rows, key=lambda row: row.case.flops * row.case.calls)
 
@@ -2990,14 +3059,15 @@ def _rest_s(loads: Sequence[StageLoad], baseline: Option, seen_s: float) -> floa
     return sum(load.rest_s for load in loads)
 
 
-def with_probes(advice: Advice, large_values: dict[str, str], predicted_mib: dict[str, float]) -> Advice:
+def with_probes(
+    advice: Advice, large_values: Mapping[str, CheckedCell | FailedCell], predicted_mib: dict[str, float]
+) -> Advice:
     """Add what only a machine at hand can tell. It does not change the choice."""
-    probed = {
-        option.backend: dataclasses.replace(
-            option, large_values=large_values.get(option.backend), predicted_vram_mib=predicted_mib.get(option.backend)
-        )
-        for option in advice.options
-    }
+    probed = {}
+    for option in advice.options:
+        key = option.backend
+        stressed = _with_stress(option, [large_values[key]] if key in large_values else [])
+        probed[key] = dataclasses.replace(stressed, predicted_vram_mib=predicted_mib.get(key))
     best = advice.best and probed[advice.best.backend]
     return dataclasses.replace(advice, options=[*probed.values()], baseline=probed[advice.baseline.backend], best=best)
 
@@ -3047,7 +3117,7 @@ class Method:
         if self.check_only or (is_behind and not self.has_counts and 1000 * call_s >= self.budget.settled_above_ms):
             return 1
         is_long = 1000 * call_s >= self.budget.long_call_ms
-        return 1 + (self.warmup or 0) + (self.iters or (1 if is_long else self.budget.leader_blocks + 1))
+        return max(1, self.warmup or 0) + (self.iters or (1 if is_long else self.budget.leader_blocks + 1))
 
 
 # ---- measure/messages.py ----
@@ -3228,19 +3298,6 @@ def tool_record() -> dict[str, str]:
     return {"name": "attnbench", "version": VERSION, "sha256": digest.hexdigest()}
 
 
-def quote_path(path: object) -> str:
-    text = str(path)
-    return text if all(c.isalnum() or c in "/\\._-:" for c in text) else f'"{text}"'
-
-
-def own_command() -> str:
-    """What a user types to run this program."""
-    if not STANDALONE:
-        return "attnbench"
-    script = sys.argv[0] if Path(sys.argv[0]).name == own_path().name else own_path()
-    return f"{quote_path(sys.executable)}{' -s' * sys.flags.no_user_site} {quote_path(script)}"
-
-
 def worker_command() -> list[str]:
     """Start a worker that sees the same packages as this process, even under a ._pth file.
 
@@ -3255,6 +3312,44 @@ def worker_command() -> list[str]:
         "from attnbench.cli import main; main(['_worker'])"
     )
     return [*python, "-c", bootstrap, str(own_path().parent)]
+
+
+# ---- shell.py ----
+# Command lines, as users type them and as they can paste them.
+
+def typed_arguments() -> list[str]:
+    """Windows takes the end of "my folder\\" for a quote inside the argument. No argument of ours holds one."""
+    if sys.platform == "win32" and any('"' in argument for argument in sys.argv[1:]):
+        command_line = ctypes.windll.kernel32.GetCommandLineW
+        command_line.restype = ctypes.c_wchar_p
+        words = [word.replace('"', "") for word in re.findall(r'(?:"[^"]*"?|[^ \t"])+', command_line())]
+        return words[len(sys.orig_argv) - len(sys.argv) + 1 :]
+    return sys.argv[1:]
+
+
+def quote_path(path: object, windows: bool = sys.platform == "win32") -> str:
+    text = str(path)
+    if all(c.isalnum() or c in "/._-:+~" or (windows and c == "\\") for c in text):
+        return text
+    return f'"{text}"' if windows else shlex.quote(text)
+
+
+def program_to_type(path: object, windows: bool = sys.platform == "win32") -> str:
+    """PowerShell needs & before a quoted program, and cmd refuses that. This form runs in both."""
+    quoted = quote_path(path, windows)
+    return f"cmd /c call {quoted}" if quoted.startswith('"') else quoted
+
+
+def python_to_type(python: object) -> str:
+    return program_to_type(python) + (" -s" if sys.flags.no_user_site else "")
+
+
+def own_command(written: Callable[[str], str] = str) -> str:
+    """What a user types to run this program. `written` may give a path another form."""
+    if not STANDALONE:
+        return "attnbench"
+    script = sys.argv[0] if Path(sys.argv[0]).name == own_path().name else own_path()
+    return f"{python_to_type(written(sys.executable))} {quote_path(written(str(script)))}"
 
 
 # ---- policy/installation.py ----
@@ -3366,7 +3461,7 @@ def comfy_python() -> Path | None:
 def which_python_to_use() -> str:
     script = quote_path(own_path()) if STANDALONE else "bench_linux.py"
     if python := comfy_python():
-        return f"Run it with ComfyUI's Python: {quote_path(python)} -s {script}"
+        return f"Run it with ComfyUI's Python: {program_to_type(python)} -s {script}"
     return (
         "Run it with the Python that ComfyUI uses: python_embeded\\python.exe -s bench_windows.py for the portable "
         "build, or the python in ComfyUI's venv. To use this Python, install torch in it: https://pytorch.org"
@@ -3730,18 +3825,22 @@ def load_results(path: str | os.PathLike[str]) -> JsonDict:
     return read_both_forms(Path(path))[0]
 
 
+def _json_files_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.suffix.lower() == ".json" and path.is_file())
+
+
 def expand_result_paths(arguments: Sequence[str]) -> Iterator[tuple[Path, bool]]:
     """Each file, and whether it was found in a folder rather than named."""
     for argument in arguments:
         path = Path(argument)
+        is_pattern = re.search("[*?]", argument) and not os.path.exists(path)
+        if not (is_pattern or os.path.isdir(path)):
+            yield path, False
+            continue
         try:
-            if path.is_dir():
-                found = sorted(p for p in path.iterdir() if p.suffix.lower() == ".json" and p.is_file())
-            elif "*" in path.name and not os.path.exists(path):  # Windows shells leave patterns to the program
-                found = sorted(path.parent.glob(path.name))
-            else:
-                yield path, False
-                continue
+            # Windows shells leave patterns to the program, and brackets are plain characters there.
+            places = map(Path, sorted(glob.glob(argument.replace("[", "[[]")))) if is_pattern else [path]
+            found = [file for place in places for file in (_json_files_in(place) if place.is_dir() else [place])]
         except (OSError, ValueError) as error:
             raise InputError(f"{path}: cannot be read ({os_reason(error)}). Check the path.") from None
         if not found:
@@ -3800,6 +3899,14 @@ def replace_file(path: Path, data: bytes) -> None:
     finally:
         with contextlib.suppress(OSError):
             staging.unlink()
+
+
+def write_failure(error: OSError) -> str:
+    """Its cause and remedy."""
+    remedy = "Free some space on that disk" if error.errno == errno.ENOSPC else "Check that you can write there"
+    if sys.platform == "win32" and isinstance(error, PermissionError):
+        remedy = "Another program, such as an editor or a viewer, probably has it open: close that program"
+    return f"{os_reason(error).rstrip('.')}. {remedy}."
 
 
 def numbered_siblings(path: Path) -> Iterator[Path]:
@@ -3920,22 +4027,365 @@ class ResultStore:
         replace_file(self.path, self._text())
 
 
+# ---- diagnosis/system.py ----
+# The machine that a remedy is for: this one, or the one that a log comes from.
+
+_CAPABILITIES = {
+    r"GTX (?:9|10)\d\d": "6.1",
+    r"GTX 16\d\d|RTX 20[678]0": "7.5",
+    r"RTX 30[5-9]0": "8.6",
+    r"RTX 40[5-9]0": "8.9",
+    r"RTX 50[5-9]0|Blackwell": "12.0",
+}
+_MAKERS = {
+    "NVIDIA": r"NVIDIA|\+cu\d",
+    "AMD": r"AMD|Radeon|rocm",
+    "Intel": r"xpu|Intel",
+    "Apple": r"\bmps\b",
+}
+
+
+def major_minor(text: str) -> Version:
+    """Empty if the text begins with no version."""
+    match = re.match(r"([0-9]{1,3})\.([0-9]{1,3})", text)
+    return (int(match[1]), int(match[2])) if match else ()
+
+
+def _last(pattern: str, text: str) -> str:
+    return str((re.findall(pattern, text) or [""])[-1])
+
+
+@dataclass(frozen=True)
+class System:
+    """An empty field is not known."""
+
+    python: str = ""
+    torch: str = ""
+    cuda: str = ""
+    arch: str = ""  # NVIDIA's compute capability
+    windows: bool | None = None
+    maker: str = ""  # of the GPU
+    python_command: str = "python"
+    has_headers: bool = False  # known to have Python.h
+
+    @staticmethod
+    def from_env(env: JsonDict) -> "System":
+        capability = re.fullmatch(r"sm_(\d+)(\d)", env.get("compute_cap", ""))
+        maker = {"cuda": "NVIDIA", "hip": "AMD"}.get(env.get("device", "")) or env.get("unmeasured_gpu", "")
+        return System(
+            env.get("python") or ".".join(map(str, sys.version_info[:2])),
+            env.get("torch", ""),
+            env.get("cuda_rt", "").replace("n/a", ""),
+            f"{capability[1]}.{capability[2]}" if capability else "",
+            env.get("platform", sys.platform).lower().startswith("win"),
+            maker,
+        )
+
+    @staticmethod
+    def from_log(log: str) -> "System":
+        """A pasted log may come from another machine, so only its own lines count."""
+        torch = _last(r"orch [Vv]ersion:\*{0,2} (\d[\w.+]{0,40})", log)
+        cuda = re.search(r"\+cu(\d+)(\d)", torch)
+        device = _last(r"Device: ((?:cuda|xpu|mps)[^\n]{0,100})", log)
+        windows: bool | None = None
+        if re.search(r":\\\w|:\\\\\w", log) or any(mark in log for mark in ("DLL load", "[MSC v", "Platform: Windows")):
+            windows = True
+        elif any(mark in log for mark in ("[GCC ", "Platform: Linux", 'File "/', ".so:")):
+            windows = False
+        return System(
+            _last(r"Python [Vv]ersion:\*{0,2} (\d\.\d+)", log),
+            torch,
+            f"{cuda[1]}.{cuda[2]}" if cuda else "",
+            next((arch for names, arch in _CAPABILITIES.items() if re.search(names, device)), ""),
+            windows,
+            next((maker for text in (device, torch) for maker, mark in _MAKERS.items() if re.search(mark, text)), ""),
+            ".\\python_embeded\\python.exe -s" if "python_embeded" in log else "python",
+        )
+
+    @property
+    def is_measured(self) -> bool:
+        return self.maker not in ("Intel", "Apple")
+
+    @property
+    def python_minor(self) -> str:
+        return ".".join(self.python.split(".")[:2])
+
+    @property
+    def wheel(self) -> str:
+        torch = f"torch {self.torch}" if self.torch else "your torch version"
+        cuda = f"CUDA {self.cuda} (cu{self.cuda.replace('.', '')})" if self.cuda else "your torch's CUDA version"
+        if self.maker not in ("NVIDIA", ""):
+            cuda = f"your {self.maker} GPU"
+        minor = self.python_minor
+        python = f"Python {minor} (cp{minor.replace('.', '')})" if minor else "your Python version"
+        return f"a wheel built for {torch}, {cuda} and {python}"
+
+    def pip(self, arguments: str) -> str:
+        """Backticks mark a command in a remedy."""
+        return f"`{self.python_command} -m pip {arguments}`"
+
+
+# ---- diagnosis/install.py ----
+# How to install Triton and SageAttention on one machine. The tables are those projects' own.
+
+TABLES_DATE = "July 2026"
+TRITON_PAGE = "https://github.com/triton-lang/triton-windows"
+SAGE_WHEELS_PAGE = "https://github.com/woct0rdho/SageAttention/releases"
+SAGE_SOURCE = "https://github.com/thu-ml/SageAttention"
+_HEADERS_PAGE = "https://github.com/woct0rdho/triton-windows/releases/v3.0.0-windows.post1"
+
+_TRITON_FOR_TORCH: dict[tuple[int, ...], str] = {
+    (2, 4): "3.1",
+    (2, 5): "3.1",
+    (2, 6): "3.2",
+    (2, 7): "3.3",
+    (2, 8): "3.4",
+    (2, 9): "3.5",
+    (2, 10): "3.6",
+    (2, 11): "3.6",
+    (2, 12): "3.7",
+    (2, 13): "3.7",
+}
+_LAST_TRITON_FOR_TURING = "3.2"
+_NEWEST_PYTHON_FOR_TRITON = {"3.1": (3, 12), "3.2": (3, 13), "3.3": (3, 13), "3.4": (3, 13)}
+# By torch and CUDA's major version: the release, and the tags in the wheel's name. CUDA's minor version may differ.
+_SAGE_WHEELS: dict[tuple[int, ...], tuple[str, str]] = {
+    (2, 5, 12): ("post3", "cu124torch2.5.1.post3-cp39"),
+    (2, 6, 12): ("post3", "cu126torch2.6.0.post3-cp39"),
+    (2, 7, 12): ("post3", "cu128torch2.7.1.post3-cp39"),
+    (2, 8, 12): ("post3", "cu128torch2.8.0.post3-cp39"),
+    (2, 9, 12): ("post6", "cu128torch2.9.1.post6-cp310"),
+    (2, 9, 13): ("post6", "cu130torch2.9.1.post6-cp310"),
+    (2, 10, 12): ("post6", "cu128torch2.10.0andhigher.post6-cp310"),
+    (2, 10, 13): ("post6", "cu130torch2.10.0andhigher.post6-cp310"),
+}
+_CARDS_IN_WHEELS = ("7.5", "8.0", "8.6", "8.7", "8.9", "9.0", "12.0")
+_CARDS_IN_SOURCE = ("8.0", "8.6", "8.9", "9.0", "12.0", "12.1")
+_TURING = "7.5"
+
+
+def headers_remedy(system: System) -> str:
+    python = f"Python {system.python_minor}" if system.python else "your Python version"
+    on_windows = f"put the folders include and libs for {python} into python_embeded. They are at {_HEADERS_PAGE}"
+    on_linux = f"install gcc and the python3-dev package for {python}"
+    return ("" if system.windows else f"On Linux, {on_linux}. ") + f"For ComfyUI portable, {on_windows}."
+
+
+def _triton_for(system: System) -> str:
+    usual = _TRITON_FOR_TORCH.get(major_minor(system.torch), "")
+    return min(usual, _LAST_TRITON_FOR_TURING, key=major_minor) if system.arch == _TURING else usual
+
+
+def _not_in_tables(system: System, page: str) -> str:
+    if not system.torch:
+        return f"To get the exact command, run attnbench's doctor with ComfyUI's Python; or see {page}."
+    cuda = f" with CUDA {system.cuda}" if system.cuda else ""
+    return f"attnbench's tables (of {TABLES_DATE}) have no entry for torch {system.torch}{cuda}: see {page}."
+
+
+def why_no_triton(system: System) -> str:
+    """Empty if it can be had."""
+    if not system.is_measured:
+        return f"it is not made for {system.maker} GPUs"
+    if system.arch and major_minor(system.arch) < major_minor(_TURING):
+        return "it needs a GTX 16 or RTX 20 card, or a newer one"
+    if system.arch == _TURING and major_minor(system.python) > _NEWEST_PYTHON_FOR_TRITON[_LAST_TRITON_FOR_TURING]:
+        return f"this card needs Triton {_LAST_TRITON_FOR_TURING}, which is not built for Python {system.python_minor}"
+    return ""
+
+
+def triton_remedy(system: System) -> str:
+    if reason := why_no_triton(system):
+        return f"Triton cannot be used here: {reason}. Turn off the flag or node that needs it."
+    version = _triton_for(system)
+    if system.windows is False and system.arch != _TURING:
+        again = f"install torch {system.torch} again" if system.torch else "install torch again"
+        return f"On Linux the right Triton comes with torch: {again}, as https://pytorch.org shows."
+    if not version:
+        return f"Install the triton-windows that goes with your torch. {_not_in_tables(system, TRITON_PAGE)}"
+    if major_minor(system.python) > _NEWEST_PYTHON_FOR_TRITON.get(version, major_minor(system.python)):
+        return f"Update torch first: its Triton, {version}, is not built for Python {system.python_minor}."
+    why = f"which goes with torch {system.torch}"
+    if version != _TRITON_FOR_TORCH[major_minor(system.torch)]:
+        why = "the last that supports this card (its authors do not promise that it works with this torch)"
+    if system.maker == "AMD":
+        why += " (its support for AMD is new)"
+    package = "triton" if system.windows is False else "triton-windows"
+    return f"Install Triton {version}, {why}: " + system.pip(f'install "{package}=={version}.*"')
+
+
+def _sage_wheel_remedy(system: System) -> str:
+    torch = major_minor(system.torch)
+    wheel = _SAGE_WHEELS.get((*min(torch, (2, 10)), *major_minor(system.cuda)[:1]))
+    if wheel is None or torch not in _TRITON_FOR_TORCH:
+        return f"Install SageAttention 2 from {system.wheel}. {_not_in_tables(system, SAGE_WHEELS_PAGE)}"
+    url = f"{SAGE_WHEELS_PAGE}/download/v2.2.0-windows.{wheel[0]}/sageattention-2.2.0+{wheel[1]}-abi3-win_amd64.whl"
+    return f"Install SageAttention 2 from {system.wheel}: " + system.pip(f"install --force-reinstall --no-deps {url}")
+
+
+def _sage_source_remedy(system: System) -> str:
+    toolkit = f"CUDA toolkit {system.cuda}" if system.cuda else "CUDA toolkit of your torch"
+    command = system.pip(f"install --force-reinstall --no-deps --no-build-isolation git+{SAGE_SOURCE}.git")
+    return f"Build SageAttention 2 from source, which needs git, a C++ compiler and the {toolkit}: {command}"
+
+
+def sage_version_for(system: System) -> int | None:
+    """The newest that its authors, or those of the Windows wheels, offer for this machine."""
+    if why_no_triton(system):
+        return None
+    if system.maker == "AMD" or (system.arch == _TURING and system.windows is False):
+        return 1
+    return 2 if not system.arch or system.arch in (*_CARDS_IN_WHEELS, *_CARDS_IN_SOURCE) else None
+
+
+def sage_remedy(system: System, has_triton: bool = False) -> str:
+    version = sage_version_for(system)
+    if version is None:
+        reason = why_no_triton(system) or "its authors publish no version for this card"
+        return f"SageAttention cannot be used here: {reason}. Remove --use-sage-attention and any Sage node."
+    steps = []
+    if system.torch and not has_triton and (system.windows or system.arch == _TURING):
+        steps.append(triton_remedy(system))
+    if system.torch and system.windows and not system.has_headers:
+        steps.append(headers_remedy(system))
+    if version == 1:
+        command = system.pip("install --force-reinstall --no-deps sageattention==1.0.6")
+        steps.append(f"Install SageAttention 1, since version 2 is not published for this card: {command}")
+    elif system.windows is False or (system.arch and system.arch not in _CARDS_IN_WHEELS):
+        steps.append(_sage_source_remedy(system))
+    else:
+        steps.append(_sage_wheel_remedy(system))
+    if system.windows is None:
+        steps.append(f"On Linux, build it from {SAGE_SOURCE}.")
+    return " ".join(steps)
+
+
+def has_matching_triton(system: System, installed: str) -> bool:
+    return bool(_triton_for(system)) and major_minor(installed) == major_minor(_triton_for(system))
+
+
+# ---- diagnosis/suspects.py ----
+# The kernels that an error can point to, and how to do without each.
+
+@dataclass(frozen=True)
+class Suspect:
+    name: str  # a log's `active_backend`
+    title: str
+    distribution: str
+    traces: str  # in a message or a stack frame, but not in the name of someone's folder
+    flag: str
+    turn_off: str
+
+
+_OWN_WORD = r"(?<![\w-])"
+SUSPECTS = (
+    Suspect(
+        "sage3",
+        "SageAttention 3",
+        "sageattn3",
+        rf"{_OWN_WORD}(?:sageattn3|SageAttention3|attention3_sage|fp4(?:attn|quant)_cuda)",
+        "",
+        "In the Sage node, set sage_attention to auto, which is SageAttention 2.",
+    ),
+    Suspect(
+        "sage",
+        "SageAttention",
+        "sageattention",
+        rf"{_OWN_WORD}(?:sage ?attention(?![\w-])|sageattn|attention_sage|_qattn|_fused\b|SM\d+ kernel)",
+        "--use-sage-attention",
+        "Remove --use-sage-attention from ComfyUI's command line, and bypass any Sage node (or set its mode to sdpa).",
+    ),
+    Suspect(
+        "xformers",
+        "xformers",
+        "xformers",
+        rf"{_OWN_WORD}(?:xformers(?![\w-])|memory_efficient_attention|attention_xformers)",
+        "",
+        "Start ComfyUI with --use-pytorch-cross-attention, or uninstall xformers.",
+    ),
+    Suspect(
+        "flash",
+        "FlashAttention",
+        "flash-attn",
+        rf"{_OWN_WORD}(?:flash[ _-]?att(?:ention|n)|attention_flash|flash_fwd)",
+        "--use-flash-attention",
+        "Remove --use-flash-attention from ComfyUI's command line, and set any node's attention to sdpa.",
+    ),
+    Suspect(
+        "comfy_kitchen",
+        "Comfy Kitchen attention",
+        "comfy-kitchen",
+        r"kitchen attention|attention_comfy_kitchen|int8_attention|comfy_kitchen[\\/.]\w*attention",
+        "--use-ck-attention",
+        'Remove --use-ck-attention, and set any ModelAttentionBackend node to "pytorch attention".',
+    ),
+    Suspect(
+        "pytorch",
+        "PyTorch's attention (SDPA)",
+        "torch",
+        r"scaled_dot_product|attention_pytorch|No available kernel|aotriton|cudnn_frontend",
+        "",
+        "Start ComfyUI with --use-split-cross-attention in place of any other attention flag.",
+    ),
+)
+SUSPECTS_BY_NAME = {suspect.name: suspect for suspect in SUSPECTS}
+
+
+def suspect_in(text: str) -> Suspect | None:
+    return next((suspect for suspect in SUSPECTS if re.search(suspect.traces, text, re.IGNORECASE)), None)
+
+
+def suspect_of(backend: Backend | None) -> Suspect:
+    """For a kernel that the benchmark itself called. None is a user's own."""
+    distributions = backend.package.distributions if backend else ()
+    for suspect in SUSPECTS:
+        if suspect.distribution in distributions:
+            return suspect
+    title = backend.title if backend else "The kernel"
+    return Suspect("", title, next(iter(distributions), ""), "", "", "Leave it out.")
+
+
 # ---- diagnosis/rules.py ----
 # The one table of known faults. It serves doctor, --explain and a run's failed cells.
 
 @dataclass(frozen=True)
+class Scene:
+    """What is known round an error's text."""
+
+    system: System
+    suspect: Suspect | None = None  # the kernel that it points to
+    active: Suspect | None = None  # the kernel that was turned on
+    package: str = ""  # that raised it
+
+
+@dataclass(frozen=True)
 class Rule:
-    """In `reason` and `remedy`, {wheel} is the wheel that this system needs and {name} the pattern's first group."""
+    """`reason` and `remedy` take the words of explain.py, and {name} for the pattern's first group."""
 
     kind: str
     state: str
     pattern: str
     reason: str
     remedy: str
+    # Whose fault it can be. Any package's is about attention unless the log points elsewhere; a kernel's only if it
+    # points to one.
+    scope: Literal["attention", "any package", "a kernel"] = "attention"
+    causes: tuple[str, ...] = ()  # kinds of which this is only the symptom
+    when: Callable[[Scene], bool] = lambda scene: True
 
 
-_REINSTALL = "Uninstall the package, then install {wheel}; or delete its build folder and rebuild it from source."
 _RUNTIME = "Install the latest Microsoft Visual C++ Redistributable (x64)"
+_CUDA_FAULT = (
+    r"CUDA error|HIP error|Triton Error \[CUDA\]|illegal (?:memory access|instruction)|unspecified launch failure"
+    r"|misaligned address|device-side assert|CUDNN_STATUS_EXECUTION_FAILED|(?:cuda|hip)Error[A-Z]"
+    r"|HIP kernel launch failed|Memory access fault by GPU|HSA_STATUS_ERROR"
+)
+_CRASH = (
+    r"killed by SIG(?!KILL)|Segmentation fault|access violation|Windows fatal exception|Fatal Python error"
+    r"|worker ended with|Exception Code: 0x|core dumped|\b3221225477\b|-1073741819\b"
+)
+_NO_CUDA = r"Torch not compiled with CUDA"
+_NOT_PROVEN = "The log points to no kernel, so the cause may not be attention."
 
 # The first match wins, so a cause stands above its symptoms. Windows translates the end of its messages:
 # those patterns rest on Python's own prefix, an error number or a file name.
@@ -3946,16 +4396,29 @@ RULES = (
         r"GPU is lost|fallen off the bus",
         "The driver lost the card.",
         "Restart the machine, check its power supply and any overclock, and update the driver. "
-        "A run goes on with --resume.",
+        "A run of attnbench goes on with --resume.",
+    ),
+    Rule(
+        "spilled",
+        "oom",
+        r"may have spilled into system memory",
+        "The card was full, so the time would not be the card's own.",
+        "Close ComfyUI and other programs that use the card, and run again.",
     ),
     Rule(
         "out_of_memory",
         "oom",
-        r"out of memory|OutOfMemoryError|\bMemoryError|can't allocate memory|not enough memory|bad_alloc"
+        r"out of memory|OutOfMemory|\bMemoryError|can't allocate memory|not enough memory|bad_alloc"
         r"|ALLOC_FAILED|Allocation on device|WinError 1455|os error 1455",
         "It ran out of memory.",
-        "Close other programs, use a smaller size or fewer frames, or pick a kernel that needs less "
-        "(--dry-run shows each one's need).",
+        "Close other programs, or use a smaller size or fewer frames. attnbench's --dry-run shows each kernel's need.",
+    ),
+    Rule(
+        "bad_flag",
+        "broken",
+        r"error: (?:unrecognized arguments:[^\n]*|argument )(--[\w-]*attention[\w-]*)",
+        "ComfyUI refuses the flag {name}: it is misspelt, newer than this ComfyUI, or beside another attention flag.",
+        "Give one attention flag, with a space on each side of it. --use-ck-attention needs ComfyUI 0.32 or later.",
     ),
     Rule(
         "python_headers",
@@ -3963,18 +4426,73 @@ RULES = (
         r"Python\.h['\"]?:? (?:not found|No such|file not found|[^\n]{0,40}director)|(?:error|C1083)[^\n]*Python\.h"
         r"|Failed to find Python libs|(?:library|LNK1104)[^\n]*python3\d*(?:\.lib)?['\"]",
         "Triton compiles a small launcher, and this Python has no headers or link libraries (Python.h).",
-        "For ComfyUI portable, copy the include and libs folders of a full Python {python} into python_embeded. "
-        "On Linux, install the python3-dev package for Python {python}.",
+        "{headers}",
+    ),
+    Rule(
+        "stale_cache",
+        "broken",
+        r"PY_SSIZE_T_CLEAN|DLL load failed while importing (?:cuda_utils|__triton_launcher)"
+        r"|(?:No such file|WinError (?:5|183)\])[^\n]*\.triton[\\/]",
+        "Triton's cache holds files of another Python or Triton, or damaged ones.",
+        "{clear_cache}",
+    ),
+    Rule(
+        "long_path",
+        "broken",
+        r"WinError 206|No such file or directory: '[A-Z]:[^'\n]*torchinductor_[^'\n]{150}",
+        "A compiled kernel's file name is longer than Windows allows.",
+        "Set the registry value LongPathsEnabled to 1, under HKLM\\SYSTEM\\CurrentControlSet\\Control\\FileSystem, "
+        "and restart Windows.",
+        "any package",
     ),
     Rule(
         "compiler",
         "broken",
         r"Failed to find (?:a )?(?:C compiler|MSVC|Windows SDK)|Cannot find (?:ptxas|cl\.exe)|Compiler: cl is not found"
-        r"|No such file or directory: '[^'\n]*\b(?:gcc|cc|clang|cl)'"
+        r"|No such file or directory: '[^'\n]*\b(?:gcc|cc|clang|cl)'|variable 'cl_path'"
         r"|\b(?:tcc|cl|gcc|cc|clang)(?:\.exe)?['\"][^\n]*returned non-zero exit status",
         "Triton needs a working C compiler, and it is missing or it failed.",
-        "On Linux, install gcc and python3-dev. On Windows, update triton-windows (it brings a compiler), and put "
-        "the include and libs folders of Python {python} in python_embeded.",
+        "{compiler}",
+        causes=("python_headers",),
+    ),
+    Rule(
+        "other_triton",
+        "broken",
+        r"Triton only support CUDA|cannot import name '\w+' from 'triton|module 'triton[\w.]*' has no attribute"
+        r"|'sm_\d+a?' is not (?:defined|a recognized)|computeCapability not supported|Unsupported \.version",
+        "This Triton does not go with this torch, CUDA or card.",
+        "Update Triton. {triton} {clear_cache}",
+    ),
+    Rule(
+        "triton_part",
+        "broken",
+        r"No module named '(triton\.\w+)",
+        "Triton is installed, but an outdated package imports {name}, a part that Triton no longer has.",
+        "Upgrade the package that imports it, most often bitsandbytes: {upgrade}",
+    ),
+    Rule(
+        "triton_on_amd",
+        "broken",
+        r"operation destroyed but still has uses",
+        "Triton's compiler for AMD cards fails on a kernel that asks for several stages, as SageAttention's do.",
+        "Set num_stages=1 in the attn_qk_int8 files of the sageattention package. To go on without it, remove "
+        "--use-sage-attention and any Sage node.",
+    ),
+    Rule(
+        "triton_fp8",
+        "unsupported",
+        r"fp8e4nv (?:data type is )?not supported",
+        "This Triton cannot compile fp8 for a card before RTX 40.",
+        "Choose fp8_e5m2 or 16-bit weights in place of fp8_e4m3fn, or bypass the torch.compile node. "
+        "triton-windows 3.5 and later can do it on RTX 30.",
+    ),
+    Rule(
+        "triton_compile",
+        "broken",
+        r"PassManager::run failed|CompilationError|PTXASError|Internal Triton PTX|LLVM ERROR",
+        "Triton could not compile a kernel for this card.",
+        "Check that Triton fits this torch and card; GTX 16 and RTX 20 cards need 3.2. {triton} {clear_cache}",
+        causes=("triton_on_amd", "triton_fp8", "other_triton"),
     ),
     Rule(
         "c_library",
@@ -3982,15 +4500,19 @@ RULES = (
         r"((?:GLIBCXX|GLIBC|CXXABI)_[\d.]+)['`\"]? not found",
         "The binary was built for a newer C or C++ library ({name}) than this system has.",
         "Build the package from source on this system, or use a newer Linux (in conda, update libstdcxx-ng).",
+        "any package",
     ),
     Rule(
         "windows_runtime",
         "broken",
         r"DLL load failed while importing (?:libtriton|_C\b)|(?:vcruntime|msvcp)140\w*\.dll"
-        r"|Visual C\+\+ Redistributable"
+        r"|Visual C\+\+ Redistributable|a missing DLL|0xC0000135|\b3221225781\b|-1073741515\b"
         r"|WinError (?:126|1114)\][^\n]*(?:fbgemm|c10|shm|torch_\w+)\.dll",
-        "A Windows runtime library is missing or too old.",
-        _RUNTIME + ", and restart ComfyUI.",
+        "A DLL is missing or too old, most often one of Windows' runtime libraries.",
+        _RUNTIME + ". Then copy msvcp140.dll, vcruntime140.dll and vcruntime140_1.dll from C:\\Windows\\System32 "
+        "over those beside python.exe, and restart ComfyUI.",
+        "any package",
+        when=lambda scene: scene.suspect is None or scene.suspect.name != "xformers",  # its own extension is _C too
     ),
     Rule(
         "other_cuda",
@@ -3998,7 +4520,8 @@ RULES = (
         r"(lib(?:cudart|cublas\w*|nvrtc|cudnn\w*)\.so[.\d]*): cannot open|((?:cudart|cublas\w*)64_\d+\.dll)"
         r"|compiled with different CUDA|detected CUDA version[^\n]*mismatches",
         "The binary was built for another CUDA version than this torch has.",
-        _REINSTALL,
+        "{reinstall}",
+        "any package",
     ),
     Rule(
         "old_driver",
@@ -4006,24 +4529,27 @@ RULES = (
         r"driver on your system is too old|driver version is insufficient|PTX was compiled with an unsupported"
         r"|libcuda\.so[.\d]*:? cannot|Found no NVIDIA driver",
         "The NVIDIA driver is missing, or too old for this binary.",
-        "Update the NVIDIA driver to one that supports CUDA {cuda}.",
+        "Update the NVIDIA driver to one that supports CUDA {cuda}. Without an NVIDIA card, use ComfyUI's build for "
+        "the card that you have.",
     ),
     Rule(
         "other_python",
         "broken",
         r"undefined symbol: _?Py|Module use of python\d+\.dll|Python version mismatch|compiled for Python \d"
         r"|libpython3[.\d]*so[.\d]*: cannot open|is not a supported wheel on this platform|WinError 193"
-        r"|invalid ELF header|wrong ELF class|bad magic number|file too short",
+        r"|invalid ELF header|wrong ELF class|bad magic number|file too short|a DLL of the wrong kind",
         "The binary was built for another Python or system.",
-        _REINSTALL,
+        "{reinstall}",
+        "any package",
     ),
     Rule(
         "other_torch",
         "broken",
         r"undefined symbol|xFormers can't load C\+\+/CUDA|xFormers wasn't buil[dt] with CUDA|WinError 127"
-        r"|lib(?:c10|torch)\w*\.so: cannot open|Symbol not found",
+        r"|lib(?:c10|torch)\w*\.so: cannot open|Symbol not found|a DLL of the wrong version",
         "The binary was built for another torch or CUDA version.",
-        _REINSTALL,
+        "{reinstall}",
+        "any package",
     ),
     Rule(
         "other_torch",
@@ -4031,32 +4557,55 @@ RULES = (
         r"DLL load failed(?: while importing (\w+))?|WinError (?:126|1114)",
         "Windows cannot load the extension {name}: its wheel was built for another torch or CUDA version, "
         "or a library that it needs is missing.",
-        _REINSTALL + " If it still fails: " + _RUNTIME + ".",
+        "{reinstall} If it still fails: " + _RUNTIME + ".",
+        "any package",
     ),
     Rule(
         "hidden_extension",
         "broken",
         r"(SM\d+) kernel is not available",
-        "SageAttention's {name} extension did not load. The package hides that error and blames the card.",
-        _REINSTALL,
+        "SageAttention's {name} extension did not load, or is not made for this card. The package hides the error.",
+        "In a Sage node, choose auto: the fp8 modes need RTX 40 or newer. If auto or the flag fails too: {sage}",
+    ),
+    Rule(
+        "unsupported_card",
+        "unsupported",
+        r"xformers[^\n]*hopper[\\/]flash_fwd_launch_template",
+        "xformers runs its kernel for the H100 on a card that cannot run it, such as an RTX 50.",
+        "Start ComfyUI with --use-pytorch-cross-attention or --disable-xformers, or uninstall xformers.",
     ),
     Rule(
         "no_code_for_card",
         "broken",
-        r"no kernel image is available|invalid device function|is not compatible with the current PyTorch"
-        r"|No module named '[\w.]*_qattn_sm\d+'|hipErrorNoBinaryForGpu",
-        "The binary holds no code for this card.",
-        "Install {wheel} that lists this card, or rebuild from source with TORCH_CUDA_ARCH_LIST={arch}. "
-        "If the kernel does not exist for this card, use another one.",
+        r"is not compatible with the current PyTorch",
+        "This torch holds no code for this card.",
+        "Install a torch that lists this card, from https://pytorch.org: RTX 50 needs a build for CUDA 12.8 or later, "
+        "and GTX 10 one for CUDA 12.6 or earlier.",
+    ),
+    Rule(
+        "no_code_for_card",
+        "broken",
+        r"no kernel image is available|invalid device function|No module named '[\w.]*_qattn_sm\d+'"
+        r"|hipErrorNoBinaryForGpu|device kernel image is invalid",
+        "{binary} holds no code for this card.",
+        "{reinstall} A build from source needs TORCH_CUDA_ARCH_LIST={arch}. To go on without it: {turn_off}",
+        when=lambda scene: scene.suspect is not None,
+    ),
+    Rule(
+        "no_code_for_card",
+        "broken",
+        r"no kernel image is available|invalid device function|hipErrorNoBinaryForGpu|device kernel image is invalid",
+        "torch, or a package that it calls, holds no code for this card. " + _NOT_PROVEN,
+        "{rule_out} If it stays, install a torch that lists this card, from https://pytorch.org.",
     ),
     Rule(
         "sage_version_1",
         "missing",
-        r"cannot import name 'sageattn_qk\w+' from 'sageattention'|(?:No matching distribution found for|satisfies the "
-        r"requirement) sageattention[=>]=2|SageAttention is version 1",
-        "SageAttention 2 is not installed: PyPI has version 1 only.",
-        "Install {wheel} (for Windows: github.com/woct0rdho/SageAttention), or build github.com/thu-ml/SageAttention "
-        "from source.",
+        r"cannot import name 'sageattn_\w+' from 'sageattention'|(?:No matching distribution found for|satisfies the "
+        r"requirement) sageattention[=>]=2|SageAttention is version 1|sageattention is not new enough"
+        r"|No module named 'sageattention\.(?:triton|quant|core)",
+        "This needs SageAttention 2, which is not installed: PyPI has version 1 only.",
+        "{sage}",
     ),
     Rule(
         "missing_extension",
@@ -4064,76 +4613,128 @@ RULES = (
         r"cannot import name '(_fused|_qattn\w+|_C)'|No module named '((?:[\w.]+\.)?(?:_fused|_C)|\w+_cuda)'"
         r"|extension did not load",
         "Its compiled extension is absent, or was built for another Python.",
-        _REINSTALL,
+        "{reinstall}",
+        "any package",
     ),
     Rule(
         "not_installed",
         "missing",
-        r"No module named '(sageattention|sageattn3|flash_attn|xformers|comfy_kitchen)'"
-        r"|the `(sageattention|flash-attn)` package must be installed",
-        "{name} is not installed in this Python.",
-        "Install it with ComfyUI's own Python, from {wheel}.",
+        r"No module named '(?:sageattention|sageattn3|flash_attn|xformers)'|package must be installed first"
+        r"|flash_attn seems to be not installed|Comfy Kitchen attention is unavailable",
+        "{kernel} is not installed in this Python. ComfyUI does not start with a flag whose package is missing.",
+        "To go on without it: {turn_off} To get it: {install}",
+        when=lambda scene: scene.suspect is not None,
     ),
     Rule(
         "missing_triton",
         "broken",
-        r"No module named '(triton)[\w.]*'|Cannot find a working triton",
+        r"No module named 'triton'|Cannot find a working triton|TritonMissing",
         "It needs Triton, which is not installed.",
-        "With ComfyUI's own Python: python -m pip install {triton}, in the version that goes with torch {torch}.",
+        "{triton}",
     ),
     Rule(
         "missing_dependency",
         "broken",
-        r"No module named '?([\w.]+)",
+        r"No module named '?(\w+)",
         "It needs the module {name}, which is not installed.",
-        "With ComfyUI's own Python, install the package that provides {name}: python -m pip install <package>.",
+        "With ComfyUI's own Python, install the package that provides {name}.",
+        "a kernel",
+    ),
+    Rule(
+        "other_gpu",
+        "unsupported",
+        _NO_CUDA,
+        "A node asks for CUDA, which is for NVIDIA cards, and this machine has an {maker} GPU.",
+        "Keep your torch. Set that node's device to another one, or bypass it until it supports {maker} GPUs.",
+        when=lambda scene: scene.system.maker in ("Intel", "Apple", "AMD"),
     ),
     Rule(
         "cpu_torch",
         "broken",
-        r"Torch not compiled with CUDA",
-        "This torch is a CPU-only build.",
-        "Use ComfyUI's own Python, or install a CUDA build of torch: https://pytorch.org",
+        _NO_CUDA,
+        "This torch was built without CUDA.",
+        "Use ComfyUI's own Python. If you have an NVIDIA card, install a CUDA build of torch: https://pytorch.org",
+    ),
+    Rule(
+        "outdated_node",
+        "broken",
+        r"([\w.<>]+)\(\) (?:got an unexpected keyword argument|takes [^\n]{0,30}positional arg|missing \d+ required)",
+        "One of two packages is outdated: {name} is called with other arguments than it takes.",
+        "Update ComfyUI and the custom node that sets the attention, such as KJNodes (Manager > Update All). "
+        "Until then: {turn_off}",
+        "a kernel",
     ),
     Rule(
         "cuda_fault",
         "crashed",
-        r"CUDA error|HIP error|Triton Error \[CUDA\]|illegal (?:memory access|instruction)|unspecified launch failure"
-        r"|misaligned address|device-side assert|CUDNN_STATUS_EXECUTION_FAILED|cudaError[A-Z]",
-        "The kernel caused a CUDA fault, which ends all GPU work in its process.",
-        "Use another kernel for this size. If it is SageAttention's fp8 kernel, try its fp16 CUDA mode, "
-        "or a torch and a wheel for CUDA 12.8 or newer.",
+        _CUDA_FAULT,
+        "A kernel failed on this AMD card. {blame}",
+        "Start ComfyUI with --use-split-cross-attention in place of any other attention flag, and bypass any "
+        "attention node. If it stays, update the driver and ROCm's torch.",
+        causes=("out_of_memory", "no_code_for_card"),
+        when=lambda scene: scene.system.maker == "AMD",
+    ),
+    Rule(
+        "cuda_fault",
+        "crashed",
+        _CUDA_FAULT,
+        "{kernel} caused a CUDA fault, which ends all GPU work in its process.",
+        "{fp16_mode} {fp8_needs} To go on without it: {turn_off}",
+        causes=("out_of_memory", "no_code_for_card"),
+        when=lambda scene: scene.suspect is not None,
+    ),
+    Rule(
+        "cuda_fault",
+        "crashed",
+        _CUDA_FAULT,
+        "A CUDA fault ended all GPU work. " + _NOT_PROVEN,
+        "Restart ComfyUI. {rule_out} If it stays, try --disable-pinned-memory, then --disable-cuda-malloc. "
+        "With the variable CUDA_LAUNCH_BLOCKING=1, the log shows the true place.",
+        causes=("out_of_memory", "no_code_for_card"),
     ),
     Rule(
         "unsupported_card",
         "unsupported",
         r"only supports? (?:Blackwell|Ampere|Hopper|Ada)|Unsupported (?:CUDA architecture|compute capability|GPU)"
         r"|requires? (?:a )?(?:device with )?(?:compute )?capability|not supported in this architecture"
-        r"|only supported on[^\n]*(?:sm_?|capability )\d|on SM75 or newer|requires \.target sm_|OutOfResources",
-        "This kernel does not support this card.",
-        "Reinstalling will not help: use another kernel.",
+        r"|only supported on[^\n]*(?:sm_?|capability )\d|on SM75 or newer|requires \.target sm_",
+        "{kernel} does not support this card.",
+        "Reinstalling the same build will not help. {turn_off}",
+        "any package",
     ),
     Rule(
         "unsupported_input",
         "unsupported",
         r"No available kernel|No viable backend|No operator found|No (?:valid )?execution plans|NotImplementedError"
-        r"|Unsupported head_?dim|head_?dim (?:should|must) be|(?:only|does not|do not) supports? "
-        r"|(?:is|are) not (?:yet )?(?:supported|implemented)|must be in dtype|Mask must not be set|not implemented for",
-        "The kernel does not take this kind of input.",
-        "Use another kernel for this model.",
+        r"|Unsupported head_?dim|head_?dim (?:should|must) be|(?:only|does not|do not) supports? |OutOfResources"
+        r"|(?:is|are) not (?:yet )?(?:supported|implemented)|must be in dtype|Mask must not be set|not implemented for"
+        r"|out of resource: shared memory",
+        "{kernel} does not take this kind of call on this card.",
+        "For this model: {turn_off}",
+        "a kernel",
+        causes=("other_torch", "unsupported_card"),
     ),
     Rule(
         "process_crash",
         "crashed",
-        r"killed by SIG(?!KILL)|Segmentation fault|access violation|Windows fatal exception|Fatal Python error"
-        r"|worker ended with",
-        "The kernel crashed its process.",
-        "Reinstall it from {wheel}. If it still crashes, report it to the kernel's authors.",
+        _CRASH,
+        "{kernel} crashed its process.",
+        "{turn_off} To repair it: {reinstall}",
+        causes=("cuda_fault", "triton_compile", "other_triton"),
+        when=lambda scene: scene.suspect is not None,
+    ),
+    Rule(
+        "process_crash",
+        "crashed",
+        _CRASH,
+        "The process crashed, often from an earlier CUDA fault or a lack of memory. " + _NOT_PROVEN,
+        "{rule_out} With the variable CUDA_LAUNCH_BLOCKING=1, the log shows a CUDA fault at its true place.",
+        causes=("cuda_fault", "triton_compile", "other_triton", "unsupported_card"),
     ),
     Rule(
         "process_killed",
         "crashed",
-        r"killed by SIGKILL",
+        r"killed by SIGKILL|^Killed$",
         "The process was killed from outside, most often by the system when its memory is full.",
         "Close other programs, or use a smaller size.",
     ),
@@ -4141,9 +4742,8 @@ RULES = (
         "black_output",
         "wrong",
         r"invalid value encountered in cast|holds NaN or infinite",
-        "The output holds NaN or infinite values, which become black frames.",
-        "Use another kernel for this model. With SageAttention on RTX 30, choose the node's fp16 CUDA mode, "
-        "not auto or Triton.",
+        "The output holds NaN or infinite values, which become black frames. {blame}",
+        "{fp16_mode} {rule_out}",
     ),
     Rule(
         "wrong_output",
@@ -4151,6 +4751,7 @@ RULES = (
         r"wrong (?:output|gradient of \w):",
         "It runs, but its output is wrong.",
         "Do not use it for this shape. If every shape is wrong, rebuild it from current source, or install {wheel}.",
+        "a kernel",
     ),
     Rule(
         "timeout",
@@ -4158,77 +4759,21 @@ RULES = (
         r"no answer within",
         "The call hung, or took longer than the limit.",
         "If the kernel is only slow, raise --timeout.",
+        "a kernel",
     ),
 )
-# Reported beside its cause, which stands on the same line.
-FALLBACK_RULE = Rule(
-    "fallback",
-    "fallback",
-    r"using pytorch attention instead|falling back to pytorch attention|using default SDPA|Unsupported Headdim",
-    "ComfyUI silently fell back to PyTorch's SDPA: the picture was made, but not by the kernel that you chose.",
-    "Fix the error on the same line; until then the flag or node saves no time.",
-)
-UNKNOWN_REMEDY = "This error is unknown to attnbench. Search for its text, or report it with the output of doctor."
 
 
 # ---- diagnosis/explain.py ----
 # From an error's text to its cause and remedy.
 
-_MAX_LINE = 2000
-_NO_DIGITS = str.maketrans("", "", "0123456789")
+UNKNOWN_REMEDY = "This error is unknown to attnbench. Search for its text, or report it with the output of doctor."
+NOTHING_TO_REPAIR = "Nothing to do: reinstalling will not help, and ComfyUI works without it."
 _PYTHON_WARNING = re.compile(r"^.*:\d+: \w*Warning: .*\n(?:  .*)?", re.MULTILINE)
-_ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception)\b:|Error running|\bERROR[:\]]|Exception during processing")
-
-
-@dataclass(frozen=True)
-class System:
-    """What a remedy must match. An empty field is not known."""
-
-    python: str = ""
-    torch: str = ""
-    cuda: str = ""
-    arch: str = ""
-    windows: bool = False
-
-    @staticmethod
-    def from_env(env: JsonDict) -> "System":
-        capability = re.fullmatch(r"sm_(\d+)(\d)", env.get("compute_cap", ""))
-        return System(
-            env.get("python") or ".".join(map(str, sys.version_info[:2])),
-            env.get("torch", ""),
-            env.get("cuda_rt", "").replace("n/a", ""),
-            f"{capability[1]}.{capability[2]}" if capability else "",
-            env.get("platform", sys.platform).lower().startswith("win"),
-        )
-
-    @staticmethod
-    def from_log(log: str) -> "System":
-        """A pasted log may come from another machine, so only its own lines count."""
-        python = re.search(r"Python version: (\d+\.\d+)", log)
-        torch = re.search(r"torch version: (\d[\w.+]*)", log, re.IGNORECASE)
-        cuda = re.search(r"\+cu(\d+)(\d)", torch[1] if torch else "")
-        return System(
-            python[1] if python else "",
-            torch[1] if torch else "",
-            f"{cuda[1]}.{cuda[2]}" if cuda else "",
-            windows=bool(re.search(r"[A-Z]:\\|python_embeded|DLL load|Platform: Windows", log)),
-        )
-
-    def wording(self) -> dict[str, str]:
-        python = ".".join(self.python.split(".")[:2])
-        tags = [
-            f"torch {self.torch}" if self.torch else "your torch version",
-            f"CUDA {self.cuda} (cu{self.cuda.replace('.', '')})" if self.cuda else "your torch's CUDA version",
-            f"Python {python} (cp{python.replace('.', '')})" if python else "your Python version",
-        ]
-        return {
-            "wheel": f"a wheel built for {tags[0]}, {tags[1]} and {tags[2]}",
-            "python": python or "of the same version",
-            "torch": self.torch or "as installed",
-            "cuda": self.cuda or "as torch needs it",
-            "arch": self.arch or "<your card's compute capability>",
-            "triton": "triton-windows" if self.windows else "triton",
-        }
+_NO_ATTENTION_SETTING = (
+    "Start ComfyUI with --use-pytorch-cross-attention in place of any other attention flag, and bypass any attention "
+    "node."
+)
 
 
 @dataclass(frozen=True)
@@ -4236,33 +4781,110 @@ class Finding:
     kind: str
     state: str
     reason: str
-    remedy: str
+    remedy: str  # commands stand between backticks
     evidence: str
 
 
-def _apply(rule: Rule, text: str, system: System) -> Finding | None:
-    match = re.search(rule.pattern, text, re.IGNORECASE)
-    if not match:
-        return None
-    words = {**system.wording(), "name": next((group for group in match.groups() if group), "")}
-    line = text[text.rfind("\n", 0, match.start()) + 1 :].partition("\n")[0]
-    reason, remedy = (" ".join(part.format(**words).split()) for part in (rule.reason, rule.remedy))
-    return Finding(rule.kind, rule.state, reason, remedy, shareable(line, 400))
+def _install_remedy(scene: Scene) -> str:
+    system, suspect = scene.system, scene.suspect
+    if suspect and suspect.name == "sage":
+        return sage_remedy(system)
+    if suspect and suspect.name == "comfy_kitchen":
+        return "Update ComfyUI, whose requirements bring comfy-kitchen. On NVIDIA it needs driver 580 or later."
+    if not system.is_measured:
+        return f"It is not made for {system.maker} GPUs."
+    return f"With ComfyUI's own Python, install {system.wheel}."
 
 
-def find_cause(text: str, system: System, states: tuple[str, ...] = ()) -> Finding | None:
-    rules = (rule for rule in RULES if not states or rule.state in states)
-    return next(filter(None, (_apply(rule, text, system) for rule in rules)), None)
+def _reinstall_remedy(scene: Scene) -> str:
+    system, suspect = scene.system, scene.suspect
+    if suspect and suspect.name in ("xformers", "flash"):
+        uninstall = system.pip(f"uninstall {suspect.distribution}")
+        flag = f" Remove {suspect.flag} too." if suspect.flag else ""
+        return f"ComfyUI works without it, so uninstall it: {uninstall}{flag} To keep it, install {system.wheel}."
+    if suspect and suspect.name in ("sage", "comfy_kitchen"):
+        return _install_remedy(scene)
+    package = (suspect and suspect.distribution) or scene.package or "the package"
+    return f"Uninstall {package}, then install {system.wheel}; or delete its build folder and rebuild it from source."
 
 
-def explain_cell(cell: FailedCell, log: str, system: System) -> FailedCell:
+def _cache_remedy(system: System) -> str:
+    folders = "%USERPROFILE%\\.triton\\cache and the torchinductor folder in %TEMP%"
+    if system.windows is False:
+        folders = "~/.triton/cache and the torchinductor folder in /tmp"
+    return f"Close ComfyUI, and delete the cache folders: {folders}."
+
+
+def _rule_out_remedy(scene: Scene) -> str:
+    if scene.suspect:
+        return scene.suspect.turn_off
+    if scene.active and scene.active.name == "pytorch":
+        return f"To rule attention out: {scene.active.turn_off}"
+    if scene.active:
+        return f"{scene.active.title} was on. To rule it out: {scene.active.turn_off}"
+    return f"To rule attention out: {_NO_ATTENTION_SETTING}"
+
+
+def words_for(scene: Scene) -> dict[str, str]:
+    system, suspect = scene.system, scene.suspect
+    in_use = suspect or scene.active
+    fp16_mode = ""
+    has_fp16_mode = system.maker != "AMD" and (system.arch[:2] in ("", "8.") or not system.windows)
+    if in_use and in_use.name == "sage" and has_fp16_mode and system.arch != "7.5":
+        fp16_mode = (
+            "If another mode of SageAttention ran, try its fp16 CUDA mode: sageattn_qk_int8_pv_fp16_cuda in the node "
+            "Patch Sage Attention KJ."
+        )
+    compiler = headers_remedy(system)
+    if system.windows is not False:
+        compiler += f" On Windows, a current triton-windows brings its own compiler. {triton_remedy(system)}"
+    return {
+        "wheel": system.wheel,
+        "cuda": system.cuda or "as torch needs it",
+        "arch": system.arch or "<your card's compute capability>",
+        "maker": system.maker,
+        "kernel": suspect.title if suspect else "The kernel",
+        "binary": f"This build of {suspect.title}" if suspect else "The binary",
+        "blame": "" if suspect else "The log points to no kernel, so the cause may not be attention.",
+        "turn_off": in_use.turn_off if in_use else _NO_ATTENTION_SETTING,
+        "rule_out": _rule_out_remedy(scene),
+        "fp16_mode": fp16_mode,
+        "fp8_needs": "Its fp8 modes need a torch and a wheel for CUDA 12.8 or newer." if fp16_mode else "",
+        "install": _install_remedy(scene),
+        "reinstall": _reinstall_remedy(scene),
+        "upgrade": system.pip(f"install --upgrade --no-deps {scene.package or 'bitsandbytes'}"),
+        "sage": sage_remedy(system),
+        "triton": triton_remedy(system),
+        "headers": headers_remedy(system),
+        "compiler": compiler,
+        "clear_cache": _cache_remedy(system),
+    }
+
+
+def match_rule(text: str, scene: Scene, rules: Iterable[Rule] = RULES) -> tuple[Rule, Finding] | None:
+    for rule in rules:
+        if rule.when(scene) and (match := re.search(rule.pattern, text, re.IGNORECASE)):
+            words = {**words_for(scene), "name": next((group for group in match.groups() if group), "")}
+            line = text[text.rfind("\n", 0, match.start()) + 1 :].partition("\n")[0]
+            reason, remedy = (" ".join(part.format(**words).split()) for part in (rule.reason, rule.remedy))
+            return rule, Finding(rule.kind, rule.state, reason, remedy, shareable(line, 400))
+    return None
+
+
+def find_cause(text: str, scene: Scene, states: tuple[str, ...] = ()) -> Finding | None:
+    found = match_rule(text, scene, (rule for rule in RULES if not states or rule.state in states))
+    return found and found[1]
+
+
+def explain_cell(cell: FailedCell, log: str, system: System, backend: Backend | None = None) -> FailedCell:
     """A failed cell with its final status, its cause and a remedy, fit to share."""
     status, error = cell.status, cell.error[:20_000]
-    cause = find_cause(error, system, () if status == "crashed" else (status,))
+    scene = Scene(system, suspect_of(backend))
+    cause = find_cause(error, scene, () if status == "crashed" else (status,))
     if status == "crashed" and (cause is None or cause.kind in ("compiler", "process_crash")):
         # A compiler, or a process that aborts, gives its real complaint only on the error stream.
         log = _PYTHON_WARNING.sub("", log).strip()
-        logged = find_cause(log, system, ("broken", "oom"))
+        logged = find_cause(log, scene, ("broken", "oom"))
         if logged and (cause is None or logged.kind != cause.kind):
             cause, error = logged, f"{error}; it printed: {logged.evidence}"
         elif log and error.startswith("the worker"):
@@ -4277,81 +4899,34 @@ def explain_cell(cell: FailedCell, log: str, system: System) -> FailedCell:
     return dataclasses.replace(cell, status=status, error=shareable(error, 600), cause=cause.kind, remedy=cause.remedy)
 
 
-def _missing_remedy(key: str, reason: str, system: System) -> str:
-    backend = BACKENDS[key]
+def _missing_remedy(backend: Backend, reason: str, system: System) -> str:
     if backend.replaced_by and reason != "not installed":
         return f"None needed: {BACKENDS[backend.replaced_by].title} replaces it."
+    if suspect_of(backend).name == "sage" and system.maker:
+        return sage_remedy(system)
     where = backend.package.source or f"get {backend.package.name} from its authors"
-    return f"To use it, install it with ComfyUI's Python: {where}. A binary must be {system.wording()['wheel']}."
+    return f"To use it, install it with ComfyUI's Python: {where}. A binary must be {system.wheel}."
 
 
 def explain_backend(key: str, state: BackendState, system: System, log: str = "") -> BackendState:
     """A backend's state as the result file holds it."""
-    reason, remedy = state.reason or "", None
-    if state.state == "missing":
-        remedy = _missing_remedy(key, reason, system)
+    reason, remedy, backend = state.reason or "", None, BACKENDS.get(key)
+    if state.state in ("missing", "unsupported") and not system.is_measured:
+        remedy = f"None: attnbench does not measure {system.maker} GPUs."
+    elif state.state == "missing" and backend:
+        remedy = _missing_remedy(backend, reason, system)
     elif state.state == "unsupported":
-        remedy = "Reinstalling will not help: use another kernel."
+        remedy = NOTHING_TO_REPAIR
         if "on the CPU" in reason:
             remedy = "Run on a GPU that it supports, with a GPU build of torch."
     elif state.state == "broken":
-        cause = find_cause(f"{reason[:20_000]}\n{log}", system, ("broken", "missing", "crashed", "oom"))
+        scene = Scene(system, suspect_of(backend))
+        cause = find_cause(f"{reason[:20_000]}\n{log}", scene, ("broken", "missing", "crashed", "oom"))
         reason = f"{cause.reason} ({reason})" if cause else f"Unknown error: {reason}"
-        remedy = cause.remedy if cause else f"{UNKNOWN_REMEDY} The install must be {system.wording()['wheel']}."
+        remedy = cause.remedy if cause else f"{UNKNOWN_REMEDY} {_reinstall_remedy(scene)}"
         if state.version:
             remedy += f" Installed now: version {one_line(state.version)}."
     return dataclasses.replace(state, reason=shareable(reason, 800) or None, remedy=remedy)
-
-
-def explain_log(log: str) -> list[Finding]:
-    """One finding for each distinct fault in a console log, in the order of their first lines."""
-    lines = [line[:_MAX_LINE].strip() for line in re.split(r"\r\n?|\n", log)]
-    system = System.from_log("\n".join(lines))
-    anything = re.compile("|".join(rule.pattern for rule in (*RULES, FALLBACK_RULE)), re.IGNORECASE)
-    findings: dict[tuple[str, str], Finding] = {}
-    harmless: set[str] = set()
-    for line, number in _first_lines(lines).items():
-        # Most of a long log is progress lines that differ only in their numbers.
-        form = line if "rror" in line else line.translate(_NO_DIGITS)
-        if form in harmless or not (anything.search(line) or _ERROR_LINE.search(line)):
-            harmless.add(form)
-            continue
-        is_source = number and lines[number - 1].startswith('File "') and not _ERROR_LINE.match(line)
-        if is_source or line.startswith('File "'):
-            continue
-        cause = find_cause(line, system)
-        is_error = bool(_ERROR_LINE.search(line))
-        fallback = _apply(FALLBACK_RULE, line, system)
-        if cause and cause.kind == "unsupported_input" and not (is_error or fallback):
-            continue  # start-up notices use the same words
-        if cause is None and is_error:
-            text = shareable(line, 400)
-            cause = Finding("unknown", "unknown", f"Unknown error: {text}", UNKNOWN_REMEDY, text)
-        for finding in filter(None, (cause, fallback)):
-            findings.setdefault((finding.kind, finding.reason), finding)
-    return _without_symptoms(list(findings.values()))
-
-
-def _first_lines(lines: list[str]) -> dict[str, int]:
-    """A log repeats one error for every attention call."""
-    first: dict[str, int] = {}
-    for number, line in enumerate(lines):
-        first.setdefault(line, number)
-    return first
-
-
-def _without_symptoms(findings: list[Finding]) -> list[Finding]:
-    kinds = {finding.kind for finding in findings}
-    kept = [finding for finding in findings if not (finding.kind == "compiler" and "python_headers" in kinds)]
-    known = [finding for finding in kept if finding.kind != "unknown"]
-    # ComfyUI prints an error twice: once in its banner, once under the traceback.
-    unknown = {
-        re.sub(r"^.*?(?:Error|Exception during processing)\W+", "", finding.evidence): finding
-        for finding in kept
-        if finding.kind == "unknown"
-    }
-    fresh = [f for text, f in unknown.items() if not any(text in other.evidence for other in known)]
-    return known + fresh[:20]
 
 
 # ---- measure/channel.py ----
@@ -4424,7 +4999,17 @@ class Channel:
 # ---- run/process.py ----
 # One worker process, seen from outside.
 
-_WINDOWS_EXITS = {0xC0000005: "access violation", 0xC00000FD: "stack overflow", 0xC0000409: "abort"}
+_WINDOWS_EXITS = {
+    0xC0000005: "access violation",
+    0xC000001D: "an instruction that this CPU lacks",
+    0xC000007B: "a DLL of the wrong kind",
+    0xC00000FD: "stack overflow",
+    0xC0000135: "a missing DLL",
+    0xC0000139: "a DLL of the wrong version",
+    0xC0000374: "heap corruption",
+    0xC0000409: "abort",
+}
+_JOBS: dict[int, ctypes.c_void_p] = {}  # by process id
 
 
 class WorkerLostError(Exception):
@@ -4435,9 +5020,8 @@ class WorkerLostError(Exception):
         self.status = status
 
 
-@functools.cache
-def _windows_job(kernel32: Any) -> Any:
-    """A job whose processes end when this one does, however it ends."""
+def _windows_job(kernel32: Any) -> ctypes.c_void_p:
+    """A job whose processes end when it is closed: by us, or by this process's end, however that comes."""
     kernel32.CreateJobObjectW.restype = ctypes.c_void_p
     job = ctypes.c_void_p(kernel32.CreateJobObjectW(None, None))
     limits = (ctypes.c_uint32 * 36)()  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION on 64-bit Windows
@@ -4451,15 +5035,19 @@ def start_child(command: list[str], **pipes: Any) -> "subprocess.Popen[bytes]":
     if sys.platform == "win32":
         child = subprocess.Popen(command, creationflags=subprocess.CREATE_NEW_PROCESS_GROUP, **pipes)
         kernel32 = ctypes.windll.kernel32
-        kernel32.AssignProcessToJobObject(_windows_job(kernel32), ctypes.c_void_p(int(child._handle)))
+        _JOBS[child.pid] = _windows_job(kernel32)
+        kernel32.AssignProcessToJobObject(_JOBS[child.pid], ctypes.c_void_p(int(child._handle)))
         return child
     return subprocess.Popen(command, start_new_session=True, **pipes)
 
 
 def kill_child(child: "subprocess.Popen[bytes]") -> None:
+    """With all the processes that it started."""
     with contextlib.suppress(OSError):
         if sys.platform != "win32":
             os.killpg(child.pid, signal.SIGKILL)
+        elif job := _JOBS.pop(child.pid, None):
+            ctypes.windll.kernel32.CloseHandle(job)
         child.kill()
     with contextlib.suppress(subprocess.TimeoutExpired):  # a hung driver can hold a killed process
         child.wait(30)
@@ -4559,6 +5147,9 @@ class WorkerProcess:
 # Reading a card's state, through NVML or nvidia-smi. What cannot be read is None.
 
 BUSY_PERCENT = 20
+_RESTING_FROM_STATE = 5  # P0 is the quickest
+_UNKNOWN_STATE = 32
+_IDLE_REASON = 0x1
 
 
 @dataclass(frozen=True)
@@ -4571,6 +5162,12 @@ class Reading:
     load_percent: float | None = None
     reasons: int | None = None
     shared: bool | None = None  # another process is running work on the card
+    state: float | None = None
+
+    @property
+    def is_resting(self) -> bool:
+        """At its idle clocks a card that only draws the desktop shows a load of 30% or more."""
+        return (self.state or 0) >= _RESTING_FROM_STATE or bool((self.reasons or 0) & _IDLE_REASON)
 
 
 def _uuid_forms(uuid: str) -> list[str]:
@@ -4579,17 +5176,21 @@ def _uuid_forms(uuid: str) -> list[str]:
 
 
 class NvmlSensor:
-    """Finds the card by UUID: NVML ignores CUDA_VISIBLE_DEVICES, so an index may be another card."""
+    """Finds the card by UUID, or by a name that only it has. NVML ignores CUDA_VISIBLE_DEVICES, so never by index."""
 
     name = "pynvml"
 
-    def __init__(self, uuid: str, own_pids: set[int]) -> None:
+    def __init__(self, uuid: str | None, card_name: str, own_pids: set[int]) -> None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             self._nvml = importlib.import_module("pynvml")
         self._nvml.nvmlInit()
-        handles = (self._ask("nvmlDeviceGetHandleByUUID", form) for form in _uuid_forms(uuid))
-        self._handle = next(handle for handle in handles if handle is not None)
+        if uuid:
+            handles = (self._ask("nvmlDeviceGetHandleByUUID", form) for form in _uuid_forms(uuid))
+            self._handle = next(handle for handle in handles if handle is not None)
+        else:
+            cards = map(self._nvml.nvmlDeviceGetHandleByIndex, range(self._nvml.nvmlDeviceGetCount()))
+            (self._handle,) = (c for c in cards if self._ask("nvmlDeviceGetName", c, then=os.fsdecode) == card_name)
         self._own_pids = own_pids
 
     def _ask(self, function: str, *args: Any, then: Callable[[Any], Any] = lambda value: value) -> Any:
@@ -4600,13 +5201,12 @@ class NvmlSensor:
 
     def constants(self) -> JsonDict:
         return {
-            "driver": self._ask("nvmlSystemGetDriverVersion", then=lambda v: v.decode() if isinstance(v, bytes) else v),
+            "driver": self._ask("nvmlSystemGetDriverVersion", then=os.fsdecode),
             "power_limit_w": self._ask("nvmlDeviceGetEnforcedPowerLimit", self._handle, then=lambda mw: mw / 1000),
         }
 
-    def _is_shared(self) -> bool | None:
-        since_us = int((time.time() - 1) * 1e6)
-        loads = self._ask("nvmlDeviceGetProcessUtilization", self._handle, since_us)
+    def _is_shared(self, since: float) -> bool | None:
+        loads = self._ask("nvmlDeviceGetProcessUtilization", self._handle, int(since * 1e6))
         if loads is None:
             return None
         others = {load.pid for load in loads if BUSY_PERCENT <= load.smUtil <= 100} - self._own_pids
@@ -4615,12 +5215,10 @@ class NvmlSensor:
         return len(others) > (0 if listed & self._own_pids else 1)
 
     def readings(self, stop: threading.Event) -> Iterator[Reading]:
-        card, shared, shared_at = self._handle, None, 0.0
+        card, shared, shared_at, rested_at = self._handle, None, 0.0, 0.0
         while not stop.is_set():
-            if time.time() - shared_at > 0.25:
-                shared, shared_at = self._is_shared(), time.time()
             reasons = self._ask("nvmlDeviceGetCurrentClocksEventReasons", card)
-            yield Reading(
+            reading = Reading(
                 time.time(),
                 self._ask("nvmlDeviceGetMemoryInfo", card, then=lambda memory: memory.used / MIB),
                 self._ask("nvmlDeviceGetClockInfo", card, 1),  # the multiprocessors' clock
@@ -4628,8 +5226,13 @@ class NvmlSensor:
                 self._ask("nvmlDeviceGetTemperature", card, 0),
                 self._ask("nvmlDeviceGetUtilizationRates", card, then=lambda rates: rates.gpu),
                 self._ask("nvmlDeviceGetCurrentClocksThrottleReasons", card) if reasons is None else reasons,
-                shared,
+                state=self._ask("nvmlDeviceGetPerformanceState", card, then=lambda state: state % _UNKNOWN_STATE),
             )
+            if reading.is_resting:
+                shared, rested_at = None, reading.time
+            elif reading.time - shared_at > 0.25:
+                shared, shared_at = self._is_shared(max(rested_at, reading.time - 1)), reading.time
+            yield dataclasses.replace(reading, shared=shared)
             stop.wait(0.05)
 
     def close(self) -> None:
@@ -4638,7 +5241,7 @@ class NvmlSensor:
 
 def _smi_number(text: str) -> float | None:
     try:
-        return int(text, 16) if text.startswith("0x") else float(text)
+        return int(text, 16) if text.startswith("0x") else float(text.removeprefix("P"))
     except ValueError:  # [N/A], [Not Supported]
         return None
 
@@ -4661,12 +5264,14 @@ class SmiSensor:
     name = "nvidia-smi"
     _FIELDS = "memory.used,clocks.sm,power.draw,temperature.gpu,utilization.gpu"
 
-    def __init__(self, uuid: str, own_pids: set[int]) -> None:
-        self._card = ("-i", _uuid_forms(uuid)[0])
+    def __init__(self, uuid: str | None, card_name: str, own_pids: set[int]) -> None:
+        (known,) = [uuid] if uuid else [found for found, name in ask_nvidia_smi("uuid,name") if name == card_name]
+        self._card = ("-i", _uuid_forms(known)[0])
         self._driver, self._power_limit = ask_nvidia_smi("driver_version,enforced.power.limit", *self._card)[0]
         spellings = ("clocks_event_reasons.active", "clocks_throttle_reasons.active")
-        reasons = next((f",{field}" for field in spellings if ask_nvidia_smi(field, *self._card)), "")
-        query = [f"--query-gpu={self._FIELDS}{reasons}", "--format=csv,noheader,nounits", *self._card, "-lms", "200"]
+        reasons = next((field for field in spellings if ask_nvidia_smi(field, *self._card)), "name")  # reads as None
+        fields = f"{self._FIELDS},{reasons},pstate"
+        query = [f"--query-gpu={fields}", "--format=csv,noheader,nounits", *self._card, "-lms", "200"]
         self._process = start_child(
             [shutil.which("nvidia-smi") or "nvidia-smi", *query],
             stdin=subprocess.DEVNULL,
@@ -4682,10 +5287,9 @@ class SmiSensor:
         with self._process.stdout as lines:
             for line in lines:
                 values = [_smi_number(value.strip()) for value in line.decode("utf-8", "replace").split(",")]
-                used, clock, power, temperature, load, reasons = (values + [None] * 6)[:6]
-                yield Reading(
-                    time.time(), used, clock, power, temperature, load, None if reasons is None else int(reasons)
-                )
+                used, clock, power, temperature, load, reasons, state = (values + [None] * 7)[:7]
+                bits = None if reasons is None else int(reasons)
+                yield Reading(time.time(), used, clock, power, temperature, load, bits, state=state)
 
     def close(self) -> None:
         kill_child(self._process)
@@ -4717,12 +5321,15 @@ THROTTLE_REASONS = {
     0x40: "hardware_thermal",
     0x80: "power_brake",
 }
-_LOW_CLOCK_SHARE = 0.7
+_HEAT_AND_BRAKE = 0x8 | 0x20 | 0x40 | 0x80
+_CAPPED_CLOCK_SHARE = 0.7
+_HOT_CLOCK_SHARE = 0.9
 _SHARING_LAG_S = 1.3  # NVML showed another program about 1.1 s after it began
 
 
 class Monitor:
-    def __init__(self, uuid: str | None) -> None:
+    def __init__(self, uuid: str | None, card_name: str = "") -> None:
+        """torch gives no UUID before 2.5."""
         self.readings: list[Reading] = []
         self.own_pids: set[int] = set()
         self.idle_load: float | None = None
@@ -4733,9 +5340,9 @@ class Monitor:
         self._can_see_sharing = False
         self._unsettled: list[Finished] = []
         for sensor_type in (NvmlSensor, SmiSensor):
-            if uuid and not self._sensor:
+            if (uuid or card_name) and not self._sensor:
                 with contextlib.suppress(Exception):  # the run goes on without it
-                    self._sensor = sensor_type(uuid, self.own_pids)
+                    self._sensor = sensor_type(uuid, card_name, self.own_pids)
         if self._sensor:
             threading.Thread(target=self._watch, args=(self._sensor,), daemon=True).start()
 
@@ -4756,21 +5363,30 @@ class Monitor:
     def note_idle_load(self) -> None:
         """Call before any kernel has run: whatever load there is belongs to another program."""
         if self._sensor and self._has_reading.wait(2):
-            loads = [reading.load_percent for reading in self.readings if reading.load_percent is not None]
+            loads = [0 if r.is_resting else r.load_percent for r in self.readings if r.load_percent is not None]
             self.idle_load = statistics.median(loads) if loads else None
 
     @property
     def was_busy_at_start(self) -> bool:
         return (self.idle_load or 0) >= BUSY_PERCENT
 
+    def _since(self, start: float) -> list[Reading]:
+        """From a little earlier, since a short cell may have no reading of its own."""
+        return list(itertools.takewhile(lambda reading: reading.time >= start - 0.5, reversed(self.readings)))
+
     def _during(self, windows: Sequence[Sequence[float]]) -> list[Reading]:
-        recent = []
-        for reading in reversed(self.readings):
-            if reading.time < windows[0][0] - 0.5:
-                break
-            recent.append(reading)
+        recent = self._since(windows[0][0])
         inside = [r for r in recent if any(start <= r.time <= end for start, end in windows)]
         return inside or sorted(recent, key=lambda reading: abs(reading.time - windows[-1][1]))[:1]
+
+    def _was_throttled(self, reasons: Sequence[str], clock_mhz: int | None, start: float) -> bool:
+        """Every card meets its power cap, and may flag heat for a moment. Neither matters at full clock."""
+        share = clock_mhz / self._top_clock if clock_mhz else 1.0
+        if not set(reasons) - {"power_cap"}:
+            return bool(reasons) and share < _CAPPED_CLOCK_SHARE
+        # A card that was hot from the start has never shown its full clock.
+        hot = [bool((reading.reasons or 0) & _HEAT_AND_BRAKE) for reading in self._since(start)]
+        return share < _HOT_CLOCK_SHARE or sum(hot) > max(1, len(hot) / 2)
 
     def _was_shared(self, finished: Finished) -> bool:
         return any(start <= at <= end + _SHARING_LAG_S for start, end in finished.windows for at in self._shared_at)
@@ -4803,9 +5419,7 @@ class Monitor:
 
         reasons = [name for bit, name in THROTTLE_REASONS.items() if any(int(r) & bit for r in values("reasons"))]
         clock_mhz, warnings = median("clock_mhz"), cell.warnings
-        # Every card meets its power cap under load; that is a fault only if it costs much of the clock.
-        is_slowed = clock_mhz is not None and clock_mhz < _LOW_CLOCK_SHARE * self._top_clock
-        if set(reasons) - {"power_cap"} or (reasons and is_slowed):
+        if self._was_throttled(reasons, clock_mhz, finished.windows[0][0]):
             warnings += ("throttled",)
         if self.was_busy_at_start or self._was_shared(finished):
             warnings += ("gpu_busy",)
@@ -5225,11 +5839,14 @@ class GpuDevice:
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
         reserved = torch.cuda.memory_reserved()
-        # Where the GPU shares the system's memory, the system needs some of it.
-        margin = total // 10 if getattr(self.properties, "is_integrated", False) else _DRIVER_MARGIN
+        margin = _DRIVER_MARGIN
+        if getattr(self.properties, "is_integrated", False):  # the system needs some of its own memory
+            margin = total // 10
+        elif spills_when_full(platform.platform()):
+            margin = ComfyUI(windows=True).reserved_mib(min(total, self.cap_bytes) / MIB) * MIB
         outside_allocator = total - free - reserved
         budget = min(min(total, self.cap_bytes) - outside_allocator - margin, int(self.first_fraction * total))
-        # Windows spills an over-full card into system memory and crawls; a capped allocator fails instead.
+        # A capped allocator fails where Windows would spill.
         torch.cuda.set_per_process_memory_fraction(max(budget, MIB) / total)
         return max(budget, 0)
 
@@ -5484,6 +6101,9 @@ class MemoryPredictor:
 
     def predict(self, kernel: LoadedKernel, case: Case, budget: int) -> int:
         """The kernel's peak bytes above its inputs, output included."""
+        return max(self._from_probes(kernel, case, budget), kernel.bind(case).least_bytes)
+
+    def _from_probes(self, kernel: LoadedKernel, case: Case, budget: int) -> int:
         room = budget - input_bytes(case)
         if not self._device.is_gpu:
             # Probes are slow on a CPU. What a second head adds to the first settles most rows.
@@ -5538,10 +6158,9 @@ _MOST_LIKE_FAILURES = 3
 _MUCH_SMALLER = 4  # in work: a fault of long calls may spare it
 
 
-def _is_covered_by(case: Case, failed: Case) -> bool:
-    """Whether the two would run the same code."""
-    kinds = {(*kind_of_call(one), one.seq % KERNEL_TILE == 0, one.key_len % KERNEL_TILE == 0) for one in (case, failed)}
-    return len(kinds) == 1 and case.flops * _MUCH_SMALLER > failed.flops
+def _runs_the_same_code(case: Case, other: Case) -> bool:
+    kinds = {(*kind_of_call(one), one.seq % KERNEL_TILE == 0, one.key_len % KERNEL_TILE == 0) for one in (case, other)}
+    return len(kinds) == 1
 
 
 def _way_of(cell: FailedCell) -> tuple[str, str]:
@@ -5571,8 +6190,12 @@ class Setbacks:
             return self.hopeless.get(key)
         failures = self._failures.get(key, [])
         for failed, cell in failures:
-            count = sum(_way_of(other) == _way_of(cell) for _, other in failures)
-            if count >= _MOST_LIKE_FAILURES and _is_covered_by(case, failed):
+            alike = [one for one, other in failures if _way_of(other) == _way_of(cell)]
+            fails_any_kind = len(set(map(kind_of_call, alike))) > 1
+            is_covered = (
+                fails_any_kind or _runs_the_same_code(case, failed)
+            ) and case.flops * _MUCH_SMALLER > failed.flops
+            if len(alike) >= _MOST_LIKE_FAILURES and is_covered:
                 error = f"not run, since it never worked, and failed in this way on earlier rows: {cell.error}"
                 return dataclasses.replace(cell, error=error)
         return None
@@ -5582,6 +6205,7 @@ class Setbacks:
 # Keeps workers going, and turns each way in which they fail into a cell. It never imports torch.
 
 START_LIMIT_S = 600.0  # starting a worker, or importing one kernel
+_FULL_WITHIN_MIB = 256
 _SLOWEST_FLOPS_PER_S = {"cpu": 2e9, "cuda": 1e12, "hip": 1e12}
 
 
@@ -5620,8 +6244,9 @@ class Checked:
 
 
 class Supervisor:
-    def __init__(self, setup: Setup) -> None:
-        self.setup = setup
+    def __init__(self, setup: Setup, this_python: JsonDict | None = None) -> None:
+        """`this_python` holds fields of System for remedies that no shared file will hold."""
+        self.setup, self._this_python = setup, this_python or {}
         self.env: JsonDict = {}
         self.states: dict[str, BackendState] = {}
         self.sources: dict[str, str] = {}
@@ -5642,7 +6267,7 @@ class Supervisor:
 
     @property
     def system(self) -> System:
-        return System.from_env(self.env)
+        return dataclasses.replace(System.from_env(self.env), **self._this_python)
 
     @property
     def working(self) -> list[str]:
@@ -5689,7 +6314,7 @@ class Supervisor:
 
     def _greet(self, ready: Ready) -> None:
         if not self.env:
-            self.monitor = Monitor(ready.uuid if ready.env["device"] == "cuda" else None)
+            self.monitor = Monitor(ready.uuid, ready.env["gpu"]) if ready.env["device"] == "cuda" else Monitor(None)
             self.env = {**ready.env, **self.monitor.constants()}
         elif ready.env["gpu"] != self.env["gpu"]:
             # After a fault, a worker that finds no GPU must not carry on with the CPU.
@@ -5842,13 +6467,24 @@ class Supervisor:
 
     def _completed(self, finished: Finished, worker: WorkerProcess) -> Outcome:
         """With what only the supervisor knows: the card's readings, and an error's cause."""
-        outcome = finished.outcome
+        outcome, backend = finished.outcome, BACKENDS.get(finished.key)
         if isinstance(outcome, TimedCell) and finished.windows:
-            return self.monitor.annotate(finished)
-        if isinstance(outcome, FailedCell):
-            log = worker.log_of(finished.row, finished.key) if outcome.status == "crashed" else ""
-            return explain_cell(outcome, log, self.system)
-        return outcome
+            outcome = self._unless_spilled(self.monitor.annotate(finished))
+        if not isinstance(outcome, FailedCell):
+            return outcome
+        log = worker.log_of(finished.row, finished.key) if outcome.status == "crashed" else ""
+        cell = explain_cell(outcome, log, self.system, backend)
+        if backend and cell.cause == "no_code_for_card" and backend.some_builds_run_on(self.card):
+            return dataclasses.replace(cell, status="unsupported", error=NOT_IN_THIS_BUILD, remedy="")
+        return cell
+
+    def _unless_spilled(self, cell: TimedCell) -> TimedCell | FailedCell:
+        """CUDA's figure for free memory drifts on Windows, so the worker's margin may not have held."""
+        used_mib, total_mib = cell.peak_vram_mib or 0, self.env["total_mib"]
+        if not spills_when_full(self.env["platform"]) or total_mib - used_mib >= _FULL_WITHIN_MIB:
+            return cell
+        error = f"the card was full ({used_mib:.0f} of {total_mib} MiB), so Windows may have spilled into system memory"
+        return FailedCell("oom", f"out of memory: {error}", ran=cell.ran, same_as=cell.same_as)
 
 
 # ---- run/forecast.py ----
@@ -6486,7 +7122,7 @@ LINE_WIDTH = 118
 _READER_HAS_GONE = (errno.EPIPE, errno.EINVAL, errno.EIO)
 
 
-def prepare_streams() -> None:
+def prepare_streams(encoding: str | None = None) -> None:
     """Our own text is ASCII; a user's label or path that the code page lacks is escaped, not fatal."""
     if sys.stderr is None:
         sys.stderr = io.StringIO()
@@ -6494,7 +7130,7 @@ def prepare_streams() -> None:
         raise OutputError("standard output is closed. Run it in a terminal, or send the output to a file.")
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
 
 
 def write_text(text: str, stream: TextIO | None = None) -> None:
@@ -6525,6 +7161,17 @@ def wrapped(text: str, indent: str = "", hanging: str = "  ") -> list[str]:
         return [indent + one_line(text)]
     options = {"break_long_words": False, "break_on_hyphens": False}
     return textwrap.TextWrapper(LINE_WIDTH, indent, indent + hanging, **options).wrap(one_line(text))  # type: ignore[arg-type]
+
+
+def with_commands(text: str, indent: str = "") -> list[str]:
+    """What stands between backticks gets a line of its own, unwrapped, so that it can be copied."""
+    lines = []
+    for number, part in enumerate(text.split("`")):
+        if number % 2:
+            lines.append(f"{indent}    {one_line(part)}")
+        elif sentences := part.lstrip(". "):
+            lines += wrapped(sentences, indent + ("  " if number else ""))
+    return lines
 
 
 def text_table(rows: Sequence[Sequence[object]], right: Sequence[int] = (), indent: str = "  ") -> list[str]:
@@ -6559,6 +7206,10 @@ _FLAG_PLACES: dict[Edition, str] = {
     "manual": "Command line: python main.py {flag}",
 }
 _USUAL_ERRORS = {"exact": 0.005, "8-bit": 0.05, "4-bit": 0.25}
+SUB_QUADRATIC_CAVEAT = (
+    "Take care: on this AMD chip ComfyUI by default runs its own attention code (sub-quadratic), which was not "
+    "measured. Gains are over PyTorch's attention, which --use-pytorch-cross-attention turns on."
+)
 WEIGHTS_CHANGE_IT = (
     "A step's gain assumes unquantised weights that fit the card. It is smaller with offloaded or GGUF weights, "
     "and larger where fp8 or int8 weights speed up the rest."
@@ -6588,6 +7239,10 @@ def comfyui_text(comfyui: ComfyUI) -> str:
     return f"ComfyUI {name} ({origin[comfyui.origin]})"
 
 
+def unmeasured_gpu_text(maker: str) -> str:
+    return f"{maker} GPUs are not measured: attnbench times NVIDIA and AMD cards only. Keep the torch that you have."
+
+
 def caveats(advice: Advice) -> list[str]:
     """What must be read before the answer."""
     default, stand_in = advice.defaults.kernel, advice.baseline.backend
@@ -6611,11 +7266,10 @@ def caveats(advice: Advice) -> list[str]:
             f"another default. For a current one, add --comfyui {version_text(NEWEST_KNOWN)}."
         )
     if advice.default_is_sub_quadratic:
-        lines.append(
-            "Take care: on this AMD chip ComfyUI by default runs its own attention code (sub-quadratic), which was not "
-            "measured. Gains are over PyTorch's attention, which --use-pytorch-cross-attention turns on."
-        )
-    if advice.result.card.kind == "cpu":
+        lines.append(SUB_QUADRATIC_CAVEAT)
+    if maker := advice.result.env.get("unmeasured_gpu"):
+        lines.append(f"Take care: this was measured on a CPU. {unmeasured_gpu_text(maker)}")
+    elif advice.result.card.kind == "cpu":
         lines.append("Take care: this was measured on a CPU. The quick kernels need a graphics card, so run it on one.")
     if not advice.result.complete:
         lines.append("Take care: that run is unfinished. Add --resume to its command to test the rest.")
@@ -6803,13 +7457,18 @@ def memory_sentences(advice: Advice) -> list[str]:
     return lines
 
 
+def large_value_fault(status: str | None, overflows: bool) -> str:
+    """Only NaN or infinity makes a frame black."""
+    if overflows:
+        return "fails on large values in V, and may give black frames on some models"
+    if status == "wrong":
+        return "is inaccurate on large values in V, which some models have: compare a picture with and without it"
+    return "crashes on large values in V, which some models have" if status == "crashed" else ""
+
+
 def stress_warnings(advice: Advice) -> list[str]:
-    failing = [o.backend for o in advice.options if o.status == "ok" and o.large_values in ("wrong", "crashed")]
-    if not failing:
-        return []
-    return [
-        f"Warning: {', '.join(failing)} failed the large-value stress input, and may give black frames on some models."
-    ]
+    faults = ((o.backend, large_value_fault(o.large_values, o.overflows)) for o in advice.options if o.status == "ok")
+    return [f"Warning: {key} {fault}." for key, fault in faults if fault]
 
 
 def _why_untested(advice: Advice, key: str) -> str:
@@ -7100,11 +7759,12 @@ def environment_lines(env: JsonDict) -> list[str]:
     def known(name: str) -> object:
         return env.get(name) or "n/a"
 
+    runtime = f"ROCm {env['hip']}" if env.get("hip") else f"CUDA {env['cuda_rt']}, cuDNN {known('cudnn')}"
     return text_table(
         [
             ("Device", f"{env['gpu']}, {env['total_mib']} MiB, {env['compute_cap']}, driver {known('driver')}"),
             ("Python", f"{env['python']} on {env['platform']}"),
-            ("torch", f"{env['torch']}, CUDA {env['cuda_rt']}, cuDNN {known('cudnn')}, Triton {env['triton']}"),
+            ("torch", f"{env['torch']}, {runtime}, Triton {env['triton']}"),
         ]
     )
 
@@ -7154,7 +7814,7 @@ def _row_summary(row: Row) -> list[str]:
     return [f"  {name}", figure(default.card_ms if default else None), fastest, *figures, marks]
 
 
-def _row_table(groups: dict[str, list[Row]]) -> list[str]:
+def _row_table(groups: dict[str, list[Row]], result: Result) -> list[str]:
     """For a user's own shapes, where the kernel's speed is the question."""
     table = [["", "baseline ms", "fastest correct", "ms", "+/-", "speed-up", ""]]
     for group, rows in groups.items():
@@ -7168,6 +7828,8 @@ def _row_table(groups: dict[str, list[Row]]) -> list[str]:
     if left_out:
         gains = f"Speed-ups are over {over} instead" if over else "There are no speed-ups without it"
         footer = f"--backends left out ComfyUI's default here, {left_out}. {gains}."
+    elif default_is_sub_quadratic(result.card, result.env, every_row[0].defaults):
+        footer = f"Speed-ups are of attention alone, over {over}. {SUB_QUADRATIC_CAVEAT}"
     return ["", *text_table(table, right=(1, 3, 4, 5), indent=""), *wrapped(footer, "", "")]
 
 
@@ -7219,10 +7881,14 @@ def summary_lines(chooser: Chooser) -> list[str]:
     lines = _stress_lines(result) + failure_lines(result) + _warning_lines(result)
     if skipped := [row.skip for row in result.rows if row.skip]:
         lines += ["", *wrapped(f"{len(skipped)} of {len(result.rows)} rows were {one_line(skipped[0])}.", "", "")]
-    if own := {
-        a.group: a.rows for a in answers if not (a.model and a.advice and (a.advice.best or a.advice.nothing_fits))
-    }:
-        lines += _row_table(own)
+    own = {a.group: a.rows for a in answers if not (a.model and a.advice and (a.advice.best or a.advice.nothing_fits))}
+    usable = ("fp32", *half_dtypes(result.card, chooser.comfyui.windows))
+    if unused := {a.group: a.rows[0].case.dtype for a in answers if a.model and a.rows[0].case.dtype not in usable}:
+        dtypes = " or ".join(sorted(set(unused.values())))
+        note = f"ComfyUI does not compute in {dtypes} on this card, so such rows are saved but give no advice."
+        lines += ["", *wrapped(note, "", "")]
+    if own := {group: rows for group, rows in own.items() if group not in unused}:
+        lines += _row_table(own, result)
     # Bare shapes are no model: only rows with counts make a generation.
     if of_models := [answer for answer in answers if answer.model or answer.rows[0].case.calls]:
         lines += run_answer_lines(chooser, of_models)
@@ -7269,7 +7935,9 @@ def refuse_options(args: argparse.Namespace, names: str, reason: str) -> None:
 
 def system_notices(supervisor: Supervisor) -> list[str]:
     env, notices = supervisor.env, []
-    if env["device"] == "cpu" and supervisor.setup.device is None:
+    if maker := env.get("unmeasured_gpu"):
+        notices.append(unmeasured_gpu_text(maker))
+    elif env["device"] == "cpu" and supervisor.setup.device is None:
         notices.append(unused_card_notice(env["torch"], env["cuda_rt"]) or "No GPU was found.")
     if comfy_python():
         notices.append(f"This Python is not ComfyUI's, so it may have other kernels. {which_python_to_use()}")
@@ -7370,8 +8038,7 @@ def _probed(advice: Advice, supervisor: Supervisor) -> Advice:
     predictions = supervisor.predict([largest])[0]
     predicted_mib = {key: one.extra_bytes / MIB for key, one in predictions.items() if isinstance(one, Prediction)}
     stress = dataclasses.replace(large_value_case(largest.dtype), head_dim=largest.head_dim)
-    large_values = {key: cell.status for key, cell in supervisor.check(stress, supervisor.working).cells.items()}
-    return with_probes(advice, large_values, predicted_mib)
+    return with_probes(advice, supervisor.check(stress, supervisor.working).cells, predicted_mib)
 
 
 def _measured(args: argparse.Namespace, question: _Question, tensor_files: tuple[str, ...]) -> AdviceReport:
@@ -7409,48 +8076,616 @@ def advise_command(args: argparse.Namespace) -> int:
     return 0 if any(option.status == "ok" for option in report.advice.options) else 1
 
 
+# ---- diagnosis/log_events.py ----
+# A console log as events. A traceback with its banner, its chain and its repeats is one event.
+
+_MOST_MESSAGE_LINES = 60
+_MOST_FRAME_LINES = 40
+_NO_DIGITS = str.maketrans("", "", "0123456789")
+
+# A pasted log may have lost the escape character of its colours.
+_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\u2190?\[[0-9;]{1,12}m")
+_PROGRESS_BAR = re.compile(r"%\|[^|\n]{0,400}\|[^\[\n]{0,40}\[[^\]\n]{0,80}\]")
+_REPORT_STAMP = re.compile(r"20\d\d-\d\d-\d\dT[\d:.]{8,15} - ?")  # ComfyUI's error report has them inside lines too
+_LINE = re.compile(r"[^\r\n]{6,4000}")
+_PREFIX = re.compile(
+    r"(?:\[?20\d\d-\d\d-\d\d[ T][\d:.,]{5,18}Z?\]?(?: -| \|)? ?|\[\d\d:\d\d:[\d.]{2,9}\] ?|> "
+    r"|[\w.-]{1,40}-\d +\| ?|\w{3} [ \d]\d [\d:]{8} \S{1,60} \S{1,60}\[\d+\]: ?"  # Docker, and systemd
+    r"|\[(?i:info|debug|warn|warning|error|critical)\] ?|(?:INFO|WARNING|ERROR):root:){0,6}"
+)
+_EXCEPTION = (
+    r"(?:\w+\.)*\w*(?:Error|Exception|Interrupt)(?:\w*: |:?$)"
+    r"|(?:[a-z_]\w*\.){2,}[A-Z]\w+: "  # such as torch._dynamo.exc.BackendCompilerFailed
+)
+_ROLE = re.compile(
+    r'(?P<frame>File "[^"]*", line \d)'
+    r"|(?P<ignored>(?:frame )?#\d+:? |[\^~]+$|\.\.\.<\d)"
+    r"|(?P<traceback>Traceback \(most recent)"
+    r"|(?P<chain>During handling of the above|The above exception was)"
+    r"|(?P<type>(?:- )?\**Exception Type:\** *)"
+    r"|(?P<banner>!!! Exception during processing ?!!! *|(?:- )?\**Exception Message:\** *"
+    r"|Error occurred when executing \w+: *|(?=Failed to validate prompt))"
+    r"|(?P<node_import>Cannot import .{1,400}? module for custom nodes: *)"
+    r"|(?P<fallback>Error running [sS]age ?[aA]ttention|Flash Attention failed, using|Unsupported Headdim"
+    r"|Attention backend '.{1,60}' is unavailable)"
+    r"|(?P<default>Using (?:(?:sage|Flash|xformers|pytorch|Comfy Kitchen) [aA]ttention\.?$"
+    r"|(?:xformers|pytorch) cross attention|(?:split|sub quadratic) optimization for))"
+    r"|(?P<node>Using sage attention mode: |Patching comfy attention to use|Using flash attention \d"
+    r"|Applying .{1,40} Sage Attention Patch)"
+    r"|(?P<prompt>got prompt)"
+    r"|(?P<running>Prompt executed in|Starting server|To see the GUI|Import times for|[\d.]+ seconds\b|## (?!Stack))"
+    rf"|(?P<exception>(?={_EXCEPTION}))"
+)
+# These two read a line in lower case.
+_SOUNDS_BAD = re.compile(
+    r"error|exception|fa(?:il|ult|tal)|killed|is lost|can(?:'t|not) (?:load|find|import)|no module n"
+    r"|must be installed|is unavailable"
+    r"|invalid value|not compatible|out of memory|core dumped|no matching dist|attention instead|exit(?:ed with)? code"
+)
+_NOTICE = re.compile(
+    r"found comfy_kitchen backend|matching triton is not|error caught was|might be asynchronously|enable device-side"
+    r"|search for `|retrying with tiled|trying again|trying slower|got an oom|oomed|memory_summary|num_ooms"
+    r"|cuda ooms|not compiled with (?:flash|memory)|failed to find (?:msvc|windows sdk|cuda)"
+)
+
+Gravity = Literal["error", "loose", "stopped", "fallback"]
+
+
+@dataclass
+class LogEvent:
+    gravity: Gravity  # a loose line counts only if a rule knows it
+    heads: list[str] = field(default_factory=list)  # the first line of each message
+    details: list[str] = field(default_factory=list)
+    frames: list[str] = field(default_factory=list)  # with their source lines, the innermost last
+    pack: str = ""  # the custom node pack that failed to import
+    count: int = 1
+    position: int = 0  # of its last occurrence
+    was_outlived: bool = False  # ComfyUI went on starting
+
+
+@dataclass
+class ParsedLog:
+    text: str
+    events: list[LogEvent]
+    default_line: str  # of the last start
+    node_line: str  # the last node that set a kernel after that
+
+
+def _normalised(log: str) -> str:
+    text = _COLOURS.sub("", log).replace("\xa0", " ").replace("\u2018", "'").replace("\u2019", "'")
+    return _REPORT_STAMP.sub("\n", _PROGRESS_BAR.sub("\n", text))
+
+
+class _EventReader:
+    def __init__(self) -> None:
+        self.events: dict[tuple[bool, str], LogEvent] = {}
+        self.default_line = self.node_line = ""
+        self._open: LogEvent | None = None
+        self._previous = self._type_name = ""  # the role of the last line; the report's "Exception Type"
+        self._expects_more = self._is_notice = self._in_prompt = False
+        self._at_start: collections.deque[LogEvent] = collections.deque()
+        self._position = 0
+
+    def close(self) -> None:
+        event, self._open = self._open, None
+        if event is None or not event.heads or self._is_notice:
+            return
+        message = event.heads[-1] if event.heads[-1].strip() else " ".join(event.details[:1])
+        message = re.sub(r"^[\w.]+: ", "", message)[:200].translate(_NO_DIGITS) or message
+        first = self.events.setdefault((event.gravity == "fallback", message), event)
+        self._position += 1
+        first.position = self._position
+        if first is not event:
+            first.count += 1
+            first.frames, first.pack = first.frames or event.frames, first.pack or event.pack
+            if event.gravity == "stopped" or first.gravity == "loose":
+                first.gravity, first.heads, first.was_outlived = event.gravity, event.heads, False
+        elif not self._in_prompt and event.gravity in ("error", "loose"):
+            self._at_start.append(event)
+
+    def _begin(self, gravity: Gravity, head: str | None = None) -> LogEvent:
+        self.close()
+        self._is_notice = self._previous == "notice" and head is None  # xformers prints a traceback with its notice
+        self._open = LogEvent(gravity, [] if head is None else [head])
+        return self._open
+
+    def _awaits_traceback(self) -> bool:
+        return self._open is not None and self._open.gravity == "stopped" and not self._open.frames
+
+    def _add_frame_line(self, line: str) -> None:
+        assert self._open
+        self._open.frames.append(line)
+        del self._open.frames[:-_MOST_FRAME_LINES]
+
+    def _note_progress(self, role: str, line: str) -> None:
+        self.close()
+        if role == "default":
+            self.default_line, self.node_line, self._in_prompt = line, "", False
+        elif role == "node":
+            self.node_line = line
+        elif role == "prompt":
+            self._in_prompt = True
+        while self._at_start and not line.startswith("##"):
+            self._at_start.pop().was_outlived = True
+
+    def _read_other(self, line: str, is_indented: bool, is_error_level: bool) -> str:
+        """A line of no fixed form. Returns its role."""
+        event = self._open
+        if event and (self._previous == "frame" or (self._previous == "source" and is_indented)):
+            self._add_frame_line(line)
+            return "source"
+        lower = line.lower()
+        sounds_bad = is_error_level or _SOUNDS_BAD.search(lower)
+        if (sounds_bad or "triton is not" in lower) and _NOTICE.search(lower):
+            return "notice" if "triton is not" in lower else ""
+        is_unfinished = event and event.gravity == "fallback" and not re.search("instead|SDPA|pytorch", event.heads[-1])
+        if event and is_unfinished and len(event.details) < _MOST_MESSAGE_LINES:
+            (event.heads if "pytorch attention" in lower else event.details).append(line)
+        elif sounds_bad and not (self._awaits_traceback() or self._expects_more):
+            is_fallback = "pytorch attention instead" in lower
+            self._begin("fallback" if is_fallback else "error" if is_error_level else "loose", line)
+        elif event and len(event.details) < _MOST_MESSAGE_LINES:
+            event.details.append(line)
+        else:
+            self.close()
+        return ""
+
+    def read(self, raw: str) -> None:
+        prefix = _PREFIX.match(raw)
+        assert prefix
+        body = raw[prefix.end() :]
+        line = body.strip()
+        if not line:
+            return
+        found = _ROLE.match(line)
+        role, rest = (str(found.lastgroup), line[found.end() :]) if found else ("", line)
+        event, in_frames = self._open, self._previous in ("frame", "source", "traceback")
+        if not found:
+            role = self._read_other(line, body[0] in " \t", "error" in prefix[0].lower())
+        elif role == "ignored":
+            return
+        elif role in ("frame", "traceback"):
+            follows_crash = event and event.gravity == "loose" and role == "frame"
+            goes_on = (in_frames and role == "frame") or self._previous == "chain" or self._expects_more
+            if not (event and (goes_on or follows_crash or self._awaits_traceback())):
+                self._begin("error")
+            if role == "frame":
+                self._add_frame_line(line)
+        elif role == "exception":
+            if event and (in_frames or self._expects_more or self._awaits_traceback()):
+                event.heads = [*event.heads[:8], line]
+            else:
+                self._begin("error", line)
+        elif role == "type":
+            self._type_name = f"{rest}: "
+        elif role == "banner":
+            self._begin("stopped", self._type_name + rest)
+            self._type_name = ""
+        elif role == "node_import":
+            pack = re.split(r"[\\/]", line[: line.index(" module for custom")])[-1]
+            (event if event and event.frames else self._begin("error", rest)).pack = pack
+        elif role == "fallback":
+            self._begin("fallback", line)
+        elif role != "chain":
+            self._note_progress(role, line)
+        self._previous, self._expects_more = role, line.endswith(("raised:", "user code:"))
+
+
+def parse_log(log: str) -> ParsedLog:
+    text, reader = _normalised(log), _EventReader()
+    for line in _LINE.finditer(text):
+        reader.read(line[0])
+    reader.close()
+    return ParsedLog(text, list(reader.events.values()), reader.default_line, reader.node_line)
+
+
+# ---- diagnosis/log_report.py ----
+# What a console log says: its faults, and the attention that was in use.
+
+MOST_EVENTS = 300
+_MOST_UNKNOWN = 10
+_OWNER_IN_FRAME = re.compile(r'File "[^"]*?(?:(?:site|dist)-packages|(custom_nodes))[\\/]+(\w[\w.-]*)')
+_COMFYUI_FRAME = re.compile(r'File "[^"]*(?:[\\/]comfy(?:_\w+)?[\\/][^"]*|\b(?:execution|nodes|main|server))\.py')
+_ABOUT_ATTENTION = re.compile(r"(?<![\w.-])(?:attention|attn)\b(?![.-]\w)|att(?:ention|n)\w*\(\)", re.IGNORECASE)
+_NAMED_IN_MESSAGE = re.compile(r"while importing (\w+)|(?:site|dist)-packages[\\/]+(\w+)")
+_OWN_LIBRARIES = ("torch", "triton", "libtriton", "_C")
+# In a line that raises nothing, these only say what is not on offer.
+_NOTICE_KINDS = ("not_installed", "missing_triton", "missing_dependency", "unsupported_input", "sage_version_1")
+_IS_NO_NOTICE = re.compile(
+    r"must be installed first|Kitchen attention is unavailable|^(?:ERROR: |No module named|Can't import|cannot import)"
+)
+_ACTIVE_BY_WORD = {
+    "sageattn3": "sage3",
+    "sage": "sage",
+    "flash": "flash",
+    "xformers": "xformers",
+    "kitchen": "comfy_kitchen",
+    "sub quadratic": "sub_quadratic",
+    "split": "split",
+    "pytorch": "pytorch",
+}
+
+
+@dataclass(frozen=True)
+class LogReport:
+    findings: list[Finding]  # what stopped a prompt comes first, and what is not about attention last
+    active_backend: str | None
+    flag_and_node: bool
+    fallback_calls: int
+    notes: list[str]
+
+
+def _named_in(line: str) -> str | None:
+    return next((name for word, name in _ACTIVE_BY_WORD.items() if word in line.lower()), None)
+
+
+def _title_of(name: str) -> str:
+    own_code = f"ComfyUI's own {name.replace('_', '-')} attention"
+    return SUSPECTS_BY_NAME[name].title if name in SUSPECTS_BY_NAME else own_code
+
+
+def _owners(event: LogEvent) -> list[str]:
+    """Of its frames, the innermost first."""
+    owners = []
+    for frame in reversed(event.frames):
+        if found := _OWNER_IN_FRAME.match(frame):
+            owners.append(f"the custom node {found[2]}" if found[1] else found[2].removesuffix(".py"))
+        elif _COMFYUI_FRAME.match(frame):
+            owners.append("ComfyUI")
+    if event.pack:
+        owners.append(f"the custom node {event.pack}")
+    if not owners and (named := _NAMED_IN_MESSAGE.search("\n".join(event.heads))):
+        owners.append(named[1] or named[2])
+    return list(dict.fromkeys(owners))
+
+
+def _scene_of(event: LogEvent, scene: Scene) -> Scene:
+    text = "\n".join(event.heads)
+    suspect = next(filter(None, map(suspect_in, (text, *reversed(event.frames)))), None)
+    system = scene.system
+    if not system.maker and re.search(r"\bHIP\b|hipError|HSA_|fault by GPU node", text):
+        system = dataclasses.replace(system, maker="AMD")
+    package = next(iter(_owners(event)), "")
+    is_installable = re.fullmatch(r"[a-z]\w*", package) and package not in _OWN_LIBRARIES
+    return Scene(system, suspect, scene.active, package if is_installable else "")
+
+
+def _known_fault(event: LogEvent, scene: Scene) -> tuple[Rule, Finding] | None:
+    """A message's later lines count only where its first asks for them: the log's other lines look the same."""
+    heads, details = "\n".join(event.heads), "\n".join(event.details)
+    found = match_rule(heads, scene)
+    if found:
+        return match_rule(details, scene, (rule for rule in RULES if rule.kind in found[0].causes)) or found
+    is_open = event.gravity == "fallback" or not event.heads[-1] or event.heads[-1].endswith(":")
+    return match_rule(details, scene) if is_open and event.gravity != "loose" else None
+
+
+def _is_about_attention(event: LogEvent, scene: Scene, rule: Rule | None) -> bool | None:
+    """None where the log does not say."""
+    if scene.suspect or (rule and rule.scope == "attention"):
+        return True
+    innermost = next((frame for frame in reversed(event.frames) if frame.startswith("File")), "")
+    is_in_attention = re.search(r", in \w*att(?:ention|n)", innermost)
+    if not event.pack and (is_in_attention or _ABOUT_ATTENTION.search("\n".join(event.heads))):
+        return True
+    owners = _owners(event)
+    if rule and rule.scope == "any package" and owners and owners[0] in _OWN_LIBRARIES:
+        return True
+    if owners or event.was_outlived or (rule and rule.kind == "missing_dependency"):
+        return False
+    return False if event.heads[0].startswith("Failed to validate") else None
+
+
+def _first_words(event: LogEvent) -> str:
+    head = event.heads[-1]
+    return shareable(" ".join([head, *event.details[:2]]) if not head or head.endswith(":") else head, 400)
+
+
+def _unexplained(event: LogEvent, scene: Scene, kind: str, is_about_attention: bool | None) -> Finding:
+    text, owners = _first_words(event), _owners(event)
+    origin = f" It came from {', called by '.join(owners[:2])}." if owners else ""
+    if is_about_attention is False:
+        pack = next((owner for owner in owners[:2] if owner.startswith("the custom")), "")
+        remedy = (
+            "Check that node's inputs and files. If they are right, update ComfyUI and search for the error's text."
+        )
+        if pack:
+            remedy = f"Update or repair {pack} in ComfyUI's Manager, or report the error to its authors."
+        return Finding(kind, "unrelated", shareable(f"Not about attention: {text}.{origin}"), shareable(remedy), text)
+    if scene.suspect:
+        origin += f" It points to {scene.suspect.title}."
+    remedy = f"{words_for(scene)['rule_out']} {UNKNOWN_REMEDY}"
+    return Finding("unknown", "unknown", shareable(f"Unknown error: {text}.{origin}"), remedy, text)
+
+
+def _error_finding(event: LogEvent, scene: Scene) -> tuple[Rule | None, Finding] | None:
+    rule, finding = _known_fault(event, scene) or (None, None)
+    is_fatal = _IS_NO_NOTICE.search(event.heads[0]) and not event.was_outlived
+    is_notice = rule is None or (rule.kind in _NOTICE_KINDS and not is_fatal)
+    if (event.gravity == "loose" and is_notice) or event.heads[-1].startswith("KeyboardInterrupt"):
+        return None
+    is_about_attention = _is_about_attention(event, scene, rule)
+    if event.gravity == "loose" and rule and rule.scope != "attention" and is_about_attention is False:
+        return None
+    if rule is None or finding is None or is_about_attention is False:
+        return None, _unexplained(event, scene, rule.kind if rule else "unknown", is_about_attention)
+    if rule.scope == "a kernel" and not is_about_attention:
+        return None, _unexplained(event, scene, rule.kind, None)
+    if event.pack:
+        failed = shareable(f"The custom node {event.pack} did not load.")
+        finding = dataclasses.replace(finding, reason=f"{failed} {finding.reason}")
+    return rule, finding
+
+
+def _fallback_findings(event: LogEvent, scene: Scene) -> list[Finding]:
+    """The fall-back, after its cause if that is a fault."""
+    evidence, title = shareable(event.heads[0], 400), scene.suspect.title if scene.suspect else "SageAttention 3"
+    if "' is unavailable" in event.heads[0]:
+        reason = "The attention that the ModelAttentionBackend node asks for is not available here, so SDPA ran."
+        remedy = 'Set that node to "pytorch attention". On RTX 20, RDNA3 or newer, updating ComfyUI may bring it.'
+        return [Finding("fallback", "fallback", reason, remedy, evidence)]
+    calls = "1 call" if event.count == 1 else f"{event.count} calls"
+    reason = f"{calls} fell back from {title} to PyTorch's attention (SDPA)."
+    rule, cause = _known_fault(event, scene) or (None, None)
+    if rule and rule.kind == "unsupported_input":
+        remedy = (
+            "It cannot take those calls. That is harmless, and any other calls still use it. Leave it on, and compare "
+            "ComfyUI's s/it with and without it."
+        )
+        return [Finding("fallback", "fallback", reason, remedy, evidence)]
+    remedy = "Fix the fault above: until then those calls gain nothing."
+    if cause is None:
+        remedy = f"attnbench does not know this error. Its doctor tests {title} by itself, and says how to repair it."
+    return [*filter(None, [cause]), Finding("fallback", "fallback", reason, remedy, evidence)]
+
+
+def _folded(unrelated: list[Finding]) -> list[Finding]:
+    if not unrelated:
+        return []
+    count = "1 other error is" if len(unrelated) == 1 else f"{len(unrelated)} other errors are"
+    examples = "; ".join(finding.evidence[:80] for finding in unrelated[:3]) + ("; ..." if unrelated[3:] else "")
+    kind = unrelated[0].kind if len(unrelated) == 1 else "unrelated"
+    reason = unrelated[0].reason if len(unrelated) == 1 else f"{count} not about attention: {examples}"
+    return [Finding(kind, "unrelated", reason, "Nothing to do for attention.", unrelated[0].evidence)]
+
+
+def _importance(event: LogEvent) -> tuple[int, int]:
+    """What stopped a prompt, the latest first; then what ended the log; then the rest as it came."""
+    if event.gravity == "stopped":
+        return 0, -event.position
+    return (3 if event.was_outlived else 2 if event.gravity == "fallback" else 1), event.position
+
+
+def _findings_of(events: list[LogEvent], scene: Scene) -> list[Finding]:
+    found: list[tuple[Rule | None, Finding]] = []
+    unrelated: list[Finding] = []
+    for event in events:
+        own_scene = _scene_of(event, scene)
+        if event.gravity == "fallback":
+            found += [(None, finding) for finding in _fallback_findings(event, own_scene)]
+        elif explained := _error_finding(event, own_scene):
+            rule, finding = explained
+            if event.gravity == "stopped":
+                finding = dataclasses.replace(finding, reason=f"This stopped the prompt. {finding.reason}")
+            if finding.state == "unrelated" and (event.gravity != "stopped" or found):
+                unrelated.append(finding)
+            else:
+                found.append((rule, finding))
+    kept: dict[tuple[str, str], Finding] = {}
+    for rule, finding in found:
+        # A cause takes its symptom's place.
+        finding = next((other for _, other in found if rule and other.kind in rule.causes), finding)
+        is_one_of_many = finding.kind in ("unknown", "fallback") or finding.state == "unrelated"
+        kept.setdefault((finding.kind, finding.evidence if is_one_of_many else finding.remedy), finding)
+    unknown = [finding for finding in kept.values() if finding.state == "unknown"]
+    return [finding for finding in kept.values() if finding not in unknown[_MOST_UNKNOWN:]] + _folded(unrelated)
+
+
+def _attention_notes(log: ParsedLog, by_default: str | None, by_node: str | None) -> list[str]:
+    flag = SUSPECTS_BY_NAME[by_default].flag if by_default in SUSPECTS_BY_NAME else ""
+    if by_node is None:
+        how = f", by the flag {flag}" if flag else ""
+        return [f"Attention in use: {_title_of(by_default)}{how}."] if by_default else []
+    notes = [f"Attention in use: {_title_of(by_node)}, set by a node ({shareable(log.node_line, 100)})."]
+    if flag:
+        notes.append(
+            f"Both a flag and a node were on. With the node off, {flag} still holds, so switching the node does not "
+            "compare it with the default. For that, time a run with neither the flag nor the node."
+        )
+    return notes
+
+
+def explain_log(text: str) -> LogReport:
+    log = parse_log(text)
+    by_default, by_node = _named_in(log.default_line), _named_in(log.node_line)
+    active = by_node or by_default
+    events = sorted(log.events, key=_importance)
+    if any("' is unavailable" in event.heads[0] for event in events if event.gravity == "fallback"):
+        active = by_node = "pytorch"
+        log.node_line = "its own choice was not available"
+    # A log can hold more distinct lines than there is time for; those that name a kernel go first.
+    if len(events) > MOST_EVENTS:
+        likely = re.compile("att(?:ention|n)|triton|xformers|CUDA|HIP", re.IGNORECASE)
+        events.sort(key=lambda event: (event.gravity != "stopped", not likely.search(event.heads[-1])))
+    scene = Scene(System.from_log(log.text), active=SUSPECTS_BY_NAME.get(active or ""))
+    notes = _attention_notes(log, by_default, by_node)
+    fallbacks = sum(e.count for e in events if e.gravity == "fallback" and "' is unavailable" not in e.heads[0])
+    if fallbacks:
+        notes.append(f"Calls that fell back to PyTorch's attention: {fallbacks}.")
+    if len(events) > MOST_EVENTS:
+        notes.append(f"Only {MOST_EVENTS} of its {len(events)} different errors were read. Give the log of one run.")
+    has_flag = by_default in SUSPECTS_BY_NAME and bool(SUSPECTS_BY_NAME[by_default].flag)
+    return LogReport(_findings_of(events[:MOST_EVENTS], scene), active, has_flag and bool(by_node), fallbacks, notes)
+
+
+# ---- diagnosis/verdict.py ----
+# What doctor's tests of each kernel come to: what works, what is worth installing, and the next step.
+
+_NEEDS_REPAIR = ("broken", "crashed", "wrong")
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    works: list[str]  # packages
+    faulty: list[str]
+    worth_installing: list[str]
+    next_step: str  # commands stand between backticks
+    fatal_flags: list[str]  # with which ComfyUI would not start
+
+
+def _by_package(report: dict[str, JsonDict]) -> dict[str, tuple[str, JsonDict]]:
+    """Each package's main backend, which is its first, with its state."""
+    main: dict[str, tuple[str, JsonDict]] = {}
+    for key, state in report.items():
+        main.setdefault(BACKENDS[key].package.name if key in BACKENDS else key, (key, state))
+    return main
+
+
+def _fatal_flags(unloadable: set[str]) -> list[str]:
+    """ComfyUI imports a flag's package as it starts, and exits if that fails."""
+    keys_by_flag: dict[str, list[str]] = {}
+    for key, backend in BACKENDS.items():
+        if backend.switch and backend.switch.flag:
+            keys_by_flag.setdefault(backend.switch.flag, []).append(key)
+    return [flag for flag, keys in keys_by_flag.items() if set(keys) <= unloadable]
+
+
+def diagnose(report: dict[str, JsonDict], unloadable: set[str], system: System, triton: str, run: str) -> Diagnosis:
+    """`triton` is the installed version, and `run` the command that starts this program."""
+    main = _by_package(report)
+    works = [name for name, (_, state) in main.items() if state["state"] == "ok"]
+    faulty = {name: state for name, (_, state) in main.items() if state["state"] in _NEEDS_REPAIR}
+    worth: dict[str, str] = {}
+    version = sage_version_for(system) if system.maker else None
+    sage = f"SageAttention {version}"
+    if sage in main and not {sage, "SageAttention 2"} & {*works, *faulty}:
+        steps = sage_remedy(system, has_matching_triton(system, triton))
+        worth[sage] = f"{steps} (These come from those projects' own tables, of {TABLES_DATE}.)"
+    if system.maker and system.is_measured and report.get("ck_int8", {}).get("state") == "missing":
+        worth["comfy-kitchen"] = "Update ComfyUI to 0.32 or later, which brings comfy-kitchen's attention."
+    if faulty:
+        name, state = next(iter(faulty.items()))
+        step = f"Close ComfyUI, and repair {name}. {state['remedy']} Then run doctor again."
+    elif worth:
+        step = f"Close ComfyUI. {next(iter(worth.values()))} Then run doctor again."
+    elif not system.is_measured:
+        step = "None: keep ComfyUI's default attention."
+    elif not system.maker:
+        step = "Run doctor with ComfyUI's Python on a machine with an NVIDIA or AMD card. This was a CPU."
+    else:
+        step = f"Time the kernels, to learn which setting is the quickest: `{run}`"
+    return Diagnosis(works, list(faulty), list(worth), step, _fatal_flags(unloadable))
+
+
+# ---- views/doctor_text.py ----
+# What doctor prints.
+
+_NOTHING_RECOGNISED = (
+    "attnbench recognises no attention fault in this log. Some faults print nothing: for black frames or noise, "
+    "run doctor without --explain, then --suite stress."
+)
+
+
+def diagnosis_lines(diagnosis: Diagnosis) -> list[str]:
+    lines = wrapped(f"Works: {', '.join(diagnosis.works) or 'nothing'}.")
+    if diagnosis.faulty:
+        lines += wrapped(f"Installed, but does not work: {', '.join(diagnosis.faulty)}.")
+    lines += wrapped(f"Worth installing on this card: {', '.join(diagnosis.worth_installing) or 'nothing more'}.")
+    lines += with_commands(f"Next step: {diagnosis.next_step}")
+    if diagnosis.fatal_flags:
+        lines += wrapped(
+            "Warning: a flag whose package is missing or broken stops ComfyUI from starting. "
+            f"Here, do not add {' or '.join(diagnosis.fatal_flags)} before its package works."
+        )
+    return lines
+
+
+def kernel_lines(report: dict[str, JsonDict], diagnosis: Diagnosis) -> list[str]:
+    """Backends with the same facts share a paragraph."""
+    groups: dict[tuple[str, ...], list[str]] = {}
+    for key, state in report.items():
+        remedy = state["remedy"]
+        if remedy and remedy[-120:] in diagnosis.next_step:
+            remedy = "the next step, above."
+        details = {
+            "Loaded": state.get("source") and f"{state['version'] or ''} from {state['source']}".strip(),
+            "Turn on": state.get("how"),
+            "Warning": state.get("warning"),
+            "Remedy": remedy,
+        }
+        facts = (f"{state['state']}: {state['reason']}", *(f"{name}: {text}" for name, text in details.items() if text))
+        groups.setdefault(facts, []).append(key)
+    lines = []
+    for (headline, *details_lines), keys in groups.items():
+        lines += ["", *wrapped(f"{', '.join(keys)} - {headline}", "", "    ")]
+        lines += [line for detail in details_lines for line in with_commands(detail, "    ")]
+    return lines
+
+
+def log_lines(report: LogReport) -> list[str]:
+    lines = []
+    for finding in report.findings:
+        lines += wrapped(f"{finding.state}: {finding.reason}")
+        if finding.evidence[:60] not in finding.reason:
+            lines += wrapped(f"Log: {finding.evidence}", "  ")
+        if finding.state != "unrelated" or finding.reason.startswith("This stopped"):
+            lines += with_commands(f"Remedy: {finding.remedy}", "  ")
+        lines.append("")
+    if all(finding.state == "unrelated" for finding in report.findings):
+        lines += wrapped(_NOTHING_RECOGNISED, "", "")
+    notes = (
+        report.notes if report.active_backend else ["The log does not say which attention was in use.", *report.notes]
+    )
+    return lines + [line for note in notes for line in wrapped(note)]
+
+
 # ---- commands/doctor.py ----
 # `doctor`: which kernels work here, why the others do not, and the remedy.
 
 LOG_LIMIT_MIB = 32
 _DOCTOR_TIMEOUT_S = 120.0
-_LARGE_VALUE_WARNING = (
-    "It is right on ordinary inputs, but fails on large values in V, which gives black frames on some models. "
-    "If you see those, use another kernel."
-)
 
 
 def _explain(args: argparse.Namespace) -> int:
-    findings = explain_log(read_text_file(Path(args.explain), LOG_LIMIT_MIB))
+    report = explain_log(read_text_file(Path(args.explain), LOG_LIMIT_MIB))
     if args.json:
-        say_json({"findings": [dataclasses.asdict(finding) for finding in findings]})
-        return 0
-    for finding in findings:
-        say(wrapped(f"{finding.state}: {finding.reason}"))
-        say([*wrapped(f"Log: {finding.evidence}", "  "), *wrapped(f"Remedy: {finding.remedy}", "  "), ""])
-    if not findings:
-        say("This log shows no error. For black frames without one, run doctor, then --suite stress.")
+        say_json(dataclasses.asdict(report))
+    else:
+        say(log_lines(report))
     return 0
 
 
-def _state_after_call(cell: CheckedCell | FailedCell, supervisor: Supervisor) -> JsonDict:
+def _private_path(path: str) -> str:
+    """A command must run, and must not name its user. From the current folder a path often does both."""
+    if without_personal_details(path) == path or Path(path).drive != Path.cwd().drive:
+        return path
+    return os.path.join(".", os.path.relpath(path))
+
+
+def _this_python() -> JsonDict:
+    headers = Path(sysconfig.get_path("include"), "Python.h")
+    return {"python_command": python_to_type(_private_path(sys.executable)), "has_headers": headers.exists()}
+
+
+def _state_after_call(key: str, cell: CheckedCell | FailedCell, system: System) -> JsonDict:
     if isinstance(cell, CheckedCell):
         ran = f"; it runs {cell.ran}" if cell.ran else ""
         return {"reason": f"a real call is right (relative error {cell.rel_l2:.2%}){ran}", "ran": cell.ran or None}
-    cause = find_cause(cell.error, supervisor.system)
+    suspect = suspect_of(BACKENDS.get(key))
+    cause = find_cause(cell.error, Scene(system, suspect))
     state = cause.state if cause and cause.state in ("broken", "missing") else cell.status
     reason = f"Unknown error: {cell.error}" if state == "crashed" else cell.error
     return {
         "state": "crashed" if state in ("oom", "timeout") else state,
         "reason": f"{cause.reason} ({cell.error})" if cause else reason,
-        "remedy": cell.remedy or "Use another kernel.",
+        "remedy": cell.remedy or NOTHING_TO_REPAIR,
     }
 
 
-def _setting_of(key: str, defaults: Defaults, supervisor: Supervisor) -> str:
+def _setting_of(key: str, ran: str, defaults: Defaults, supervisor: Supervisor) -> str:
     if key == defaults.kernel and not default_is_sub_quadratic(supervisor.card, supervisor.env, defaults):
         return DEFAULT_SETTING
-    return setting_for(key, defaults, supervisor.setup.comfyui)
+    return setting_for(key, defaults, supervisor.setup.comfyui, f"{supervisor.states[key].version} {ran}")
 
 
 def _examine(supervisor: Supervisor) -> dict[str, JsonDict]:
@@ -7463,56 +8698,63 @@ def _examine(supervisor: Supervisor) -> dict[str, JsonDict]:
     ordinary = Case(1, 2, 520, 128) if supervisor.env["device"] == "cpu" else Case(1, 16, 4200, 128)
     checked = supervisor.check(ordinary, supervisor.working)
     for key, cell in checked.cells.items():
-        report[key].update(_state_after_call(cell, supervisor))
+        report[key].update(_state_after_call(key, cell, supervisor.system))
         if key in BACKENDS and isinstance(cell, CheckedCell):
-            report[key]["how"] = _setting_of(key, checked.defaults, supervisor)
+            report[key]["how"] = _setting_of(key, cell.ran, checked.defaults, supervisor)
     passed = [key for key, state in report.items() if state["state"] == "ok"]
     for key, cell in supervisor.check(large_value_case("fp16"), passed).cells.items():
-        if cell.status in ("wrong", "crashed"):
-            report[key]["warning"] = _LARGE_VALUE_WARNING
+        if isinstance(cell, FailedCell) and (fault := large_value_fault(cell.status, cell.is_not_finite)):
+            report[key]["warning"] = f"It is right on ordinary inputs, but {fault}."
     return report
 
 
-def _report_lines(report: dict[str, JsonDict]) -> list[str]:
-    groups: dict[tuple[str, ...], list[str]] = {}
-    for key, state in report.items():
-        details = {
-            "Loaded": state.get("source") and f"{state['version'] or ''} from {state['source']}".strip(),
-            "Turn on": state.get("how"),
-            "Warning": state.get("warning"),
-            "Remedy": state["remedy"],
-        }
-        facts = (f"{state['state']}: {state['reason']}", *(f"{name}: {text}" for name, text in details.items() if text))
-        groups.setdefault(facts, []).append(key)
-    lines = []
-    for (headline, *details_lines), keys in groups.items():
-        lines += ["", *wrapped(f"{', '.join(keys)} - {headline}", "", "    ")]
-        lines += [line for detail in details_lines for line in wrapped(detail, "    ")]
-    return lines
+def _diagnosis(report: dict[str, JsonDict], supervisor: Supervisor) -> Diagnosis:
+    env, system = supervisor.env, supervisor.system
+    unloadable = {key for key, state in supervisor.states.items() if state.state != "ok"}
+    diagnosis = diagnose(report, unloadable, system, env["triton"], own_command(_private_path))
+    step = None
+    if comfy_python():
+        step = f"This Python is not ComfyUI's, so install nothing in it. {which_python_to_use()} doctor"
+    elif not system.maker and supervisor.setup.device is None:
+        step = unused_card_notice(env["torch"], env["cuda_rt"])
+    return dataclasses.replace(diagnosis, next_step=without_personal_details(step or diagnosis.next_step))
+
+
+def _notices(supervisor: Supervisor) -> list[str]:
+    notices = system_notices(supervisor)
+    defaults = starting_defaults(supervisor.card, supervisor.xformers_works)
+    if default_is_sub_quadratic(supervisor.card, supervisor.env, defaults):
+        notices.append(SUB_QUADRATIC_CAVEAT)
+    return [shareable(notice) for notice in notices]
 
 
 def doctor_command(args: argparse.Namespace) -> int:
     if args.explain is not None:
         return _explain(args)
     keys, setup = select_backends(args.backends, args.kernel), setup_from(args)
-    with Supervisor(dataclasses.replace(setup, timeout_s=setup.timeout_s or _DOCTOR_TIMEOUT_S)) as supervisor:
+    setup = dataclasses.replace(setup, timeout_s=setup.timeout_s or _DOCTOR_TIMEOUT_S)
+    with Supervisor(setup, _this_python()) as supervisor:
         try:
             supervisor.survey(keys)
-            report, notices = _examine(supervisor), system_notices(supervisor)
+            report = _examine(supervisor)
+            diagnosis, notices = _diagnosis(report, supervisor), _notices(supervisor)
         except CannotMeasureError as error:
             state = "broken" if torch_is_installed() else "missing"
             failed = {"state": state, "version": None, "reason": "torch does not work here", "remedy": shareable(error)}
             report, notices = dict.fromkeys(keys, failed), []
+            diagnosis = Diagnosis([], ["PyTorch"], [], shareable(error), [])
+    for entry in report.values():
+        entry["remedy"] = entry["remedy"] and without_personal_details(entry["remedy"])
     env = supervisor.env or {"python": platform.python_version(), "platform": platform.platform()}
-    notices = [shareable(notice) for notice in notices]
     if args.json:
-        say_json({"env": env, "python": shareable(sys.executable), "notices": notices, "backends": report})
+        summary, python = dataclasses.asdict(diagnosis), shareable(sys.executable)
+        say_json({"summary": summary, "env": env, "python": python, "notices": notices, "backends": report})
     else:
         system = environment_lines(env) if supervisor.env else [f"  Python  {env['python']} on {env['platform']}"]
-        lines = [f"attnbench {VERSION} doctor", *system, f"  Run by  {sys.executable}"]
-        lines.append(f"  For     {comfyui_text(setup.comfyui)}")
+        lines = [*system, f"  Run by  {sys.executable}", f"  For     {comfyui_text(setup.comfyui)}"]
         lines += [line for notice in notices for line in wrapped(f"Note: {notice}")]
-        say([without_personal_details("\n".join(lines)), *_report_lines(report)])
+        machine = without_personal_details("\n".join(["", "This machine", *lines]))
+        say([f"attnbench {VERSION} doctor", "", *diagnosis_lines(diagnosis), machine, *kernel_lines(report, diagnosis)])
     return 0 if supervisor.env else 1
 
 
@@ -7675,7 +8917,7 @@ def _measure_into(store: ResultStore, method: Method, supervisor: Supervisor, be
     except CannotMeasureError as error:
         raise CannotMeasureError(f"{error} {go_on}") from None
     except OSError as error:
-        raise CannotMeasureError(f"the file could not be saved ({os_reason(error)}). Fix that. {go_on}") from None
+        raise CannotMeasureError(f"the file could not be saved. {write_failure(error)} {go_on}") from None
     result, path = store.result, store.path.resolve()
     say(summary_lines(Chooser(result, supervisor.setup.comfyui)))
     say(["", one_line(f"For a page with charts: {own_command()} report {quote_path(path)} -o report.html")])
@@ -9138,7 +10380,7 @@ def report_command(args: argparse.Namespace) -> int:
         page.parent.mkdir(parents=True, exist_ok=True)
         replace_file(page, report_page(choosers).encode("utf-8"))
     except OSError as error:
-        raise InputError(f"cannot write {page} ({os_reason(error)}). Choose another place with -o.") from None
+        raise InputError(f"cannot write {page}. {write_failure(error)} Or choose another place with -o.") from None
     say(one_line(f"Wrote {page.resolve()} with {len(choosers)} file(s). Open it in a browser; it needs no network."))
     return 0
 
@@ -9185,6 +10427,14 @@ def _cudnn_version() -> str | None:
         return None
 
 
+def _unmeasured_gpu() -> JsonDict:
+    import torch
+
+    if "+xpu" in torch.__version__ or (hasattr(torch, "xpu") and torch.xpu.is_available()):
+        return {"unmeasured_gpu": "Intel"}
+    return {"unmeasured_gpu": "Apple"} if sys.platform == "darwin" or torch.backends.mps.is_available() else {}
+
+
 def describe_environment(device: Device) -> JsonDict:
     import torch
 
@@ -9211,6 +10461,7 @@ def describe_environment(device: Device) -> JsonDict:
         "triton": installed_version("triton", "triton-windows", "pytorch-triton", "pytorch-triton-rocm") or "n/a",
         "cudnn": _cudnn_version() if device.is_gpu else None,
         "allocator": torch.cuda.get_allocator_backend() if device.is_gpu else None,
+        **({} if device.is_gpu else _unmeasured_gpu()),
     }
 
 
@@ -9254,7 +10505,7 @@ def load_backend(backend: Backend, card: Card) -> tuple[BackendState, Any]:
     except (Exception, SystemExit) as error:
         return BackendState("broken", version, error_text(error)), None
     version = version or str(getattr(loaded, "__version__", "")) or None
-    if unsuitable:
+    if unsuitable and not backend.some_builds_run_on(card):
         return BackendState("unsupported", version, unsuitable), None
     return BackendState("ok", version), loaded
 
@@ -10678,9 +11929,9 @@ def _treat_endings_as_ctrl_c() -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if argv is None else argv)
+    arguments = typed_arguments() if argv is None else list(argv)
     if arguments == ["_worker"]:
-        prepare_streams()
+        prepare_streams("utf-8")  # as the supervisor reads it, whatever the code page
         return worker_main()
     _treat_endings_as_ctrl_c()
     try:

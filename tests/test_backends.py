@@ -1,5 +1,7 @@
 """Each adapter against a stand-in with the library's signatures."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -9,11 +11,14 @@ from attnbench.measure import row
 from attnbench.measure.device import CpuDevice
 from attnbench.measure.environment import load_backend
 from attnbench.policy.installation import choose_comfyui
+from attnbench.results.cells import FailedCell
 from attnbench.results.result import Result, Row
 from attnbench.run.runner import record_event
+from attnbench.run.setbacks import Setbacks
 from attnbench.workloads.case import Case, checked_case
+from attnbench.workloads.suites import standard_cases
 from simulated_gpu import SimulatedGpu, measure_row
-from support import ROOT, on_pretend_card, only_result, run_tool
+from support import ROOT, STAND_INS, made_up_result, on_pretend_card, only_result, run_tool
 
 BLACKWELL, HOPPER = Card("cuda", (12, 0)), Card("cuda", (9, 0))
 SAGE2 = [key for key in BACKENDS if key.startswith("sa2")]
@@ -42,14 +47,14 @@ def checked(case, keys, comfyui=None):
     ],
 )
 def test_each_backend_is_right_or_says_why_not(install, features, refused):
-    install("sage2", "sage3", "others")
+    install("sage2", "sage3", "others", "kitchen")
     keys = [*SAGE2, *SAGE3, "ck_int8", *FLASH, "xformers"]
     cells = checked(Case(1, 4, 130, 64, **features), keys)
     assert {key: cells[key].status for key in keys} == {k: "unsupported" if k in refused else "ok" for k in keys}
 
 
 def test_packed_lengths(install):
-    install("sage2", "others")
+    install("sage2", "others", "kitchen")
     cells = checked(Case(1, 2, 200, 64, lengths=(70, 130), causal=True), ["sa2", "sa2_fp16_triton", "sa2_fp8", *FLASH])
     assert [key for key, cell in cells.items() if cell.status != "ok"] == ["sa2_fp8"]
     assert cells["sa2_fp16_triton"].same_as == "sa2"
@@ -111,7 +116,7 @@ def test_sage_gets_the_arguments_of_that_comfyui(install, version, warnings):
 
 
 def test_sage3_gets_its_own_process_when_it_conflicts(tmp_path):
-    where = on_pretend_card(tmp_path, (12, 0), "sage2", "sage3", "others", SAGE3_CONFLICTS="1")
+    where = on_pretend_card(tmp_path, (12, 0), "sage2", "sage3", "others", "kitchen", SAGE3_CONFLICTS="1")
     run_tool("--shape", "1x2x256x64", "--shape", "1x2x64x96", "--backends", "sdpa,sa2,sa3", "--iters", 2, **where)
     first, second = only_result(tmp_path)["configs"]
     assert [first[key]["status"] for key in ("sdpa", "sa2", "sa3")] == ["ok"] * 3
@@ -142,3 +147,36 @@ def test_choosing_backends():
 def test_the_docs_table_lists_every_backend():
     table = (ROOT / "docs" / "backends.md").read_text()
     assert [key for key in BACKENDS if f"| `{key}` |" not in table] == []
+
+
+def test_a_build_without_the_fp16_kernel_is_broken_only_on_rtx_30(install, tmp_path):
+    shutil.copytree(STAND_INS / "sage2", tmp_path / "sage", ignore=shutil.ignore_patterns("_qattn_sm80*"))
+    install(tmp_path / "sage")
+    states = [load_backend(BACKENDS["sa2_fp16_cuda"], Card("cuda", cc))[0].state for cc in ((8, 6), (8, 9), (12, 0))]
+    assert states == ["broken", "unsupported", "unsupported"]
+
+
+@pytest.mark.parametrize(
+    ("version", "ran", "mode"),
+    [
+        ("2.2.0", "sageattn_qk_int8_pv_fp8_cuda(pv_accum_dtype=fp32+fp16)", "fp8_cuda++"),
+        (None, "sageattn_qk_int8_pv_fp8_cuda(pv_accum_dtype=fp32+fp32)", "fp8_cuda"),
+        ("2.1.1+cu128torch2.7.0", "", "fp8_cuda"),
+    ],
+)
+def test_the_fp8_setting_is_the_mode_that_was_checked(advise, version, ran, mode):
+    result = made_up_result({"sdpa": 100, "sa2_fp8": 300})
+    result["backends"]["sa2_fp8"]["version"] = version
+    for one in result["configs"]:
+        one["sa2_fp8"]["ran"] = ran
+    assert advise(result, "wan2.2")[1]["sa2_fp8"]["how"].endswith(mode)
+
+
+def test_a_mode_that_traps_on_every_row_is_given_up_after_a_few():
+    """As SageAttention 2.2's fp32+fp16 does when it was built with a CUDA before 12.8."""
+    setbacks, tries = Setbacks(), 0
+    for case in standard_cases():
+        if setbacks.cell_instead("sa2_fp8", case) is None:
+            tries += 1
+            setbacks.note("sa2_fp8", case, FailedCell("crashed", "CUDA error: unspecified launch failure"))
+    assert tries <= 7

@@ -1,4 +1,4 @@
-"""doctor and --explain. A test's number is that of the field report which it stages."""
+"""doctor. A test's number is that of the field report which it stages."""
 
 import json
 import shutil
@@ -11,10 +11,12 @@ import torch
 from attnbench.backends.record import Card
 from attnbench.backends.registry import BACKENDS
 from attnbench.backends.user import user_backend
-from attnbench.diagnosis.explain import System, explain_backend, explain_cell
+from attnbench.diagnosis.explain import explain_backend, explain_cell
+from attnbench.diagnosis.install import sage_remedy, triton_remedy
+from attnbench.diagnosis.system import System
 from attnbench.measure.device import GpuDevice
 from attnbench.measure.environment import load_backend
-from attnbench.text import without_personal_details
+from attnbench.text import has_home_folder, without_personal_details
 from attnbench.workloads.case import Case
 from simulated_gpu import SimulatedGpu, measure_row
 from support import SCRIPT, STAND_INS, environment, kernels, on_pretend_card, run_tool
@@ -164,71 +166,73 @@ def test_23_an_amd_card_that_looks_like_an_rtx_50(monkeypatch, install):
 
 
 @pytest.mark.parametrize(
-    ("line", "kinds"),
-    [
-        ("ModuleNotFoundError: No module named 'triton'", "missing_triton"),
-        ("ModuleNotFoundError: No module named 'einops'", "missing_dependency"),
-        ("ModuleNotFoundError: No module named 'sageattention'", "not_installed"),
-        ("ImportError: cannot import name 'sageattn_qk_int8_pv_fp8_cuda' from 'sageattention'", "sage_version_1"),
-        ("ImportError: cannot import name '_fused' from partially initialized module", "missing_extension"),
-        ("ImportError: " + DLL + "Die angegebene Prozedur wurde nicht gefunden.", "other_torch"),
-        ("ImportError: " + DLL + "找不到指定的程序。", "other_torch"),
-        ("ImportError: DLL load failed while importing libtriton: Модуль найти нельзя.", "windows_runtime"),
-        ('OSError: [WinError 126] 指定されたモジュール Error loading "C:\\x\\fbgemm.dll"', "windows_runtime"),
-        ("ImportError: libcudart.so.12: cannot open shared object file", "other_cuda"),
-        ("ImportError: /lib/libstdc++.so.6: version `GLIBCXX_3.4.32' not found", "c_library"),
-        ("ImportError: x.so: undefined symbol: _PyThreadState_UncheckedGet", "other_python"),
-        ("RuntimeError: Failed to find C compiler. Please specify via CC environment variable.", "compiler"),
-        ("main.c:5:10: fatal error: Python.h: Datei oder Verzeichnis nicht gefunden", "python_headers"),
-        ("RuntimeError: only supports Blackwell GPUs or newer.", "unsupported_card"),
-        ("torch.AcceleratorError: CUDA error: an illegal memory access was encountered", "cuda_fault"),
-        ("RuntimeError: CUDA error: out of memory", "out_of_memory"),
-        ("Unable to determine the device handle: GPU is lost. Reboot the system to recover this GPU", "gpu_lost"),
-        ("RuntimeWarning: invalid value encountered in cast", "black_output"),
-        (
-            "Error running sage attention: SM89 kernel is not available., using pytorch attention instead.",
-            "hidden_extension fallback",
-        ),
-        (
-            "Flash Attention failed, using default SDPA: Mask must not be set for Flash attention",
-            "unsupported_input fallback",
-        ),
-        ("ZorkError: the grue ate it", "unknown"),
-        ("Using sage attention. This node does not support batches.", ""),
-    ],
-)
-def test_explain_knows_each_kind(cli, tmp_path, line, kinds):
-    (tmp_path / "log.txt").write_text(f"got prompt\n{line}\n{line}\nPrompt executed in 3 seconds\n", "utf-8")
-    findings = cli("doctor", "--explain", "log.txt", "--json")["findings"]
-    assert [finding["kind"] for finding in findings] == kinds.split()
-    assert all(finding["remedy"] and "{" not in finding["remedy"] for finding in findings)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1251"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_explain_reads_logs_as_windows_saves_them(cli, tmp_path, encoding, newline):
-    lines = [
-        "** Python version: 3.12.10",
-        "pytorch version: 2.8.0+cu129",
-        f"ImportError: {DLL}Ошибка C:\\Users\\Иван\\a.py",
-    ]
-    (tmp_path / "log.txt").write_bytes(newline.join(lines).encode(encoding))
-    (finding,) = cli("doctor", "--explain", "log.txt", "--json")["findings"]
-    assert finding["state"] == "broken" and TAGS in finding["remedy"] and finding["evidence"].endswith(" ~\\a.py")
-
-
-@pytest.mark.parametrize(
     ("text", "clean"),
     [
         ("at /home/ann/x.py", "at ~/x.py"),
         ("'C:\\\\Users\\\\Ann Lee\\\\x'", "'~\\\\x'"),
         ("d:/users/ann and /mnt/c/Users/ann/x", "~ and ~/x"),
         ("/Users/bob/a, /tmp/torchinductor_bob/b", "~/a, /tmp/torchinductor_<name>/b"),
+        ("C:\\Users\\Sean O'Brien\\x, 'C:\\\\Users\\\\Sean O\\'Brien\\\\y'", "~\\x, '~\\\\y'"),
+        ("'C:\\Users\\ann' and '/home/bob'", "'~' and '~'"),
+        ("C:\\Users\\\\u0418\\u0432\\u0430\\u043d\\x.py", "~\\x.py"),
+        (
+            "/tmp/torchinductor_carol/a and /tmp/torchinductor_root/a",
+            "/tmp/torchinductor_<name>/a and /tmp/torchinductor_root/a",
+        ),
+        ("/media/dave/disk /run/media/erin/a /data/home/frank/b /c/Users/gina/c", "~/disk ~/a ~/b ~/c"),
+        ("'-I/home/hank/include'", "'-I~/include'"),
         ("/usr/lib/homework and the root cause", "/usr/lib/homework and the root cause"),
     ],
 )
 def test_personal_details_are_removed(text, clean):
     assert without_personal_details(text) == clean
+    assert has_home_folder(text) == (text != clean) and not has_home_folder(clean)
+
+
+@pytest.mark.parametrize(
+    ("python", "torch", "cuda", "arch", "triton", "wheel"),
+    [
+        ("3.13.9", "2.13.0+cu130", "13.0", "12.0", "3.7", "post6/sageattention-2.2.0+cu130torch2.10.0andhigher.post6-"),
+        ("3.14.2", "2.11.0+cu128", "12.8", "8.6", "3.6", "post6/sageattention-2.2.0+cu128torch2.10.0andhigher.post6-"),
+        ("3.13.9", "2.9.1+cu130", "13.0", "8.9", "3.5", "post6/sageattention-2.2.0+cu130torch2.9.1.post6-cp310-"),
+        ("3.12.10", "2.8.0+cu129", "12.9", "8.9", "3.4", "post3/sageattention-2.2.0+cu128torch2.8.0.post3-cp39-"),
+        ("3.12.10", "2.7.1+cu128", "12.8", "7.5", "3.2", "post3/sageattention-2.2.0+cu128torch2.7.1.post3-cp39-"),
+    ],
+)
+def test_the_commands_fit_the_machine(python, torch, cuda, arch, triton, wheel):
+    remedy = sage_remedy(System(python, torch, cuda, arch, True, "NVIDIA", "py.exe"))
+    first, second = remedy.split("`")[1::2]
+    assert first == f'py.exe -m pip install "triton-windows=={triton}.*"' and "include and libs" in remedy
+    assert second.startswith("py.exe -m pip install --force-reinstall --no-deps https://") and wheel in second
+
+
+@pytest.mark.parametrize(
+    ("system", "words"),
+    [
+        (System("3.13.9", "2.14.0+cu130", "13.0", "8.9", True), "(of July 2026) have no entry for torch 2.14.0+cu130"),
+        (System("3.12.1", "2.3.1+cu118", "11.8", "8.6", True), "see https://github.com/"),
+        (System("3.14.2", "2.13.0+cu130", "13.0", "7.5", True), "not built for Python 3.14"),
+        (System("3.13.9", "2.8.0+cu126", "12.6", "6.1", True), "needs a GTX 16 or RTX 20"),
+        (System("3.13.9", "2.9.0+xpu", "", "", True, "Intel"), "not made for Intel"),
+    ],
+)
+def test_past_the_tables_no_command_is_guessed(system, words):
+    for remedy in (sage_remedy(system), triton_remedy(system)):
+        assert words in remedy and "`" not in remedy
+
+
+def test_linux_builds_from_source():
+    remedy = sage_remedy(System("3.12.3", "2.11.0+cu130", "13.0", "9.0", False, "NVIDIA"))
+    assert "CUDA toolkit 13.0" in remedy and "git+https://github.com/thu-ml/" in remedy and "triton" not in remedy
+
+
+def test_doctors_commands_run_and_name_no_user(tmp_path, home):
+    (home / "venv").symlink_to(sys.prefix)
+    program = (home / "venv" / "bin" / "python", shutil.copy(SCRIPT, home))
+    faulty = edited_sage(tmp_path, "__init__.py", f"raise ImportError({DLL!r})")
+    out = run_tool("doctor", "--backends", "sdpa,sa2", cwd=home, program=program, env=environment(faulty)).stdout
+    assert "Installed, but does not work: SageAttention 2" in out and str(home) not in out
+    assert "\n    ./venv/bin/python -m pip install " in out
 
 
 @pytest.mark.skipif(sys.platform == "win32" or torch.version.cuda is not None, reason="needs a CPU-only torch and sh")
@@ -248,7 +252,9 @@ def test_doctor_notices_the_wrong_torch_and_the_wrong_python(tmp_path):
 @pytest.mark.parametrize(("version", "how"), [("0.33", "--use-ck-attention"), ("0.31", "needs ComfyUI 0.32 or later")])
 def test_the_settings_are_those_of_that_comfyui(tmp_path, version, how):
     options = ("--comfyui", version, "--backends", "sdpa,sdpa_flash,ck_int8,xformers", "--json")
-    report = json.loads(run_tool("doctor", *options, **on_pretend_card(tmp_path, (8, 9), "others")).stdout)["backends"]
+    report = json.loads(run_tool("doctor", *options, **on_pretend_card(tmp_path, (8, 9), "others", "kitchen")).stdout)[
+        "backends"
+    ]
     assert {key: state["how"] for key, state in report.items()} == {
         "xformers": "no flag (ComfyUI's default)",
         "sdpa": "--use-pytorch-cross-attention",

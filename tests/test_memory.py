@@ -1,13 +1,18 @@
 import gc
+import types
 import weakref
 
 import pytest
 import torch
 
 import faulty_kernels
+from attnbench.backends.record import CallStyle, LoadedKernel
+from attnbench.backends.registry import BACKENDS
 from attnbench.backends.user import user_backend
+from attnbench.measure.calls import KernelCall
 from attnbench.measure.device import CpuDevice, GpuDevice
 from attnbench.measure.growth import fit_growth, shrunk_case
+from attnbench.measure.inputs import Inputs
 from attnbench.measure.memory import MemoryPredictor
 from attnbench.workloads.case import Case
 from simulated_gpu import SimulatedGpu, measure_row, own_kernel
@@ -95,3 +100,27 @@ def test_dry_run_predicts_and_writes_nothing(tmp_path):
     out = run_tool("--dry-run", "--shape", "1x2x200000x16", *kernels("quadratic"), cwd=tmp_path).stdout
     assert "MiB (does not fit)" in out.split("quadratic")[-1] and out.count("does not fit") == 1
     assert not list(tmp_path.iterdir())
+
+
+def allocates_as_sage_3(q, k, v, is_causal=False, per_block_mean=True):
+    """The tensors that sageattn3's api.py holds at each step, never filled."""
+    batch, heads, tokens, dim = q.shape
+    padded = -(-tokens // 128) * 128
+    if padded > tokens:
+        q, _k, _v = (q.new_empty(batch, heads, padded, dim) for _ in range(3))
+    q = torch.empty_like(q)
+    half = q.new_empty(batch, heads, padded // 128, padded)
+    delta_s = torch.empty_like(half, dtype=torch.float32)
+    del half
+    packed = [torch.empty(q.numel() * 9 // 16, dtype=torch.uint8) for _ in range(3)]
+    out = torch.empty_like(q)
+    assert packed and delta_s is not None
+    return out if padded == tokens else out.new_empty(batch, heads, tokens, dim)
+
+
+@pytest.mark.parametrize("tokens", [20_480, 75_600, 111_677, 128_000])
+def test_sage_3s_peak_is_predicted_where_its_correction_outgrows_the_rest(tokens):
+    package, case = types.SimpleNamespace(sageattn3_blackwell=allocates_as_sage_3), Case(1, 1, tokens, 128)
+    kernel, gpu = LoadedKernel(BACKENDS["sa3"], package, CallStyle()), SimulatedGpu()
+    predicted = MemoryPredictor(gpu, lambda key: None).predict(kernel, case, 2**34)
+    assert predicted == pytest.approx(gpu.peak_of(KernelCall(kernel, Inputs(case, "cpu", 0)).run)[1], rel=0.05)

@@ -11,6 +11,7 @@ from attnbench.results.cells import TimedCell
 from attnbench.results.reader import read_result
 from attnbench.run.monitor import Monitor
 from attnbench.run.runner import record_event
+from attnbench.run.sensors import Reading
 from support import made_up_result, save, wait_for
 
 UUID = "aaaa-bbbb"
@@ -139,3 +140,18 @@ def test_nvidia_smi_is_the_fall_back(monkeypatch, tmp_path):
     cell, constants = watched_cell()
     assert constants == {"driver": "535.2", "power_limit_w": None, "vram_monitor": "nvidia-smi"}
     assert (cell.peak_vram_mib, cell.clock_mhz, cell.warnings) == (111, 1500, ("throttled",))
+
+
+@pytest.mark.parametrize(("state", "warnings"), [(8, ()), (0, ("gpu_busy",)), (32, ("gpu_busy",))])
+def test_a_desktops_load_at_idle_clocks_is_no_other_program(monkeypatch, state, warnings):
+    load = types.SimpleNamespace(gpu=31)
+    fake_nvml(monkeypatch, nvmlDeviceGetPerformanceState=state, nvmlDeviceGetUtilizationRates=load, **loads(10, 11))
+    assert watched_cell()[0].warnings == warnings
+
+
+@pytest.mark.parametrize(("clock_mhz", "warnings"), [(1800, ()), (1400, ("throttled",))])
+def test_one_sample_of_heat_counts_only_if_it_cost_clock(clock_mhz, warnings):
+    monitor, now = Monitor(None), time.time()
+    earlier = [Reading(now - age, clock_mhz=1800, reasons=0) for age in (0.3, 0.2)]
+    monitor._watch(types.SimpleNamespace(readings=lambda stop: [*earlier, Reading(now, None, clock_mhz, reasons=0x20)]))
+    assert monitor.annotate(just_finished()).warnings == warnings

@@ -122,7 +122,7 @@ def test_windows_workers_join_a_job_that_ends_with_the_supervisor(monkeypatch):
             return function
 
     def popen(command, creationflags):
-        return types.SimpleNamespace(_handle=5, flags=creationflags)
+        return types.SimpleNamespace(pid=1, _handle=5, flags=creationflags)
 
     monkeypatch.setattr(process, "sys", types.SimpleNamespace(platform="win32"))
     monkeypatch.setattr(process, "subprocess", types.SimpleNamespace(Popen=popen, CREATE_NEW_PROCESS_GROUP=0x200))

@@ -17,6 +17,7 @@ from .commands.share import check_command, compare_command, report_command
 from .errors import CannotMeasureError, InputError, OutputError, unknown_name
 from .identity import STANDALONE, VERSION
 from .measure.worker import worker_main
+from .shell import typed_arguments
 from .text import one_line, os_reason
 from .views.console import prepare_streams, say
 from .workloads.case import DTYPE_BYTES
@@ -208,9 +209,9 @@ def _treat_endings_as_ctrl_c() -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if argv is None else argv)
+    arguments = typed_arguments() if argv is None else list(argv)
     if arguments == ["_worker"]:
-        prepare_streams()
+        prepare_streams("utf-8")  # as the supervisor reads it, whatever the code page
         return worker_main()
     _treat_endings_as_ctrl_c()
     try:

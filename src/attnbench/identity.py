@@ -22,19 +22,6 @@ def tool_record() -> dict[str, str]:
     return {"name": "attnbench", "version": VERSION, "sha256": digest.hexdigest()}
 
 
-def quote_path(path: object) -> str:
-    text = str(path)
-    return text if all(c.isalnum() or c in "/\\._-:" for c in text) else f'"{text}"'
-
-
-def own_command() -> str:
-    """What a user types to run this program."""
-    if not STANDALONE:
-        return "attnbench"
-    script = sys.argv[0] if Path(sys.argv[0]).name == own_path().name else own_path()
-    return f"{quote_path(sys.executable)}{' -s' * sys.flags.no_user_site} {quote_path(script)}"
-
-
 def worker_command() -> list[str]:
     """Start a worker that sees the same packages as this process, even under a ._pth file.
 

@@ -17,13 +17,16 @@ MAX_NESTING = 32
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _ANSI_STYLE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+# A letter of a name: also as a narrow code page escapes it, and with an apostrophe as in O'Brien.
+_LETTER = r"""(?:\\+(?:u[0-9a-f]{4}|x[0-9a-f]{2})|\\*'(?<=[\w\\]')(?=\w)|[^\\/\s'":])"""
+_OWNER = rf"(?P<owner>{_LETTER}{{1,60}}(?: {_LETTER}{{1,60}}){{0,4}}(?=[\\/])|{_LETTER}{{1,60}})"
 _HOME_FOLDER = re.compile(
-    r"(?:[A-Za-z]:|/mnt/[a-z])[\\/]+(?:Users|Documents and Settings)[\\/]+"
-    r"(?:[^\\/\r\n'\":]+(?<! )(?=[\\/])|[^\\/\s'\":]+)"
-    r"|(?:/var|(?<![\w.]))/(?:home|Users)/(?:[^/\r\n'\":]{1,40}(?<! )(?=/)|[^/\s'\":]+)"
+    r"(?:(?:[A-Za-z]:|(?:/mnt|/cygdrive|(?<![\w.]))/[a-z])[\\/]{1,4}(?:Users|Documents and Settings)[\\/]{1,4}?"
+    rf"|(?:(?:/[\w.-]{{1,40}}){{0,4}}/home\d*|(?<![\w.])(?:/Users|(?:/run)?/media))/){_OWNER}"
     r"|(?<![\w.])/root\b",
     re.IGNORECASE,
 )
+_NAMED_FOLDER = re.compile(rf"(torchinductor_|pytest-of-)(?!<name>){_OWNER}", re.IGNORECASE)
 # Account and host names that identify nobody, and that error messages use as plain words.
 _COMMON_NAME = re.compile(
     "root|user|admin|administrator|localhost|ubuntu|debian|linux|windows|python|torch|cuda|gpu|nvidia"
@@ -95,22 +98,25 @@ def _own_names() -> list[str]:
     return sorted((n for n in names if not _COMMON_NAME.fullmatch(n)), key=len, reverse=True)
 
 
+def _owners_in(text: str) -> list[str]:
+    owners = (match["owner"] for pattern in (_HOME_FOLDER, _NAMED_FOLDER) for match in pattern.finditer(text))
+    return [owner for owner in owners if owner and not _COMMON_NAME.fullmatch(owner)]
+
+
 def has_home_folder(text: str) -> bool:
-    return _HOME_FOLDER.search(text) is not None
+    """Or another folder that is named after its user."""
+    return _HOME_FOLDER.search(text) is not None or bool(_owners_in(text))
 
 
 def without_personal_details(text: str) -> str:
     """Remove home folders, and the user and host names of this machine and of those folders."""
-    names = _own_names()
-    for folder in _HOME_FOLDER.findall(text):
-        owner = re.split(r"[\\/]", folder)[-1]
-        if not _COMMON_NAME.fullmatch(owner):
-            names.append(owner)
+    names = _own_names() + list(dict.fromkeys(_owners_in(text)))
     with contextlib.suppress(RuntimeError):
         home = Path.home()
         if len(home.parts) > 1:
             text = re.sub(re.escape(str(home)) + r"(?!\w)", "~", text)
     text = _HOME_FOLDER.sub("~", text)
+    text = _NAMED_FOLDER.sub(lambda match: f"{match[1]}<name>" if _owners_in(match[0] + "/") else match[0], text)
     for name in names:
         text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", "<name>", text, flags=re.IGNORECASE)
     return text

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
@@ -20,7 +20,7 @@ from ..policy.attention import (
 )
 from ..policy.settings import half_dtypes, model_dtype
 from ..policy.version import ComfyUI
-from ..results.cells import TimedCell
+from ..results.cells import Cell, CheckedCell, FailedCell, TimedCell
 from ..results.result import Result, Row
 from ..workloads.case import Case
 from ..workloads.generation import Generation
@@ -166,6 +166,14 @@ class Chooser:
             self._room_mib,
         )
 
+    def _build_of(self, key: str) -> str:
+        if key not in BACKENDS or not BACKENDS[key].other_switch:
+            return ""
+        state = self.result.backends.get(key)
+        version = (state and state.version) or self.result.env.get(BACKENDS[key].package.modules[0])
+        ran = next((cell.ran for row in self.rows if (cell := row.cells.get(key)) and cell.ran), "")
+        return f"{version} {ran}"
+
     def _routes(self, key: str, switch: Switch | None, rows: Sequence[Row]) -> list[Route]:
         def is_refused(row: Row) -> bool:
             if cell := row.cells.get(key):
@@ -178,7 +186,7 @@ class Chooser:
         """A setting under which the kernel serves no call is no way to turn it on."""
         switches = {}
         for key in dict.fromkeys([*BACKENDS, *self.result.backend_keys]):
-            switch = switch_for(key, _heaviest(rows).defaults, self.comfyui)
+            switch = switch_for(key, _heaviest(rows).defaults, self.comfyui, self._build_of(key))
             if switch and any(route.backend == key for route in self._routes(key, switch, rows)):
                 switches[key] = switch
         return switches
@@ -192,20 +200,16 @@ class Chooser:
         return add_up(key, how, loads, [Route(row.defaults.kernel) for row in rows], self._room_mib)
 
     def _option(self, key: str, rows: Sequence[Row], loads: Sequence[StageLoad], switches: dict[str, Switch]) -> Option:
-        defaults = _heaviest(rows).defaults
-        switch, how = switch_for(key, defaults, self.comfyui), setting_for(key, defaults, self.comfyui)
+        question = (key, _heaviest(rows).defaults, self.comfyui, self._build_of(key))
+        switch, how = switch_for(*question), setting_for(*question)
         if key in self._kernel_only:
             return Option(key, how, "untested", notes=("the old tool timed its kernel only, without quantising",))
         option = add_up(key, how, loads, self._routes(key, switch, rows), self._room_mib)
         return dataclasses.replace(option, selectable=key in switches)
 
     def _with_gains(self, option: Option, baseline: Option, rest_s: float) -> Option:
-        stress = [
-            row.cells[option.backend].status
-            for row in self.rows
-            if row.case.inputs == "large-v" and option.backend in row.cells
-        ]
-        option = dataclasses.replace(option, large_values=min(stress, key=lambda status: status == "ok", default=None))
+        stress = (row.cells.get(option.backend) for row in self.rows if row.case.inputs == "large-v")
+        option = _with_stress(option, [cell for cell in stress if cell])
         if option.attention_s is None or baseline.attention_s is None:
             return option
         saved_s = baseline.attention_s - option.attention_s
@@ -224,6 +228,12 @@ class Chooser:
         ]
 
 
+def _with_stress(option: Option, cells: Sequence[Cell | CheckedCell]) -> Option:
+    failed = [cell for cell in cells if isinstance(cell, FailedCell)]
+    status = next((cell.status for cell in (*failed, *cells)), None)
+    return dataclasses.replace(option, large_values=status, overflows=any(cell.is_not_finite for cell in failed))
+
+
 def _heaviest(rows: Sequence[Row]) -> Row:
     return max(rows, key=lambda row: row.case.flops * row.case.calls)
 
@@ -235,13 +245,14 @@ def _rest_s(loads: Sequence[StageLoad], baseline: Option, seen_s: float) -> floa
     return sum(load.rest_s for load in loads)
 
 
-def with_probes(advice: Advice, large_values: dict[str, str], predicted_mib: dict[str, float]) -> Advice:
+def with_probes(
+    advice: Advice, large_values: Mapping[str, CheckedCell | FailedCell], predicted_mib: dict[str, float]
+) -> Advice:
     """Add what only a machine at hand can tell. It does not change the choice."""
-    probed = {
-        option.backend: dataclasses.replace(
-            option, large_values=large_values.get(option.backend), predicted_vram_mib=predicted_mib.get(option.backend)
-        )
-        for option in advice.options
-    }
+    probed = {}
+    for option in advice.options:
+        key = option.backend
+        stressed = _with_stress(option, [large_values[key]] if key in large_values else [])
+        probed[key] = dataclasses.replace(stressed, predicted_vram_mib=predicted_mib.get(key))
     best = advice.best and probed[advice.best.backend]
     return dataclasses.replace(advice, options=[*probed.values()], baseline=probed[advice.baseline.backend], best=best)

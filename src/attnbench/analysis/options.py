@@ -43,6 +43,7 @@ class Option:
     rel_l2: float | None = None
     selectable: bool = True
     large_values: str | None = None  # its status on the large-value stress input, where that is known
+    overflows: bool = False  # it gave NaN or infinity there
     notes: tuple[str, ...] = ()
 
 

@@ -23,6 +23,7 @@ class UnsupportedError(Exception):
     """The backend cannot serve this card or this case."""
 
 
+NOT_IN_THIS_BUILD = "the installed build has no code of this kernel for this card, which is usual"
 Precision = Literal["exact", "8-bit", "4-bit"]
 Version = tuple[int, ...]
 
@@ -70,6 +71,7 @@ class BoundKernel:
     # For a dispatcher: a context in which the names of the kernels that it calls are added to the list.
     watch_dispatch: Callable[[list[str]], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     prepare_kernel_only: Callable[[Operands], Callable[[], object]] | None = None
+    least_bytes: int = 0  # of its peak memory, where short probes cannot show it
 
 
 @dataclass(frozen=True)
@@ -151,6 +153,10 @@ class Backend:
     runs_on: Callable[[Card], bool]
     limits: Limits
     switch: Switch | None = None
+    # For builds that need another setting: a pattern for their version and `ran`, with a space between them.
+    other_switch: tuple[str, Switch] | None = None
+    # There it is tried if it is installed, and a build that lacks it is not broken.
+    some_builds_run_on: Callable[[Card], bool] = lambda card: False
     memory_in_outputs: float = 1.0  # its peak above the inputs, for a file that did not measure it
     replaced_by: str = ""  # the key of a later version, which cannot be installed beside it
     may_change_inputs: bool = False

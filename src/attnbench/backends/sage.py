@@ -14,7 +14,9 @@ from typing import Any
 
 from ..text import JsonDict
 from ..workloads.case import Case
+from ..workloads.layout import output_bytes
 from .record import (
+    NOT_IN_THIS_BUILD,
     Backend,
     BoundKernel,
     CallStyle,
@@ -35,18 +37,19 @@ _SAGE_FP8 = "sageattn_qk_int8_pv_fp8_cuda"
 _SAGE_FP16 = "sageattn_qk_int8_pv_fp16_cuda"
 _SAGE_TRITON = "sageattn_qk_int8_pv_fp16_triton"
 _SAGE_MODE_ARGUMENTS = ("pv_accum_dtype", "qk_quant_gran", "quantization_backend", "smooth_k", "smooth_v")
+_TAKES_NO_SCALE = "sageattn of a fork without sm_scale"
 _SAGE1 = Package(
     "SageAttention 1",
     ("sageattention",),
     ("sageattention",),
-    "python -m pip install sageattention (version 2 is quicker, where the card can run it)",
+    "doctor prints the commands for your Python and card",
     version_is_in_env=True,
 )
 _SAGE2 = dataclasses.replace(
     _SAGE1,
     name="SageAttention 2",
-    source="on Windows from a wheel at github.com/woct0rdho/SageAttention, with triton-windows; on Linux from the "
-    "source at github.com/thu-ml/SageAttention (PyPI has version 1 only)",
+    source="doctor prints the commands for your Python and card. PyPI has version 1 only; Windows wheels are at "
+    "github.com/woct0rdho/SageAttention, and the source is at github.com/thu-ml/SageAttention",
 )
 _SAGE3 = Package(
     "SageAttention 3",
@@ -92,7 +95,9 @@ def _with_entry(package: Any, entry: str) -> Any:
 
 
 def _dispatcher_extensions(card: Card) -> tuple[str, ...]:
-    if card.kind != "cuda":
+    if card.kind == "hip":
+        return ()
+    if card.kind == "cpu":
         return ("_qattn_sm80", "_qattn_sm89", "_qattn_sm90")
     if card.capability == (9, 0):
         return ("_qattn_sm90",)
@@ -102,21 +107,32 @@ def _dispatcher_extensions(card: Card) -> tuple[str, ...]:
     return ("_qattn_sm80",) if card.capability == (8, 0) else ()
 
 
-def _load_sage2(
-    entry: str, extensions: Callable[[Card], tuple[str, ...]], runs_on: Callable[[Card], bool], card: Card
-) -> Any:
+def _load_sage2(entry: str, extension: str, oldest: tuple[int, int], card: Card) -> Any:
     package = importlib.import_module("sageattention")
     if hasattr(package, "sageattn") and not (_is_sage2(package) or _has_sage2_files()):
         raise NotInstalledError("the installed SageAttention is version 1, which is all that PyPI has")
+    if getattr(_with_entry(package, entry), entry) is None:  # a fork's placeholder
+        raise UnsupportedError(NOT_IN_THIS_BUILD)
+    needed: tuple[str, ...] = (extension,) if extension else ()
+    if entry == "sageattn" and getattr(package, _SAGE_FP8, True) is not None:
+        needed = _dispatcher_extensions(card)
     # The package swallows these modules' import errors, and later blames the card.
-    for extension in extensions(card):
-        name = f"sageattention.{extension}"
+    for name in (f"sageattention.{module}" for module in needed):
         try:
             importlib.import_module(name)
         except ModuleNotFoundError as error:
-            if error.name != name or runs_on(card):
+            if error.name == name and _only_some_builds_run(entry, card):
+                raise UnsupportedError(NOT_IN_THIS_BUILD) from None
+            if error.name != name or card.capability >= oldest:
                 raise
-    return _with_entry(package, entry)
+    return package
+
+
+def _only_some_builds_run(entry: str, card: Card) -> bool:
+    """The Windows fork builds its fp16 kernel for RTX 30 alone. Forks run the Triton kernel on ROCm."""
+    if entry == _SAGE_FP16:
+        return card.capability >= (8, 9)
+    return entry != _SAGE_FP8 and card.kind == "hip"
 
 
 def _describe_sage_call(name: str, function: Any, given: JsonDict) -> str:
@@ -146,14 +162,20 @@ def _watch_sage_dispatch(sageattn: Any, seen: list[str]) -> Iterator[None]:
 
 def _bind_sage(entry: str, mode: JsonDict, package: Any, case: Case, style: CallStyle) -> BoundKernel:
     options = {"is_causal": case.causal, **given_scale(case, "sm_scale")}
+    if case.lengths and package.sageattn_varlen is None:
+        raise UnsupportedError("this build of SageAttention has no packed variable lengths")
     if case.lengths:
         return BoundKernel(bind_packed(package.sageattn_varlen, case, **options), lambda operands: "sageattn_varlen")
     function, is_flag = getattr(package, entry), entry == "sageattn"
     options.update(mode, tensor_layout="NHD" if case.token_major else "HND")
     if is_flag and not style.sage_smooths_keys:
         options["smooth_k"] = False  # version 1 obeys this; version 2 ignores it
-    if case.mask and "attn_mask" not in inspect.signature(function).parameters:
+    parameters = inspect.signature(function).parameters
+    if case.mask and "attn_mask" not in parameters:
         raise UnsupportedError(f"{entry} accepts a mask and silently drops it")
+    takes_scale = any(name == "sm_scale" or one.kind is one.VAR_KEYWORD for name, one in parameters.items())
+    if case.scale and not takes_scale:
+        raise UnsupportedError("this build of SageAttention takes no softmax scale")
     # Only a model's call goes through ComfyUI; a bare shape keeps its grouped heads.
     repeats = case.heads // case.key_heads if is_flag and style.sage_gets_repeated_keys and case.merge_heads else 1
     is_nhd = case.token_major
@@ -168,6 +190,8 @@ def _bind_sage(entry: str, mode: JsonDict, package: Any, case: Case, style: Call
 
     if not is_flag:
         return BoundKernel(attend, lambda operands: _describe_sage_call(entry, function, options))
+    if not takes_scale:
+        return BoundKernel(attend, lambda operands: _TAKES_NO_SCALE)
     if repeats > 1:
         return BoundKernel(attend, lambda operands: "sageattn on repeated key heads")
     return BoundKernel(attend, watch_dispatch=functools.partial(_watch_sage_dispatch, function))
@@ -179,24 +203,26 @@ def _sage2(key: str, title: str, entry: str, switch: Switch, **mode: str) -> Bac
         _SAGE_FP16: ("_qattn_sm80", (8, 0), "NVIDIA RTX 30 or newer"),
     }.get(entry, ("", (7, 5), "NVIDIA RTX 30 or newer (RTX 20 with a fork)"))
 
-    def runs_on(card: Card) -> bool:
-        return card.capability >= oldest
-
-    def extensions(card: Card) -> tuple[str, ...]:
-        return _dispatcher_extensions(card) if entry == "sageattn" else (extension,) if extension else ()
-
+    other_switches = {
+        # ComfyUI's flag passes sm_scale, so it would fall back on every call.
+        "sa2": (_TAKES_NO_SCALE, _sage_node("auto")),
+        # Before 2.2 the default is the plain mode, and the node's ++ mode returns unwritten memory.
+        "sa2_fp8": (r"^2\.[01]\.|=fp32\+fp32", _sage_node(_SAGE_FP8)),
+    }
     return Backend(
         key=key,
         title=title,
         package=_SAGE2,
         precision="8-bit",
-        load=functools.partial(_load_sage2, entry, extensions, runs_on),
+        load=functools.partial(_load_sage2, entry, extension, oldest),
         bind=functools.partial(_bind_sage, entry, mode),
         needs=needs,
-        runs_on=runs_on,
+        runs_on=lambda card: card.capability >= oldest,
+        some_builds_run_on=functools.partial(_only_some_builds_run, entry),
         # Forks differ on masks and on head dims above 128: the call itself settles both.
         limits=Limits(mask=True, packed=not extension),
         switch=switch,
+        other_switch=other_switches.get(key),
         memory_in_outputs=4.5,
     )
 
@@ -214,6 +240,14 @@ def _sage3_kernel_only(case: Case, per_block_mean: bool, operands: Operands) -> 
     )
 
 
+def _sage3_correction_bytes(case: Case, copies: bool) -> int:
+    """While `delta_s` goes from 16 to 32 bits. That is the peak only from about 50,000 tokens."""
+    query_blocks, key_blocks = -(-case.seq // 128), -(-case.key_len // 128)
+    is_padded = case.seq % 128 or case.key_len % 128
+    held = (3 if copies else 0) + (3 if is_padded else 1)  # of q, k and v
+    return 6 * case.batch * case.heads * query_blocks * key_blocks * 128 + held * output_bytes(case)
+
+
 def _bind_sage3(mode: JsonDict, copies_nhd: bool, package: Any, case: Case, style: CallStyle) -> BoundKernel:
     function = package.sageattn3_blackwell
     default = inspect.signature(function).parameters.get("per_block_mean")
@@ -226,7 +260,8 @@ def _bind_sage3(mode: JsonDict, copies_nhd: bool, package: Any, case: Case, styl
 
     ran = f"sageattn3_blackwell(per_block_mean={per_block_mean})" + (" on copies" if copies else "")
     kernel_only = functools.partial(_sage3_kernel_only, case, per_block_mean)
-    return BoundKernel(attend, lambda operands: ran, prepare_kernel_only=kernel_only)
+    least_bytes = _sage3_correction_bytes(case, copies) if per_block_mean and case.key_len >= case.seq else 0
+    return BoundKernel(attend, lambda operands: ran, prepare_kernel_only=kernel_only, least_bytes=least_bytes)
 
 
 def _sage3(key: str, title: str, switch: Switch, **mode: bool) -> Backend:

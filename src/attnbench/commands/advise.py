@@ -108,8 +108,7 @@ def _probed(advice: Advice, supervisor: Supervisor) -> Advice:
     predictions = supervisor.predict([largest])[0]
     predicted_mib = {key: one.extra_bytes / MIB for key, one in predictions.items() if isinstance(one, Prediction)}
     stress = dataclasses.replace(large_value_case(largest.dtype), head_dim=largest.head_dim)
-    large_values = {key: cell.status for key, cell in supervisor.check(stress, supervisor.working).cells.items()}
-    return with_probes(advice, large_values, predicted_mib)
+    return with_probes(advice, supervisor.check(stress, supervisor.working).cells, predicted_mib)
 
 
 def _measured(args: argparse.Namespace, question: _Question, tensor_files: tuple[str, ...]) -> AdviceReport:

@@ -2,64 +2,80 @@
 
 import argparse
 import dataclasses
+import os
 import platform
 import sys
+import sysconfig
 from pathlib import Path
 
 from ..backends.registry import BACKENDS, select_backends
-from ..diagnosis.explain import explain_log, find_cause
+from ..diagnosis.explain import NOTHING_TO_REPAIR, find_cause
+from ..diagnosis.log_report import explain_log
+from ..diagnosis.rules import Scene
+from ..diagnosis.suspects import suspect_of
+from ..diagnosis.system import System
+from ..diagnosis.verdict import Diagnosis, diagnose
 from ..errors import CannotMeasureError
 from ..identity import VERSION
-from ..policy.attention import DEFAULT_SETTING, Defaults, default_is_sub_quadratic, setting_for
+from ..policy.attention import DEFAULT_SETTING, Defaults, default_is_sub_quadratic, setting_for, starting_defaults
+from ..policy.installation import comfy_python, which_python_to_use
 from ..results.cells import CheckedCell, FailedCell
+from ..run.sensors import unused_card_notice
 from ..run.supervisor import Supervisor, torch_is_installed
+from ..shell import own_command, python_to_type
 from ..text import JsonDict, read_text_file, shareable, without_personal_details
 from ..views.console import say, say_json, wrapped
+from ..views.doctor_text import diagnosis_lines, kernel_lines, log_lines
 from ..views.run_summary import environment_lines
-from ..views.wording import comfyui_text
+from ..views.wording import SUB_QUADRATIC_CAVEAT, comfyui_text, large_value_fault
 from ..workloads.case import Case
 from ..workloads.suites import large_value_case
 from .options import setup_from, system_notices
 
 LOG_LIMIT_MIB = 32
 _DOCTOR_TIMEOUT_S = 120.0
-_LARGE_VALUE_WARNING = (
-    "It is right on ordinary inputs, but fails on large values in V, which gives black frames on some models. "
-    "If you see those, use another kernel."
-)
 
 
 def _explain(args: argparse.Namespace) -> int:
-    findings = explain_log(read_text_file(Path(args.explain), LOG_LIMIT_MIB))
+    report = explain_log(read_text_file(Path(args.explain), LOG_LIMIT_MIB))
     if args.json:
-        say_json({"findings": [dataclasses.asdict(finding) for finding in findings]})
-        return 0
-    for finding in findings:
-        say(wrapped(f"{finding.state}: {finding.reason}"))
-        say([*wrapped(f"Log: {finding.evidence}", "  "), *wrapped(f"Remedy: {finding.remedy}", "  "), ""])
-    if not findings:
-        say("This log shows no error. For black frames without one, run doctor, then --suite stress.")
+        say_json(dataclasses.asdict(report))
+    else:
+        say(log_lines(report))
     return 0
 
 
-def _state_after_call(cell: CheckedCell | FailedCell, supervisor: Supervisor) -> JsonDict:
+def _private_path(path: str) -> str:
+    """A command must run, and must not name its user. From the current folder a path often does both."""
+    if without_personal_details(path) == path or Path(path).drive != Path.cwd().drive:
+        return path
+    return os.path.join(".", os.path.relpath(path))
+
+
+def _this_python() -> JsonDict:
+    headers = Path(sysconfig.get_path("include"), "Python.h")
+    return {"python_command": python_to_type(_private_path(sys.executable)), "has_headers": headers.exists()}
+
+
+def _state_after_call(key: str, cell: CheckedCell | FailedCell, system: System) -> JsonDict:
     if isinstance(cell, CheckedCell):
         ran = f"; it runs {cell.ran}" if cell.ran else ""
         return {"reason": f"a real call is right (relative error {cell.rel_l2:.2%}){ran}", "ran": cell.ran or None}
-    cause = find_cause(cell.error, supervisor.system)
+    suspect = suspect_of(BACKENDS.get(key))
+    cause = find_cause(cell.error, Scene(system, suspect))
     state = cause.state if cause and cause.state in ("broken", "missing") else cell.status
     reason = f"Unknown error: {cell.error}" if state == "crashed" else cell.error
     return {
         "state": "crashed" if state in ("oom", "timeout") else state,
         "reason": f"{cause.reason} ({cell.error})" if cause else reason,
-        "remedy": cell.remedy or "Use another kernel.",
+        "remedy": cell.remedy or NOTHING_TO_REPAIR,
     }
 
 
-def _setting_of(key: str, defaults: Defaults, supervisor: Supervisor) -> str:
+def _setting_of(key: str, ran: str, defaults: Defaults, supervisor: Supervisor) -> str:
     if key == defaults.kernel and not default_is_sub_quadratic(supervisor.card, supervisor.env, defaults):
         return DEFAULT_SETTING
-    return setting_for(key, defaults, supervisor.setup.comfyui)
+    return setting_for(key, defaults, supervisor.setup.comfyui, f"{supervisor.states[key].version} {ran}")
 
 
 def _examine(supervisor: Supervisor) -> dict[str, JsonDict]:
@@ -72,54 +88,61 @@ def _examine(supervisor: Supervisor) -> dict[str, JsonDict]:
     ordinary = Case(1, 2, 520, 128) if supervisor.env["device"] == "cpu" else Case(1, 16, 4200, 128)
     checked = supervisor.check(ordinary, supervisor.working)
     for key, cell in checked.cells.items():
-        report[key].update(_state_after_call(cell, supervisor))
+        report[key].update(_state_after_call(key, cell, supervisor.system))
         if key in BACKENDS and isinstance(cell, CheckedCell):
-            report[key]["how"] = _setting_of(key, checked.defaults, supervisor)
+            report[key]["how"] = _setting_of(key, cell.ran, checked.defaults, supervisor)
     passed = [key for key, state in report.items() if state["state"] == "ok"]
     for key, cell in supervisor.check(large_value_case("fp16"), passed).cells.items():
-        if cell.status in ("wrong", "crashed"):
-            report[key]["warning"] = _LARGE_VALUE_WARNING
+        if isinstance(cell, FailedCell) and (fault := large_value_fault(cell.status, cell.is_not_finite)):
+            report[key]["warning"] = f"It is right on ordinary inputs, but {fault}."
     return report
 
 
-def _report_lines(report: dict[str, JsonDict]) -> list[str]:
-    groups: dict[tuple[str, ...], list[str]] = {}
-    for key, state in report.items():
-        details = {
-            "Loaded": state.get("source") and f"{state['version'] or ''} from {state['source']}".strip(),
-            "Turn on": state.get("how"),
-            "Warning": state.get("warning"),
-            "Remedy": state["remedy"],
-        }
-        facts = (f"{state['state']}: {state['reason']}", *(f"{name}: {text}" for name, text in details.items() if text))
-        groups.setdefault(facts, []).append(key)
-    lines = []
-    for (headline, *details_lines), keys in groups.items():
-        lines += ["", *wrapped(f"{', '.join(keys)} - {headline}", "", "    ")]
-        lines += [line for detail in details_lines for line in wrapped(detail, "    ")]
-    return lines
+def _diagnosis(report: dict[str, JsonDict], supervisor: Supervisor) -> Diagnosis:
+    env, system = supervisor.env, supervisor.system
+    unloadable = {key for key, state in supervisor.states.items() if state.state != "ok"}
+    diagnosis = diagnose(report, unloadable, system, env["triton"], own_command(_private_path))
+    step = None
+    if comfy_python():
+        step = f"This Python is not ComfyUI's, so install nothing in it. {which_python_to_use()} doctor"
+    elif not system.maker and supervisor.setup.device is None:
+        step = unused_card_notice(env["torch"], env["cuda_rt"])
+    return dataclasses.replace(diagnosis, next_step=without_personal_details(step or diagnosis.next_step))
+
+
+def _notices(supervisor: Supervisor) -> list[str]:
+    notices = system_notices(supervisor)
+    defaults = starting_defaults(supervisor.card, supervisor.xformers_works)
+    if default_is_sub_quadratic(supervisor.card, supervisor.env, defaults):
+        notices.append(SUB_QUADRATIC_CAVEAT)
+    return [shareable(notice) for notice in notices]
 
 
 def doctor_command(args: argparse.Namespace) -> int:
     if args.explain is not None:
         return _explain(args)
     keys, setup = select_backends(args.backends, args.kernel), setup_from(args)
-    with Supervisor(dataclasses.replace(setup, timeout_s=setup.timeout_s or _DOCTOR_TIMEOUT_S)) as supervisor:
+    setup = dataclasses.replace(setup, timeout_s=setup.timeout_s or _DOCTOR_TIMEOUT_S)
+    with Supervisor(setup, _this_python()) as supervisor:
         try:
             supervisor.survey(keys)
-            report, notices = _examine(supervisor), system_notices(supervisor)
+            report = _examine(supervisor)
+            diagnosis, notices = _diagnosis(report, supervisor), _notices(supervisor)
         except CannotMeasureError as error:
             state = "broken" if torch_is_installed() else "missing"
             failed = {"state": state, "version": None, "reason": "torch does not work here", "remedy": shareable(error)}
             report, notices = dict.fromkeys(keys, failed), []
+            diagnosis = Diagnosis([], ["PyTorch"], [], shareable(error), [])
+    for entry in report.values():
+        entry["remedy"] = entry["remedy"] and without_personal_details(entry["remedy"])
     env = supervisor.env or {"python": platform.python_version(), "platform": platform.platform()}
-    notices = [shareable(notice) for notice in notices]
     if args.json:
-        say_json({"env": env, "python": shareable(sys.executable), "notices": notices, "backends": report})
+        summary, python = dataclasses.asdict(diagnosis), shareable(sys.executable)
+        say_json({"summary": summary, "env": env, "python": python, "notices": notices, "backends": report})
     else:
         system = environment_lines(env) if supervisor.env else [f"  Python  {env['python']} on {env['platform']}"]
-        lines = [f"attnbench {VERSION} doctor", *system, f"  Run by  {sys.executable}"]
-        lines.append(f"  For     {comfyui_text(setup.comfyui)}")
+        lines = [*system, f"  Run by  {sys.executable}", f"  For     {comfyui_text(setup.comfyui)}"]
         lines += [line for notice in notices for line in wrapped(f"Note: {notice}")]
-        say([without_personal_details("\n".join(lines)), *_report_lines(report)])
+        machine = without_personal_details("\n".join(["", "This machine", *lines]))
+        say([f"attnbench {VERSION} doctor", "", *diagnosis_lines(diagnosis), machine, *kernel_lines(report, diagnosis)])
     return 0 if supervisor.env else 1

@@ -11,7 +11,7 @@ from ..run.sensors import unused_card_notice
 from ..run.supervisor import Supervisor
 from ..views.console import say, wrapped
 from ..views.run_summary import backend_lines, environment_lines
-from ..views.wording import comfyui_text
+from ..views.wording import comfyui_text, unmeasured_gpu_text
 
 
 def setup_from(args: argparse.Namespace) -> Setup:
@@ -30,7 +30,9 @@ def refuse_options(args: argparse.Namespace, names: str, reason: str) -> None:
 
 def system_notices(supervisor: Supervisor) -> list[str]:
     env, notices = supervisor.env, []
-    if env["device"] == "cpu" and supervisor.setup.device is None:
+    if maker := env.get("unmeasured_gpu"):
+        notices.append(unmeasured_gpu_text(maker))
+    elif env["device"] == "cpu" and supervisor.setup.device is None:
         notices.append(unused_card_notice(env["torch"], env["cuda_rt"]) or "No GPU was found.")
     if comfy_python():
         notices.append(f"This Python is not ComfyUI's, so it may have other kernels. {which_python_to_use()}")

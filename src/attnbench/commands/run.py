@@ -10,20 +10,20 @@ from pathlib import Path
 from ..analysis.chooser import Chooser
 from ..backends.registry import BACKENDS, CLASSIC_KEYS, select_backends
 from ..errors import CannotMeasureError, InputError
-from ..identity import own_command, quote_path
 from ..measure.messages import Disturbed, Finished
 from ..measure.method import Method
 from ..results.cells import CheckedCell
 from ..results.naming import result_file_name
 from ..results.reader import read_result
 from ..results.result import Result
-from ..results.store import ResultStore, ensure_writable, parse_destination, sole_writer_of
+from ..results.store import ResultStore, ensure_writable, parse_destination, sole_writer_of, write_failure
 from ..run.forecast import Forecast
 from ..run.plan import Plan, Selection, make_plan
 from ..run.resume import find_resumable, require_same_machine, require_same_request
 from ..run.runner import careful_events, new_result, pending_events, record_event, require_a_backend
 from ..run.supervisor import Supervisor
-from ..text import one_line, os_reason
+from ..shell import own_command, quote_path
+from ..text import one_line
 from ..views.answer_lines import page_answers
 from ..views.console import duration, say, wrapped
 from ..views.progress import Progress
@@ -119,7 +119,7 @@ def _measure_into(store: ResultStore, method: Method, supervisor: Supervisor, be
     except CannotMeasureError as error:
         raise CannotMeasureError(f"{error} {go_on}") from None
     except OSError as error:
-        raise CannotMeasureError(f"the file could not be saved ({os_reason(error)}). Fix that. {go_on}") from None
+        raise CannotMeasureError(f"the file could not be saved. {write_failure(error)} {go_on}") from None
     result, path = store.result, store.path.resolve()
     say(summary_lines(Chooser(result, supervisor.setup.comfyui)))
     say(["", one_line(f"For a page with charts: {own_command()} report {quote_path(path)} -o report.html")])

@@ -11,8 +11,8 @@ from ..analysis.chooser import Chooser
 from ..errors import InputError
 from ..policy.installation import choose_comfyui
 from ..results.reader import InvalidResultError, expand_result_paths, read_both_forms, read_results
-from ..results.store import replace_file
-from ..text import one_line, os_reason
+from ..results.store import replace_file, write_failure
+from ..text import one_line
 from ..views.comparison import comparison_csv, comparison_json, comparison_markdown, comparison_table
 from ..views.console import say, write_text
 from ..views.report import report_page
@@ -55,7 +55,7 @@ def report_command(args: argparse.Namespace) -> int:
         page.parent.mkdir(parents=True, exist_ok=True)
         replace_file(page, report_page(choosers).encode("utf-8"))
     except OSError as error:
-        raise InputError(f"cannot write {page} ({os_reason(error)}). Choose another place with -o.") from None
+        raise InputError(f"cannot write {page}. {write_failure(error)} Or choose another place with -o.") from None
     say(one_line(f"Wrote {page.resolve()} with {len(choosers)} file(s). Open it in a browser; it needs no network."))
     return 0
 

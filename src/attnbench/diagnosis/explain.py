@@ -2,70 +2,26 @@
 
 import dataclasses
 import re
-import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ..backends.record import Backend
 from ..backends.registry import BACKENDS
 from ..results.cells import FailedCell
 from ..results.result import BackendState
-from ..text import JsonDict, one_line, shareable
-from .rules import FALLBACK_RULE, RULES, UNKNOWN_REMEDY, Rule
+from ..text import one_line, shareable
+from .install import headers_remedy, sage_remedy, triton_remedy
+from .rules import RULES, Rule, Scene
+from .suspects import suspect_of
+from .system import System
 
-_MAX_LINE = 2000
-_NO_DIGITS = str.maketrans("", "", "0123456789")
+UNKNOWN_REMEDY = "This error is unknown to attnbench. Search for its text, or report it with the output of doctor."
+NOTHING_TO_REPAIR = "Nothing to do: reinstalling will not help, and ComfyUI works without it."
 _PYTHON_WARNING = re.compile(r"^.*:\d+: \w*Warning: .*\n(?:  .*)?", re.MULTILINE)
-_ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception)\b:|Error running|\bERROR[:\]]|Exception during processing")
-
-
-@dataclass(frozen=True)
-class System:
-    """What a remedy must match. An empty field is not known."""
-
-    python: str = ""
-    torch: str = ""
-    cuda: str = ""
-    arch: str = ""
-    windows: bool = False
-
-    @staticmethod
-    def from_env(env: JsonDict) -> "System":
-        capability = re.fullmatch(r"sm_(\d+)(\d)", env.get("compute_cap", ""))
-        return System(
-            env.get("python") or ".".join(map(str, sys.version_info[:2])),
-            env.get("torch", ""),
-            env.get("cuda_rt", "").replace("n/a", ""),
-            f"{capability[1]}.{capability[2]}" if capability else "",
-            env.get("platform", sys.platform).lower().startswith("win"),
-        )
-
-    @staticmethod
-    def from_log(log: str) -> "System":
-        """A pasted log may come from another machine, so only its own lines count."""
-        python = re.search(r"Python version: (\d+\.\d+)", log)
-        torch = re.search(r"torch version: (\d[\w.+]*)", log, re.IGNORECASE)
-        cuda = re.search(r"\+cu(\d+)(\d)", torch[1] if torch else "")
-        return System(
-            python[1] if python else "",
-            torch[1] if torch else "",
-            f"{cuda[1]}.{cuda[2]}" if cuda else "",
-            windows=bool(re.search(r"[A-Z]:\\|python_embeded|DLL load|Platform: Windows", log)),
-        )
-
-    def wording(self) -> dict[str, str]:
-        python = ".".join(self.python.split(".")[:2])
-        tags = [
-            f"torch {self.torch}" if self.torch else "your torch version",
-            f"CUDA {self.cuda} (cu{self.cuda.replace('.', '')})" if self.cuda else "your torch's CUDA version",
-            f"Python {python} (cp{python.replace('.', '')})" if python else "your Python version",
-        ]
-        return {
-            "wheel": f"a wheel built for {tags[0]}, {tags[1]} and {tags[2]}",
-            "python": python or "of the same version",
-            "torch": self.torch or "as installed",
-            "cuda": self.cuda or "as torch needs it",
-            "arch": self.arch or "<your card's compute capability>",
-            "triton": "triton-windows" if self.windows else "triton",
-        }
+_NO_ATTENTION_SETTING = (
+    "Start ComfyUI with --use-pytorch-cross-attention in place of any other attention flag, and bypass any attention "
+    "node."
+)
 
 
 @dataclass(frozen=True)
@@ -73,33 +29,110 @@ class Finding:
     kind: str
     state: str
     reason: str
-    remedy: str
+    remedy: str  # commands stand between backticks
     evidence: str
 
 
-def _apply(rule: Rule, text: str, system: System) -> Finding | None:
-    match = re.search(rule.pattern, text, re.IGNORECASE)
-    if not match:
-        return None
-    words = {**system.wording(), "name": next((group for group in match.groups() if group), "")}
-    line = text[text.rfind("\n", 0, match.start()) + 1 :].partition("\n")[0]
-    reason, remedy = (" ".join(part.format(**words).split()) for part in (rule.reason, rule.remedy))
-    return Finding(rule.kind, rule.state, reason, remedy, shareable(line, 400))
+def _install_remedy(scene: Scene) -> str:
+    system, suspect = scene.system, scene.suspect
+    if suspect and suspect.name == "sage":
+        return sage_remedy(system)
+    if suspect and suspect.name == "comfy_kitchen":
+        return "Update ComfyUI, whose requirements bring comfy-kitchen. On NVIDIA it needs driver 580 or later."
+    if not system.is_measured:
+        return f"It is not made for {system.maker} GPUs."
+    return f"With ComfyUI's own Python, install {system.wheel}."
 
 
-def find_cause(text: str, system: System, states: tuple[str, ...] = ()) -> Finding | None:
-    rules = (rule for rule in RULES if not states or rule.state in states)
-    return next(filter(None, (_apply(rule, text, system) for rule in rules)), None)
+def _reinstall_remedy(scene: Scene) -> str:
+    system, suspect = scene.system, scene.suspect
+    if suspect and suspect.name in ("xformers", "flash"):
+        uninstall = system.pip(f"uninstall {suspect.distribution}")
+        flag = f" Remove {suspect.flag} too." if suspect.flag else ""
+        return f"ComfyUI works without it, so uninstall it: {uninstall}{flag} To keep it, install {system.wheel}."
+    if suspect and suspect.name in ("sage", "comfy_kitchen"):
+        return _install_remedy(scene)
+    package = (suspect and suspect.distribution) or scene.package or "the package"
+    return f"Uninstall {package}, then install {system.wheel}; or delete its build folder and rebuild it from source."
 
 
-def explain_cell(cell: FailedCell, log: str, system: System) -> FailedCell:
+def _cache_remedy(system: System) -> str:
+    folders = "%USERPROFILE%\\.triton\\cache and the torchinductor folder in %TEMP%"
+    if system.windows is False:
+        folders = "~/.triton/cache and the torchinductor folder in /tmp"
+    return f"Close ComfyUI, and delete the cache folders: {folders}."
+
+
+def _rule_out_remedy(scene: Scene) -> str:
+    if scene.suspect:
+        return scene.suspect.turn_off
+    if scene.active and scene.active.name == "pytorch":
+        return f"To rule attention out: {scene.active.turn_off}"
+    if scene.active:
+        return f"{scene.active.title} was on. To rule it out: {scene.active.turn_off}"
+    return f"To rule attention out: {_NO_ATTENTION_SETTING}"
+
+
+def words_for(scene: Scene) -> dict[str, str]:
+    system, suspect = scene.system, scene.suspect
+    in_use = suspect or scene.active
+    fp16_mode = ""
+    has_fp16_mode = system.maker != "AMD" and (system.arch[:2] in ("", "8.") or not system.windows)
+    if in_use and in_use.name == "sage" and has_fp16_mode and system.arch != "7.5":
+        fp16_mode = (
+            "If another mode of SageAttention ran, try its fp16 CUDA mode: sageattn_qk_int8_pv_fp16_cuda in the node "
+            "Patch Sage Attention KJ."
+        )
+    compiler = headers_remedy(system)
+    if system.windows is not False:
+        compiler += f" On Windows, a current triton-windows brings its own compiler. {triton_remedy(system)}"
+    return {
+        "wheel": system.wheel,
+        "cuda": system.cuda or "as torch needs it",
+        "arch": system.arch or "<your card's compute capability>",
+        "maker": system.maker,
+        "kernel": suspect.title if suspect else "The kernel",
+        "binary": f"This build of {suspect.title}" if suspect else "The binary",
+        "blame": "" if suspect else "The log points to no kernel, so the cause may not be attention.",
+        "turn_off": in_use.turn_off if in_use else _NO_ATTENTION_SETTING,
+        "rule_out": _rule_out_remedy(scene),
+        "fp16_mode": fp16_mode,
+        "fp8_needs": "Its fp8 modes need a torch and a wheel for CUDA 12.8 or newer." if fp16_mode else "",
+        "install": _install_remedy(scene),
+        "reinstall": _reinstall_remedy(scene),
+        "upgrade": system.pip(f"install --upgrade --no-deps {scene.package or 'bitsandbytes'}"),
+        "sage": sage_remedy(system),
+        "triton": triton_remedy(system),
+        "headers": headers_remedy(system),
+        "compiler": compiler,
+        "clear_cache": _cache_remedy(system),
+    }
+
+
+def match_rule(text: str, scene: Scene, rules: Iterable[Rule] = RULES) -> tuple[Rule, Finding] | None:
+    for rule in rules:
+        if rule.when(scene) and (match := re.search(rule.pattern, text, re.IGNORECASE)):
+            words = {**words_for(scene), "name": next((group for group in match.groups() if group), "")}
+            line = text[text.rfind("\n", 0, match.start()) + 1 :].partition("\n")[0]
+            reason, remedy = (" ".join(part.format(**words).split()) for part in (rule.reason, rule.remedy))
+            return rule, Finding(rule.kind, rule.state, reason, remedy, shareable(line, 400))
+    return None
+
+
+def find_cause(text: str, scene: Scene, states: tuple[str, ...] = ()) -> Finding | None:
+    found = match_rule(text, scene, (rule for rule in RULES if not states or rule.state in states))
+    return found and found[1]
+
+
+def explain_cell(cell: FailedCell, log: str, system: System, backend: Backend | None = None) -> FailedCell:
     """A failed cell with its final status, its cause and a remedy, fit to share."""
     status, error = cell.status, cell.error[:20_000]
-    cause = find_cause(error, system, () if status == "crashed" else (status,))
+    scene = Scene(system, suspect_of(backend))
+    cause = find_cause(error, scene, () if status == "crashed" else (status,))
     if status == "crashed" and (cause is None or cause.kind in ("compiler", "process_crash")):
         # A compiler, or a process that aborts, gives its real complaint only on the error stream.
         log = _PYTHON_WARNING.sub("", log).strip()
-        logged = find_cause(log, system, ("broken", "oom"))
+        logged = find_cause(log, scene, ("broken", "oom"))
         if logged and (cause is None or logged.kind != cause.kind):
             cause, error = logged, f"{error}; it printed: {logged.evidence}"
         elif log and error.startswith("the worker"):
@@ -114,78 +147,31 @@ def explain_cell(cell: FailedCell, log: str, system: System) -> FailedCell:
     return dataclasses.replace(cell, status=status, error=shareable(error, 600), cause=cause.kind, remedy=cause.remedy)
 
 
-def _missing_remedy(key: str, reason: str, system: System) -> str:
-    backend = BACKENDS[key]
+def _missing_remedy(backend: Backend, reason: str, system: System) -> str:
     if backend.replaced_by and reason != "not installed":
         return f"None needed: {BACKENDS[backend.replaced_by].title} replaces it."
+    if suspect_of(backend).name == "sage" and system.maker:
+        return sage_remedy(system)
     where = backend.package.source or f"get {backend.package.name} from its authors"
-    return f"To use it, install it with ComfyUI's Python: {where}. A binary must be {system.wording()['wheel']}."
+    return f"To use it, install it with ComfyUI's Python: {where}. A binary must be {system.wheel}."
 
 
 def explain_backend(key: str, state: BackendState, system: System, log: str = "") -> BackendState:
     """A backend's state as the result file holds it."""
-    reason, remedy = state.reason or "", None
-    if state.state == "missing":
-        remedy = _missing_remedy(key, reason, system)
+    reason, remedy, backend = state.reason or "", None, BACKENDS.get(key)
+    if state.state in ("missing", "unsupported") and not system.is_measured:
+        remedy = f"None: attnbench does not measure {system.maker} GPUs."
+    elif state.state == "missing" and backend:
+        remedy = _missing_remedy(backend, reason, system)
     elif state.state == "unsupported":
-        remedy = "Reinstalling will not help: use another kernel."
+        remedy = NOTHING_TO_REPAIR
         if "on the CPU" in reason:
             remedy = "Run on a GPU that it supports, with a GPU build of torch."
     elif state.state == "broken":
-        cause = find_cause(f"{reason[:20_000]}\n{log}", system, ("broken", "missing", "crashed", "oom"))
+        scene = Scene(system, suspect_of(backend))
+        cause = find_cause(f"{reason[:20_000]}\n{log}", scene, ("broken", "missing", "crashed", "oom"))
         reason = f"{cause.reason} ({reason})" if cause else f"Unknown error: {reason}"
-        remedy = cause.remedy if cause else f"{UNKNOWN_REMEDY} The install must be {system.wording()['wheel']}."
+        remedy = cause.remedy if cause else f"{UNKNOWN_REMEDY} {_reinstall_remedy(scene)}"
         if state.version:
             remedy += f" Installed now: version {one_line(state.version)}."
     return dataclasses.replace(state, reason=shareable(reason, 800) or None, remedy=remedy)
-
-
-def explain_log(log: str) -> list[Finding]:
-    """One finding for each distinct fault in a console log, in the order of their first lines."""
-    lines = [line[:_MAX_LINE].strip() for line in re.split(r"\r\n?|\n", log)]
-    system = System.from_log("\n".join(lines))
-    anything = re.compile("|".join(rule.pattern for rule in (*RULES, FALLBACK_RULE)), re.IGNORECASE)
-    findings: dict[tuple[str, str], Finding] = {}
-    harmless: set[str] = set()
-    for line, number in _first_lines(lines).items():
-        # Most of a long log is progress lines that differ only in their numbers.
-        form = line if "rror" in line else line.translate(_NO_DIGITS)
-        if form in harmless or not (anything.search(line) or _ERROR_LINE.search(line)):
-            harmless.add(form)
-            continue
-        is_source = number and lines[number - 1].startswith('File "') and not _ERROR_LINE.match(line)
-        if is_source or line.startswith('File "'):
-            continue
-        cause = find_cause(line, system)
-        is_error = bool(_ERROR_LINE.search(line))
-        fallback = _apply(FALLBACK_RULE, line, system)
-        if cause and cause.kind == "unsupported_input" and not (is_error or fallback):
-            continue  # start-up notices use the same words
-        if cause is None and is_error:
-            text = shareable(line, 400)
-            cause = Finding("unknown", "unknown", f"Unknown error: {text}", UNKNOWN_REMEDY, text)
-        for finding in filter(None, (cause, fallback)):
-            findings.setdefault((finding.kind, finding.reason), finding)
-    return _without_symptoms(list(findings.values()))
-
-
-def _first_lines(lines: list[str]) -> dict[str, int]:
-    """A log repeats one error for every attention call."""
-    first: dict[str, int] = {}
-    for number, line in enumerate(lines):
-        first.setdefault(line, number)
-    return first
-
-
-def _without_symptoms(findings: list[Finding]) -> list[Finding]:
-    kinds = {finding.kind for finding in findings}
-    kept = [finding for finding in findings if not (finding.kind == "compiler" and "python_headers" in kinds)]
-    known = [finding for finding in kept if finding.kind != "unknown"]
-    # ComfyUI prints an error twice: once in its banner, once under the traceback.
-    unknown = {
-        re.sub(r"^.*?(?:Error|Exception during processing)\W+", "", finding.evidence): finding
-        for finding in kept
-        if finding.kind == "unknown"
-    }
-    fresh = [f for text, f in unknown.items() if not any(text in other.evidence for other in known)]
-    return known + fresh[:20]

@@ -1,21 +1,51 @@
 """The one table of known faults. It serves doctor, --explain and a run's failed cells."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
+
+from .suspects import Suspect
+from .system import System
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What is known round an error's text."""
+
+    system: System
+    suspect: Suspect | None = None  # the kernel that it points to
+    active: Suspect | None = None  # the kernel that was turned on
+    package: str = ""  # that raised it
 
 
 @dataclass(frozen=True)
 class Rule:
-    """In `reason` and `remedy`, {wheel} is the wheel that this system needs and {name} the pattern's first group."""
+    """`reason` and `remedy` take the words of explain.py, and {name} for the pattern's first group."""
 
     kind: str
     state: str
     pattern: str
     reason: str
     remedy: str
+    # Whose fault it can be. Any package's is about attention unless the log points elsewhere; a kernel's only if it
+    # points to one.
+    scope: Literal["attention", "any package", "a kernel"] = "attention"
+    causes: tuple[str, ...] = ()  # kinds of which this is only the symptom
+    when: Callable[[Scene], bool] = lambda scene: True
 
 
-_REINSTALL = "Uninstall the package, then install {wheel}; or delete its build folder and rebuild it from source."
 _RUNTIME = "Install the latest Microsoft Visual C++ Redistributable (x64)"
+_CUDA_FAULT = (
+    r"CUDA error|HIP error|Triton Error \[CUDA\]|illegal (?:memory access|instruction)|unspecified launch failure"
+    r"|misaligned address|device-side assert|CUDNN_STATUS_EXECUTION_FAILED|(?:cuda|hip)Error[A-Z]"
+    r"|HIP kernel launch failed|Memory access fault by GPU|HSA_STATUS_ERROR"
+)
+_CRASH = (
+    r"killed by SIG(?!KILL)|Segmentation fault|access violation|Windows fatal exception|Fatal Python error"
+    r"|worker ended with|Exception Code: 0x|core dumped|\b3221225477\b|-1073741819\b"
+)
+_NO_CUDA = r"Torch not compiled with CUDA"
+_NOT_PROVEN = "The log points to no kernel, so the cause may not be attention."
 
 # The first match wins, so a cause stands above its symptoms. Windows translates the end of its messages:
 # those patterns rest on Python's own prefix, an error number or a file name.
@@ -26,16 +56,29 @@ RULES = (
         r"GPU is lost|fallen off the bus",
         "The driver lost the card.",
         "Restart the machine, check its power supply and any overclock, and update the driver. "
-        "A run goes on with --resume.",
+        "A run of attnbench goes on with --resume.",
+    ),
+    Rule(
+        "spilled",
+        "oom",
+        r"may have spilled into system memory",
+        "The card was full, so the time would not be the card's own.",
+        "Close ComfyUI and other programs that use the card, and run again.",
     ),
     Rule(
         "out_of_memory",
         "oom",
-        r"out of memory|OutOfMemoryError|\bMemoryError|can't allocate memory|not enough memory|bad_alloc"
+        r"out of memory|OutOfMemory|\bMemoryError|can't allocate memory|not enough memory|bad_alloc"
         r"|ALLOC_FAILED|Allocation on device|WinError 1455|os error 1455",
         "It ran out of memory.",
-        "Close other programs, use a smaller size or fewer frames, or pick a kernel that needs less "
-        "(--dry-run shows each one's need).",
+        "Close other programs, or use a smaller size or fewer frames. attnbench's --dry-run shows each kernel's need.",
+    ),
+    Rule(
+        "bad_flag",
+        "broken",
+        r"error: (?:unrecognized arguments:[^\n]*|argument )(--[\w-]*attention[\w-]*)",
+        "ComfyUI refuses the flag {name}: it is misspelt, newer than this ComfyUI, or beside another attention flag.",
+        "Give one attention flag, with a space on each side of it. --use-ck-attention needs ComfyUI 0.32 or later.",
     ),
     Rule(
         "python_headers",
@@ -43,18 +86,73 @@ RULES = (
         r"Python\.h['\"]?:? (?:not found|No such|file not found|[^\n]{0,40}director)|(?:error|C1083)[^\n]*Python\.h"
         r"|Failed to find Python libs|(?:library|LNK1104)[^\n]*python3\d*(?:\.lib)?['\"]",
         "Triton compiles a small launcher, and this Python has no headers or link libraries (Python.h).",
-        "For ComfyUI portable, copy the include and libs folders of a full Python {python} into python_embeded. "
-        "On Linux, install the python3-dev package for Python {python}.",
+        "{headers}",
+    ),
+    Rule(
+        "stale_cache",
+        "broken",
+        r"PY_SSIZE_T_CLEAN|DLL load failed while importing (?:cuda_utils|__triton_launcher)"
+        r"|(?:No such file|WinError (?:5|183)\])[^\n]*\.triton[\\/]",
+        "Triton's cache holds files of another Python or Triton, or damaged ones.",
+        "{clear_cache}",
+    ),
+    Rule(
+        "long_path",
+        "broken",
+        r"WinError 206|No such file or directory: '[A-Z]:[^'\n]*torchinductor_[^'\n]{150}",
+        "A compiled kernel's file name is longer than Windows allows.",
+        "Set the registry value LongPathsEnabled to 1, under HKLM\\SYSTEM\\CurrentControlSet\\Control\\FileSystem, "
+        "and restart Windows.",
+        "any package",
     ),
     Rule(
         "compiler",
         "broken",
         r"Failed to find (?:a )?(?:C compiler|MSVC|Windows SDK)|Cannot find (?:ptxas|cl\.exe)|Compiler: cl is not found"
-        r"|No such file or directory: '[^'\n]*\b(?:gcc|cc|clang|cl)'"
+        r"|No such file or directory: '[^'\n]*\b(?:gcc|cc|clang|cl)'|variable 'cl_path'"
         r"|\b(?:tcc|cl|gcc|cc|clang)(?:\.exe)?['\"][^\n]*returned non-zero exit status",
         "Triton needs a working C compiler, and it is missing or it failed.",
-        "On Linux, install gcc and python3-dev. On Windows, update triton-windows (it brings a compiler), and put "
-        "the include and libs folders of Python {python} in python_embeded.",
+        "{compiler}",
+        causes=("python_headers",),
+    ),
+    Rule(
+        "other_triton",
+        "broken",
+        r"Triton only support CUDA|cannot import name '\w+' from 'triton|module 'triton[\w.]*' has no attribute"
+        r"|'sm_\d+a?' is not (?:defined|a recognized)|computeCapability not supported|Unsupported \.version",
+        "This Triton does not go with this torch, CUDA or card.",
+        "Update Triton. {triton} {clear_cache}",
+    ),
+    Rule(
+        "triton_part",
+        "broken",
+        r"No module named '(triton\.\w+)",
+        "Triton is installed, but an outdated package imports {name}, a part that Triton no longer has.",
+        "Upgrade the package that imports it, most often bitsandbytes: {upgrade}",
+    ),
+    Rule(
+        "triton_on_amd",
+        "broken",
+        r"operation destroyed but still has uses",
+        "Triton's compiler for AMD cards fails on a kernel that asks for several stages, as SageAttention's do.",
+        "Set num_stages=1 in the attn_qk_int8 files of the sageattention package. To go on without it, remove "
+        "--use-sage-attention and any Sage node.",
+    ),
+    Rule(
+        "triton_fp8",
+        "unsupported",
+        r"fp8e4nv (?:data type is )?not supported",
+        "This Triton cannot compile fp8 for a card before RTX 40.",
+        "Choose fp8_e5m2 or 16-bit weights in place of fp8_e4m3fn, or bypass the torch.compile node. "
+        "triton-windows 3.5 and later can do it on RTX 30.",
+    ),
+    Rule(
+        "triton_compile",
+        "broken",
+        r"PassManager::run failed|CompilationError|PTXASError|Internal Triton PTX|LLVM ERROR",
+        "Triton could not compile a kernel for this card.",
+        "Check that Triton fits this torch and card; GTX 16 and RTX 20 cards need 3.2. {triton} {clear_cache}",
+        causes=("triton_on_amd", "triton_fp8", "other_triton"),
     ),
     Rule(
         "c_library",
@@ -62,15 +160,19 @@ RULES = (
         r"((?:GLIBCXX|GLIBC|CXXABI)_[\d.]+)['`\"]? not found",
         "The binary was built for a newer C or C++ library ({name}) than this system has.",
         "Build the package from source on this system, or use a newer Linux (in conda, update libstdcxx-ng).",
+        "any package",
     ),
     Rule(
         "windows_runtime",
         "broken",
         r"DLL load failed while importing (?:libtriton|_C\b)|(?:vcruntime|msvcp)140\w*\.dll"
-        r"|Visual C\+\+ Redistributable"
+        r"|Visual C\+\+ Redistributable|a missing DLL|0xC0000135|\b3221225781\b|-1073741515\b"
         r"|WinError (?:126|1114)\][^\n]*(?:fbgemm|c10|shm|torch_\w+)\.dll",
-        "A Windows runtime library is missing or too old.",
-        _RUNTIME + ", and restart ComfyUI.",
+        "A DLL is missing or too old, most often one of Windows' runtime libraries.",
+        _RUNTIME + ". Then copy msvcp140.dll, vcruntime140.dll and vcruntime140_1.dll from C:\\Windows\\System32 "
+        "over those beside python.exe, and restart ComfyUI.",
+        "any package",
+        when=lambda scene: scene.suspect is None or scene.suspect.name != "xformers",  # its own extension is _C too
     ),
     Rule(
         "other_cuda",
@@ -78,7 +180,8 @@ RULES = (
         r"(lib(?:cudart|cublas\w*|nvrtc|cudnn\w*)\.so[.\d]*): cannot open|((?:cudart|cublas\w*)64_\d+\.dll)"
         r"|compiled with different CUDA|detected CUDA version[^\n]*mismatches",
         "The binary was built for another CUDA version than this torch has.",
-        _REINSTALL,
+        "{reinstall}",
+        "any package",
     ),
     Rule(
         "old_driver",
@@ -86,24 +189,27 @@ RULES = (
         r"driver on your system is too old|driver version is insufficient|PTX was compiled with an unsupported"
         r"|libcuda\.so[.\d]*:? cannot|Found no NVIDIA driver",
         "The NVIDIA driver is missing, or too old for this binary.",
-        "Update the NVIDIA driver to one that supports CUDA {cuda}.",
+        "Update the NVIDIA driver to one that supports CUDA {cuda}. Without an NVIDIA card, use ComfyUI's build for "
+        "the card that you have.",
     ),
     Rule(
         "other_python",
         "broken",
         r"undefined symbol: _?Py|Module use of python\d+\.dll|Python version mismatch|compiled for Python \d"
         r"|libpython3[.\d]*so[.\d]*: cannot open|is not a supported wheel on this platform|WinError 193"
-        r"|invalid ELF header|wrong ELF class|bad magic number|file too short",
+        r"|invalid ELF header|wrong ELF class|bad magic number|file too short|a DLL of the wrong kind",
         "The binary was built for another Python or system.",
-        _REINSTALL,
+        "{reinstall}",
+        "any package",
     ),
     Rule(
         "other_torch",
         "broken",
         r"undefined symbol|xFormers can't load C\+\+/CUDA|xFormers wasn't buil[dt] with CUDA|WinError 127"
-        r"|lib(?:c10|torch)\w*\.so: cannot open|Symbol not found",
+        r"|lib(?:c10|torch)\w*\.so: cannot open|Symbol not found|a DLL of the wrong version",
         "The binary was built for another torch or CUDA version.",
-        _REINSTALL,
+        "{reinstall}",
+        "any package",
     ),
     Rule(
         "other_torch",
@@ -111,32 +217,55 @@ RULES = (
         r"DLL load failed(?: while importing (\w+))?|WinError (?:126|1114)",
         "Windows cannot load the extension {name}: its wheel was built for another torch or CUDA version, "
         "or a library that it needs is missing.",
-        _REINSTALL + " If it still fails: " + _RUNTIME + ".",
+        "{reinstall} If it still fails: " + _RUNTIME + ".",
+        "any package",
     ),
     Rule(
         "hidden_extension",
         "broken",
         r"(SM\d+) kernel is not available",
-        "SageAttention's {name} extension did not load. The package hides that error and blames the card.",
-        _REINSTALL,
+        "SageAttention's {name} extension did not load, or is not made for this card. The package hides the error.",
+        "In a Sage node, choose auto: the fp8 modes need RTX 40 or newer. If auto or the flag fails too: {sage}",
+    ),
+    Rule(
+        "unsupported_card",
+        "unsupported",
+        r"xformers[^\n]*hopper[\\/]flash_fwd_launch_template",
+        "xformers runs its kernel for the H100 on a card that cannot run it, such as an RTX 50.",
+        "Start ComfyUI with --use-pytorch-cross-attention or --disable-xformers, or uninstall xformers.",
     ),
     Rule(
         "no_code_for_card",
         "broken",
-        r"no kernel image is available|invalid device function|is not compatible with the current PyTorch"
-        r"|No module named '[\w.]*_qattn_sm\d+'|hipErrorNoBinaryForGpu",
-        "The binary holds no code for this card.",
-        "Install {wheel} that lists this card, or rebuild from source with TORCH_CUDA_ARCH_LIST={arch}. "
-        "If the kernel does not exist for this card, use another one.",
+        r"is not compatible with the current PyTorch",
+        "This torch holds no code for this card.",
+        "Install a torch that lists this card, from https://pytorch.org: RTX 50 needs a build for CUDA 12.8 or later, "
+        "and GTX 10 one for CUDA 12.6 or earlier.",
+    ),
+    Rule(
+        "no_code_for_card",
+        "broken",
+        r"no kernel image is available|invalid device function|No module named '[\w.]*_qattn_sm\d+'"
+        r"|hipErrorNoBinaryForGpu|device kernel image is invalid",
+        "{binary} holds no code for this card.",
+        "{reinstall} A build from source needs TORCH_CUDA_ARCH_LIST={arch}. To go on without it: {turn_off}",
+        when=lambda scene: scene.suspect is not None,
+    ),
+    Rule(
+        "no_code_for_card",
+        "broken",
+        r"no kernel image is available|invalid device function|hipErrorNoBinaryForGpu|device kernel image is invalid",
+        "torch, or a package that it calls, holds no code for this card. " + _NOT_PROVEN,
+        "{rule_out} If it stays, install a torch that lists this card, from https://pytorch.org.",
     ),
     Rule(
         "sage_version_1",
         "missing",
-        r"cannot import name 'sageattn_qk\w+' from 'sageattention'|(?:No matching distribution found for|satisfies the "
-        r"requirement) sageattention[=>]=2|SageAttention is version 1",
-        "SageAttention 2 is not installed: PyPI has version 1 only.",
-        "Install {wheel} (for Windows: github.com/woct0rdho/SageAttention), or build github.com/thu-ml/SageAttention "
-        "from source.",
+        r"cannot import name 'sageattn_\w+' from 'sageattention'|(?:No matching distribution found for|satisfies the "
+        r"requirement) sageattention[=>]=2|SageAttention is version 1|sageattention is not new enough"
+        r"|No module named 'sageattention\.(?:triton|quant|core)",
+        "This needs SageAttention 2, which is not installed: PyPI has version 1 only.",
+        "{sage}",
     ),
     Rule(
         "missing_extension",
@@ -144,76 +273,128 @@ RULES = (
         r"cannot import name '(_fused|_qattn\w+|_C)'|No module named '((?:[\w.]+\.)?(?:_fused|_C)|\w+_cuda)'"
         r"|extension did not load",
         "Its compiled extension is absent, or was built for another Python.",
-        _REINSTALL,
+        "{reinstall}",
+        "any package",
     ),
     Rule(
         "not_installed",
         "missing",
-        r"No module named '(sageattention|sageattn3|flash_attn|xformers|comfy_kitchen)'"
-        r"|the `(sageattention|flash-attn)` package must be installed",
-        "{name} is not installed in this Python.",
-        "Install it with ComfyUI's own Python, from {wheel}.",
+        r"No module named '(?:sageattention|sageattn3|flash_attn|xformers)'|package must be installed first"
+        r"|flash_attn seems to be not installed|Comfy Kitchen attention is unavailable",
+        "{kernel} is not installed in this Python. ComfyUI does not start with a flag whose package is missing.",
+        "To go on without it: {turn_off} To get it: {install}",
+        when=lambda scene: scene.suspect is not None,
     ),
     Rule(
         "missing_triton",
         "broken",
-        r"No module named '(triton)[\w.]*'|Cannot find a working triton",
+        r"No module named 'triton'|Cannot find a working triton|TritonMissing",
         "It needs Triton, which is not installed.",
-        "With ComfyUI's own Python: python -m pip install {triton}, in the version that goes with torch {torch}.",
+        "{triton}",
     ),
     Rule(
         "missing_dependency",
         "broken",
-        r"No module named '?([\w.]+)",
+        r"No module named '?(\w+)",
         "It needs the module {name}, which is not installed.",
-        "With ComfyUI's own Python, install the package that provides {name}: python -m pip install <package>.",
+        "With ComfyUI's own Python, install the package that provides {name}.",
+        "a kernel",
+    ),
+    Rule(
+        "other_gpu",
+        "unsupported",
+        _NO_CUDA,
+        "A node asks for CUDA, which is for NVIDIA cards, and this machine has an {maker} GPU.",
+        "Keep your torch. Set that node's device to another one, or bypass it until it supports {maker} GPUs.",
+        when=lambda scene: scene.system.maker in ("Intel", "Apple", "AMD"),
     ),
     Rule(
         "cpu_torch",
         "broken",
-        r"Torch not compiled with CUDA",
-        "This torch is a CPU-only build.",
-        "Use ComfyUI's own Python, or install a CUDA build of torch: https://pytorch.org",
+        _NO_CUDA,
+        "This torch was built without CUDA.",
+        "Use ComfyUI's own Python. If you have an NVIDIA card, install a CUDA build of torch: https://pytorch.org",
+    ),
+    Rule(
+        "outdated_node",
+        "broken",
+        r"([\w.<>]+)\(\) (?:got an unexpected keyword argument|takes [^\n]{0,30}positional arg|missing \d+ required)",
+        "One of two packages is outdated: {name} is called with other arguments than it takes.",
+        "Update ComfyUI and the custom node that sets the attention, such as KJNodes (Manager > Update All). "
+        "Until then: {turn_off}",
+        "a kernel",
     ),
     Rule(
         "cuda_fault",
         "crashed",
-        r"CUDA error|HIP error|Triton Error \[CUDA\]|illegal (?:memory access|instruction)|unspecified launch failure"
-        r"|misaligned address|device-side assert|CUDNN_STATUS_EXECUTION_FAILED|cudaError[A-Z]",
-        "The kernel caused a CUDA fault, which ends all GPU work in its process.",
-        "Use another kernel for this size. If it is SageAttention's fp8 kernel, try its fp16 CUDA mode, "
-        "or a torch and a wheel for CUDA 12.8 or newer.",
+        _CUDA_FAULT,
+        "A kernel failed on this AMD card. {blame}",
+        "Start ComfyUI with --use-split-cross-attention in place of any other attention flag, and bypass any "
+        "attention node. If it stays, update the driver and ROCm's torch.",
+        causes=("out_of_memory", "no_code_for_card"),
+        when=lambda scene: scene.system.maker == "AMD",
+    ),
+    Rule(
+        "cuda_fault",
+        "crashed",
+        _CUDA_FAULT,
+        "{kernel} caused a CUDA fault, which ends all GPU work in its process.",
+        "{fp16_mode} {fp8_needs} To go on without it: {turn_off}",
+        causes=("out_of_memory", "no_code_for_card"),
+        when=lambda scene: scene.suspect is not None,
+    ),
+    Rule(
+        "cuda_fault",
+        "crashed",
+        _CUDA_FAULT,
+        "A CUDA fault ended all GPU work. " + _NOT_PROVEN,
+        "Restart ComfyUI. {rule_out} If it stays, try --disable-pinned-memory, then --disable-cuda-malloc. "
+        "With the variable CUDA_LAUNCH_BLOCKING=1, the log shows the true place.",
+        causes=("out_of_memory", "no_code_for_card"),
     ),
     Rule(
         "unsupported_card",
         "unsupported",
         r"only supports? (?:Blackwell|Ampere|Hopper|Ada)|Unsupported (?:CUDA architecture|compute capability|GPU)"
         r"|requires? (?:a )?(?:device with )?(?:compute )?capability|not supported in this architecture"
-        r"|only supported on[^\n]*(?:sm_?|capability )\d|on SM75 or newer|requires \.target sm_|OutOfResources",
-        "This kernel does not support this card.",
-        "Reinstalling will not help: use another kernel.",
+        r"|only supported on[^\n]*(?:sm_?|capability )\d|on SM75 or newer|requires \.target sm_",
+        "{kernel} does not support this card.",
+        "Reinstalling the same build will not help. {turn_off}",
+        "any package",
     ),
     Rule(
         "unsupported_input",
         "unsupported",
         r"No available kernel|No viable backend|No operator found|No (?:valid )?execution plans|NotImplementedError"
-        r"|Unsupported head_?dim|head_?dim (?:should|must) be|(?:only|does not|do not) supports? "
-        r"|(?:is|are) not (?:yet )?(?:supported|implemented)|must be in dtype|Mask must not be set|not implemented for",
-        "The kernel does not take this kind of input.",
-        "Use another kernel for this model.",
+        r"|Unsupported head_?dim|head_?dim (?:should|must) be|(?:only|does not|do not) supports? |OutOfResources"
+        r"|(?:is|are) not (?:yet )?(?:supported|implemented)|must be in dtype|Mask must not be set|not implemented for"
+        r"|out of resource: shared memory",
+        "{kernel} does not take this kind of call on this card.",
+        "For this model: {turn_off}",
+        "a kernel",
+        causes=("other_torch", "unsupported_card"),
     ),
     Rule(
         "process_crash",
         "crashed",
-        r"killed by SIG(?!KILL)|Segmentation fault|access violation|Windows fatal exception|Fatal Python error"
-        r"|worker ended with",
-        "The kernel crashed its process.",
-        "Reinstall it from {wheel}. If it still crashes, report it to the kernel's authors.",
+        _CRASH,
+        "{kernel} crashed its process.",
+        "{turn_off} To repair it: {reinstall}",
+        causes=("cuda_fault", "triton_compile", "other_triton"),
+        when=lambda scene: scene.suspect is not None,
+    ),
+    Rule(
+        "process_crash",
+        "crashed",
+        _CRASH,
+        "The process crashed, often from an earlier CUDA fault or a lack of memory. " + _NOT_PROVEN,
+        "{rule_out} With the variable CUDA_LAUNCH_BLOCKING=1, the log shows a CUDA fault at its true place.",
+        causes=("cuda_fault", "triton_compile", "other_triton", "unsupported_card"),
     ),
     Rule(
         "process_killed",
         "crashed",
-        r"killed by SIGKILL",
+        r"killed by SIGKILL|^Killed$",
         "The process was killed from outside, most often by the system when its memory is full.",
         "Close other programs, or use a smaller size.",
     ),
@@ -221,9 +402,8 @@ RULES = (
         "black_output",
         "wrong",
         r"invalid value encountered in cast|holds NaN or infinite",
-        "The output holds NaN or infinite values, which become black frames.",
-        "Use another kernel for this model. With SageAttention on RTX 30, choose the node's fp16 CUDA mode, "
-        "not auto or Triton.",
+        "The output holds NaN or infinite values, which become black frames. {blame}",
+        "{fp16_mode} {rule_out}",
     ),
     Rule(
         "wrong_output",
@@ -231,6 +411,7 @@ RULES = (
         r"wrong (?:output|gradient of \w):",
         "It runs, but its output is wrong.",
         "Do not use it for this shape. If every shape is wrong, rebuild it from current source, or install {wheel}.",
+        "a kernel",
     ),
     Rule(
         "timeout",
@@ -238,14 +419,6 @@ RULES = (
         r"no answer within",
         "The call hung, or took longer than the limit.",
         "If the kernel is only slow, raise --timeout.",
+        "a kernel",
     ),
 )
-# Reported beside its cause, which stands on the same line.
-FALLBACK_RULE = Rule(
-    "fallback",
-    "fallback",
-    r"using pytorch attention instead|falling back to pytorch attention|using default SDPA|Unsupported Headdim",
-    "ComfyUI silently fell back to PyTorch's SDPA: the picture was made, but not by the kernel that you chose.",
-    "Fix the error on the same line; until then the flag or node saves no time.",
-)
-UNKNOWN_REMEDY = "This error is unknown to attnbench. Search for its text, or report it with the output of doctor."

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import gc
 import os
+import platform
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +15,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..backends.record import Card
 from ..errors import InputError
+from ..policy.settings import spills_when_full
+from ..policy.version import ComfyUI
 from ..units import GIB, MIB
 
 if TYPE_CHECKING:
@@ -121,11 +124,14 @@ class GpuDevice:
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
         reserved = torch.cuda.memory_reserved()
-        # Where the GPU shares the system's memory, the system needs some of it.
-        margin = total // 10 if getattr(self.properties, "is_integrated", False) else _DRIVER_MARGIN
+        margin = _DRIVER_MARGIN
+        if getattr(self.properties, "is_integrated", False):  # the system needs some of its own memory
+            margin = total // 10
+        elif spills_when_full(platform.platform()):
+            margin = ComfyUI(windows=True).reserved_mib(min(total, self.cap_bytes) / MIB) * MIB
         outside_allocator = total - free - reserved
         budget = min(min(total, self.cap_bytes) - outside_allocator - margin, int(self.first_fraction * total))
-        # Windows spills an over-full card into system memory and crawls; a capped allocator fails instead.
+        # A capped allocator fails where Windows would spill.
         torch.cuda.set_per_process_memory_fraction(max(budget, MIB) / total)
         return max(budget, 0)
 

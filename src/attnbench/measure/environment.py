@@ -39,6 +39,14 @@ def _cudnn_version() -> str | None:
         return None
 
 
+def _unmeasured_gpu() -> JsonDict:
+    import torch
+
+    if "+xpu" in torch.__version__ or (hasattr(torch, "xpu") and torch.xpu.is_available()):
+        return {"unmeasured_gpu": "Intel"}
+    return {"unmeasured_gpu": "Apple"} if sys.platform == "darwin" or torch.backends.mps.is_available() else {}
+
+
 def describe_environment(device: Device) -> JsonDict:
     import torch
 
@@ -65,6 +73,7 @@ def describe_environment(device: Device) -> JsonDict:
         "triton": installed_version("triton", "triton-windows", "pytorch-triton", "pytorch-triton-rocm") or "n/a",
         "cudnn": _cudnn_version() if device.is_gpu else None,
         "allocator": torch.cuda.get_allocator_backend() if device.is_gpu else None,
+        **({} if device.is_gpu else _unmeasured_gpu()),
     }
 
 
@@ -108,6 +117,6 @@ def load_backend(backend: Backend, card: Card) -> tuple[BackendState, Any]:
     except (Exception, SystemExit) as error:
         return BackendState("broken", version, error_text(error)), None
     version = version or str(getattr(loaded, "__version__", "")) or None
-    if unsuitable:
+    if unsuitable and not backend.some_builds_run_on(card):
         return BackendState("unsupported", version, unsuitable), None
     return BackendState("ok", version), loaded

@@ -43,6 +43,9 @@ class MemoryPredictor:
 
     def predict(self, kernel: LoadedKernel, case: Case, budget: int) -> int:
         """The kernel's peak bytes above its inputs, output included."""
+        return max(self._from_probes(kernel, case, budget), kernel.bind(case).least_bytes)
+
+    def _from_probes(self, kernel: LoadedKernel, case: Case, budget: int) -> int:
         room = budget - input_bytes(case)
         if not self._device.is_gpu:
             # Probes are slow on a CPU. What a second head adds to the first settles most rows.

@@ -45,4 +45,4 @@ class Method:
         if self.check_only or (is_behind and not self.has_counts and 1000 * call_s >= self.budget.settled_above_ms):
             return 1
         is_long = 1000 * call_s >= self.budget.long_call_ms
-        return 1 + (self.warmup or 0) + (self.iters or (1 if is_long else self.budget.leader_blocks + 1))
+        return max(1, self.warmup or 0) + (self.iters or (1 if is_long else self.budget.leader_blocks + 1))

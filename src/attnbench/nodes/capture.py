@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..identity import own_command, quote_path
+from ..shell import own_command, quote_path
 from ..text import JsonDict
 from ..units import MIB
 from .recorder import Recorder

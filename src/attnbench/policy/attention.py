@@ -56,11 +56,13 @@ def default_is_sub_quadratic(card: Card, env: JsonDict, defaults: Defaults) -> b
     return not (is_rocm_7 and re.match(_AMD_WITH_SDPA_FROM_ROCM_7, card.architecture))
 
 
-def switch_for(key: str, defaults: Defaults, comfyui: ComfyUI) -> Switch | None:
-    """How this ComfyUI is made to run that backend, if it can be."""
+def switch_for(key: str, defaults: Defaults, comfyui: ComfyUI, build: str = "") -> Switch | None:
+    """How this ComfyUI is made to run that backend, if it can be. `build` is its version and `ran`."""
     if key not in BACKENDS:
         return Switch(f"your own kernel {key}, called from a node's attention override")
-    switch = BACKENDS[key].switch
+    switch, other = BACKENDS[key].switch, BACKENDS[key].other_switch
+    if other and re.search(other[0], build):
+        switch = other[1]
     if key.startswith("sdpa"):  # the flag gets ComfyUI's own order, which is not always the bare call's
         switch = PYTORCH_SWITCH if key == defaults.sdpa else None
     if switch is None or switch.since > comfyui.release:
@@ -72,9 +74,9 @@ def switch_for(key: str, defaults: Defaults, comfyui: ComfyUI) -> Switch | None:
     return switch
 
 
-def setting_for(key: str, defaults: Defaults, comfyui: ComfyUI) -> str:
+def setting_for(key: str, defaults: Defaults, comfyui: ComfyUI, build: str = "") -> str:
     """Its switch in words, or why it has none."""
-    if offered := switch_for(key, defaults, comfyui):
+    if offered := switch_for(key, defaults, comfyui, build):
         return offered.how
     switch = BACKENDS[key].switch
     if switch and switch.since > comfyui.release:

@@ -9,7 +9,8 @@ import sys
 from pathlib import Path
 
 from ..errors import InputError
-from ..identity import STANDALONE, own_path, quote_path
+from ..identity import STANDALONE, own_path
+from ..shell import program_to_type, quote_path
 from .version import FLASH_FIRST_SINCE, ComfyUI, Edition, Origin, parse_version
 
 _PYTHON_PLACES = (
@@ -118,7 +119,7 @@ def comfy_python() -> Path | None:
 def which_python_to_use() -> str:
     script = quote_path(own_path()) if STANDALONE else "bench_linux.py"
     if python := comfy_python():
-        return f"Run it with ComfyUI's Python: {quote_path(python)} -s {script}"
+        return f"Run it with ComfyUI's Python: {program_to_type(python)} -s {script}"
     return (
         "Run it with the Python that ComfyUI uses: python_embeded\\python.exe -s bench_windows.py for the portable "
         "build, or the python in ComfyUI's venv. To use this Python, install torch in it: https://pytorch.org"

@@ -30,6 +30,11 @@ def comfy_environment(current: Mapping[str, str], torch_version: str, card_names
     return variables
 
 
+def spills_when_full(platform_name: str) -> bool:
+    """Windows, and WSL on it, put what does not fit the card into system memory, and crawl instead of failing."""
+    return re.search("^Windows|microsoft", platform_name, re.IGNORECASE) is not None
+
+
 def half_dtypes(card: Card, windows: bool) -> tuple[str, ...]:
     """The 16-bit types that it computes in on this card. A CPU stands in for a recent card."""
     if card.kind == "hip" and re.match(_AMD_WITHOUT_BF16, card.architecture):

@@ -101,6 +101,10 @@ class FailedCell:
     ran: str = ""
     same_as: str = ""
 
+    @property
+    def is_not_finite(self) -> bool:
+        return self.cause == "black_output"
+
 
 @dataclass(frozen=True, slots=True)
 class CheckedCell:

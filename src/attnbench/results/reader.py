@@ -2,7 +2,9 @@
 
 import collections
 import gc
+import glob
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -66,18 +68,22 @@ def load_results(path: str | os.PathLike[str]) -> JsonDict:
     return read_both_forms(Path(path))[0]
 
 
+def _json_files_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.suffix.lower() == ".json" and path.is_file())
+
+
 def expand_result_paths(arguments: Sequence[str]) -> Iterator[tuple[Path, bool]]:
     """Each file, and whether it was found in a folder rather than named."""
     for argument in arguments:
         path = Path(argument)
+        is_pattern = re.search("[*?]", argument) and not os.path.exists(path)
+        if not (is_pattern or os.path.isdir(path)):
+            yield path, False
+            continue
         try:
-            if path.is_dir():
-                found = sorted(p for p in path.iterdir() if p.suffix.lower() == ".json" and p.is_file())
-            elif "*" in path.name and not os.path.exists(path):  # Windows shells leave patterns to the program
-                found = sorted(path.parent.glob(path.name))
-            else:
-                yield path, False
-                continue
+            # Windows shells leave patterns to the program, and brackets are plain characters there.
+            places = map(Path, sorted(glob.glob(argument.replace("[", "[[]")))) if is_pattern else [path]
+            found = [file for place in places for file in (_json_files_in(place) if place.is_dir() else [place])]
         except (OSError, ValueError) as error:
             raise InputError(f"{path}: cannot be read ({os_reason(error)}). Check the path.") from None
         if not found:

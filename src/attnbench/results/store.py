@@ -1,6 +1,7 @@
 """Saving a result so that the file is whole at every moment, and no earlier file is lost."""
 
 import contextlib
+import errno
 import itertools
 import json
 import os
@@ -42,6 +43,14 @@ def replace_file(path: Path, data: bytes) -> None:
     finally:
         with contextlib.suppress(OSError):
             staging.unlink()
+
+
+def write_failure(error: OSError) -> str:
+    """Its cause and remedy."""
+    remedy = "Free some space on that disk" if error.errno == errno.ENOSPC else "Check that you can write there"
+    if sys.platform == "win32" and isinstance(error, PermissionError):
+        remedy = "Another program, such as an editor or a viewer, probably has it open: close that program"
+    return f"{os_reason(error).rstrip('.')}. {remedy}."
 
 
 def numbered_siblings(path: Path) -> Iterator[Path]:

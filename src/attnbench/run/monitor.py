@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import statistics
 import threading
 import time
@@ -19,12 +20,15 @@ THROTTLE_REASONS = {
     0x40: "hardware_thermal",
     0x80: "power_brake",
 }
-_LOW_CLOCK_SHARE = 0.7
+_HEAT_AND_BRAKE = 0x8 | 0x20 | 0x40 | 0x80
+_CAPPED_CLOCK_SHARE = 0.7
+_HOT_CLOCK_SHARE = 0.9
 _SHARING_LAG_S = 1.3  # NVML showed another program about 1.1 s after it began
 
 
 class Monitor:
-    def __init__(self, uuid: str | None) -> None:
+    def __init__(self, uuid: str | None, card_name: str = "") -> None:
+        """torch gives no UUID before 2.5."""
         self.readings: list[Reading] = []
         self.own_pids: set[int] = set()
         self.idle_load: float | None = None
@@ -35,9 +39,9 @@ class Monitor:
         self._can_see_sharing = False
         self._unsettled: list[Finished] = []
         for sensor_type in (NvmlSensor, SmiSensor):
-            if uuid and not self._sensor:
+            if (uuid or card_name) and not self._sensor:
                 with contextlib.suppress(Exception):  # the run goes on without it
-                    self._sensor = sensor_type(uuid, self.own_pids)
+                    self._sensor = sensor_type(uuid, card_name, self.own_pids)
         if self._sensor:
             threading.Thread(target=self._watch, args=(self._sensor,), daemon=True).start()
 
@@ -58,21 +62,30 @@ class Monitor:
     def note_idle_load(self) -> None:
         """Call before any kernel has run: whatever load there is belongs to another program."""
         if self._sensor and self._has_reading.wait(2):
-            loads = [reading.load_percent for reading in self.readings if reading.load_percent is not None]
+            loads = [0 if r.is_resting else r.load_percent for r in self.readings if r.load_percent is not None]
             self.idle_load = statistics.median(loads) if loads else None
 
     @property
     def was_busy_at_start(self) -> bool:
         return (self.idle_load or 0) >= BUSY_PERCENT
 
+    def _since(self, start: float) -> list[Reading]:
+        """From a little earlier, since a short cell may have no reading of its own."""
+        return list(itertools.takewhile(lambda reading: reading.time >= start - 0.5, reversed(self.readings)))
+
     def _during(self, windows: Sequence[Sequence[float]]) -> list[Reading]:
-        recent = []
-        for reading in reversed(self.readings):
-            if reading.time < windows[0][0] - 0.5:
-                break
-            recent.append(reading)
+        recent = self._since(windows[0][0])
         inside = [r for r in recent if any(start <= r.time <= end for start, end in windows)]
         return inside or sorted(recent, key=lambda reading: abs(reading.time - windows[-1][1]))[:1]
+
+    def _was_throttled(self, reasons: Sequence[str], clock_mhz: int | None, start: float) -> bool:
+        """Every card meets its power cap, and may flag heat for a moment. Neither matters at full clock."""
+        share = clock_mhz / self._top_clock if clock_mhz else 1.0
+        if not set(reasons) - {"power_cap"}:
+            return bool(reasons) and share < _CAPPED_CLOCK_SHARE
+        # A card that was hot from the start has never shown its full clock.
+        hot = [bool((reading.reasons or 0) & _HEAT_AND_BRAKE) for reading in self._since(start)]
+        return share < _HOT_CLOCK_SHARE or sum(hot) > max(1, len(hot) / 2)
 
     def _was_shared(self, finished: Finished) -> bool:
         return any(start <= at <= end + _SHARING_LAG_S for start, end in finished.windows for at in self._shared_at)
@@ -105,9 +118,7 @@ class Monitor:
 
         reasons = [name for bit, name in THROTTLE_REASONS.items() if any(int(r) & bit for r in values("reasons"))]
         clock_mhz, warnings = median("clock_mhz"), cell.warnings
-        # Every card meets its power cap under load; that is a fault only if it costs much of the clock.
-        is_slowed = clock_mhz is not None and clock_mhz < _LOW_CLOCK_SHARE * self._top_clock
-        if set(reasons) - {"power_cap"} or (reasons and is_slowed):
+        if self._was_throttled(reasons, clock_mhz, finished.windows[0][0]):
             warnings += ("throttled",)
         if self.was_busy_at_start or self._was_shared(finished):
             warnings += ("gpu_busy",)

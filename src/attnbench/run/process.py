@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import ctypes
-import functools
 import os
 import queue
 import signal
@@ -19,7 +18,17 @@ from ..measure.channel import ANNOUNCE_EVERY_S, LOG_MARK, MESSAGE_MARK, log_head
 from ..measure.messages import Doing, Done, Quit, Reply, Request, decode_message, encode_message
 from ..results.cells import Failure
 
-_WINDOWS_EXITS = {0xC0000005: "access violation", 0xC00000FD: "stack overflow", 0xC0000409: "abort"}
+_WINDOWS_EXITS = {
+    0xC0000005: "access violation",
+    0xC000001D: "an instruction that this CPU lacks",
+    0xC000007B: "a DLL of the wrong kind",
+    0xC00000FD: "stack overflow",
+    0xC0000135: "a missing DLL",
+    0xC0000139: "a DLL of the wrong version",
+    0xC0000374: "heap corruption",
+    0xC0000409: "abort",
+}
+_JOBS: dict[int, ctypes.c_void_p] = {}  # by process id
 
 
 class WorkerLostError(Exception):
@@ -30,9 +39,8 @@ class WorkerLostError(Exception):
         self.status = status
 
 
-@functools.cache
-def _windows_job(kernel32: Any) -> Any:
-    """A job whose processes end when this one does, however it ends."""
+def _windows_job(kernel32: Any) -> ctypes.c_void_p:
+    """A job whose processes end when it is closed: by us, or by this process's end, however that comes."""
     kernel32.CreateJobObjectW.restype = ctypes.c_void_p
     job = ctypes.c_void_p(kernel32.CreateJobObjectW(None, None))
     limits = (ctypes.c_uint32 * 36)()  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION on 64-bit Windows
@@ -46,15 +54,19 @@ def start_child(command: list[str], **pipes: Any) -> "subprocess.Popen[bytes]":
     if sys.platform == "win32":
         child = subprocess.Popen(command, creationflags=subprocess.CREATE_NEW_PROCESS_GROUP, **pipes)
         kernel32 = ctypes.windll.kernel32
-        kernel32.AssignProcessToJobObject(_windows_job(kernel32), ctypes.c_void_p(int(child._handle)))
+        _JOBS[child.pid] = _windows_job(kernel32)
+        kernel32.AssignProcessToJobObject(_JOBS[child.pid], ctypes.c_void_p(int(child._handle)))
         return child
     return subprocess.Popen(command, start_new_session=True, **pipes)
 
 
 def kill_child(child: "subprocess.Popen[bytes]") -> None:
+    """With all the processes that it started."""
     with contextlib.suppress(OSError):
         if sys.platform != "win32":
             os.killpg(child.pid, signal.SIGKILL)
+        elif job := _JOBS.pop(child.pid, None):
+            ctypes.windll.kernel32.CloseHandle(job)
         child.kill()
     with contextlib.suppress(subprocess.TimeoutExpired):  # a hung driver can hold a killed process
         child.wait(30)

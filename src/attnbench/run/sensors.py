@@ -1,6 +1,8 @@
 """Reading a card's state, through NVML or nvidia-smi. What cannot be read is None."""
 
+import dataclasses
 import importlib
+import os
 import shutil
 import subprocess
 import threading
@@ -15,6 +17,9 @@ from ..units import MIB
 from .process import kill_child, start_child
 
 BUSY_PERCENT = 20
+_RESTING_FROM_STATE = 5  # P0 is the quickest
+_UNKNOWN_STATE = 32
+_IDLE_REASON = 0x1
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,12 @@ class Reading:
     load_percent: float | None = None
     reasons: int | None = None
     shared: bool | None = None  # another process is running work on the card
+    state: float | None = None
+
+    @property
+    def is_resting(self) -> bool:
+        """At its idle clocks a card that only draws the desktop shows a load of 30% or more."""
+        return (self.state or 0) >= _RESTING_FROM_STATE or bool((self.reasons or 0) & _IDLE_REASON)
 
 
 def _uuid_forms(uuid: str) -> list[str]:
@@ -35,17 +46,21 @@ def _uuid_forms(uuid: str) -> list[str]:
 
 
 class NvmlSensor:
-    """Finds the card by UUID: NVML ignores CUDA_VISIBLE_DEVICES, so an index may be another card."""
+    """Finds the card by UUID, or by a name that only it has. NVML ignores CUDA_VISIBLE_DEVICES, so never by index."""
 
     name = "pynvml"
 
-    def __init__(self, uuid: str, own_pids: set[int]) -> None:
+    def __init__(self, uuid: str | None, card_name: str, own_pids: set[int]) -> None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             self._nvml = importlib.import_module("pynvml")
         self._nvml.nvmlInit()
-        handles = (self._ask("nvmlDeviceGetHandleByUUID", form) for form in _uuid_forms(uuid))
-        self._handle = next(handle for handle in handles if handle is not None)
+        if uuid:
+            handles = (self._ask("nvmlDeviceGetHandleByUUID", form) for form in _uuid_forms(uuid))
+            self._handle = next(handle for handle in handles if handle is not None)
+        else:
+            cards = map(self._nvml.nvmlDeviceGetHandleByIndex, range(self._nvml.nvmlDeviceGetCount()))
+            (self._handle,) = (c for c in cards if self._ask("nvmlDeviceGetName", c, then=os.fsdecode) == card_name)
         self._own_pids = own_pids
 
     def _ask(self, function: str, *args: Any, then: Callable[[Any], Any] = lambda value: value) -> Any:
@@ -56,13 +71,12 @@ class NvmlSensor:
 
     def constants(self) -> JsonDict:
         return {
-            "driver": self._ask("nvmlSystemGetDriverVersion", then=lambda v: v.decode() if isinstance(v, bytes) else v),
+            "driver": self._ask("nvmlSystemGetDriverVersion", then=os.fsdecode),
             "power_limit_w": self._ask("nvmlDeviceGetEnforcedPowerLimit", self._handle, then=lambda mw: mw / 1000),
         }
 
-    def _is_shared(self) -> bool | None:
-        since_us = int((time.time() - 1) * 1e6)
-        loads = self._ask("nvmlDeviceGetProcessUtilization", self._handle, since_us)
+    def _is_shared(self, since: float) -> bool | None:
+        loads = self._ask("nvmlDeviceGetProcessUtilization", self._handle, int(since * 1e6))
         if loads is None:
             return None
         others = {load.pid for load in loads if BUSY_PERCENT <= load.smUtil <= 100} - self._own_pids
@@ -71,12 +85,10 @@ class NvmlSensor:
         return len(others) > (0 if listed & self._own_pids else 1)
 
     def readings(self, stop: threading.Event) -> Iterator[Reading]:
-        card, shared, shared_at = self._handle, None, 0.0
+        card, shared, shared_at, rested_at = self._handle, None, 0.0, 0.0
         while not stop.is_set():
-            if time.time() - shared_at > 0.25:
-                shared, shared_at = self._is_shared(), time.time()
             reasons = self._ask("nvmlDeviceGetCurrentClocksEventReasons", card)
-            yield Reading(
+            reading = Reading(
                 time.time(),
                 self._ask("nvmlDeviceGetMemoryInfo", card, then=lambda memory: memory.used / MIB),
                 self._ask("nvmlDeviceGetClockInfo", card, 1),  # the multiprocessors' clock
@@ -84,8 +96,13 @@ class NvmlSensor:
                 self._ask("nvmlDeviceGetTemperature", card, 0),
                 self._ask("nvmlDeviceGetUtilizationRates", card, then=lambda rates: rates.gpu),
                 self._ask("nvmlDeviceGetCurrentClocksThrottleReasons", card) if reasons is None else reasons,
-                shared,
+                state=self._ask("nvmlDeviceGetPerformanceState", card, then=lambda state: state % _UNKNOWN_STATE),
             )
+            if reading.is_resting:
+                shared, rested_at = None, reading.time
+            elif reading.time - shared_at > 0.25:
+                shared, shared_at = self._is_shared(max(rested_at, reading.time - 1)), reading.time
+            yield dataclasses.replace(reading, shared=shared)
             stop.wait(0.05)
 
     def close(self) -> None:
@@ -94,7 +111,7 @@ class NvmlSensor:
 
 def _smi_number(text: str) -> float | None:
     try:
-        return int(text, 16) if text.startswith("0x") else float(text)
+        return int(text, 16) if text.startswith("0x") else float(text.removeprefix("P"))
     except ValueError:  # [N/A], [Not Supported]
         return None
 
@@ -117,12 +134,14 @@ class SmiSensor:
     name = "nvidia-smi"
     _FIELDS = "memory.used,clocks.sm,power.draw,temperature.gpu,utilization.gpu"
 
-    def __init__(self, uuid: str, own_pids: set[int]) -> None:
-        self._card = ("-i", _uuid_forms(uuid)[0])
+    def __init__(self, uuid: str | None, card_name: str, own_pids: set[int]) -> None:
+        (known,) = [uuid] if uuid else [found for found, name in ask_nvidia_smi("uuid,name") if name == card_name]
+        self._card = ("-i", _uuid_forms(known)[0])
         self._driver, self._power_limit = ask_nvidia_smi("driver_version,enforced.power.limit", *self._card)[0]
         spellings = ("clocks_event_reasons.active", "clocks_throttle_reasons.active")
-        reasons = next((f",{field}" for field in spellings if ask_nvidia_smi(field, *self._card)), "")
-        query = [f"--query-gpu={self._FIELDS}{reasons}", "--format=csv,noheader,nounits", *self._card, "-lms", "200"]
+        reasons = next((field for field in spellings if ask_nvidia_smi(field, *self._card)), "name")  # reads as None
+        fields = f"{self._FIELDS},{reasons},pstate"
+        query = [f"--query-gpu={fields}", "--format=csv,noheader,nounits", *self._card, "-lms", "200"]
         self._process = start_child(
             [shutil.which("nvidia-smi") or "nvidia-smi", *query],
             stdin=subprocess.DEVNULL,
@@ -138,10 +157,9 @@ class SmiSensor:
         with self._process.stdout as lines:
             for line in lines:
                 values = [_smi_number(value.strip()) for value in line.decode("utf-8", "replace").split(",")]
-                used, clock, power, temperature, load, reasons = (values + [None] * 6)[:6]
-                yield Reading(
-                    time.time(), used, clock, power, temperature, load, None if reasons is None else int(reasons)
-                )
+                used, clock, power, temperature, load, reasons, state = (values + [None] * 7)[:7]
+                bits = None if reasons is None else int(reasons)
+                yield Reading(time.time(), used, clock, power, temperature, load, bits, state=state)
 
     def close(self) -> None:
         kill_child(self._process)

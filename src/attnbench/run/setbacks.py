@@ -14,10 +14,9 @@ _MOST_LIKE_FAILURES = 3
 _MUCH_SMALLER = 4  # in work: a fault of long calls may spare it
 
 
-def _is_covered_by(case: Case, failed: Case) -> bool:
-    """Whether the two would run the same code."""
-    kinds = {(*kind_of_call(one), one.seq % KERNEL_TILE == 0, one.key_len % KERNEL_TILE == 0) for one in (case, failed)}
-    return len(kinds) == 1 and case.flops * _MUCH_SMALLER > failed.flops
+def _runs_the_same_code(case: Case, other: Case) -> bool:
+    kinds = {(*kind_of_call(one), one.seq % KERNEL_TILE == 0, one.key_len % KERNEL_TILE == 0) for one in (case, other)}
+    return len(kinds) == 1
 
 
 def _way_of(cell: FailedCell) -> tuple[str, str]:
@@ -47,8 +46,12 @@ class Setbacks:
             return self.hopeless.get(key)
         failures = self._failures.get(key, [])
         for failed, cell in failures:
-            count = sum(_way_of(other) == _way_of(cell) for _, other in failures)
-            if count >= _MOST_LIKE_FAILURES and _is_covered_by(case, failed):
+            alike = [one for one, other in failures if _way_of(other) == _way_of(cell)]
+            fails_any_kind = len(set(map(kind_of_call, alike))) > 1
+            is_covered = (
+                fails_any_kind or _runs_the_same_code(case, failed)
+            ) and case.flops * _MUCH_SMALLER > failed.flops
+            if len(alike) >= _MOST_LIKE_FAILURES and is_covered:
                 error = f"not run, since it never worked, and failed in this way on earlier rows: {cell.error}"
                 return dataclasses.replace(cell, error=error)
         return None

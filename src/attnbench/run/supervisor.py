@@ -12,10 +12,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import TracebackType
 
-from ..backends.record import Card, card_from_env
+from ..backends.record import NOT_IN_THIS_BUILD, Card, card_from_env
 from ..backends.registry import BACKENDS
 from ..backends.user import kernel_fingerprint, user_backend
-from ..diagnosis.explain import System, explain_backend, explain_cell
+from ..diagnosis.explain import explain_backend, explain_cell
+from ..diagnosis.system import System
 from ..errors import CannotMeasureError, InputError
 from ..measure.messages import (
     AskPace,
@@ -41,7 +42,7 @@ from ..measure.messages import (
 from ..measure.method import Budget, Method
 from ..policy.attention import Defaults, starting_defaults
 from ..policy.installation import which_python_to_use
-from ..policy.settings import comfy_environment, model_dtype
+from ..policy.settings import comfy_environment, model_dtype, spills_when_full
 from ..results.cells import CheckedCell, FailedCell, TimedCell
 from ..results.result import BackendState, Pace, Row
 from ..text import JsonDict, shareable
@@ -53,6 +54,7 @@ from .sensors import ask_nvidia_smi
 from .setbacks import Setbacks
 
 START_LIMIT_S = 600.0  # starting a worker, or importing one kernel
+_FULL_WITHIN_MIB = 256
 _SLOWEST_FLOPS_PER_S = {"cpu": 2e9, "cuda": 1e12, "hip": 1e12}
 
 
@@ -91,8 +93,9 @@ class Checked:
 
 
 class Supervisor:
-    def __init__(self, setup: Setup) -> None:
-        self.setup = setup
+    def __init__(self, setup: Setup, this_python: JsonDict | None = None) -> None:
+        """`this_python` holds fields of System for remedies that no shared file will hold."""
+        self.setup, self._this_python = setup, this_python or {}
         self.env: JsonDict = {}
         self.states: dict[str, BackendState] = {}
         self.sources: dict[str, str] = {}
@@ -113,7 +116,7 @@ class Supervisor:
 
     @property
     def system(self) -> System:
-        return System.from_env(self.env)
+        return dataclasses.replace(System.from_env(self.env), **self._this_python)
 
     @property
     def working(self) -> list[str]:
@@ -160,7 +163,7 @@ class Supervisor:
 
     def _greet(self, ready: Ready) -> None:
         if not self.env:
-            self.monitor = Monitor(ready.uuid if ready.env["device"] == "cuda" else None)
+            self.monitor = Monitor(ready.uuid, ready.env["gpu"]) if ready.env["device"] == "cuda" else Monitor(None)
             self.env = {**ready.env, **self.monitor.constants()}
         elif ready.env["gpu"] != self.env["gpu"]:
             # After a fault, a worker that finds no GPU must not carry on with the CPU.
@@ -313,10 +316,21 @@ class Supervisor:
 
     def _completed(self, finished: Finished, worker: WorkerProcess) -> Outcome:
         """With what only the supervisor knows: the card's readings, and an error's cause."""
-        outcome = finished.outcome
+        outcome, backend = finished.outcome, BACKENDS.get(finished.key)
         if isinstance(outcome, TimedCell) and finished.windows:
-            return self.monitor.annotate(finished)
-        if isinstance(outcome, FailedCell):
-            log = worker.log_of(finished.row, finished.key) if outcome.status == "crashed" else ""
-            return explain_cell(outcome, log, self.system)
-        return outcome
+            outcome = self._unless_spilled(self.monitor.annotate(finished))
+        if not isinstance(outcome, FailedCell):
+            return outcome
+        log = worker.log_of(finished.row, finished.key) if outcome.status == "crashed" else ""
+        cell = explain_cell(outcome, log, self.system, backend)
+        if backend and cell.cause == "no_code_for_card" and backend.some_builds_run_on(self.card):
+            return dataclasses.replace(cell, status="unsupported", error=NOT_IN_THIS_BUILD, remedy="")
+        return cell
+
+    def _unless_spilled(self, cell: TimedCell) -> TimedCell | FailedCell:
+        """CUDA's figure for free memory drifts on Windows, so the worker's margin may not have held."""
+        used_mib, total_mib = cell.peak_vram_mib or 0, self.env["total_mib"]
+        if not spills_when_full(self.env["platform"]) or total_mib - used_mib >= _FULL_WITHIN_MIB:
+            return cell
+        error = f"the card was full ({used_mib:.0f} of {total_mib} MiB), so Windows may have spilled into system memory"
+        return FailedCell("oom", f"out of memory: {error}", ran=cell.ran, same_as=cell.same_as)

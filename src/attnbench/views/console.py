@@ -18,7 +18,7 @@ LINE_WIDTH = 118
 _READER_HAS_GONE = (errno.EPIPE, errno.EINVAL, errno.EIO)
 
 
-def prepare_streams() -> None:
+def prepare_streams(encoding: str | None = None) -> None:
     """Our own text is ASCII; a user's label or path that the code page lacks is escaped, not fatal."""
     if sys.stderr is None:
         sys.stderr = io.StringIO()
@@ -26,7 +26,7 @@ def prepare_streams() -> None:
         raise OutputError("standard output is closed. Run it in a terminal, or send the output to a file.")
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
 
 
 def write_text(text: str, stream: TextIO | None = None) -> None:
@@ -57,6 +57,17 @@ def wrapped(text: str, indent: str = "", hanging: str = "  ") -> list[str]:
         return [indent + one_line(text)]
     options = {"break_long_words": False, "break_on_hyphens": False}
     return textwrap.TextWrapper(LINE_WIDTH, indent, indent + hanging, **options).wrap(one_line(text))  # type: ignore[arg-type]
+
+
+def with_commands(text: str, indent: str = "") -> list[str]:
+    """What stands between backticks gets a line of its own, unwrapped, so that it can be copied."""
+    lines = []
+    for number, part in enumerate(text.split("`")):
+        if number % 2:
+            lines.append(f"{indent}    {one_line(part)}")
+        elif sentences := part.lstrip(". "):
+            lines += wrapped(sentences, indent + ("  " if number else ""))
+    return lines
 
 
 def text_table(rows: Sequence[Sequence[object]], right: Sequence[int] = (), indent: str = "  ") -> list[str]:

@@ -8,6 +8,8 @@ from ..analysis.answers import answers_of
 from ..analysis.baseline import measured_defaults
 from ..analysis.chooser import Chooser
 from ..measure.messages import Prediction
+from ..policy.attention import default_is_sub_quadratic
+from ..policy.settings import half_dtypes
 from ..results.cells import CELL_WARNINGS, CellWarning, FailedCell
 from ..results.result import BackendState, Result, Row
 from ..text import JsonDict, one_line
@@ -16,17 +18,19 @@ from ..workloads.case import Case
 from ..workloads.layout import input_bytes
 from .answer_lines import run_answer_lines
 from .console import duration, figure, text_table, wrapped
+from .wording import SUB_QUADRATIC_CAVEAT
 
 
 def environment_lines(env: JsonDict) -> list[str]:
     def known(name: str) -> object:
         return env.get(name) or "n/a"
 
+    runtime = f"ROCm {env['hip']}" if env.get("hip") else f"CUDA {env['cuda_rt']}, cuDNN {known('cudnn')}"
     return text_table(
         [
             ("Device", f"{env['gpu']}, {env['total_mib']} MiB, {env['compute_cap']}, driver {known('driver')}"),
             ("Python", f"{env['python']} on {env['platform']}"),
-            ("torch", f"{env['torch']}, CUDA {env['cuda_rt']}, cuDNN {known('cudnn')}, Triton {env['triton']}"),
+            ("torch", f"{env['torch']}, {runtime}, Triton {env['triton']}"),
         ]
     )
 
@@ -76,7 +80,7 @@ def _row_summary(row: Row) -> list[str]:
     return [f"  {name}", figure(default.card_ms if default else None), fastest, *figures, marks]
 
 
-def _row_table(groups: dict[str, list[Row]]) -> list[str]:
+def _row_table(groups: dict[str, list[Row]], result: Result) -> list[str]:
     """For a user's own shapes, where the kernel's speed is the question."""
     table = [["", "baseline ms", "fastest correct", "ms", "+/-", "speed-up", ""]]
     for group, rows in groups.items():
@@ -90,6 +94,8 @@ def _row_table(groups: dict[str, list[Row]]) -> list[str]:
     if left_out:
         gains = f"Speed-ups are over {over} instead" if over else "There are no speed-ups without it"
         footer = f"--backends left out ComfyUI's default here, {left_out}. {gains}."
+    elif default_is_sub_quadratic(result.card, result.env, every_row[0].defaults):
+        footer = f"Speed-ups are of attention alone, over {over}. {SUB_QUADRATIC_CAVEAT}"
     return ["", *text_table(table, right=(1, 3, 4, 5), indent=""), *wrapped(footer, "", "")]
 
 
@@ -141,10 +147,14 @@ def summary_lines(chooser: Chooser) -> list[str]:
     lines = _stress_lines(result) + failure_lines(result) + _warning_lines(result)
     if skipped := [row.skip for row in result.rows if row.skip]:
         lines += ["", *wrapped(f"{len(skipped)} of {len(result.rows)} rows were {one_line(skipped[0])}.", "", "")]
-    if own := {
-        a.group: a.rows for a in answers if not (a.model and a.advice and (a.advice.best or a.advice.nothing_fits))
-    }:
-        lines += _row_table(own)
+    own = {a.group: a.rows for a in answers if not (a.model and a.advice and (a.advice.best or a.advice.nothing_fits))}
+    usable = ("fp32", *half_dtypes(result.card, chooser.comfyui.windows))
+    if unused := {a.group: a.rows[0].case.dtype for a in answers if a.model and a.rows[0].case.dtype not in usable}:
+        dtypes = " or ".join(sorted(set(unused.values())))
+        note = f"ComfyUI does not compute in {dtypes} on this card, so such rows are saved but give no advice."
+        lines += ["", *wrapped(note, "", "")]
+    if own := {group: rows for group, rows in own.items() if group not in unused}:
+        lines += _row_table(own, result)
     # Bare shapes are no model: only rows with counts make a generation.
     if of_models := [answer for answer in answers if answer.model or answer.rows[0].case.calls]:
         lines += run_answer_lines(chooser, of_models)

@@ -14,6 +14,10 @@ _FLAG_PLACES: dict[Edition, str] = {
     "manual": "Command line: python main.py {flag}",
 }
 _USUAL_ERRORS = {"exact": 0.005, "8-bit": 0.05, "4-bit": 0.25}
+SUB_QUADRATIC_CAVEAT = (
+    "Take care: on this AMD chip ComfyUI by default runs its own attention code (sub-quadratic), which was not "
+    "measured. Gains are over PyTorch's attention, which --use-pytorch-cross-attention turns on."
+)
 WEIGHTS_CHANGE_IT = (
     "A step's gain assumes unquantised weights that fit the card. It is smaller with offloaded or GGUF weights, "
     "and larger where fp8 or int8 weights speed up the rest."
@@ -43,6 +47,10 @@ def comfyui_text(comfyui: ComfyUI) -> str:
     return f"ComfyUI {name} ({origin[comfyui.origin]})"
 
 
+def unmeasured_gpu_text(maker: str) -> str:
+    return f"{maker} GPUs are not measured: attnbench times NVIDIA and AMD cards only. Keep the torch that you have."
+
+
 def caveats(advice: Advice) -> list[str]:
     """What must be read before the answer."""
     default, stand_in = advice.defaults.kernel, advice.baseline.backend
@@ -66,11 +74,10 @@ def caveats(advice: Advice) -> list[str]:
             f"another default. For a current one, add --comfyui {version_text(NEWEST_KNOWN)}."
         )
     if advice.default_is_sub_quadratic:
-        lines.append(
-            "Take care: on this AMD chip ComfyUI by default runs its own attention code (sub-quadratic), which was not "
-            "measured. Gains are over PyTorch's attention, which --use-pytorch-cross-attention turns on."
-        )
-    if advice.result.card.kind == "cpu":
+        lines.append(SUB_QUADRATIC_CAVEAT)
+    if maker := advice.result.env.get("unmeasured_gpu"):
+        lines.append(f"Take care: this was measured on a CPU. {unmeasured_gpu_text(maker)}")
+    elif advice.result.card.kind == "cpu":
         lines.append("Take care: this was measured on a CPU. The quick kernels need a graphics card, so run it on one.")
     if not advice.result.complete:
         lines.append("Take care: that run is unfinished. Add --resume to its command to test the rest.")
@@ -258,13 +265,18 @@ def memory_sentences(advice: Advice) -> list[str]:
     return lines
 
 
+def large_value_fault(status: str | None, overflows: bool) -> str:
+    """Only NaN or infinity makes a frame black."""
+    if overflows:
+        return "fails on large values in V, and may give black frames on some models"
+    if status == "wrong":
+        return "is inaccurate on large values in V, which some models have: compare a picture with and without it"
+    return "crashes on large values in V, which some models have" if status == "crashed" else ""
+
+
 def stress_warnings(advice: Advice) -> list[str]:
-    failing = [o.backend for o in advice.options if o.status == "ok" and o.large_values in ("wrong", "crashed")]
-    if not failing:
-        return []
-    return [
-        f"Warning: {', '.join(failing)} failed the large-value stress input, and may give black frames on some models."
-    ]
+    faults = ((o.backend, large_value_fault(o.large_values, o.overflows)) for o in advice.options if o.status == "ok")
+    return [f"Warning: {key} {fault}." for key, fault in faults if fault]
 
 
 def _why_untested(advice: Advice, key: str) -> str:

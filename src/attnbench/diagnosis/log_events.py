@@ -1,0 +1,205 @@
+"""A console log as events. A traceback with its banner, its chain and its repeats is one event."""
+
+import collections
+import re
+from dataclasses import dataclass, field
+from typing import Literal
+
+_MOST_MESSAGE_LINES = 60
+_MOST_FRAME_LINES = 40
+_NO_DIGITS = str.maketrans("", "", "0123456789")
+
+# A pasted log may have lost the escape character of its colours.
+_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\u2190?\[[0-9;]{1,12}m")
+_PROGRESS_BAR = re.compile(r"%\|[^|\n]{0,400}\|[^\[\n]{0,40}\[[^\]\n]{0,80}\]")
+_REPORT_STAMP = re.compile(r"20\d\d-\d\d-\d\dT[\d:.]{8,15} - ?")  # ComfyUI's error report has them inside lines too
+_LINE = re.compile(r"[^\r\n]{6,4000}")
+_PREFIX = re.compile(
+    r"(?:\[?20\d\d-\d\d-\d\d[ T][\d:.,]{5,18}Z?\]?(?: -| \|)? ?|\[\d\d:\d\d:[\d.]{2,9}\] ?|> "
+    r"|[\w.-]{1,40}-\d +\| ?|\w{3} [ \d]\d [\d:]{8} \S{1,60} \S{1,60}\[\d+\]: ?"  # Docker, and systemd
+    r"|\[(?i:info|debug|warn|warning|error|critical)\] ?|(?:INFO|WARNING|ERROR):root:){0,6}"
+)
+_EXCEPTION = (
+    r"(?:\w+\.)*\w*(?:Error|Exception|Interrupt)(?:\w*: |:?$)"
+    r"|(?:[a-z_]\w*\.){2,}[A-Z]\w+: "  # such as torch._dynamo.exc.BackendCompilerFailed
+)
+_ROLE = re.compile(
+    r'(?P<frame>File "[^"]*", line \d)'
+    r"|(?P<ignored>(?:frame )?#\d+:? |[\^~]+$|\.\.\.<\d)"
+    r"|(?P<traceback>Traceback \(most recent)"
+    r"|(?P<chain>During handling of the above|The above exception was)"
+    r"|(?P<type>(?:- )?\**Exception Type:\** *)"
+    r"|(?P<banner>!!! Exception during processing ?!!! *|(?:- )?\**Exception Message:\** *"
+    r"|Error occurred when executing \w+: *|(?=Failed to validate prompt))"
+    r"|(?P<node_import>Cannot import .{1,400}? module for custom nodes: *)"
+    r"|(?P<fallback>Error running [sS]age ?[aA]ttention|Flash Attention failed, using|Unsupported Headdim"
+    r"|Attention backend '.{1,60}' is unavailable)"
+    r"|(?P<default>Using (?:(?:sage|Flash|xformers|pytorch|Comfy Kitchen) [aA]ttention\.?$"
+    r"|(?:xformers|pytorch) cross attention|(?:split|sub quadratic) optimization for))"
+    r"|(?P<node>Using sage attention mode: |Patching comfy attention to use|Using flash attention \d"
+    r"|Applying .{1,40} Sage Attention Patch)"
+    r"|(?P<prompt>got prompt)"
+    r"|(?P<running>Prompt executed in|Starting server|To see the GUI|Import times for|[\d.]+ seconds\b|## (?!Stack))"
+    rf"|(?P<exception>(?={_EXCEPTION}))"
+)
+# These two read a line in lower case.
+_SOUNDS_BAD = re.compile(
+    r"error|exception|fa(?:il|ult|tal)|killed|is lost|can(?:'t|not) (?:load|find|import)|no module n"
+    r"|must be installed|is unavailable"
+    r"|invalid value|not compatible|out of memory|core dumped|no matching dist|attention instead|exit(?:ed with)? code"
+)
+_NOTICE = re.compile(
+    r"found comfy_kitchen backend|matching triton is not|error caught was|might be asynchronously|enable device-side"
+    r"|search for `|retrying with tiled|trying again|trying slower|got an oom|oomed|memory_summary|num_ooms"
+    r"|cuda ooms|not compiled with (?:flash|memory)|failed to find (?:msvc|windows sdk|cuda)"
+)
+
+Gravity = Literal["error", "loose", "stopped", "fallback"]
+
+
+@dataclass
+class LogEvent:
+    gravity: Gravity  # a loose line counts only if a rule knows it
+    heads: list[str] = field(default_factory=list)  # the first line of each message
+    details: list[str] = field(default_factory=list)
+    frames: list[str] = field(default_factory=list)  # with their source lines, the innermost last
+    pack: str = ""  # the custom node pack that failed to import
+    count: int = 1
+    position: int = 0  # of its last occurrence
+    was_outlived: bool = False  # ComfyUI went on starting
+
+
+@dataclass
+class ParsedLog:
+    text: str
+    events: list[LogEvent]
+    default_line: str  # of the last start
+    node_line: str  # the last node that set a kernel after that
+
+
+def _normalised(log: str) -> str:
+    text = _COLOURS.sub("", log).replace("\xa0", " ").replace("\u2018", "'").replace("\u2019", "'")
+    return _REPORT_STAMP.sub("\n", _PROGRESS_BAR.sub("\n", text))
+
+
+class _EventReader:
+    def __init__(self) -> None:
+        self.events: dict[tuple[bool, str], LogEvent] = {}
+        self.default_line = self.node_line = ""
+        self._open: LogEvent | None = None
+        self._previous = self._type_name = ""  # the role of the last line; the report's "Exception Type"
+        self._expects_more = self._is_notice = self._in_prompt = False
+        self._at_start: collections.deque[LogEvent] = collections.deque()
+        self._position = 0
+
+    def close(self) -> None:
+        event, self._open = self._open, None
+        if event is None or not event.heads or self._is_notice:
+            return
+        message = event.heads[-1] if event.heads[-1].strip() else " ".join(event.details[:1])
+        message = re.sub(r"^[\w.]+: ", "", message)[:200].translate(_NO_DIGITS) or message
+        first = self.events.setdefault((event.gravity == "fallback", message), event)
+        self._position += 1
+        first.position = self._position
+        if first is not event:
+            first.count += 1
+            first.frames, first.pack = first.frames or event.frames, first.pack or event.pack
+            if event.gravity == "stopped" or first.gravity == "loose":
+                first.gravity, first.heads, first.was_outlived = event.gravity, event.heads, False
+        elif not self._in_prompt and event.gravity in ("error", "loose"):
+            self._at_start.append(event)
+
+    def _begin(self, gravity: Gravity, head: str | None = None) -> LogEvent:
+        self.close()
+        self._is_notice = self._previous == "notice" and head is None  # xformers prints a traceback with its notice
+        self._open = LogEvent(gravity, [] if head is None else [head])
+        return self._open
+
+    def _awaits_traceback(self) -> bool:
+        return self._open is not None and self._open.gravity == "stopped" and not self._open.frames
+
+    def _add_frame_line(self, line: str) -> None:
+        assert self._open
+        self._open.frames.append(line)
+        del self._open.frames[:-_MOST_FRAME_LINES]
+
+    def _note_progress(self, role: str, line: str) -> None:
+        self.close()
+        if role == "default":
+            self.default_line, self.node_line, self._in_prompt = line, "", False
+        elif role == "node":
+            self.node_line = line
+        elif role == "prompt":
+            self._in_prompt = True
+        while self._at_start and not line.startswith("##"):
+            self._at_start.pop().was_outlived = True
+
+    def _read_other(self, line: str, is_indented: bool, is_error_level: bool) -> str:
+        """A line of no fixed form. Returns its role."""
+        event = self._open
+        if event and (self._previous == "frame" or (self._previous == "source" and is_indented)):
+            self._add_frame_line(line)
+            return "source"
+        lower = line.lower()
+        sounds_bad = is_error_level or _SOUNDS_BAD.search(lower)
+        if (sounds_bad or "triton is not" in lower) and _NOTICE.search(lower):
+            return "notice" if "triton is not" in lower else ""
+        is_unfinished = event and event.gravity == "fallback" and not re.search("instead|SDPA|pytorch", event.heads[-1])
+        if event and is_unfinished and len(event.details) < _MOST_MESSAGE_LINES:
+            (event.heads if "pytorch attention" in lower else event.details).append(line)
+        elif sounds_bad and not (self._awaits_traceback() or self._expects_more):
+            is_fallback = "pytorch attention instead" in lower
+            self._begin("fallback" if is_fallback else "error" if is_error_level else "loose", line)
+        elif event and len(event.details) < _MOST_MESSAGE_LINES:
+            event.details.append(line)
+        else:
+            self.close()
+        return ""
+
+    def read(self, raw: str) -> None:
+        prefix = _PREFIX.match(raw)
+        assert prefix
+        body = raw[prefix.end() :]
+        line = body.strip()
+        if not line:
+            return
+        found = _ROLE.match(line)
+        role, rest = (str(found.lastgroup), line[found.end() :]) if found else ("", line)
+        event, in_frames = self._open, self._previous in ("frame", "source", "traceback")
+        if not found:
+            role = self._read_other(line, body[0] in " \t", "error" in prefix[0].lower())
+        elif role == "ignored":
+            return
+        elif role in ("frame", "traceback"):
+            follows_crash = event and event.gravity == "loose" and role == "frame"
+            goes_on = (in_frames and role == "frame") or self._previous == "chain" or self._expects_more
+            if not (event and (goes_on or follows_crash or self._awaits_traceback())):
+                self._begin("error")
+            if role == "frame":
+                self._add_frame_line(line)
+        elif role == "exception":
+            if event and (in_frames or self._expects_more or self._awaits_traceback()):
+                event.heads = [*event.heads[:8], line]
+            else:
+                self._begin("error", line)
+        elif role == "type":
+            self._type_name = f"{rest}: "
+        elif role == "banner":
+            self._begin("stopped", self._type_name + rest)
+            self._type_name = ""
+        elif role == "node_import":
+            pack = re.split(r"[\\/]", line[: line.index(" module for custom")])[-1]
+            (event if event and event.frames else self._begin("error", rest)).pack = pack
+        elif role == "fallback":
+            self._begin("fallback", line)
+        elif role != "chain":
+            self._note_progress(role, line)
+        self._previous, self._expects_more = role, line.endswith(("raised:", "user code:"))
+
+
+def parse_log(log: str) -> ParsedLog:
+    text, reader = _normalised(log), _EventReader()
+    for line in _LINE.finditer(text):
+        reader.read(line[0])
+    reader.close()
+    return ParsedLog(text, list(reader.events.values()), reader.default_line, reader.node_line)

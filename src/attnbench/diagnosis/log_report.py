@@ -1,0 +1,247 @@
+"""What a console log says: its faults, and the attention that was in use."""
+
+import dataclasses
+import re
+from dataclasses import dataclass
+
+from ..text import shareable
+from .explain import UNKNOWN_REMEDY, Finding, match_rule, words_for
+from .log_events import LogEvent, ParsedLog, parse_log
+from .rules import RULES, Rule, Scene
+from .suspects import SUSPECTS_BY_NAME, suspect_in
+from .system import System
+
+MOST_EVENTS = 300
+_MOST_UNKNOWN = 10
+_OWNER_IN_FRAME = re.compile(r'File "[^"]*?(?:(?:site|dist)-packages|(custom_nodes))[\\/]+(\w[\w.-]*)')
+_COMFYUI_FRAME = re.compile(r'File "[^"]*(?:[\\/]comfy(?:_\w+)?[\\/][^"]*|\b(?:execution|nodes|main|server))\.py')
+_ABOUT_ATTENTION = re.compile(r"(?<![\w.-])(?:attention|attn)\b(?![.-]\w)|att(?:ention|n)\w*\(\)", re.IGNORECASE)
+_NAMED_IN_MESSAGE = re.compile(r"while importing (\w+)|(?:site|dist)-packages[\\/]+(\w+)")
+_OWN_LIBRARIES = ("torch", "triton", "libtriton", "_C")
+# In a line that raises nothing, these only say what is not on offer.
+_NOTICE_KINDS = ("not_installed", "missing_triton", "missing_dependency", "unsupported_input", "sage_version_1")
+_IS_NO_NOTICE = re.compile(
+    r"must be installed first|Kitchen attention is unavailable|^(?:ERROR: |No module named|Can't import|cannot import)"
+)
+_ACTIVE_BY_WORD = {
+    "sageattn3": "sage3",
+    "sage": "sage",
+    "flash": "flash",
+    "xformers": "xformers",
+    "kitchen": "comfy_kitchen",
+    "sub quadratic": "sub_quadratic",
+    "split": "split",
+    "pytorch": "pytorch",
+}
+
+
+@dataclass(frozen=True)
+class LogReport:
+    findings: list[Finding]  # what stopped a prompt comes first, and what is not about attention last
+    active_backend: str | None
+    flag_and_node: bool
+    fallback_calls: int
+    notes: list[str]
+
+
+def _named_in(line: str) -> str | None:
+    return next((name for word, name in _ACTIVE_BY_WORD.items() if word in line.lower()), None)
+
+
+def _title_of(name: str) -> str:
+    own_code = f"ComfyUI's own {name.replace('_', '-')} attention"
+    return SUSPECTS_BY_NAME[name].title if name in SUSPECTS_BY_NAME else own_code
+
+
+def _owners(event: LogEvent) -> list[str]:
+    """Of its frames, the innermost first."""
+    owners = []
+    for frame in reversed(event.frames):
+        if found := _OWNER_IN_FRAME.match(frame):
+            owners.append(f"the custom node {found[2]}" if found[1] else found[2].removesuffix(".py"))
+        elif _COMFYUI_FRAME.match(frame):
+            owners.append("ComfyUI")
+    if event.pack:
+        owners.append(f"the custom node {event.pack}")
+    if not owners and (named := _NAMED_IN_MESSAGE.search("\n".join(event.heads))):
+        owners.append(named[1] or named[2])
+    return list(dict.fromkeys(owners))
+
+
+def _scene_of(event: LogEvent, scene: Scene) -> Scene:
+    text = "\n".join(event.heads)
+    suspect = next(filter(None, map(suspect_in, (text, *reversed(event.frames)))), None)
+    system = scene.system
+    if not system.maker and re.search(r"\bHIP\b|hipError|HSA_|fault by GPU node", text):
+        system = dataclasses.replace(system, maker="AMD")
+    package = next(iter(_owners(event)), "")
+    is_installable = re.fullmatch(r"[a-z]\w*", package) and package not in _OWN_LIBRARIES
+    return Scene(system, suspect, scene.active, package if is_installable else "")
+
+
+def _known_fault(event: LogEvent, scene: Scene) -> tuple[Rule, Finding] | None:
+    """A message's later lines count only where its first asks for them: the log's other lines look the same."""
+    heads, details = "\n".join(event.heads), "\n".join(event.details)
+    found = match_rule(heads, scene)
+    if found:
+        return match_rule(details, scene, (rule for rule in RULES if rule.kind in found[0].causes)) or found
+    is_open = event.gravity == "fallback" or not event.heads[-1] or event.heads[-1].endswith(":")
+    return match_rule(details, scene) if is_open and event.gravity != "loose" else None
+
+
+def _is_about_attention(event: LogEvent, scene: Scene, rule: Rule | None) -> bool | None:
+    """None where the log does not say."""
+    if scene.suspect or (rule and rule.scope == "attention"):
+        return True
+    innermost = next((frame for frame in reversed(event.frames) if frame.startswith("File")), "")
+    is_in_attention = re.search(r", in \w*att(?:ention|n)", innermost)
+    if not event.pack and (is_in_attention or _ABOUT_ATTENTION.search("\n".join(event.heads))):
+        return True
+    owners = _owners(event)
+    if rule and rule.scope == "any package" and owners and owners[0] in _OWN_LIBRARIES:
+        return True
+    if owners or event.was_outlived or (rule and rule.kind == "missing_dependency"):
+        return False
+    return False if event.heads[0].startswith("Failed to validate") else None
+
+
+def _first_words(event: LogEvent) -> str:
+    head = event.heads[-1]
+    return shareable(" ".join([head, *event.details[:2]]) if not head or head.endswith(":") else head, 400)
+
+
+def _unexplained(event: LogEvent, scene: Scene, kind: str, is_about_attention: bool | None) -> Finding:
+    text, owners = _first_words(event), _owners(event)
+    origin = f" It came from {', called by '.join(owners[:2])}." if owners else ""
+    if is_about_attention is False:
+        pack = next((owner for owner in owners[:2] if owner.startswith("the custom")), "")
+        remedy = (
+            "Check that node's inputs and files. If they are right, update ComfyUI and search for the error's text."
+        )
+        if pack:
+            remedy = f"Update or repair {pack} in ComfyUI's Manager, or report the error to its authors."
+        return Finding(kind, "unrelated", shareable(f"Not about attention: {text}.{origin}"), shareable(remedy), text)
+    if scene.suspect:
+        origin += f" It points to {scene.suspect.title}."
+    remedy = f"{words_for(scene)['rule_out']} {UNKNOWN_REMEDY}"
+    return Finding("unknown", "unknown", shareable(f"Unknown error: {text}.{origin}"), remedy, text)
+
+
+def _error_finding(event: LogEvent, scene: Scene) -> tuple[Rule | None, Finding] | None:
+    rule, finding = _known_fault(event, scene) or (None, None)
+    is_fatal = _IS_NO_NOTICE.search(event.heads[0]) and not event.was_outlived
+    is_notice = rule is None or (rule.kind in _NOTICE_KINDS and not is_fatal)
+    if (event.gravity == "loose" and is_notice) or event.heads[-1].startswith("KeyboardInterrupt"):
+        return None
+    is_about_attention = _is_about_attention(event, scene, rule)
+    if event.gravity == "loose" and rule and rule.scope != "attention" and is_about_attention is False:
+        return None
+    if rule is None or finding is None or is_about_attention is False:
+        return None, _unexplained(event, scene, rule.kind if rule else "unknown", is_about_attention)
+    if rule.scope == "a kernel" and not is_about_attention:
+        return None, _unexplained(event, scene, rule.kind, None)
+    if event.pack:
+        failed = shareable(f"The custom node {event.pack} did not load.")
+        finding = dataclasses.replace(finding, reason=f"{failed} {finding.reason}")
+    return rule, finding
+
+
+def _fallback_findings(event: LogEvent, scene: Scene) -> list[Finding]:
+    """The fall-back, after its cause if that is a fault."""
+    evidence, title = shareable(event.heads[0], 400), scene.suspect.title if scene.suspect else "SageAttention 3"
+    if "' is unavailable" in event.heads[0]:
+        reason = "The attention that the ModelAttentionBackend node asks for is not available here, so SDPA ran."
+        remedy = 'Set that node to "pytorch attention". On RTX 20, RDNA3 or newer, updating ComfyUI may bring it.'
+        return [Finding("fallback", "fallback", reason, remedy, evidence)]
+    calls = "1 call" if event.count == 1 else f"{event.count} calls"
+    reason = f"{calls} fell back from {title} to PyTorch's attention (SDPA)."
+    rule, cause = _known_fault(event, scene) or (None, None)
+    if rule and rule.kind == "unsupported_input":
+        remedy = (
+            "It cannot take those calls. That is harmless, and any other calls still use it. Leave it on, and compare "
+            "ComfyUI's s/it with and without it."
+        )
+        return [Finding("fallback", "fallback", reason, remedy, evidence)]
+    remedy = "Fix the fault above: until then those calls gain nothing."
+    if cause is None:
+        remedy = f"attnbench does not know this error. Its doctor tests {title} by itself, and says how to repair it."
+    return [*filter(None, [cause]), Finding("fallback", "fallback", reason, remedy, evidence)]
+
+
+def _folded(unrelated: list[Finding]) -> list[Finding]:
+    if not unrelated:
+        return []
+    count = "1 other error is" if len(unrelated) == 1 else f"{len(unrelated)} other errors are"
+    examples = "; ".join(finding.evidence[:80] for finding in unrelated[:3]) + ("; ..." if unrelated[3:] else "")
+    kind = unrelated[0].kind if len(unrelated) == 1 else "unrelated"
+    reason = unrelated[0].reason if len(unrelated) == 1 else f"{count} not about attention: {examples}"
+    return [Finding(kind, "unrelated", reason, "Nothing to do for attention.", unrelated[0].evidence)]
+
+
+def _importance(event: LogEvent) -> tuple[int, int]:
+    """What stopped a prompt, the latest first; then what ended the log; then the rest as it came."""
+    if event.gravity == "stopped":
+        return 0, -event.position
+    return (3 if event.was_outlived else 2 if event.gravity == "fallback" else 1), event.position
+
+
+def _findings_of(events: list[LogEvent], scene: Scene) -> list[Finding]:
+    found: list[tuple[Rule | None, Finding]] = []
+    unrelated: list[Finding] = []
+    for event in events:
+        own_scene = _scene_of(event, scene)
+        if event.gravity == "fallback":
+            found += [(None, finding) for finding in _fallback_findings(event, own_scene)]
+        elif explained := _error_finding(event, own_scene):
+            rule, finding = explained
+            if event.gravity == "stopped":
+                finding = dataclasses.replace(finding, reason=f"This stopped the prompt. {finding.reason}")
+            if finding.state == "unrelated" and (event.gravity != "stopped" or found):
+                unrelated.append(finding)
+            else:
+                found.append((rule, finding))
+    kept: dict[tuple[str, str], Finding] = {}
+    for rule, finding in found:
+        # A cause takes its symptom's place.
+        finding = next((other for _, other in found if rule and other.kind in rule.causes), finding)
+        is_one_of_many = finding.kind in ("unknown", "fallback") or finding.state == "unrelated"
+        kept.setdefault((finding.kind, finding.evidence if is_one_of_many else finding.remedy), finding)
+    unknown = [finding for finding in kept.values() if finding.state == "unknown"]
+    return [finding for finding in kept.values() if finding not in unknown[_MOST_UNKNOWN:]] + _folded(unrelated)
+
+
+def _attention_notes(log: ParsedLog, by_default: str | None, by_node: str | None) -> list[str]:
+    flag = SUSPECTS_BY_NAME[by_default].flag if by_default in SUSPECTS_BY_NAME else ""
+    if by_node is None:
+        how = f", by the flag {flag}" if flag else ""
+        return [f"Attention in use: {_title_of(by_default)}{how}."] if by_default else []
+    notes = [f"Attention in use: {_title_of(by_node)}, set by a node ({shareable(log.node_line, 100)})."]
+    if flag:
+        notes.append(
+            f"Both a flag and a node were on. With the node off, {flag} still holds, so switching the node does not "
+            "compare it with the default. For that, time a run with neither the flag nor the node."
+        )
+    return notes
+
+
+def explain_log(text: str) -> LogReport:
+    log = parse_log(text)
+    by_default, by_node = _named_in(log.default_line), _named_in(log.node_line)
+    active = by_node or by_default
+    events = sorted(log.events, key=_importance)
+    if any("' is unavailable" in event.heads[0] for event in events if event.gravity == "fallback"):
+        active = by_node = "pytorch"
+        log.node_line = "its own choice was not available"
+    # A log can hold more distinct lines than there is time for; those that name a kernel go first.
+    if len(events) > MOST_EVENTS:
+        likely = re.compile("att(?:ention|n)|triton|xformers|CUDA|HIP", re.IGNORECASE)
+        events.sort(key=lambda event: (event.gravity != "stopped", not likely.search(event.heads[-1])))
+    scene = Scene(System.from_log(log.text), active=SUSPECTS_BY_NAME.get(active or ""))
+    notes = _attention_notes(log, by_default, by_node)
+    fallbacks = sum(e.count for e in events if e.gravity == "fallback" and "' is unavailable" not in e.heads[0])
+    if fallbacks:
+        notes.append(f"Calls that fell back to PyTorch's attention: {fallbacks}.")
+    if len(events) > MOST_EVENTS:
+        notes.append(f"Only {MOST_EVENTS} of its {len(events)} different errors were read. Give the log of one run.")
+    has_flag = by_default in SUSPECTS_BY_NAME and bool(SUSPECTS_BY_NAME[by_default].flag)
+    return LogReport(_findings_of(events[:MOST_EVENTS], scene), active, has_flag and bool(by_node), fallbacks, notes)
