@@ -265,9 +265,9 @@ def without_personal_details(text: str) -> str:
             text = re.sub(re.escape(str(home)) + r"(?!\w)", "~", text)
     text = _HOME_FOLDER.sub("~", text)
     text = _NAMED_FOLDER.sub(lambda match: f"{match[1]}<name>" if _owners_in(match[0] + "/") else match[0], text)
-    for name in names:
-        text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", "<name>", text, flags=re.IGNORECASE)
-    return text
+    if not names:
+        return text
+    return re.sub(rf"(?<![^\W_])(?:{'|'.join(map(re.escape, names))})(?![^\W_])", "<name>", text, flags=re.IGNORECASE)
 
 
 def shareable(value: object, limit: int = 2000) -> str:
@@ -4459,7 +4459,8 @@ RULES = (
         "other_triton",
         "broken",
         r"Triton only support CUDA|cannot import name '\w+' from 'triton|module 'triton[\w.]*' has no attribute"
-        r"|'sm_\d+a?' is not (?:defined|a recognized)|computeCapability not supported|Unsupported \.version",
+        r"|'sm_\d+a?' is not (?:defined|a recognized)|computeCapability not supported|Unsupported \.version"
+        r"|0 active drivers",
         "This Triton does not go with this torch, CUDA or card.",
         "Update Triton. {triton} {clear_cache}",
     ),
@@ -4867,7 +4868,7 @@ def match_rule(text: str, scene: Scene, rules: Iterable[Rule] = RULES) -> tuple[
             words = {**words_for(scene), "name": next((group for group in match.groups() if group), "")}
             line = text[text.rfind("\n", 0, match.start()) + 1 :].partition("\n")[0]
             reason, remedy = (" ".join(part.format(**words).split()) for part in (rule.reason, rule.remedy))
-            return rule, Finding(rule.kind, rule.state, reason, remedy, shareable(line, 400))
+            return rule, Finding(rule.kind, rule.state, reason, remedy, shareable(line[:800], 400))
     return None
 
 
@@ -8081,7 +8082,8 @@ def advise_command(args: argparse.Namespace) -> int:
 
 _MOST_MESSAGE_LINES = 60
 _MOST_FRAME_LINES = 40
-_NO_DIGITS = str.maketrans("", "", "0123456789")
+_ZEROS = str.maketrans("123456789", "000000000")
+_NUMBER = re.compile(r"\d+")
 
 # A pasted log may have lost the escape character of its colours.
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\u2190?\[[0-9;]{1,12}m")
@@ -8097,6 +8099,7 @@ _EXCEPTION = (
     r"(?:\w+\.)*\w*(?:Error|Exception|Interrupt)(?:\w*: |:?$)"
     r"|(?:[a-z_]\w*\.){2,}[A-Z]\w+: "  # such as torch._dynamo.exc.BackendCompilerFailed
 )
+_EXCEPTION_NAME = re.compile(r"^[\w.]+: ")
 _ROLE = re.compile(
     r'(?P<frame>File "[^"]*", line \d)'
     r"|(?P<ignored>(?:frame )?#\d+:? |[\^~]+$|\.\.\.<\d)"
@@ -8128,19 +8131,27 @@ _NOTICE = re.compile(
     r"|cuda ooms|not compiled with (?:flash|memory)|failed to find (?:msvc|windows sdk|cuda)"
 )
 
-Gravity = Literal["error", "loose", "stopped", "fallback"]
+# A loose line only sounds bad, and counts if a rule knows it. A logged one has the level ERROR.
+Gravity = Literal["loose", "logged", "error", "stopped", "fallback"]
 
 
-@dataclass
+@dataclass(slots=True)
 class LogEvent:
-    gravity: Gravity  # a loose line counts only if a rule knows it
+    gravity: Gravity
     heads: list[str] = field(default_factory=list)  # the first line of each message
     details: list[str] = field(default_factory=list)
-    frames: list[str] = field(default_factory=list)  # with their source lines, the innermost last
+    frames: list[str] = field(default_factory=list)  # the outermost, then the inner ones with their source lines
     pack: str = ""  # the custom node pack that failed to import
     count: int = 1
     position: int = 0  # of its last occurrence
     was_outlived: bool = False  # ComfyUI went on starting
+
+    @property
+    def what_it_stopped(self) -> str:
+        if self.gravity == "stopped":
+            return "the prompt"
+        is_at_start = self.frames and re.search(r'main\.py", line \d+, in <module>', self.frames[0])
+        return "ComfyUI's start" if is_at_start and not self.was_outlived else ""
 
 
 @dataclass
@@ -8163,24 +8174,29 @@ class _EventReader:
         self._open: LogEvent | None = None
         self._previous = self._type_name = ""  # the role of the last line; the report's "Exception Type"
         self._expects_more = self._is_notice = self._in_prompt = False
-        self._at_start: collections.deque[LogEvent] = collections.deque()
+        self._at_start: list[LogEvent] = []
         self._position = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return self._open is None and not self._previous
 
     def close(self) -> None:
         event, self._open = self._open, None
         if event is None or not event.heads or self._is_notice:
             return
-        message = event.heads[-1] if event.heads[-1].strip() else " ".join(event.details[:1])
-        message = re.sub(r"^[\w.]+: ", "", message)[:200].translate(_NO_DIGITS) or message
-        first = self.events.setdefault((event.gravity == "fallback", message), event)
+        is_fallback = event.gravity == "fallback"
+        message = event.heads[0 if is_fallback else -1] or " ".join(event.details[:1])
+        message = _NUMBER.sub("", _EXCEPTION_NAME.sub("", message, 1)[:200])
+        first = self.events.setdefault((is_fallback, message), event)
         self._position += 1
         first.position = self._position
         if first is not event:
             first.count += 1
-            first.frames, first.pack = first.frames or event.frames, first.pack or event.pack
-            if event.gravity == "stopped" or first.gravity == "loose":
-                first.gravity, first.heads, first.was_outlived = event.gravity, event.heads, False
-        elif not self._in_prompt and event.gravity in ("error", "loose"):
+            if event.gravity == "stopped" or (first.gravity in ("loose", "logged") and event.gravity == "error"):
+                event.frames, event.position = event.frames or first.frames, self._position
+                self.events[is_fallback, message] = event
+        elif not self._in_prompt and event.gravity in ("loose", "logged", "error"):
             self._at_start.append(event)
 
     def _begin(self, gravity: Gravity, head: str | None = None) -> LogEvent:
@@ -8195,7 +8211,7 @@ class _EventReader:
     def _add_frame_line(self, line: str) -> None:
         assert self._open
         self._open.frames.append(line)
-        del self._open.frames[:-_MOST_FRAME_LINES]
+        del self._open.frames[1:-_MOST_FRAME_LINES]
 
     def _note_progress(self, role: str, line: str) -> None:
         self.close()
@@ -8218,12 +8234,13 @@ class _EventReader:
         sounds_bad = is_error_level or _SOUNDS_BAD.search(lower)
         if (sounds_bad or "triton is not" in lower) and _NOTICE.search(lower):
             return "notice" if "triton is not" in lower else ""
-        is_unfinished = event and event.gravity == "fallback" and not re.search("instead|SDPA|pytorch", event.heads[-1])
+        last = event.heads[-1] if event and event.gravity == "fallback" else ""
+        is_unfinished = last.startswith("Error running") and "pytorch attention" not in last
         if event and is_unfinished and len(event.details) < _MOST_MESSAGE_LINES:
             (event.heads if "pytorch attention" in lower else event.details).append(line)
         elif sounds_bad and not (self._awaits_traceback() or self._expects_more):
             is_fallback = "pytorch attention instead" in lower
-            self._begin("fallback" if is_fallback else "error" if is_error_level else "loose", line)
+            self._begin("fallback" if is_fallback else "logged" if is_error_level else "loose", line)
         elif event and len(event.details) < _MOST_MESSAGE_LINES:
             event.details.append(line)
         else:
@@ -8241,7 +8258,7 @@ class _EventReader:
         role, rest = (str(found.lastgroup), line[found.end() :]) if found else ("", line)
         event, in_frames = self._open, self._previous in ("frame", "source", "traceback")
         if not found:
-            role = self._read_other(line, body[0] in " \t", "error" in prefix[0].lower())
+            role = self._read_other(line, body[0] in " \t", "ERROR" in prefix[0])
         elif role == "ignored":
             return
         elif role in ("frame", "traceback"):
@@ -8273,8 +8290,13 @@ class _EventReader:
 
 def parse_log(log: str) -> ParsedLog:
     text, reader = _normalised(log), _EventReader()
-    for line in _LINE.finditer(text):
-        reader.read(line[0])
+    dull: set[str] = set()  # most of a long log is lines that differ only in their numbers
+    for line in _LINE.finditer(text.translate(_ZEROS)):
+        was_idle = reader.is_idle
+        if not (was_idle and line[0] in dull):
+            reader.read(text[line.start() : line.end()])
+            if was_idle and reader.is_idle:
+                dull.add(line[0])
     reader.close()
     return ParsedLog(text, list(reader.events.values()), reader.default_line, reader.node_line)
 
@@ -8371,14 +8393,16 @@ def _is_about_attention(event: LogEvent, scene: Scene, rule: Rule | None) -> boo
     owners = _owners(event)
     if rule and rule.scope == "any package" and owners and owners[0] in _OWN_LIBRARIES:
         return True
-    if owners or event.was_outlived or (rule and rule.kind == "missing_dependency"):
-        return False
-    return False if event.heads[0].startswith("Failed to validate") else None
+    if owners[:1] == ["triton"]:  # it may have been compiling an attention kernel
+        return None
+    is_elsewhere = owners or event.frames or event.was_outlived or (event.gravity == "logged" and not rule)
+    is_plainly_other = event.heads[0].startswith("Failed to validate") or (rule and rule.kind == "missing_dependency")
+    return False if is_elsewhere or is_plainly_other else None
 
 
 def _first_words(event: LogEvent) -> str:
     head = event.heads[-1]
-    return shareable(" ".join([head, *event.details[:2]]) if not head or head.endswith(":") else head, 400)
+    return shareable(" ".join([head, *event.details[:2]]) if not head or head.endswith(":") else head[:800], 400)
 
 
 def _unexplained(event: LogEvent, scene: Scene, kind: str, is_about_attention: bool | None) -> Finding:
@@ -8391,11 +8415,13 @@ def _unexplained(event: LogEvent, scene: Scene, kind: str, is_about_attention: b
         )
         if pack:
             remedy = f"Update or repair {pack} in ComfyUI's Manager, or report the error to its authors."
-        return Finding(kind, "unrelated", shareable(f"Not about attention: {text}.{origin}"), shareable(remedy), text)
+        return Finding(
+            kind, "unrelated", shareable(f"Not about attention: {text.rstrip('.')}.{origin}"), shareable(remedy), text
+        )
     if scene.suspect:
         origin += f" It points to {scene.suspect.title}."
     remedy = f"{words_for(scene)['rule_out']} {UNKNOWN_REMEDY}"
-    return Finding("unknown", "unknown", shareable(f"Unknown error: {text}.{origin}"), remedy, text)
+    return Finding("unknown", "unknown", shareable(f"Unknown error: {text.rstrip('.')}.{origin}"), remedy, text)
 
 
 def _error_finding(event: LogEvent, scene: Scene) -> tuple[Rule | None, Finding] | None:
@@ -8450,8 +8476,8 @@ def _folded(unrelated: list[Finding]) -> list[Finding]:
 
 
 def _importance(event: LogEvent) -> tuple[int, int]:
-    """What stopped a prompt, the latest first; then what ended the log; then the rest as it came."""
-    if event.gravity == "stopped":
+    """What stopped something, the latest first. Last, what ComfyUI outlived."""
+    if event.what_it_stopped:
         return 0, -event.position
     return (3 if event.was_outlived else 2 if event.gravity == "fallback" else 1), event.position
 
@@ -8465,9 +8491,9 @@ def _findings_of(events: list[LogEvent], scene: Scene) -> list[Finding]:
             found += [(None, finding) for finding in _fallback_findings(event, own_scene)]
         elif explained := _error_finding(event, own_scene):
             rule, finding = explained
-            if event.gravity == "stopped":
-                finding = dataclasses.replace(finding, reason=f"This stopped the prompt. {finding.reason}")
-            if finding.state == "unrelated" and (event.gravity != "stopped" or found):
+            if stopped := event.what_it_stopped:
+                finding = dataclasses.replace(finding, reason=f"This stopped {stopped}. {finding.reason}")
+            if finding.state == "unrelated" and (found or not stopped):
                 unrelated.append(finding)
             else:
                 found.append((rule, finding))
@@ -8506,7 +8532,7 @@ def explain_log(text: str) -> LogReport:
     # A log can hold more distinct lines than there is time for; those that name a kernel go first.
     if len(events) > MOST_EVENTS:
         likely = re.compile("att(?:ention|n)|triton|xformers|CUDA|HIP", re.IGNORECASE)
-        events.sort(key=lambda event: (event.gravity != "stopped", not likely.search(event.heads[-1])))
+        events.sort(key=lambda event: (event.gravity != "stopped", not likely.search(event.heads[-1][:200])))
     scene = Scene(System.from_log(log.text), active=SUSPECTS_BY_NAME.get(active or ""))
     notes = _attention_notes(log, by_default, by_node)
     fallbacks = sum(e.count for e in events if e.gravity == "fallback" and "' is unavailable" not in e.heads[0])

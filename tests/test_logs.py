@@ -182,6 +182,20 @@ def test_the_attention_in_use(log, active, both):
     assert (report.active_backend, report.flag_and_node, report.findings) == (active, both, [])
 
 
+def test_what_comfyui_outlives_in_other_code_is_one_line(cli, tmp_path):
+    reset = traceback("ConnectionResetError: [WinError 10054]", ("asyncio\\events.py", "_run", "self._context.run()"))
+    (tmp_path / "log.txt").write_text(f"{START}got prompt\n{reset}[ERROR] Failed to fetch\n{FAILED_IMPORT}")
+    first, second, *_ = cli("doctor", "--explain", "log.txt").splitlines()
+    assert first.startswith("unrelated: 3 other errors are not about attention") and not second
+
+
+def test_an_error_that_ends_the_start_says_so():
+    log = FAILED_IMPORT + traceback(
+        "KeyError: 'x'", (rf"{COMFY}\main.py", "<module>", "import nodes"), *[IN_LINEAR] * 30
+    )
+    assert explain_log(log).findings[0].reason.startswith("This stopped ComfyUI's start. Not about attention")
+
+
 def test_a_flag_without_its_package_is_a_finding():
     log = "To use the `--use-sage-attention` feature, the `sageattention` package must be installed first.\ncommand:"
     (finding,) = explain_log(log).findings

@@ -117,9 +117,9 @@ def without_personal_details(text: str) -> str:
             text = re.sub(re.escape(str(home)) + r"(?!\w)", "~", text)
     text = _HOME_FOLDER.sub("~", text)
     text = _NAMED_FOLDER.sub(lambda match: f"{match[1]}<name>" if _owners_in(match[0] + "/") else match[0], text)
-    for name in names:
-        text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", "<name>", text, flags=re.IGNORECASE)
-    return text
+    if not names:
+        return text
+    return re.sub(rf"(?<![^\W_])(?:{'|'.join(map(re.escape, names))})(?![^\W_])", "<name>", text, flags=re.IGNORECASE)
 
 
 def shareable(value: object, limit: int = 2000) -> str:

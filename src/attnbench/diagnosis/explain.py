@@ -115,7 +115,7 @@ def match_rule(text: str, scene: Scene, rules: Iterable[Rule] = RULES) -> tuple[
             words = {**words_for(scene), "name": next((group for group in match.groups() if group), "")}
             line = text[text.rfind("\n", 0, match.start()) + 1 :].partition("\n")[0]
             reason, remedy = (" ".join(part.format(**words).split()) for part in (rule.reason, rule.remedy))
-            return rule, Finding(rule.kind, rule.state, reason, remedy, shareable(line, 400))
+            return rule, Finding(rule.kind, rule.state, reason, remedy, shareable(line[:800], 400))
     return None
 
 

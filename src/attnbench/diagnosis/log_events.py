@@ -1,13 +1,13 @@
 """A console log as events. A traceback with its banner, its chain and its repeats is one event."""
 
-import collections
 import re
 from dataclasses import dataclass, field
 from typing import Literal
 
 _MOST_MESSAGE_LINES = 60
 _MOST_FRAME_LINES = 40
-_NO_DIGITS = str.maketrans("", "", "0123456789")
+_ZEROS = str.maketrans("123456789", "000000000")
+_NUMBER = re.compile(r"\d+")
 
 # A pasted log may have lost the escape character of its colours.
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\u2190?\[[0-9;]{1,12}m")
@@ -23,6 +23,7 @@ _EXCEPTION = (
     r"(?:\w+\.)*\w*(?:Error|Exception|Interrupt)(?:\w*: |:?$)"
     r"|(?:[a-z_]\w*\.){2,}[A-Z]\w+: "  # such as torch._dynamo.exc.BackendCompilerFailed
 )
+_EXCEPTION_NAME = re.compile(r"^[\w.]+: ")
 _ROLE = re.compile(
     r'(?P<frame>File "[^"]*", line \d)'
     r"|(?P<ignored>(?:frame )?#\d+:? |[\^~]+$|\.\.\.<\d)"
@@ -54,19 +55,27 @@ _NOTICE = re.compile(
     r"|cuda ooms|not compiled with (?:flash|memory)|failed to find (?:msvc|windows sdk|cuda)"
 )
 
-Gravity = Literal["error", "loose", "stopped", "fallback"]
+# A loose line only sounds bad, and counts if a rule knows it. A logged one has the level ERROR.
+Gravity = Literal["loose", "logged", "error", "stopped", "fallback"]
 
 
-@dataclass
+@dataclass(slots=True)
 class LogEvent:
-    gravity: Gravity  # a loose line counts only if a rule knows it
+    gravity: Gravity
     heads: list[str] = field(default_factory=list)  # the first line of each message
     details: list[str] = field(default_factory=list)
-    frames: list[str] = field(default_factory=list)  # with their source lines, the innermost last
+    frames: list[str] = field(default_factory=list)  # the outermost, then the inner ones with their source lines
     pack: str = ""  # the custom node pack that failed to import
     count: int = 1
     position: int = 0  # of its last occurrence
     was_outlived: bool = False  # ComfyUI went on starting
+
+    @property
+    def what_it_stopped(self) -> str:
+        if self.gravity == "stopped":
+            return "the prompt"
+        is_at_start = self.frames and re.search(r'main\.py", line \d+, in <module>', self.frames[0])
+        return "ComfyUI's start" if is_at_start and not self.was_outlived else ""
 
 
 @dataclass
@@ -89,24 +98,29 @@ class _EventReader:
         self._open: LogEvent | None = None
         self._previous = self._type_name = ""  # the role of the last line; the report's "Exception Type"
         self._expects_more = self._is_notice = self._in_prompt = False
-        self._at_start: collections.deque[LogEvent] = collections.deque()
+        self._at_start: list[LogEvent] = []
         self._position = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return self._open is None and not self._previous
 
     def close(self) -> None:
         event, self._open = self._open, None
         if event is None or not event.heads or self._is_notice:
             return
-        message = event.heads[-1] if event.heads[-1].strip() else " ".join(event.details[:1])
-        message = re.sub(r"^[\w.]+: ", "", message)[:200].translate(_NO_DIGITS) or message
-        first = self.events.setdefault((event.gravity == "fallback", message), event)
+        is_fallback = event.gravity == "fallback"
+        message = event.heads[0 if is_fallback else -1] or " ".join(event.details[:1])
+        message = _NUMBER.sub("", _EXCEPTION_NAME.sub("", message, 1)[:200])
+        first = self.events.setdefault((is_fallback, message), event)
         self._position += 1
         first.position = self._position
         if first is not event:
             first.count += 1
-            first.frames, first.pack = first.frames or event.frames, first.pack or event.pack
-            if event.gravity == "stopped" or first.gravity == "loose":
-                first.gravity, first.heads, first.was_outlived = event.gravity, event.heads, False
-        elif not self._in_prompt and event.gravity in ("error", "loose"):
+            if event.gravity == "stopped" or (first.gravity in ("loose", "logged") and event.gravity == "error"):
+                event.frames, event.position = event.frames or first.frames, self._position
+                self.events[is_fallback, message] = event
+        elif not self._in_prompt and event.gravity in ("loose", "logged", "error"):
             self._at_start.append(event)
 
     def _begin(self, gravity: Gravity, head: str | None = None) -> LogEvent:
@@ -121,7 +135,7 @@ class _EventReader:
     def _add_frame_line(self, line: str) -> None:
         assert self._open
         self._open.frames.append(line)
-        del self._open.frames[:-_MOST_FRAME_LINES]
+        del self._open.frames[1:-_MOST_FRAME_LINES]
 
     def _note_progress(self, role: str, line: str) -> None:
         self.close()
@@ -144,12 +158,13 @@ class _EventReader:
         sounds_bad = is_error_level or _SOUNDS_BAD.search(lower)
         if (sounds_bad or "triton is not" in lower) and _NOTICE.search(lower):
             return "notice" if "triton is not" in lower else ""
-        is_unfinished = event and event.gravity == "fallback" and not re.search("instead|SDPA|pytorch", event.heads[-1])
+        last = event.heads[-1] if event and event.gravity == "fallback" else ""
+        is_unfinished = last.startswith("Error running") and "pytorch attention" not in last
         if event and is_unfinished and len(event.details) < _MOST_MESSAGE_LINES:
             (event.heads if "pytorch attention" in lower else event.details).append(line)
         elif sounds_bad and not (self._awaits_traceback() or self._expects_more):
             is_fallback = "pytorch attention instead" in lower
-            self._begin("fallback" if is_fallback else "error" if is_error_level else "loose", line)
+            self._begin("fallback" if is_fallback else "logged" if is_error_level else "loose", line)
         elif event and len(event.details) < _MOST_MESSAGE_LINES:
             event.details.append(line)
         else:
@@ -167,7 +182,7 @@ class _EventReader:
         role, rest = (str(found.lastgroup), line[found.end() :]) if found else ("", line)
         event, in_frames = self._open, self._previous in ("frame", "source", "traceback")
         if not found:
-            role = self._read_other(line, body[0] in " \t", "error" in prefix[0].lower())
+            role = self._read_other(line, body[0] in " \t", "ERROR" in prefix[0])
         elif role == "ignored":
             return
         elif role in ("frame", "traceback"):
@@ -199,7 +214,12 @@ class _EventReader:
 
 def parse_log(log: str) -> ParsedLog:
     text, reader = _normalised(log), _EventReader()
-    for line in _LINE.finditer(text):
-        reader.read(line[0])
+    dull: set[str] = set()  # most of a long log is lines that differ only in their numbers
+    for line in _LINE.finditer(text.translate(_ZEROS)):
+        was_idle = reader.is_idle
+        if not (was_idle and line[0] in dull):
+            reader.read(text[line.start() : line.end()])
+            if was_idle and reader.is_idle:
+                dull.add(line[0])
     reader.close()
     return ParsedLog(text, list(reader.events.values()), reader.default_line, reader.node_line)

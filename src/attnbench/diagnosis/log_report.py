@@ -100,14 +100,16 @@ def _is_about_attention(event: LogEvent, scene: Scene, rule: Rule | None) -> boo
     owners = _owners(event)
     if rule and rule.scope == "any package" and owners and owners[0] in _OWN_LIBRARIES:
         return True
-    if owners or event.was_outlived or (rule and rule.kind == "missing_dependency"):
-        return False
-    return False if event.heads[0].startswith("Failed to validate") else None
+    if owners[:1] == ["triton"]:  # it may have been compiling an attention kernel
+        return None
+    is_elsewhere = owners or event.frames or event.was_outlived or (event.gravity == "logged" and not rule)
+    is_plainly_other = event.heads[0].startswith("Failed to validate") or (rule and rule.kind == "missing_dependency")
+    return False if is_elsewhere or is_plainly_other else None
 
 
 def _first_words(event: LogEvent) -> str:
     head = event.heads[-1]
-    return shareable(" ".join([head, *event.details[:2]]) if not head or head.endswith(":") else head, 400)
+    return shareable(" ".join([head, *event.details[:2]]) if not head or head.endswith(":") else head[:800], 400)
 
 
 def _unexplained(event: LogEvent, scene: Scene, kind: str, is_about_attention: bool | None) -> Finding:
@@ -120,11 +122,13 @@ def _unexplained(event: LogEvent, scene: Scene, kind: str, is_about_attention: b
         )
         if pack:
             remedy = f"Update or repair {pack} in ComfyUI's Manager, or report the error to its authors."
-        return Finding(kind, "unrelated", shareable(f"Not about attention: {text}.{origin}"), shareable(remedy), text)
+        return Finding(
+            kind, "unrelated", shareable(f"Not about attention: {text.rstrip('.')}.{origin}"), shareable(remedy), text
+        )
     if scene.suspect:
         origin += f" It points to {scene.suspect.title}."
     remedy = f"{words_for(scene)['rule_out']} {UNKNOWN_REMEDY}"
-    return Finding("unknown", "unknown", shareable(f"Unknown error: {text}.{origin}"), remedy, text)
+    return Finding("unknown", "unknown", shareable(f"Unknown error: {text.rstrip('.')}.{origin}"), remedy, text)
 
 
 def _error_finding(event: LogEvent, scene: Scene) -> tuple[Rule | None, Finding] | None:
@@ -179,8 +183,8 @@ def _folded(unrelated: list[Finding]) -> list[Finding]:
 
 
 def _importance(event: LogEvent) -> tuple[int, int]:
-    """What stopped a prompt, the latest first; then what ended the log; then the rest as it came."""
-    if event.gravity == "stopped":
+    """What stopped something, the latest first. Last, what ComfyUI outlived."""
+    if event.what_it_stopped:
         return 0, -event.position
     return (3 if event.was_outlived else 2 if event.gravity == "fallback" else 1), event.position
 
@@ -194,9 +198,9 @@ def _findings_of(events: list[LogEvent], scene: Scene) -> list[Finding]:
             found += [(None, finding) for finding in _fallback_findings(event, own_scene)]
         elif explained := _error_finding(event, own_scene):
             rule, finding = explained
-            if event.gravity == "stopped":
-                finding = dataclasses.replace(finding, reason=f"This stopped the prompt. {finding.reason}")
-            if finding.state == "unrelated" and (event.gravity != "stopped" or found):
+            if stopped := event.what_it_stopped:
+                finding = dataclasses.replace(finding, reason=f"This stopped {stopped}. {finding.reason}")
+            if finding.state == "unrelated" and (found or not stopped):
                 unrelated.append(finding)
             else:
                 found.append((rule, finding))
@@ -235,7 +239,7 @@ def explain_log(text: str) -> LogReport:
     # A log can hold more distinct lines than there is time for; those that name a kernel go first.
     if len(events) > MOST_EVENTS:
         likely = re.compile("att(?:ention|n)|triton|xformers|CUDA|HIP", re.IGNORECASE)
-        events.sort(key=lambda event: (event.gravity != "stopped", not likely.search(event.heads[-1])))
+        events.sort(key=lambda event: (event.gravity != "stopped", not likely.search(event.heads[-1][:200])))
     scene = Scene(System.from_log(log.text), active=SUSPECTS_BY_NAME.get(active or ""))
     notes = _attention_notes(log, by_default, by_node)
     fallbacks = sum(e.count for e in events if e.gravity == "fallback" and "' is unavailable" not in e.heads[0])

@@ -119,7 +119,8 @@ RULES = (
         "other_triton",
         "broken",
         r"Triton only support CUDA|cannot import name '\w+' from 'triton|module 'triton[\w.]*' has no attribute"
-        r"|'sm_\d+a?' is not (?:defined|a recognized)|computeCapability not supported|Unsupported \.version",
+        r"|'sm_\d+a?' is not (?:defined|a recognized)|computeCapability not supported|Unsupported \.version"
+        r"|0 active drivers",
         "This Triton does not go with this torch, CUDA or card.",
         "Update Triton. {triton} {clear_cache}",
     ),
