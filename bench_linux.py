@@ -8082,6 +8082,7 @@ def advise_command(args: argparse.Namespace) -> int:
 
 _MOST_MESSAGE_LINES = 60
 _MOST_FRAME_LINES = 40
+_MOST_KEPT = 5000
 _ZEROS = str.maketrans("123456789", "000000000")
 _NUMBER = re.compile(r"\d+")
 
@@ -8188,6 +8189,8 @@ class _EventReader:
         is_fallback = event.gravity == "fallback"
         message = event.heads[0 if is_fallback else -1] or " ".join(event.details[:1])
         message = _NUMBER.sub("", _EXCEPTION_NAME.sub("", message, 1)[:200])
+        if len(self.events) >= _MOST_KEPT and event.gravity != "stopped" and (is_fallback, message) not in self.events:
+            return
         first = self.events.setdefault((is_fallback, message), event)
         self._position += 1
         first.position = self._position
@@ -8539,7 +8542,9 @@ def explain_log(text: str) -> LogReport:
     if fallbacks:
         notes.append(f"Calls that fell back to PyTorch's attention: {fallbacks}.")
     if len(events) > MOST_EVENTS:
-        notes.append(f"Only {MOST_EVENTS} of its {len(events)} different errors were read. Give the log of one run.")
+        notes.append(f"Only {MOST_EVENTS} of its many different errors were read. Give the log of one run.")
+    if not text.strip():
+        notes.append("The file is empty. Copy the console's text into it, or give ComfyUI's user/comfyui.log.")
     has_flag = by_default in SUSPECTS_BY_NAME and bool(SUSPECTS_BY_NAME[by_default].flag)
     return LogReport(_findings_of(events[:MOST_EVENTS], scene), active, has_flag and bool(by_node), fallbacks, notes)
 

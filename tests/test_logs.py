@@ -196,6 +196,10 @@ def test_an_error_that_ends_the_start_says_so():
     assert explain_log(log).findings[0].reason.startswith("This stopped ComfyUI's start. Not about attention")
 
 
+def test_an_empty_log_is_named():
+    assert "The file is empty" in explain_log("\n").notes[0]
+
+
 def test_a_flag_without_its_package_is_a_finding():
     log = "To use the `--use-sage-attention` feature, the `sageattention` package must be installed first.\ncommand:"
     (finding,) = explain_log(log).findings

@@ -6,6 +6,7 @@ from typing import Literal
 
 _MOST_MESSAGE_LINES = 60
 _MOST_FRAME_LINES = 40
+_MOST_KEPT = 5000
 _ZEROS = str.maketrans("123456789", "000000000")
 _NUMBER = re.compile(r"\d+")
 
@@ -112,6 +113,8 @@ class _EventReader:
         is_fallback = event.gravity == "fallback"
         message = event.heads[0 if is_fallback else -1] or " ".join(event.details[:1])
         message = _NUMBER.sub("", _EXCEPTION_NAME.sub("", message, 1)[:200])
+        if len(self.events) >= _MOST_KEPT and event.gravity != "stopped" and (is_fallback, message) not in self.events:
+            return
         first = self.events.setdefault((is_fallback, message), event)
         self._position += 1
         first.position = self._position

@@ -246,6 +246,8 @@ def explain_log(text: str) -> LogReport:
     if fallbacks:
         notes.append(f"Calls that fell back to PyTorch's attention: {fallbacks}.")
     if len(events) > MOST_EVENTS:
-        notes.append(f"Only {MOST_EVENTS} of its {len(events)} different errors were read. Give the log of one run.")
+        notes.append(f"Only {MOST_EVENTS} of its many different errors were read. Give the log of one run.")
+    if not text.strip():
+        notes.append("The file is empty. Copy the console's text into it, or give ComfyUI's user/comfyui.log.")
     has_flag = by_default in SUSPECTS_BY_NAME and bool(SUSPECTS_BY_NAME[by_default].flag)
     return LogReport(_findings_of(events[:MOST_EVENTS], scene), active, has_flag and bool(by_node), fallbacks, notes)
