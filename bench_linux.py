@@ -258,11 +258,13 @@ def has_home_folder(text: str) -> bool:
 
 def without_personal_details(text: str) -> str:
     """Remove home folders, and the user and host names of this machine and of those folders."""
-    names = _own_names() + list(dict.fromkeys(_owners_in(text)))
+    names = _own_names()
     with contextlib.suppress(RuntimeError):
         home = Path.home()
+        names += _owners_in(f"{home}/")
         if len(home.parts) > 1:
             text = re.sub(re.escape(str(home)) + r"(?!\w)", "~", text)
+    names += dict.fromkeys(_owners_in(text))
     text = _HOME_FOLDER.sub("~", text)
     text = _NAMED_FOLDER.sub(lambda match: f"{match[1]}<name>" if _owners_in(match[0] + "/") else match[0], text)
     if not names:
@@ -969,8 +971,8 @@ _SAGE1 = Package(
 _SAGE2 = dataclasses.replace(
     _SAGE1,
     name="SageAttention 2",
-    source="doctor prints the commands for your Python and card. PyPI has version 1 only; Windows wheels are at "
-    "github.com/woct0rdho/SageAttention, and the source is at github.com/thu-ml/SageAttention",
+    source="on Windows from a wheel at github.com/woct0rdho/SageAttention, on Linux from the source at "
+    "github.com/thu-ml/SageAttention (PyPI has version 1 only); doctor prints the exact commands",
 )
 _SAGE3 = Package(
     "SageAttention 3",
@@ -4624,7 +4626,7 @@ RULES = (
         r"|flash_attn seems to be not installed|Comfy Kitchen attention is unavailable",
         "{kernel} is not installed in this Python. ComfyUI does not start with a flag whose package is missing.",
         "To go on without it: {turn_off} To get it: {install}",
-        when=lambda scene: scene.suspect is not None,
+        when=lambda scene: bool(scene.suspect and scene.suspect.name),
     ),
     Rule(
         "missing_triton",
@@ -4803,6 +4805,8 @@ def _reinstall_remedy(scene: Scene) -> str:
         uninstall = system.pip(f"uninstall {suspect.distribution}")
         flag = f" Remove {suspect.flag} too." if suspect.flag else ""
         return f"ComfyUI works without it, so uninstall it: {uninstall}{flag} To keep it, install {system.wheel}."
+    if suspect and suspect.name == "pytorch":
+        return "Update the card's driver, and install torch again as https://pytorch.org shows."
     if suspect and suspect.name in ("sage", "comfy_kitchen"):
         return _install_remedy(scene)
     package = (suspect and suspect.distribution) or scene.package or "the package"
@@ -6305,9 +6309,12 @@ class Supervisor:
                         raise InputError(message.error)
                     raise WorkerLostError("crashed", message.error)
         except WorkerLostError as lost:
-            cause = explain_cell(FailedCell("crashed", str(lost)), worker.log_of(None, None), self.system)
+            cell = FailedCell("crashed", str(lost))
+            cause = explain_cell(cell, worker.log_of(None, None), self.system, BACKENDS["sdpa"])
             if self.env:
                 remedy = "The card may be lost: restart the machine."
+            elif cause.cause in ("process_crash", "cuda_fault"):  # their remedies are for one kernel
+                remedy = f"Update the card's driver, and install torch again. {which_python_to_use()}"
             else:
                 remedy = f"{cause.remedy} {which_python_to_use()}".strip()
             raise CannotMeasureError(f"torch could not start: {cause.error.rstrip('.')}. {remedy}") from None
@@ -7461,15 +7468,15 @@ def memory_sentences(advice: Advice) -> list[str]:
 def large_value_fault(status: str | None, overflows: bool) -> str:
     """Only NaN or infinity makes a frame black."""
     if overflows:
-        return "fails on large values in V, and may give black frames on some models"
+        return "it gave NaN or infinity, so it may give black frames on some models"
     if status == "wrong":
-        return "is inaccurate on large values in V, which some models have: compare a picture with and without it"
-    return "crashes on large values in V, which some models have" if status == "crashed" else ""
+        return "it was inaccurate, so compare a picture with and without it"
+    return "it crashed, and may do so on some models" if status == "crashed" else ""
 
 
 def stress_warnings(advice: Advice) -> list[str]:
     faults = ((o.backend, large_value_fault(o.large_values, o.overflows)) for o in advice.options if o.status == "ok")
-    return [f"Warning: {key} {fault}." for key, fault in faults if fault]
+    return [f"Warning: {key} failed the large-value stress input: {fault}." for key, fault in faults if fault]
 
 
 def _why_untested(advice: Advice, key: str) -> str:
@@ -8735,7 +8742,7 @@ def _examine(supervisor: Supervisor) -> dict[str, JsonDict]:
     passed = [key for key, state in report.items() if state["state"] == "ok"]
     for key, cell in supervisor.check(large_value_case("fp16"), passed).cells.items():
         if isinstance(cell, FailedCell) and (fault := large_value_fault(cell.status, cell.is_not_finite)):
-            report[key]["warning"] = f"It is right on ordinary inputs, but {fault}."
+            report[key]["warning"] = f"It is right on ordinary inputs, but fails on large values in V: {fault}."
     return report
 
 

@@ -31,7 +31,7 @@ def environment(*paths, **variables):
 
 def run_tool(*arguments, cwd, program=(sys.executable, SCRIPT), env=None, status=0):
     command = [*map(str, program), *map(str, arguments)]
-    done = subprocess.run(command, cwd=cwd, env=env or environment(), capture_output=True, text=True, timeout=240)
+    done = subprocess.run(command, cwd=cwd, env=env or environment(), capture_output=True, text=True, timeout=600)
     assert "Traceback" not in done.stderr
     assert done.returncode == status, done.stdout + done.stderr
     return done

@@ -61,7 +61,7 @@ def test_an_rtx_2060_with_only_what_comfyui_brings(machine, tmp_path):
     assert "does not compute in bf16 on this card" in out and "over ComfyUI's default here" not in out
     assert "ltx-2.3" not in settings and "run advise ltx-2.3 on that card" in out  # it runs in fp32, which no row is
     assert "Not tested, but this card could run SageAttention 2" in out
-    assert cells_of(result, "sdpa")[44]["status"] == "oom"
+    assert cells_of(result, "ck_int8")[44]["status"] == "oom"
     answer = tool("advise", "flux1")
     assert "fp16, on NVIDIA GeForce RTX 2060" in answer and "Use Comfy Kitchen int8: --use-ck-attention" in answer
     assert "fp32, on NVIDIA GeForce RTX 2060" in tool("advise", "ltx-2.3")
@@ -93,8 +93,7 @@ def test_an_rtx_5090_with_sage_3(machine, tmp_path):
     assert {cell["status"] for cell in cells_of(result, "sa2_fp16_cuda")} == {"unsupported"}
     assert [cells_of(result, key)[44]["status"] for key in ("sa3", "sa3_global_mean", "sa2")] == ["oom", "ok", "ok"]
     answer = tool("advise", "wan2.2")
-    assert "Use SageAttention 3" in answer and "sa3 is inaccurate on large values" in answer
-    assert "sa3 fails on large" not in answer
+    assert "Use SageAttention 3" in answer and "sa3 failed the large-value stress input: it was inaccurate" in answer
     report = json.loads(tool("doctor", "--json"))
     assert report["summary"]["faulty"] == [] and report["backends"]["sa2_fp16_cuda"]["state"] == "unsupported"
     assert "black" not in report["backends"]["sa3"]["warning"]

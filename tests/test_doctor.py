@@ -96,7 +96,7 @@ def test_7_sage3_on_a_b200(install):
 def test_8_black_frames_that_random_inputs_do_not_show(tmp_path):
     where = on_pretend_card(tmp_path, (8, 6), edited_sage(tmp_path, "__init__.py", "ARCH = 'sm86'"))
     out = run_tool("doctor", "--backends", "sa2", **where).stdout
-    assert "it runs sageattn_qk_int8_pv_fp16_triton" in out and "fails on large values" in out
+    assert "it runs sageattn_qk_int8_pv_fp16_triton" in out and "fails on large values" in out and "black frames" in out
     out = run_tool("--suite", "stress", "--backends", "sa2,sdpa", "--max-vram", 1, "--iters", 1, **where).stdout
     assert "sa2: survives 6 of 10; wrong on large values in V fp16" in out and "sdpa: survives 8 of 10; oom" in out
 

@@ -1,6 +1,7 @@
 """Join the package into bench_linux.py and bench_windows.py. With --check, fail if they are stale."""
 
 import ast
+import dis
 import re
 import symtable
 import sys
@@ -36,7 +37,11 @@ FOOTER = 'if __name__ == "__main__":\n    sys.exit(main())\n'
 def defined_names(source: str, path: Path) -> list[str]:
     """Every name that a module binds at its top level, by any kind of statement but an import."""
     symbols = symtable.symtable(source, str(path), "exec").get_symbols()
-    return [symbol.get_name() for symbol in symbols if symbol.is_assigned() and symbol.get_name()[:2] != "__"]
+    # From Python 3.12 the table also lists the variables of comprehensions, which are not stored by name.
+    steps = dis.get_instructions(compile(source, str(path), "exec"))
+    stored = {step.argval for step in steps if step.opname in ("STORE_NAME", "STORE_GLOBAL")}
+    names = [symbol.get_name() for symbol in symbols if symbol.is_assigned()]
+    return [name for name in names if name in stored and name[:2] != "__"]
 
 
 def is_for_type_checking(node: ast.stmt) -> bool:

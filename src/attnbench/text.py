@@ -110,11 +110,13 @@ def has_home_folder(text: str) -> bool:
 
 def without_personal_details(text: str) -> str:
     """Remove home folders, and the user and host names of this machine and of those folders."""
-    names = _own_names() + list(dict.fromkeys(_owners_in(text)))
+    names = _own_names()
     with contextlib.suppress(RuntimeError):
         home = Path.home()
+        names += _owners_in(f"{home}/")
         if len(home.parts) > 1:
             text = re.sub(re.escape(str(home)) + r"(?!\w)", "~", text)
+    names += dict.fromkeys(_owners_in(text))
     text = _HOME_FOLDER.sub("~", text)
     text = _NAMED_FOLDER.sub(lambda match: f"{match[1]}<name>" if _owners_in(match[0] + "/") else match[0], text)
     if not names:

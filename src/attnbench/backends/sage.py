@@ -48,8 +48,8 @@ _SAGE1 = Package(
 _SAGE2 = dataclasses.replace(
     _SAGE1,
     name="SageAttention 2",
-    source="doctor prints the commands for your Python and card. PyPI has version 1 only; Windows wheels are at "
-    "github.com/woct0rdho/SageAttention, and the source is at github.com/thu-ml/SageAttention",
+    source="on Windows from a wheel at github.com/woct0rdho/SageAttention, on Linux from the source at "
+    "github.com/thu-ml/SageAttention (PyPI has version 1 only); doctor prints the exact commands",
 )
 _SAGE3 = Package(
     "SageAttention 3",

@@ -94,7 +94,7 @@ def _examine(supervisor: Supervisor) -> dict[str, JsonDict]:
     passed = [key for key, state in report.items() if state["state"] == "ok"]
     for key, cell in supervisor.check(large_value_case("fp16"), passed).cells.items():
         if isinstance(cell, FailedCell) and (fault := large_value_fault(cell.status, cell.is_not_finite)):
-            report[key]["warning"] = f"It is right on ordinary inputs, but {fault}."
+            report[key]["warning"] = f"It is right on ordinary inputs, but fails on large values in V: {fault}."
     return report
 
 

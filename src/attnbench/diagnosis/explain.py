@@ -50,6 +50,8 @@ def _reinstall_remedy(scene: Scene) -> str:
         uninstall = system.pip(f"uninstall {suspect.distribution}")
         flag = f" Remove {suspect.flag} too." if suspect.flag else ""
         return f"ComfyUI works without it, so uninstall it: {uninstall}{flag} To keep it, install {system.wheel}."
+    if suspect and suspect.name == "pytorch":
+        return "Update the card's driver, and install torch again as https://pytorch.org shows."
     if suspect and suspect.name in ("sage", "comfy_kitchen"):
         return _install_remedy(scene)
     package = (suspect and suspect.distribution) or scene.package or "the package"

@@ -284,7 +284,7 @@ RULES = (
         r"|flash_attn seems to be not installed|Comfy Kitchen attention is unavailable",
         "{kernel} is not installed in this Python. ComfyUI does not start with a flag whose package is missing.",
         "To go on without it: {turn_off} To get it: {install}",
-        when=lambda scene: scene.suspect is not None,
+        when=lambda scene: bool(scene.suspect and scene.suspect.name),
     ),
     Rule(
         "missing_triton",

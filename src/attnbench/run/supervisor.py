@@ -153,9 +153,12 @@ class Supervisor:
                         raise InputError(message.error)
                     raise WorkerLostError("crashed", message.error)
         except WorkerLostError as lost:
-            cause = explain_cell(FailedCell("crashed", str(lost)), worker.log_of(None, None), self.system)
+            cell = FailedCell("crashed", str(lost))
+            cause = explain_cell(cell, worker.log_of(None, None), self.system, BACKENDS["sdpa"])
             if self.env:
                 remedy = "The card may be lost: restart the machine."
+            elif cause.cause in ("process_crash", "cuda_fault"):  # their remedies are for one kernel
+                remedy = f"Update the card's driver, and install torch again. {which_python_to_use()}"
             else:
                 remedy = f"{cause.remedy} {which_python_to_use()}".strip()
             raise CannotMeasureError(f"torch could not start: {cause.error.rstrip('.')}. {remedy}") from None

@@ -268,15 +268,15 @@ def memory_sentences(advice: Advice) -> list[str]:
 def large_value_fault(status: str | None, overflows: bool) -> str:
     """Only NaN or infinity makes a frame black."""
     if overflows:
-        return "fails on large values in V, and may give black frames on some models"
+        return "it gave NaN or infinity, so it may give black frames on some models"
     if status == "wrong":
-        return "is inaccurate on large values in V, which some models have: compare a picture with and without it"
-    return "crashes on large values in V, which some models have" if status == "crashed" else ""
+        return "it was inaccurate, so compare a picture with and without it"
+    return "it crashed, and may do so on some models" if status == "crashed" else ""
 
 
 def stress_warnings(advice: Advice) -> list[str]:
     faults = ((o.backend, large_value_fault(o.large_values, o.overflows)) for o in advice.options if o.status == "ok")
-    return [f"Warning: {key} {fault}." for key, fault in faults if fault]
+    return [f"Warning: {key} failed the large-value stress input: {fault}." for key, fault in faults if fault]
 
 
 def _why_untested(advice: Advice, key: str) -> str:
