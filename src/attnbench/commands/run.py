@@ -91,15 +91,15 @@ def _fill_store(store: ResultStore, method: Method, supervisor: Supervisor, bega
         for keys in passes:
             progress = Progress(forecast, result.pending_cells(keys), sys.stdout)
             events = pending_events(result, method, supervisor, keys)
-            if keys is not passes[0]:
-                say(between_passes_lines(store.path, keys, forecast.seconds_for(result.pending_cells())))
-            elif resumed:
+            if resumed and keys is passes[0]:
                 events = itertools.chain(careful_events(result, method, supervisor, keys, save), events)
             for event in events:
                 record_event(result, event)
                 if isinstance(event, Finished | Disturbed):
                     save(event.row)
                 progress.show(event)
+                if isinstance(event, Finished) and keys is not passes[-1] and not result.pending_cells(keys):
+                    say(between_passes_lines(store.path, passes[-1], forecast.seconds_for(result.pending_cells())))
     except KeyboardInterrupt:
         if result.in_flight:  # the user stopped it; the cell is not to blame
             result.in_flight = None
