@@ -8152,6 +8152,7 @@ class LogEvent:
     pack: str = ""  # the custom node pack that failed to import
     count: int = 1
     position: int = 0  # of its last occurrence
+    prompt: int = 0  # the number of the prompt that it was in then
     was_outlived: bool = False  # ComfyUI went on starting
 
     @property
@@ -8183,7 +8184,7 @@ class _EventReader:
         self._previous = self._type_name = ""  # the role of the last line; the report's "Exception Type"
         self._expects_more = self._is_notice = self._in_prompt = False
         self._at_start: list[LogEvent] = []
-        self._position = 0
+        self._position = self._prompt = 0
 
     @property
     def is_idle(self) -> bool:
@@ -8200,11 +8201,12 @@ class _EventReader:
             return
         first = self.events.setdefault((is_fallback, message), event)
         self._position += 1
-        first.position = self._position
+        first.position = event.position = self._position
+        first.prompt = event.prompt = self._prompt
         if first is not event:
             first.count += 1
             if event.gravity == "stopped" or (first.gravity in ("loose", "logged") and event.gravity == "error"):
-                event.frames, event.position = event.frames or first.frames, self._position
+                event.frames = event.frames or first.frames
                 self.events[is_fallback, message] = event
         elif not self._in_prompt and event.gravity in ("loose", "logged", "error"):
             self._at_start.append(event)
@@ -8230,7 +8232,7 @@ class _EventReader:
         elif role == "node":
             self.node_line = line
         elif role == "prompt":
-            self._in_prompt = True
+            self._in_prompt, self._prompt = True, self._prompt + 1
         while self._at_start and not line.startswith("##"):
             self._at_start.pop().was_outlived = True
 
@@ -8438,7 +8440,8 @@ def _error_finding(event: LogEvent, scene: Scene) -> tuple[Rule | None, Finding]
     rule, finding = _known_fault(event, scene) or (None, None)
     is_fatal = _IS_NO_NOTICE.search(event.heads[0]) and not event.was_outlived
     is_notice = rule is None or (rule.kind in _NOTICE_KINDS and not is_fatal)
-    if (event.gravity == "loose" and is_notice) or event.heads[-1].startswith("KeyboardInterrupt"):
+    was_optional = rule and is_notice and event.was_outlived and not event.pack and rule.kind != "missing_dependency"
+    if (event.gravity == "loose" and is_notice) or was_optional or event.heads[-1].startswith("KeyboardInterrupt"):
         return None
     is_about_attention = _is_about_attention(event, scene, rule)
     if event.gravity == "loose" and rule and rule.scope != "attention" and is_about_attention is False:
@@ -8453,26 +8456,26 @@ def _error_finding(event: LogEvent, scene: Scene) -> tuple[Rule | None, Finding]
     return rule, finding
 
 
-def _fallback_findings(event: LogEvent, scene: Scene) -> list[Finding]:
+def _fallback_findings(event: LogEvent, scene: Scene) -> list[tuple[Rule | None, Finding]]:
     """The fall-back, after its cause if that is a fault."""
     evidence, title = shareable(event.heads[0], 400), scene.suspect.title if scene.suspect else "SageAttention 3"
     if "' is unavailable" in event.heads[0]:
         reason = "The attention that the ModelAttentionBackend node asks for is not available here, so SDPA ran."
         remedy = 'Set that node to "pytorch attention". On RTX 20, RDNA3 or newer, updating ComfyUI may bring it.'
-        return [Finding("fallback", "fallback", reason, remedy, evidence)]
+        return [(None, Finding("fallback", "fallback", reason, remedy, evidence))]
     calls = "1 call" if event.count == 1 else f"{event.count} calls"
     reason = f"{calls} fell back from {title} to PyTorch's attention (SDPA)."
-    rule, cause = _known_fault(event, scene) or (None, None)
-    if rule and rule.kind == "unsupported_input":
+    cause = _known_fault(event, scene)
+    if cause and cause[0].kind == "unsupported_input":
         remedy = (
             "It cannot take those calls. That is harmless, and any other calls still use it. Leave it on, and compare "
             "ComfyUI's s/it with and without it."
         )
-        return [Finding("fallback", "fallback", reason, remedy, evidence)]
+        return [(None, Finding("fallback", "fallback", reason, remedy, evidence))]
     remedy = "Fix the fault above: until then those calls gain nothing."
     if cause is None:
         remedy = f"attnbench does not know this error. Its doctor tests {title} by itself, and says how to repair it."
-    return [*filter(None, [cause]), Finding("fallback", "fallback", reason, remedy, evidence)]
+    return [*filter(None, [cause]), (None, Finding("fallback", "fallback", reason, remedy, evidence))]
 
 
 def _folded(unrelated: list[Finding]) -> list[Finding]:
@@ -8493,26 +8496,29 @@ def _importance(event: LogEvent) -> tuple[int, int]:
 
 
 def _findings_of(events: list[LogEvent], scene: Scene) -> list[Finding]:
-    found: list[tuple[Rule | None, Finding]] = []
-    unrelated: list[Finding] = []
+    found: list[tuple[LogEvent, Rule | None, Finding]] = []
     for event in events:
         own_scene = _scene_of(event, scene)
         if event.gravity == "fallback":
-            found += [(None, finding) for finding in _fallback_findings(event, own_scene)]
+            found += [(event, *pair) for pair in _fallback_findings(event, own_scene)]
         elif explained := _error_finding(event, own_scene):
-            rule, finding = explained
-            if stopped := event.what_it_stopped:
-                finding = dataclasses.replace(finding, reason=f"This stopped {stopped}. {finding.reason}")
-            if finding.state == "unrelated" and (found or not stopped):
-                unrelated.append(finding)
-            else:
-                found.append((rule, finding))
+            found.append((event, *explained))
     kept: dict[tuple[str, str], Finding] = {}
-    for rule, finding in found:
-        # A cause takes its symptom's place.
-        finding = next((other for _, other in found if rule and other.kind in rule.causes), finding)
-        is_one_of_many = finding.kind in ("unknown", "fallback") or finding.state == "unrelated"
-        kept.setdefault((finding.kind, finding.evidence if is_one_of_many else finding.remedy), finding)
+    unrelated: list[Finding] = []
+    for event, rule, symptom in found:
+        causes = (
+            one
+            for other, known, one in found
+            if rule and known and known.kind in rule.causes and other.prompt == event.prompt
+        )
+        finding = next(causes, symptom)
+        key = (finding.kind, finding.remedy if rule else finding.evidence)
+        if stopped := event.what_it_stopped:
+            finding = dataclasses.replace(finding, reason=f"This stopped {stopped}. {finding.reason}")
+        if finding.state == "unrelated" and (kept or not stopped):
+            unrelated.append(finding)
+        else:
+            kept.setdefault(key, finding)
     unknown = [finding for finding in kept.values() if finding.state == "unknown"]
     return [finding for finding in kept.values() if finding not in unknown[_MOST_UNKNOWN:]] + _folded(unrelated)
 

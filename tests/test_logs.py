@@ -30,6 +30,10 @@ Warning: Could not load sageattention: No module named 'sageattention'
 Failed to import flash_attn: No module named 'flash_attn'
 {COMFY}\\comfy\\ops.py:9: UserWarning: 1Torch was not compiled with flash attention.
   out = torch.nn.functional.scaled_dot_product_attention(q, k, v)
+Traceback (most recent call last):
+  File "{COMFY}\\custom_nodes\\Video\\nodes.py", line 9, in <module>
+    import sageattn3
+ModuleNotFoundError: No module named 'sageattn3'
 Using pytorch attention
 Using xformers attention in VAE
 got prompt
@@ -152,6 +156,9 @@ def test_a_cause_takes_the_place_of_its_symptom():
     log = START + "main.c:5: error: include file 'Python.h' not found\n" + stopped(compiler, IN_SAGE)
     (finding,) = explain_log(log).findings
     assert finding.kind == "python_headers" and "include and libs for Python 3.13" in finding.remedy
+    errors = ("torch.OutOfMemoryError: Allocation on device", "RuntimeError: CUDA error: invalid argument")
+    two_prompts = "".join(stopped(error, IN_LINEAR) for error in errors)
+    assert kinds_in(two_prompts) == [("cuda_fault", "crashed"), ("out_of_memory", "oom")]
 
 
 def test_a_fallback_over_several_lines_counts_once():

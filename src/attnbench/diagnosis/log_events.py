@@ -69,6 +69,7 @@ class LogEvent:
     pack: str = ""  # the custom node pack that failed to import
     count: int = 1
     position: int = 0  # of its last occurrence
+    prompt: int = 0  # the number of the prompt that it was in then
     was_outlived: bool = False  # ComfyUI went on starting
 
     @property
@@ -100,7 +101,7 @@ class _EventReader:
         self._previous = self._type_name = ""  # the role of the last line; the report's "Exception Type"
         self._expects_more = self._is_notice = self._in_prompt = False
         self._at_start: list[LogEvent] = []
-        self._position = 0
+        self._position = self._prompt = 0
 
     @property
     def is_idle(self) -> bool:
@@ -117,11 +118,12 @@ class _EventReader:
             return
         first = self.events.setdefault((is_fallback, message), event)
         self._position += 1
-        first.position = self._position
+        first.position = event.position = self._position
+        first.prompt = event.prompt = self._prompt
         if first is not event:
             first.count += 1
             if event.gravity == "stopped" or (first.gravity in ("loose", "logged") and event.gravity == "error"):
-                event.frames, event.position = event.frames or first.frames, self._position
+                event.frames = event.frames or first.frames
                 self.events[is_fallback, message] = event
         elif not self._in_prompt and event.gravity in ("loose", "logged", "error"):
             self._at_start.append(event)
@@ -147,7 +149,7 @@ class _EventReader:
         elif role == "node":
             self.node_line = line
         elif role == "prompt":
-            self._in_prompt = True
+            self._in_prompt, self._prompt = True, self._prompt + 1
         while self._at_start and not line.startswith("##"):
             self._at_start.pop().was_outlived = True
 
