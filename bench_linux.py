@@ -8495,6 +8495,13 @@ def _importance(event: LogEvent) -> tuple[int, int]:
     return (3 if event.was_outlived else 2 if event.gravity == "fallback" else 1), event.position
 
 
+def _explains(cause: Rule | None, symptom: Rule | None, is_same_prompt: bool) -> bool:
+    """A fault of the whole install lasts from one prompt to the next."""
+    if cause is None or symptom is None or cause.kind not in symptom.causes:
+        return False
+    return is_same_prompt or (cause.state == "broken" and cause.scope == "attention")
+
+
 def _findings_of(events: list[LogEvent], scene: Scene) -> list[Finding]:
     found: list[tuple[LogEvent, Rule | None, Finding]] = []
     for event in events:
@@ -8506,11 +8513,7 @@ def _findings_of(events: list[LogEvent], scene: Scene) -> list[Finding]:
     kept: dict[tuple[str, str], Finding] = {}
     unrelated: list[Finding] = []
     for event, rule, symptom in found:
-        causes = (
-            one
-            for other, known, one in found
-            if rule and known and known.kind in rule.causes and other.prompt == event.prompt
-        )
+        causes = (one for other, cause, one in found if _explains(cause, rule, other.prompt == event.prompt))
         finding = next(causes, symptom)
         key = (finding.kind, finding.remedy if rule else finding.evidence)
         if stopped := event.what_it_stopped:
