@@ -4293,7 +4293,7 @@ SUSPECTS = (
         "sage",
         "SageAttention",
         "sageattention",
-        rf"{_OWN_WORD}(?:sage ?attention(?![\w-])|sageattn|attention_sage|_qattn|_fused\b|SM\d+ kernel)",
+        rf"{_OWN_WORD}(?:sage ?attention(?![\w-])|_?sageattn|attention_sage|_qattn|_fused\b|SM\d+ kernel)",
         "--use-sage-attention",
         "Remove --use-sage-attention from ComfyUI's command line, and bypass any Sage node (or set its mode to sdpa).",
     ),
@@ -4418,9 +4418,10 @@ RULES = (
     Rule(
         "bad_flag",
         "broken",
-        r"error: (?:unrecognized arguments:[^\n]*|argument )(--[\w-]*attention[\w-]*)",
+        r"error: (?:unrecognized arguments:[^\n]*? |argument )((?:-- )?[^\s:]{0,40}attention[\w-]*)",
         "ComfyUI refuses the flag {name}: it is misspelt, newer than this ComfyUI, or beside another attention flag.",
-        "Give one attention flag, with a space on each side of it. --use-ck-attention needs ComfyUI 0.32 or later.",
+        "Give one attention flag, written like --use-sage-attention, with a space on each side of it. "
+        "--use-ck-attention needs ComfyUI 0.32 or later.",
     ),
     Rule(
         "python_headers",
@@ -4623,8 +4624,8 @@ RULES = (
         "not_installed",
         "missing",
         r"No module named '(?:sageattention|sageattn3|flash_attn|xformers)'|package must be installed first"
-        r"|flash_attn seems to be not installed|Comfy Kitchen attention is unavailable",
-        "{kernel} is not installed in this Python. ComfyUI does not start with a flag whose package is missing.",
+        r"|flash_attn seems to be not installed|in your environment: flash_attn|Comfy Kitchen attention is unavailable",
+        "{kernel} is not installed in this Python. {fatal_flag}",
         "To go on without it: {turn_off} To get it: {install}",
         when=lambda scene: bool(scene.suspect and scene.suspect.name),
     ),
@@ -4698,7 +4699,8 @@ RULES = (
     Rule(
         "unsupported_card",
         "unsupported",
-        r"only supports? (?:Blackwell|Ampere|Hopper|Ada)|Unsupported (?:CUDA architecture|compute capability|GPU)"
+        r"only supports? (?:Blackwell|Ampere|Hopper|Ada|Turing|MI\d|RX ?\d|[RC]DNA|gfx|sm_?\d)"
+        r"|Unsupported (?:CUDA architecture|compute capability|GPU)"
         r"|requires? (?:a )?(?:device with )?(?:compute )?capability|not supported in this architecture"
         r"|only supported on[^\n]*(?:sm_?|capability )\d|on SM75 or newer|requires \.target sm_",
         "{kernel} does not support this card.",
@@ -4843,7 +4845,9 @@ def words_for(scene: Scene) -> dict[str, str]:
     compiler = headers_remedy(system)
     if system.windows is not False:
         compiler += f" On Windows, a current triton-windows brings its own compiler. {triton_remedy(system)}"
+    fatal_flag = "ComfyUI does not start with a flag whose package is missing."
     return {
+        "fatal_flag": fatal_flag if suspect and suspect.flag else "",
         "wheel": system.wheel,
         "cuda": system.cuda or "as torch needs it",
         "arch": system.arch or "<your card's compute capability>",
@@ -8099,14 +8103,17 @@ _PROGRESS_BAR = re.compile(r"%\|[^|\n]{0,400}\|[^\[\n]{0,40}\[[^\]\n]{0,80}\]")
 _REPORT_STAMP = re.compile(r"20\d\d-\d\d-\d\dT[\d:.]{8,15} - ?")  # ComfyUI's error report has them inside lines too
 _LINE = re.compile(r"[^\r\n]{6,4000}")
 _PREFIX = re.compile(
-    r"(?:\[?20\d\d-\d\d-\d\d[ T][\d:.,]{5,18}Z?\]?(?: -| \|)? ?|\[\d\d:\d\d:[\d.]{2,9}\] ?|> "
+    r"(?:\[?20\d\d-\d\d-\d\d[ T][\d:.,]{5,18}Z?\]?(?: -| \|)? ?|\[?\d\d:\d\d:[\d.]{2,9}\]? ?|> "
     r"|[\w.-]{1,40}-\d +\| ?|\w{3} [ \d]\d [\d:]{8} \S{1,60} \S{1,60}\[\d+\]: ?"  # Docker, and systemd
+    r"|\[[\w -]{1,30}/STD(?:ERR|OUT)\] ?"  # SwarmUI
     r"|\[(?i:info|debug|warn|warning|error|critical)\] ?|(?:INFO|WARNING|ERROR):root:){0,6}"
 )
 _EXCEPTION = (
     r"(?:\w+\.)*\w*(?:Error|Exception|Interrupt)(?:\w*: |:?$)"
     r"|(?:[a-z_]\w*\.){2,}[A-Z]\w+: "  # such as torch._dynamo.exc.BackendCompilerFailed
 )
+# The window that ComfyUI shows for an error holds a node's name, and then the bare message.
+_ERROR_WINDOW = re.compile(r"\A\s*[^\s:=]{3,80}[\r\n]+(?=[^\r\n]{6,400}\s{0,40}\Z)")
 _EXCEPTION_NAME = re.compile(r"^[\w.]+: ")
 _ROLE = re.compile(
     r'(?P<frame>File "[^"]*", line \d)'
@@ -8153,6 +8160,7 @@ class LogEvent:
     count: int = 1
     position: int = 0  # of its last occurrence
     prompt: int = 0  # the number of the prompt that it was in then
+    default_line: str = ""  # of the start that it was in
     was_outlived: bool = False  # ComfyUI went on starting
 
     @property
@@ -8173,7 +8181,10 @@ class ParsedLog:
 
 def _normalised(log: str) -> str:
     text = _COLOURS.sub("", log).replace("\xa0", " ").replace("\u2018", "'").replace("\u2019", "'")
-    return _REPORT_STAMP.sub("\n", _PROGRESS_BAR.sub("\n", text))
+    text = _REPORT_STAMP.sub("\n", _PROGRESS_BAR.sub("\n", text))
+    window = _ERROR_WINDOW.match(text)
+    is_bare_message = window and not _ROLE.match(text, window.end())
+    return f"Exception Message: {text[window.end() :]}" if window and is_bare_message else text
 
 
 class _EventReader:
@@ -8203,6 +8214,7 @@ class _EventReader:
         self._position += 1
         first.position = event.position = self._position
         first.prompt = event.prompt = self._prompt
+        first.default_line = event.default_line = self.default_line
         if first is not event:
             first.count += 1
             if event.gravity == "stopped" or (first.gravity in ("loose", "logged") and event.gravity == "error"):
@@ -8320,7 +8332,11 @@ MOST_EVENTS = 300
 _MOST_UNKNOWN = 10
 _OWNER_IN_FRAME = re.compile(r'File "[^"]*?(?:(?:site|dist)-packages|(custom_nodes))[\\/]+(\w[\w.-]*)')
 _COMFYUI_FRAME = re.compile(r'File "[^"]*(?:[\\/]comfy(?:_\w+)?[\\/][^"]*|\b(?:execution|nodes|main|server))\.py')
-_ABOUT_ATTENTION = re.compile(r"(?<![\w.-])(?:attention|attn)\b(?![.-]\w)|att(?:ention|n)\w*\(\)", re.IGNORECASE)
+_ABOUT_ATTENTION = re.compile(
+    r"(?<![\w.-])(?:attention|attn)\b(?![.-]\w)|att(?:ention|n)\w*\(\)|unsupported head_?dim|head_?dim should be",
+    re.IGNORECASE,
+)
+_FAILED_IMPORT = re.compile(r"\b[Ii]mport|No module named")
 _NAMED_IN_MESSAGE = re.compile(r"while importing (\w+)|(?:site|dist)-packages[\\/]+(\w+)")
 _OWN_LIBRARIES = ("torch", "triton", "libtriton", "_C")
 # In a line that raises nothing, these only say what is not on offer.
@@ -8373,9 +8389,26 @@ def _owners(event: LogEvent) -> list[str]:
     return list(dict.fromkeys(owners))
 
 
+def _suspect_of_event(event: LogEvent) -> Suspect | None:
+    """The frames outrank the message, since xformers and torch raise FlashAttention's errors as their own."""
+    text, frames = "\n".join(event.heads), event.frames[::-1]
+    places = (text, *frames) if _FAILED_IMPORT.search(text) else (*frames, text)
+    suspect = next(filter(None, map(suspect_in, places)), None)
+    # ComfyUI names its attention before it loads a node pack or runs a prompt.
+    by_default = _named_in(event.default_line) if event.pack or event.gravity == "stopped" else None
+    if suspect is None or by_default in (None, suspect.name):
+        return suspect
+    if not suspect.flag and (suspect.name, by_default) != ("xformers", "pytorch"):  # a VAE may use it beside a flag
+        return suspect
+    turn_off = (
+        f"ComfyUI was not started with {suspect.title}, so a node asked for it. Bypass that node, or set its "
+        "attention to PyTorch's (sdpa)."
+    )
+    return dataclasses.replace(suspect, flag="", turn_off=turn_off)
+
+
 def _scene_of(event: LogEvent, scene: Scene) -> Scene:
-    text = "\n".join(event.heads)
-    suspect = next(filter(None, map(suspect_in, (text, *reversed(event.frames)))), None)
+    text, suspect = "\n".join(event.heads), _suspect_of_event(event)
     system = scene.system
     if not system.maker and re.search(r"\bHIP\b|hipError|HSA_|fault by GPU node", text):
         system = dataclasses.replace(system, maker="AMD")

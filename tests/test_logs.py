@@ -103,6 +103,7 @@ def test_what_stopped_the_prompt_comes_first_and_other_errors_last():
         lambda line: f"[2024-09-14 19:20] {line}",
         lambda line: f"2026-08-06T21:02:48.014287 - {line}2026-08-06T21:02:48.014290 - ",
         lambda line: f"[2026-01-01 10:00:00.123] [info]  {line}",
+        lambda line: f"15:26:07.671 [Warning] [ComfyUI-0/STDERR] {line}",
         lambda line: f"comfyui-1  | {line}",
         lambda line: f"Jan 05 10:00:00 box python[812]: {line}",
         lambda line: f"\x1b[1m\x1b[31m{line}\x1b[0m",
@@ -149,6 +150,35 @@ def test_a_kernel_is_blamed_only_where_the_log_points_to_it(error, frame, state,
     (finding,) = explain_log(START + stopped(error, frame)).findings
     assert finding.state == state and words in finding.reason
     assert ("SageAttention" in finding.reason) == (frame is IN_SAGE)
+
+
+def test_a_flag_that_was_off_is_not_in_the_remedy():
+    plain, fault = START.replace("sage attention", "pytorch attention"), stopped("ValueError: no pointer", IN_SAGE)
+    (by_node,) = explain_log(plain + fault).findings
+    assert "a node asked for it" in by_node.remedy and "--use-sage-attention" not in by_node.remedy
+    (before_a_restart,) = explain_log(START + fault + plain).findings
+    assert "Remove --use-sage-attention" in before_a_restart.remedy
+
+
+def test_the_package_that_ran_is_blamed_for_the_kernel_that_it_holds():
+    in_xformers = (rf"{SITE}\xformers\ops\fmha\flash.py", "apply", "out = cls.OPERATOR(q, k, v)")
+    (finding,) = explain_log(stopped("RuntimeError: FlashAttention only supports Ampere GPUs", in_xformers)).findings
+    assert finding.reason.endswith("xformers does not support this card.") and "uninstall xformers" in finding.remedy
+    (finding,) = explain_log(stopped("ModuleNotFoundError: No module named 'flash_attn'", in_xformers)).findings
+    assert "FlashAttention is not installed" in finding.reason
+
+
+@pytest.mark.parametrize(
+    ("window", "kinds"),
+    [
+        ("KSampler\r\nUnsupported head_dim: 160\r\n", "unsupported_input"),
+        ("K采样器(高级)\n\nSM89 kernel is not available.", "hidden_extension"),
+        ("CLIPTextEncode\nthe grue ate it", "unknown"),
+        ("comfyui.log\nUsing sage attention", ""),
+    ],
+)
+def test_the_text_of_an_error_window(window, kinds):
+    assert [kind for kind, _ in kinds_in(window)] == kinds.split()
 
 
 def test_a_cause_takes_the_place_of_its_symptom():
@@ -255,6 +285,14 @@ def test_any_piece_of_a_log_can_be_read(lines):
             "Flash Attention failed, using default SDPA: Mask must not be set for Flash attention",
             "fallback",
         ),
+        (
+            "Flash Attention failed, using default SDPA: FlashAttention only supports MI100 and RX7000 and above",
+            "unsupported_card fallback",
+        ),
+        ("main.py: error: unrecognized arguments: -- use-flash-attention", "bad_flag"),
+        ("main.py: error: unrecognized arguments: --fsat \u2013use-sage-attention", "bad_flag"),
+        ("main.py: error: argument --use-sage-attention: not allowed with argument --use-ck-attention", "bad_flag"),
+        ("ImportError: it requires packages that were not found in your environment: flash_attn.", "not_installed"),
         ("ZorkError: the grue ate it", "unknown"),
         ("Using sage attention. This node does not support batches.", ""),
     ],

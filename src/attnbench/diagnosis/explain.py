@@ -88,7 +88,9 @@ def words_for(scene: Scene) -> dict[str, str]:
     compiler = headers_remedy(system)
     if system.windows is not False:
         compiler += f" On Windows, a current triton-windows brings its own compiler. {triton_remedy(system)}"
+    fatal_flag = "ComfyUI does not start with a flag whose package is missing."
     return {
+        "fatal_flag": fatal_flag if suspect and suspect.flag else "",
         "wheel": system.wheel,
         "cuda": system.cuda or "as torch needs it",
         "arch": system.arch or "<your card's compute capability>",

@@ -16,14 +16,17 @@ _PROGRESS_BAR = re.compile(r"%\|[^|\n]{0,400}\|[^\[\n]{0,40}\[[^\]\n]{0,80}\]")
 _REPORT_STAMP = re.compile(r"20\d\d-\d\d-\d\dT[\d:.]{8,15} - ?")  # ComfyUI's error report has them inside lines too
 _LINE = re.compile(r"[^\r\n]{6,4000}")
 _PREFIX = re.compile(
-    r"(?:\[?20\d\d-\d\d-\d\d[ T][\d:.,]{5,18}Z?\]?(?: -| \|)? ?|\[\d\d:\d\d:[\d.]{2,9}\] ?|> "
+    r"(?:\[?20\d\d-\d\d-\d\d[ T][\d:.,]{5,18}Z?\]?(?: -| \|)? ?|\[?\d\d:\d\d:[\d.]{2,9}\]? ?|> "
     r"|[\w.-]{1,40}-\d +\| ?|\w{3} [ \d]\d [\d:]{8} \S{1,60} \S{1,60}\[\d+\]: ?"  # Docker, and systemd
+    r"|\[[\w -]{1,30}/STD(?:ERR|OUT)\] ?"  # SwarmUI
     r"|\[(?i:info|debug|warn|warning|error|critical)\] ?|(?:INFO|WARNING|ERROR):root:){0,6}"
 )
 _EXCEPTION = (
     r"(?:\w+\.)*\w*(?:Error|Exception|Interrupt)(?:\w*: |:?$)"
     r"|(?:[a-z_]\w*\.){2,}[A-Z]\w+: "  # such as torch._dynamo.exc.BackendCompilerFailed
 )
+# The window that ComfyUI shows for an error holds a node's name, and then the bare message.
+_ERROR_WINDOW = re.compile(r"\A\s*[^\s:=]{3,80}[\r\n]+(?=[^\r\n]{6,400}\s{0,40}\Z)")
 _EXCEPTION_NAME = re.compile(r"^[\w.]+: ")
 _ROLE = re.compile(
     r'(?P<frame>File "[^"]*", line \d)'
@@ -70,6 +73,7 @@ class LogEvent:
     count: int = 1
     position: int = 0  # of its last occurrence
     prompt: int = 0  # the number of the prompt that it was in then
+    default_line: str = ""  # of the start that it was in
     was_outlived: bool = False  # ComfyUI went on starting
 
     @property
@@ -90,7 +94,10 @@ class ParsedLog:
 
 def _normalised(log: str) -> str:
     text = _COLOURS.sub("", log).replace("\xa0", " ").replace("\u2018", "'").replace("\u2019", "'")
-    return _REPORT_STAMP.sub("\n", _PROGRESS_BAR.sub("\n", text))
+    text = _REPORT_STAMP.sub("\n", _PROGRESS_BAR.sub("\n", text))
+    window = _ERROR_WINDOW.match(text)
+    is_bare_message = window and not _ROLE.match(text, window.end())
+    return f"Exception Message: {text[window.end() :]}" if window and is_bare_message else text
 
 
 class _EventReader:
@@ -120,6 +127,7 @@ class _EventReader:
         self._position += 1
         first.position = event.position = self._position
         first.prompt = event.prompt = self._prompt
+        first.default_line = event.default_line = self.default_line
         if first is not event:
             first.count += 1
             if event.gravity == "stopped" or (first.gravity in ("loose", "logged") and event.gravity == "error"):

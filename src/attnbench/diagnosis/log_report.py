@@ -8,14 +8,18 @@ from ..text import shareable
 from .explain import UNKNOWN_REMEDY, Finding, match_rule, words_for
 from .log_events import LogEvent, ParsedLog, parse_log
 from .rules import RULES, Rule, Scene
-from .suspects import SUSPECTS_BY_NAME, suspect_in
+from .suspects import SUSPECTS_BY_NAME, Suspect, suspect_in
 from .system import System
 
 MOST_EVENTS = 300
 _MOST_UNKNOWN = 10
 _OWNER_IN_FRAME = re.compile(r'File "[^"]*?(?:(?:site|dist)-packages|(custom_nodes))[\\/]+(\w[\w.-]*)')
 _COMFYUI_FRAME = re.compile(r'File "[^"]*(?:[\\/]comfy(?:_\w+)?[\\/][^"]*|\b(?:execution|nodes|main|server))\.py')
-_ABOUT_ATTENTION = re.compile(r"(?<![\w.-])(?:attention|attn)\b(?![.-]\w)|att(?:ention|n)\w*\(\)", re.IGNORECASE)
+_ABOUT_ATTENTION = re.compile(
+    r"(?<![\w.-])(?:attention|attn)\b(?![.-]\w)|att(?:ention|n)\w*\(\)|unsupported head_?dim|head_?dim should be",
+    re.IGNORECASE,
+)
+_FAILED_IMPORT = re.compile(r"\b[Ii]mport|No module named")
 _NAMED_IN_MESSAGE = re.compile(r"while importing (\w+)|(?:site|dist)-packages[\\/]+(\w+)")
 _OWN_LIBRARIES = ("torch", "triton", "libtriton", "_C")
 # In a line that raises nothing, these only say what is not on offer.
@@ -68,9 +72,26 @@ def _owners(event: LogEvent) -> list[str]:
     return list(dict.fromkeys(owners))
 
 
+def _suspect_of_event(event: LogEvent) -> Suspect | None:
+    """The frames outrank the message, since xformers and torch raise FlashAttention's errors as their own."""
+    text, frames = "\n".join(event.heads), event.frames[::-1]
+    places = (text, *frames) if _FAILED_IMPORT.search(text) else (*frames, text)
+    suspect = next(filter(None, map(suspect_in, places)), None)
+    # ComfyUI names its attention before it loads a node pack or runs a prompt.
+    by_default = _named_in(event.default_line) if event.pack or event.gravity == "stopped" else None
+    if suspect is None or by_default in (None, suspect.name):
+        return suspect
+    if not suspect.flag and (suspect.name, by_default) != ("xformers", "pytorch"):  # a VAE may use it beside a flag
+        return suspect
+    turn_off = (
+        f"ComfyUI was not started with {suspect.title}, so a node asked for it. Bypass that node, or set its "
+        "attention to PyTorch's (sdpa)."
+    )
+    return dataclasses.replace(suspect, flag="", turn_off=turn_off)
+
+
 def _scene_of(event: LogEvent, scene: Scene) -> Scene:
-    text = "\n".join(event.heads)
-    suspect = next(filter(None, map(suspect_in, (text, *reversed(event.frames)))), None)
+    text, suspect = "\n".join(event.heads), _suspect_of_event(event)
     system = scene.system
     if not system.maker and re.search(r"\bHIP\b|hipError|HSA_|fault by GPU node", text):
         system = dataclasses.replace(system, maker="AMD")

@@ -76,9 +76,10 @@ RULES = (
     Rule(
         "bad_flag",
         "broken",
-        r"error: (?:unrecognized arguments:[^\n]*|argument )(--[\w-]*attention[\w-]*)",
+        r"error: (?:unrecognized arguments:[^\n]*? |argument )((?:-- )?[^\s:]{0,40}attention[\w-]*)",
         "ComfyUI refuses the flag {name}: it is misspelt, newer than this ComfyUI, or beside another attention flag.",
-        "Give one attention flag, with a space on each side of it. --use-ck-attention needs ComfyUI 0.32 or later.",
+        "Give one attention flag, written like --use-sage-attention, with a space on each side of it. "
+        "--use-ck-attention needs ComfyUI 0.32 or later.",
     ),
     Rule(
         "python_headers",
@@ -281,8 +282,8 @@ RULES = (
         "not_installed",
         "missing",
         r"No module named '(?:sageattention|sageattn3|flash_attn|xformers)'|package must be installed first"
-        r"|flash_attn seems to be not installed|Comfy Kitchen attention is unavailable",
-        "{kernel} is not installed in this Python. ComfyUI does not start with a flag whose package is missing.",
+        r"|flash_attn seems to be not installed|in your environment: flash_attn|Comfy Kitchen attention is unavailable",
+        "{kernel} is not installed in this Python. {fatal_flag}",
         "To go on without it: {turn_off} To get it: {install}",
         when=lambda scene: bool(scene.suspect and scene.suspect.name),
     ),
@@ -356,7 +357,8 @@ RULES = (
     Rule(
         "unsupported_card",
         "unsupported",
-        r"only supports? (?:Blackwell|Ampere|Hopper|Ada)|Unsupported (?:CUDA architecture|compute capability|GPU)"
+        r"only supports? (?:Blackwell|Ampere|Hopper|Ada|Turing|MI\d|RX ?\d|[RC]DNA|gfx|sm_?\d)"
+        r"|Unsupported (?:CUDA architecture|compute capability|GPU)"
         r"|requires? (?:a )?(?:device with )?(?:compute )?capability|not supported in this architecture"
         r"|only supported on[^\n]*(?:sm_?|capability )\d|on SM75 or newer|requires \.target sm_",
         "{kernel} does not support this card.",

@@ -30,7 +30,7 @@ SUSPECTS = (
         "sage",
         "SageAttention",
         "sageattention",
-        rf"{_OWN_WORD}(?:sage ?attention(?![\w-])|sageattn|attention_sage|_qattn|_fused\b|SM\d+ kernel)",
+        rf"{_OWN_WORD}(?:sage ?attention(?![\w-])|_?sageattn|attention_sage|_qattn|_fused\b|SM\d+ kernel)",
         "--use-sage-attention",
         "Remove --use-sage-attention from ComfyUI's command line, and bypass any Sage node (or set its mode to sdpa).",
     ),
