@@ -8393,13 +8393,18 @@ def _suspect_of_event(event: LogEvent) -> Suspect | None:
     """The frames outrank the message, since xformers and torch raise FlashAttention's errors as their own."""
     text, frames = "\n".join(event.heads), event.frames[::-1]
     places = (text, *frames) if _FAILED_IMPORT.search(text) else (*frames, text)
-    suspect = next(filter(None, map(suspect_in, places)), None)
-    # ComfyUI names its attention before it loads a node pack or runs a prompt.
+    return next(filter(None, map(suspect_in, places)), None)
+
+
+def _is_by_a_node(event: LogEvent, suspect: Suspect) -> bool:
+    """ComfyUI names its attention before it loads a node pack or runs a prompt."""
     by_default = _named_in(event.default_line) if event.pack or event.gravity == "stopped" else None
-    if suspect is None or by_default in (None, suspect.name):
-        return suspect
-    if not suspect.flag and (suspect.name, by_default) != ("xformers", "pytorch"):  # a VAE may use it beside a flag
-        return suspect
+    if by_default in (None, suspect.name):
+        return False
+    return bool(suspect.flag) or (suspect.name, by_default) == ("xformers", "pytorch")  # a VAE uses it beside a flag
+
+
+def _without_its_flag(suspect: Suspect) -> Suspect:
     turn_off = (
         f"ComfyUI was not started with {suspect.title}, so a node asked for it. Bypass that node, or set its "
         "attention to PyTorch's (sdpa)."
@@ -8409,6 +8414,8 @@ def _suspect_of_event(event: LogEvent) -> Suspect | None:
 
 def _scene_of(event: LogEvent, scene: Scene) -> Scene:
     text, suspect = "\n".join(event.heads), _suspect_of_event(event)
+    if suspect and _is_by_a_node(event, suspect):
+        suspect = _without_its_flag(suspect)
     system = scene.system
     if not system.maker and re.search(r"\bHIP\b|hipError|HSA_|fault by GPU node", text):
         system = dataclasses.replace(system, maker="AMD")
@@ -8573,6 +8580,13 @@ def _attention_notes(log: ParsedLog, by_default: str | None, by_node: str | None
     return notes
 
 
+def _silent_node_notes(events: list[LogEvent], active: str | None) -> list[str]:
+    """Only its traceback shows the kernel of a node that logs nothing."""
+    suspects = ((event, _suspect_of_event(event)) for event in events if event.gravity == "stopped")
+    titles = [one.title for event, one in suspects if one and one.name != active and _is_by_a_node(event, one)]
+    return [f"A node also asked for {title}." for title in dict.fromkeys(titles)]
+
+
 def explain_log(text: str) -> LogReport:
     log = parse_log(text)
     by_default, by_node = _named_in(log.default_line), _named_in(log.node_line)
@@ -8586,7 +8600,7 @@ def explain_log(text: str) -> LogReport:
         likely = re.compile("att(?:ention|n)|triton|xformers|CUDA|HIP", re.IGNORECASE)
         events.sort(key=lambda event: (event.gravity != "stopped", not likely.search(event.heads[-1][:200])))
     scene = Scene(System.from_log(log.text), active=SUSPECTS_BY_NAME.get(active or ""))
-    notes = _attention_notes(log, by_default, by_node)
+    notes = _attention_notes(log, by_default, by_node) + _silent_node_notes(events[:MOST_EVENTS], active)
     fallbacks = sum(e.count for e in events if e.gravity == "fallback" and "' is unavailable" not in e.heads[0])
     if fallbacks:
         notes.append(f"Calls that fell back to PyTorch's attention: {fallbacks}.")

@@ -160,6 +160,16 @@ def test_a_flag_that_was_off_is_not_in_the_remedy():
     assert "Remove --use-sage-attention" in before_a_restart.remedy
 
 
+def test_a_node_that_logs_nothing_is_seen_by_its_traceback():
+    plain, fault = START.replace("sage attention", "pytorch attention"), stopped("ValueError: no pointer", IN_SAGE)
+    assert explain_log(plain + fault).notes == [
+        "Attention in use: PyTorch's attention (SDPA).",
+        "A node also asked for SageAttention.",
+    ]
+    for said in (START, plain + "Using sage attention mode: auto\n"):
+        assert not any("also asked" in note for note in explain_log(said + fault).notes)
+
+
 def test_the_package_that_ran_is_blamed_for_the_kernel_that_it_holds():
     in_xformers = (rf"{SITE}\xformers\ops\fmha\flash.py", "apply", "out = cls.OPERATOR(q, k, v)")
     (finding,) = explain_log(stopped("RuntimeError: FlashAttention only supports Ampere GPUs", in_xformers)).findings
