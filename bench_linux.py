@@ -4358,6 +4358,7 @@ class Scene:
     suspect: Suspect | None = None  # the kernel that it points to
     active: Suspect | None = None  # the kernel that was turned on
     package: str = ""  # that raised it
+    is_by_a_node: bool = False  # the suspect is not what ComfyUI was started with
 
 
 @dataclass(frozen=True)
@@ -8414,14 +8415,15 @@ def _without_its_flag(suspect: Suspect) -> Suspect:
 
 def _scene_of(event: LogEvent, scene: Scene) -> Scene:
     text, suspect = "\n".join(event.heads), _suspect_of_event(event)
-    if suspect and _is_by_a_node(event, suspect):
+    is_by_a_node = suspect is not None and _is_by_a_node(event, suspect)
+    if suspect and is_by_a_node:
         suspect = _without_its_flag(suspect)
     system = scene.system
     if not system.maker and re.search(r"\bHIP\b|hipError|HSA_|fault by GPU node", text):
         system = dataclasses.replace(system, maker="AMD")
     package = next(iter(_owners(event)), "")
     is_installable = re.fullmatch(r"[a-z]\w*", package) and package not in _OWN_LIBRARIES
-    return Scene(system, suspect, scene.active, package if is_installable else "")
+    return Scene(system, suspect, scene.active, package if is_installable else "", is_by_a_node)
 
 
 def _known_fault(event: LogEvent, scene: Scene) -> tuple[Rule, Finding] | None:
@@ -8542,13 +8544,12 @@ def _explains(cause: Rule | None, symptom: Rule | None, is_same_prompt: bool) ->
     return is_same_prompt or (cause.state == "broken" and cause.scope == "attention")
 
 
-def _findings_of(events: list[LogEvent], scene: Scene) -> list[Finding]:
+def _findings_of(scenes: list[tuple[LogEvent, Scene]]) -> list[Finding]:
     found: list[tuple[LogEvent, Rule | None, Finding]] = []
-    for event in events:
-        own_scene = _scene_of(event, scene)
+    for event, scene in scenes:
         if event.gravity == "fallback":
-            found += [(event, *pair) for pair in _fallback_findings(event, own_scene)]
-        elif explained := _error_finding(event, own_scene):
+            found += [(event, *pair) for pair in _fallback_findings(event, scene)]
+        elif explained := _error_finding(event, scene):
             found.append((event, *explained))
     kept: dict[tuple[str, str], Finding] = {}
     unrelated: list[Finding] = []
@@ -8580,10 +8581,10 @@ def _attention_notes(log: ParsedLog, by_default: str | None, by_node: str | None
     return notes
 
 
-def _silent_node_notes(events: list[LogEvent], active: str | None) -> list[str]:
+def _silent_node_notes(scenes: list[tuple[LogEvent, Scene]], active: str | None) -> list[str]:
     """Only its traceback shows the kernel of a node that logs nothing."""
-    suspects = ((event, _suspect_of_event(event)) for event in events if event.gravity == "stopped")
-    titles = [one.title for event, one in suspects if one and one.name != active and _is_by_a_node(event, one)]
+    suspects = (scene.suspect for event, scene in scenes if event.gravity == "stopped" and scene.is_by_a_node)
+    titles = [suspect.title for suspect in suspects if suspect and suspect.name != active]
     return [f"A node also asked for {title}." for title in dict.fromkeys(titles)]
 
 
@@ -8600,7 +8601,8 @@ def explain_log(text: str) -> LogReport:
         likely = re.compile("att(?:ention|n)|triton|xformers|CUDA|HIP", re.IGNORECASE)
         events.sort(key=lambda event: (event.gravity != "stopped", not likely.search(event.heads[-1][:200])))
     scene = Scene(System.from_log(log.text), active=SUSPECTS_BY_NAME.get(active or ""))
-    notes = _attention_notes(log, by_default, by_node) + _silent_node_notes(events[:MOST_EVENTS], active)
+    scenes = [(event, _scene_of(event, scene)) for event in events[:MOST_EVENTS]]
+    notes = _attention_notes(log, by_default, by_node) + _silent_node_notes(scenes, active)
     fallbacks = sum(e.count for e in events if e.gravity == "fallback" and "' is unavailable" not in e.heads[0])
     if fallbacks:
         notes.append(f"Calls that fell back to PyTorch's attention: {fallbacks}.")
@@ -8609,7 +8611,7 @@ def explain_log(text: str) -> LogReport:
     if not text.strip():
         notes.append("The file is empty. Copy the console's text into it, or give ComfyUI's user/comfyui.log.")
     has_flag = by_default in SUSPECTS_BY_NAME and bool(SUSPECTS_BY_NAME[by_default].flag)
-    return LogReport(_findings_of(events[:MOST_EVENTS], scene), active, has_flag and bool(by_node), fallbacks, notes)
+    return LogReport(_findings_of(scenes), active, has_flag and bool(by_node), fallbacks, notes)
 
 
 # ---- diagnosis/verdict.py ----

@@ -16,6 +16,7 @@ class Scene:
     suspect: Suspect | None = None  # the kernel that it points to
     active: Suspect | None = None  # the kernel that was turned on
     package: str = ""  # that raised it
+    is_by_a_node: bool = False  # the suspect is not what ComfyUI was started with
 
 
 @dataclass(frozen=True)
