@@ -6051,11 +6051,12 @@ def _distinct_words(case: Case, count: int, device: str) -> Tensor:
     """Random signs alone would collide in a narrow head."""
     import torch
 
-    basis = torch.tensor(_code_basis(case.head_dim), dtype=torch.float32)
-    digits = (torch.arange(count)[:, None] >> torch.arange(len(basis))) % 2
-    bits = torch.randint(2, (count, case.head_dim), generator=torch.Generator().manual_seed(0), dtype=torch.int8)
-    bits[:, : basis.shape[1]] = digits.float() @ basis % 2
-    return (2 * bits - 1).to(device)
+    basis = torch.tensor(_code_basis(case.head_dim), dtype=torch.float64, device=device)
+    digits = (torch.arange(count, device=device)[:, None] >> torch.arange(len(basis), device=device)) % 2
+    generator = torch.Generator(device).manual_seed(0)
+    bits = torch.randint(2, (count, case.head_dim), generator=generator, dtype=torch.int8, device=device)
+    bits[:, : basis.shape[1]] = digits.double() @ basis % 2
+    return 2 * bits - 1
 
 
 def _word_count(case: Case) -> int:
@@ -6363,7 +6364,7 @@ class GpuDevice:
         import torch
 
         torch.cuda.set_device(index)
-        self.name = f"cuda:{index}"
+        self._index, self.name = index, f"cuda:{index}"
         self.properties: Any = torch.cuda.get_device_properties(index)
         flash_built_in = getattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)()
         if torch.version.hip:
@@ -6438,7 +6439,7 @@ class GpuDevice:
         import torch
 
         event = torch.cuda.Event(enable_timing=True)
-        event.record()
+        event.record(torch.cuda.current_stream(self._index))  # without the index, torch looks for GPUs each time
         return event
 
     def spin(self, milliseconds: float) -> None:
@@ -14484,9 +14485,7 @@ class Timer:
         elif not self._call_ms:
             self._start()
         else:
-            for _ in range(min(self._warmups_left, _MOST_SINGLES)):
-                self._sample(False)
-                self._warmups_left -= 1
+            self._warm_up()
 
     def cell(self) -> TimedCell:
         """The times, and the warnings about them."""
@@ -14556,6 +14555,11 @@ class Timer:
     def _length_sample(self) -> Sample:
         return self._sample(True)
 
+    def _warm_up(self) -> None:
+        for _ in range(min(self._warmups_left, _MOST_SINGLES)):
+            self._sample(False)
+            self._warmups_left -= 1
+
     def _single_block(self) -> None:
         count = 1 if self._call_ms >= self._budget.shared_above_ms else 3 if self._call_ms >= 8 else 10
         if iters := self.method.iters:
@@ -14597,13 +14601,15 @@ class GpuTimer(Timer):
         if first.wall_ms - first.launch_ms >= self._budget.shared_above_ms:
             self._call_ms = first.wall_ms - first.launch_ms
         compiled_nothing = first.launch_ms <= 0.01 * first.wall_ms
-        if compiled_nothing and self._times_singly and self._warmups_left:
+        if self._times_singly and self._warmups_left:
             self._warmups_left -= 1
         elif compiled_nothing and self._call_ms >= self._budget.settled_above_ms and not self.method.has_counts:
             self._keep_block([first])
 
     def next_phase(self, standing: Standing) -> Phase | None:
         phase = super().next_phase(standing)
+        if phase == Phase.START and self._call_ms and not self._times_singly:
+            phase = Phase.LOADED  # its queued calls count as warm-ups
         if phase == Phase.LOADED and self._is_small and not (self._times_singly or self._rested_ms):
             return Phase.RESTED
         return phase
@@ -14659,7 +14665,7 @@ class GpuTimer(Timer):
                 self._spent_ms += self._sample(False).wall_ms
             self._single_block()
         else:
-            if not (self._blocks_ms and len(self._wall) < (self.method.iters or 0)):
+            if not (self._blocks_ms and len(self._wall) < (self.method.iters or 1)):
                 lead_in = min(math.ceil(budget.settle_ms / self._guess_ms()), 60) if needs_lead_in else 0
                 self._queued_block(lead_in)
                 self._spent_ms += (time.perf_counter() - began) * 1000
@@ -14699,6 +14705,7 @@ class GpuTimer(Timer):
             self._queued_launches_ms.append(launch_s * 1000)
             overheads_ms.append((time.perf_counter() - began - launch_s) * 1000)
         gpu.synchronize()
+        self._warmups_left = max(0, self._warmups_left - len(marks))
         self._overhead_ms = statistics.median(overheads_ms)
         # A kernel that waits for the device can never be queued ahead; it gets the host_bound warning.
         gives_up = self._head_start >= 6
@@ -14710,7 +14717,8 @@ class GpuTimer(Timer):
 
     def _wall_calls(self) -> None:
         wanted = self.method.iters or min(5, max(2, math.ceil(self._budget.wall_ms / self._call_ms)))
-        if count := min(wanted - len(self._wall), _MOST_SINGLES):
+        self._warm_up()
+        if not self._warmups_left and (count := min(wanted - len(self._wall), _MOST_SINGLES)):
             # After the long wait for a queue, the host needs a call to launch at its usual pace again.
             if self._call_ms < 5 and self.method.warmup != 0:
                 self._sample(False)

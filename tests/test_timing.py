@@ -78,8 +78,21 @@ def test_exact_counts(monkeypatch, device_ms, warmup, iters):
     assert made == max(1, warmup) + iters if device_ms > 1 else made > warmup + iters
 
 
-def test_a_first_call_that_compiles_is_no_warm_up(monkeypatch):
-    assert race(monkeypatch, {"a": 500}, compile_ms=900, warmup=4, iters=5)[1] == {"a": 10}
+def test_a_first_call_that_compiles_is_a_warm_up_and_no_sample(monkeypatch):
+    cell, made = timed(monkeypatch, 500, 0, compile_ms=900, warmup=4, iters=5)
+    assert (made, cell.samples_ms) == (9, (500,) * 5)
+
+
+@pytest.mark.parametrize("device_ms", [1, 10])
+@pytest.mark.parametrize("iters", [None, 5])
+def test_queued_calls_count_as_warm_ups_and_the_rest_precede_the_first_sample(monkeypatch, device_ms, iters):
+    def times():
+        return itertools.chain([device_ms * 1.5] * 130, itertools.repeat(device_ms))
+
+    cell, made = timed(monkeypatch, times(), 0, warmup=130, iters=iters)
+    assert set(cell.samples_ms) == {device_ms}
+    _, made_without = timed(monkeypatch, device_ms, 0, warmup=1, iters=iters)
+    assert timed(monkeypatch, device_ms, 0, warmup=6, iters=iters)[1] == made_without < made
 
 
 @pytest.mark.parametrize("device_ms", [1, 10, 200])

@@ -100,7 +100,7 @@ class GpuDevice:
         import torch
 
         torch.cuda.set_device(index)
-        self.name = f"cuda:{index}"
+        self._index, self.name = index, f"cuda:{index}"
         self.properties: Any = torch.cuda.get_device_properties(index)
         flash_built_in = getattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)()
         if torch.version.hip:
@@ -175,7 +175,7 @@ class GpuDevice:
         import torch
 
         event = torch.cuda.Event(enable_timing=True)
-        event.record()
+        event.record(torch.cuda.current_stream(self._index))  # without the index, torch looks for GPUs each time
         return event
 
     def spin(self, milliseconds: float) -> None:

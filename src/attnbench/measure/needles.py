@@ -42,11 +42,12 @@ def _distinct_words(case: Case, count: int, device: str) -> Tensor:
     """Random signs alone would collide in a narrow head."""
     import torch
 
-    basis = torch.tensor(_code_basis(case.head_dim), dtype=torch.float32)
-    digits = (torch.arange(count)[:, None] >> torch.arange(len(basis))) % 2
-    bits = torch.randint(2, (count, case.head_dim), generator=torch.Generator().manual_seed(0), dtype=torch.int8)
-    bits[:, : basis.shape[1]] = digits.float() @ basis % 2
-    return (2 * bits - 1).to(device)
+    basis = torch.tensor(_code_basis(case.head_dim), dtype=torch.float64, device=device)
+    digits = (torch.arange(count, device=device)[:, None] >> torch.arange(len(basis), device=device)) % 2
+    generator = torch.Generator(device).manual_seed(0)
+    bits = torch.randint(2, (count, case.head_dim), generator=generator, dtype=torch.int8, device=device)
+    bits[:, : basis.shape[1]] = digits.double() @ basis % 2
+    return 2 * bits - 1
 
 
 def _word_count(case: Case) -> int:
