@@ -14422,6 +14422,7 @@ class Subject:
     prepare: Callable[[], None]
     run: Callable[[], Any]
     inspect: Callable[[Any], None]
+    review: Callable[[], None]  # judges the calls inspected so far, and raises on a fault
 
 
 @dataclass(frozen=True)
@@ -14704,6 +14705,7 @@ class GpuTimer(Timer):
             del returned  # two outputs at once might not fit
             self._queued_launches_ms.append(launch_s * 1000)
             overheads_ms.append((time.perf_counter() - began - launch_s) * 1000)
+        subject.review()  # the host would only wait
         gpu.synchronize()
         self._warmups_left = max(0, self._warmups_left - len(marks))
         self._overhead_ms = statistics.median(overheads_ms)
@@ -15185,7 +15187,7 @@ class Trial:
             self.call.use(sparsely)
             self._precision, first = None, self._first_call()
             self._review("when it skips blocks, ")
-        self.timer.attach(Subject(self._prepare, self.call.run, self._inspect), first, is_proven)
+        self.timer.attach(Subject(self._prepare, self.call.run, self._inspect, self._review_repeats), first, is_proven)
 
     def _first_call(self) -> Sample:
         self._device.poison_free_memory(output_bytes(self._tensors.case))
@@ -15203,7 +15205,7 @@ class Trial:
     def take_turn(self, phase: Phase) -> None:
         self.timer.take_turn(phase)
         self._announce.own_work()
-        self._review("on a repeated call with new inputs, ")
+        self._review_repeats()
 
     def cell(self) -> TimedCell | CheckedCell:
         warnings: tuple[CellWarning, ...] = ("mutates_input",) if self._mutates else ()
@@ -15245,6 +15247,10 @@ class Trial:
 
     def _inspect(self, returned: Any) -> None:
         self._evidence.append(self._judge.evidence_of(self.call.results(returned)))
+
+    def _review_repeats(self) -> None:
+        if self._evidence:
+            self._review("on a repeated call with new inputs, ")
 
     def _review(self, when: str) -> tuple[float | None, float | None]:
         """Judge the calls since the last time, and leave the inputs as they were drawn."""

@@ -205,3 +205,20 @@ def test_one_hiccup_among_five_blocks_moves_nothing():
 @given(st.lists(st.floats(0.01, 1e4), min_size=2, max_size=30), st.floats(0.1, 100))
 def test_noise_does_not_depend_on_the_unit(samples, factor):
     assert relative_noise([s * factor for s in samples]) == pytest.approx(relative_noise(samples), abs=1e-9)
+
+
+@pytest.mark.parametrize("device_ms", [1, 20, 60])
+def test_a_fault_in_any_one_call_is_seen(monkeypatch, device_ms):
+    def status_with_fault_in(faulty_call):
+        gpu, numbers = SimulatedGpu(), itertools.count()
+        gpu.peak_of = lambda function, needed: (function(), 0)
+
+        def kernel(q, k, v):
+            gpu.work(device_ms, 0.1)
+            return sdpa(q, k, v) * (2 if next(numbers) == faulty_call else 1)
+
+        messages = measure_row(monkeypatch, gpu, CASE, {"a": kernel}, {"a": user_backend("a=m:f")})
+        return messages.cells["a"].status, next(numbers)
+
+    status, calls = status_with_fault_in(None)
+    assert status == "ok" and {status_with_fault_in(number)[0] for number in range(calls)} == {"wrong"}

@@ -43,6 +43,7 @@ class Subject:
     prepare: Callable[[], None]
     run: Callable[[], Any]
     inspect: Callable[[Any], None]
+    review: Callable[[], None]  # judges the calls inspected so far, and raises on a fault
 
 
 @dataclass(frozen=True)
@@ -325,6 +326,7 @@ class GpuTimer(Timer):
             del returned  # two outputs at once might not fit
             self._queued_launches_ms.append(launch_s * 1000)
             overheads_ms.append((time.perf_counter() - began - launch_s) * 1000)
+        subject.review()  # the host would only wait
         gpu.synchronize()
         self._warmups_left = max(0, self._warmups_left - len(marks))
         self._overhead_ms = statistics.median(overheads_ms)

@@ -65,7 +65,7 @@ class Trial:
             self.call.use(sparsely)
             self._precision, first = None, self._first_call()
             self._review("when it skips blocks, ")
-        self.timer.attach(Subject(self._prepare, self.call.run, self._inspect), first, is_proven)
+        self.timer.attach(Subject(self._prepare, self.call.run, self._inspect, self._review_repeats), first, is_proven)
 
     def _first_call(self) -> Sample:
         self._device.poison_free_memory(output_bytes(self._tensors.case))
@@ -83,7 +83,7 @@ class Trial:
     def take_turn(self, phase: Phase) -> None:
         self.timer.take_turn(phase)
         self._announce.own_work()
-        self._review("on a repeated call with new inputs, ")
+        self._review_repeats()
 
     def cell(self) -> TimedCell | CheckedCell:
         warnings: tuple[CellWarning, ...] = ("mutates_input",) if self._mutates else ()
@@ -125,6 +125,10 @@ class Trial:
 
     def _inspect(self, returned: Any) -> None:
         self._evidence.append(self._judge.evidence_of(self.call.results(returned)))
+
+    def _review_repeats(self) -> None:
+        if self._evidence:
+            self._review("on a repeated call with new inputs, ")
 
     def _review(self, when: str) -> tuple[float | None, float | None]:
         """Judge the calls since the last time, and leave the inputs as they were drawn."""
