@@ -11326,7 +11326,8 @@ def overall_verdict(choosers: Sequence[Chooser], verdicts: Sequence[str]) -> str
         )
     changed = [verdict for verdict in verdicts if not verdict.startswith("No ")]
     if changed:
-        return f"Of {len(verdicts)} files, {len(changed)} differ from {choosers[0].result.name}. {changed[0]}"
+        differ = "differs" if len(changed) == 1 else "differ"
+        return f"Of {len(verdicts)} files, {len(changed)} {differ} from {choosers[0].result.name}. {changed[0]}"
     return f"No clear change from {choosers[0].result.name} in any of the {len(verdicts)} other files."
 
 
@@ -11408,9 +11409,11 @@ def _ratio(entry: JsonDict | None) -> str:
     return f"{entry['speedup']:.2f}x ({entry['rows']})" if entry else "-"
 
 
-def _answer_sections(choosers: Sequence[Chooser], answers: Sequence[Sequence[Answer]]) -> Iterator[_Section]:
-    """A table or a note that an earlier file had is not repeated."""
-    tables: dict[str, str] = {}
+def _answer_sections(
+    choosers: Sequence[Chooser], answers: Sequence[Sequence[Answer]], every_model: bool
+) -> Iterator[_Section]:
+    """A file with the first one's models lists only the settings that differ. A note is not repeated."""
+    first_name, first_settings = "", dict[str, tuple[str, str]]()
     said: set[str] = set()
     for chooser, own in zip(choosers, answers, strict=True):
         name = chooser.result.name
@@ -11419,13 +11422,15 @@ def _answer_sections(choosers: Sequence[Chooser], answers: Sequence[Sequence[Ans
         elif own:
             heading, table = f"What to use from {name}, for {comfyui_text(chooser.comfyui)}", [*map(answer_cells, own)]
             caveats, notes = shared_notes(own)
-            first = tables.setdefault(repr(table), name)
             new_notes = [note for note in notes if note not in said or note.startswith("Warning")]
             said.update(notes)
-            if first == name:
-                yield _Section(heading, [ANSWER_HEADER, *table], caveats, new_notes)
-            else:
-                yield _Section(f"{heading}: as from {first}", (), caveats, new_notes)
+            settings = {model: (use, setting) for model, use, _, setting in table}
+            if settings.keys() == first_settings.keys():
+                table = [line for line in table if settings[line[0]] != first_settings[line[0]]]
+                heading += f": the same settings as from {first_name}{', except these' if table else ''}"
+            elif not (first_settings or every_model):
+                first_name, first_settings = name, settings
+            yield _Section(heading, [ANSWER_HEADER, *table] if table else (), caveats, new_notes)
 
 
 def _changed_cells(reference: Result, run: Result, every_cell: bool) -> list[list[str]]:
@@ -11452,15 +11457,16 @@ def _file_row(chooser: Chooser, is_reference: bool) -> list[str]:
 
 
 def _ratio_sections(
-    against: str, found: dict[tuple[str | None, str], JsonDict], main_keys: set[str]
+    against: str, found: dict[tuple[str | None, str], JsonDict], main_keys: set[str], every_cell: bool
 ) -> Iterator[_Section]:
     keys = sorted(dict.fromkeys(key for _, key in found), key=lambda key: key != _FASTEST_OF_EACH)
     overall = [[key, _ratio(found[None, key]), *map(str, found[None, key]["verdicts"].values())] for key in keys]
     header = ["kernel", "speed-up", "faster", "slower", "same", "unclear"]
     yield _Section(f"{against}: speed-up (rows in common); above 1 is faster", [header, *overall])
-    keys = [key for key in keys if key in main_keys or key == _FASTEST_OF_EACH]
+    keys = [key for key in keys if every_cell or key in main_keys or key == _FASTEST_OF_EACH]
+    any_moved = any(found[None, key]["verdicts"][verdict] for key in keys for verdict in ("faster", "slower"))
     models = [model for model in dict.fromkeys(model for model, _ in found) if model]
-    if len(models) > 1:
+    if len(models) > 1 and (every_cell or any_moved):
         ratios = [[model, *(_ratio(found.get((model, key))) for key in keys)] for model in models]
         yield _Section(f"{against}: by model", [["model", *keys], *ratios])
 
@@ -11485,7 +11491,7 @@ def _sections(choosers: Sequence[Chooser], every_cell: bool) -> Iterator[_Sectio
         if not found:
             yield _Section(f"{against}: no row is ok in both")
         else:
-            yield from _ratio_sections(against, found, set(run.backend_keys) if every_cell else advised)
+            yield from _ratio_sections(against, found, advised, every_cell)
         # Between two cards every cell differs; between two runs on one card, the few that do are the answer.
         if every_cell or (len(runs) == 2 and run.card_title == runs[0].card_title):
             header, *changed = _changed_cells(runs[0], run, every_cell)
@@ -11496,7 +11502,7 @@ def _sections(choosers: Sequence[Chooser], every_cell: bool) -> Iterator[_Sectio
                 yield _Section(heading, [header, *shown], notes=more)
         if differences := [[name, *(str(v or "-") for v in values)] for name, values in file["differences"].items()]:
             yield _Section(f"{against}: what differs", [["", runs[0].name, run.name], *differences])
-    yield from _answer_sections(choosers, answers)
+    yield from _answer_sections(choosers, answers, every_cell)
 
 
 def comparison_table(choosers: Sequence[Chooser], every_cell: bool) -> Iterator[str]:

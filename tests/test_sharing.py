@@ -103,10 +103,23 @@ def test_verdicts_on_one_card(verdict):
         "In b.json, after the change from sageattention 2.1.0 to 2.2.0, SageAttention 2 is 12% quicker."
     )
     assert verdict(run(), run(80)) == "In b.json, SageAttention 2 is 2.5 times as slow."
-    assert verdict(run(), run(), run(100 / 0.6)).startswith("Of 2 files, 1 differ from a.json. In c.json")
+    assert verdict(run(), run(), run(100 / 0.6)).startswith("Of 2 files, 1 differs from a.json. In c.json")
     broken = run()
     broken["configs"][0]["sa2"] = {"status": "wrong", "error": "noise"}
     assert verdict(run(), broken) == "In b.json, SageAttention 2 now fails on 1 row."
+
+
+def test_the_details_leave_out_what_did_not_change(cli, tmp_path):
+    def details(other, *options):
+        return cli("compare", save(tmp_path / "a.json", run()), save(tmp_path / "b.json", other), *options)
+
+    same = details(run(202))
+    assert "by model" not in same and same.count("Wan2.2") == 1 and "the same settings as from a.json\n" in same
+    assert details(run(202), "--cells").split("What to use from b.json")[1].count("--use-sage-attention") > 5
+    before, changed = details(run(80)).split("the same settings as from a.json, except these")
+    assert "by model" in before and re.search(r"Wan2\.2 +the default", changed)
+    fewer_models = made_up_result({"sdpa": 100, "sa2": 200}, standard_cases()[38:42], gpu="Card A")
+    assert "the same settings" not in details(fewer_models)
 
 
 def test_a_change_within_the_noise_is_no_verdict(verdict):

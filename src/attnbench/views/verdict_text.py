@@ -126,5 +126,6 @@ def overall_verdict(choosers: Sequence[Chooser], verdicts: Sequence[str]) -> str
         )
     changed = [verdict for verdict in verdicts if not verdict.startswith("No ")]
     if changed:
-        return f"Of {len(verdicts)} files, {len(changed)} differ from {choosers[0].result.name}. {changed[0]}"
+        differ = "differs" if len(changed) == 1 else "differ"
+        return f"Of {len(verdicts)} files, {len(changed)} {differ} from {choosers[0].result.name}. {changed[0]}"
     return f"No clear change from {choosers[0].result.name} in any of the {len(verdicts)} other files."
