@@ -11409,11 +11409,16 @@ def _ratio(entry: JsonDict | None) -> str:
     return f"{entry['speedup']:.2f}x ({entry['rows']})" if entry else "-"
 
 
+class _Advised(NamedTuple):
+    file_name: str
+    settings: dict[str, tuple[str, str]]  # by model
+
+
 def _answer_sections(
-    choosers: Sequence[Chooser], answers: Sequence[Sequence[Answer]], every_model: bool
+    choosers: Sequence[Chooser], answers: Sequence[Sequence[Answer]], every_cell: bool
 ) -> Iterator[_Section]:
     """A file with the first one's models lists only the settings that differ. A note is not repeated."""
-    first_name, first_settings = "", dict[str, tuple[str, str]]()
+    first: _Advised | None = None
     said: set[str] = set()
     for chooser, own in zip(choosers, answers, strict=True):
         name = chooser.result.name
@@ -11425,11 +11430,11 @@ def _answer_sections(
             new_notes = [note for note in notes if note not in said or note.startswith("Warning")]
             said.update(notes)
             settings = {model: (use, setting) for model, use, _, setting in table}
-            if settings.keys() == first_settings.keys():
-                table = [line for line in table if settings[line[0]] != first_settings[line[0]]]
-                heading += f": the same settings as from {first_name}{', except these' if table else ''}"
-            elif not (first_settings or every_model):
-                first_name, first_settings = name, settings
+            if first and settings.keys() == first.settings.keys():
+                table = [line for line in table if settings[line[0]] != first.settings[line[0]]]
+                heading += f": the same settings as from {first.file_name}{', except these' if table else ''}"
+            elif not (first or every_cell):
+                first = _Advised(name, settings)
             yield _Section(heading, [ANSWER_HEADER, *table] if table else (), caveats, new_notes)
 
 
@@ -14554,18 +14559,22 @@ class Timer:
         """Learn the call's length from a second call. A long call is too dear to waste: it counts."""
         sample = self._length_sample()
         self._call_ms, self._launch_ms = sample.wall_ms, sample.launch_ms
-        if self._warmups_left:
-            self._warmups_left -= 1
-        elif self._call_ms >= self._budget.settled_above_ms or (self.method.warmup == 0 and not self.device.is_gpu):
+        counts = self._call_ms >= self._budget.settled_above_ms or (self.method.warmup == 0 and not self.device.is_gpu)
+        if not self._take_warmups(1) and counts:
             self._keep_block([sample])
+
+    def _take_warmups(self, calls: int) -> int:
+        """Count as many of these calls as are still owed as warm-ups, and return their number."""
+        taken = min(calls, self._warmups_left)
+        self._warmups_left -= taken
+        return taken
 
     def _length_sample(self) -> Sample:
         return self._sample(True)
 
     def _warm_up(self) -> None:
-        for _ in range(min(self._warmups_left, _MOST_SINGLES)):
+        for _ in range(self._take_warmups(_MOST_SINGLES)):
             self._sample(False)
-            self._warmups_left -= 1
 
     def _single_block(self) -> None:
         count = 1 if self._call_ms >= self._budget.shared_above_ms else 3 if self._call_ms >= 8 else 10
@@ -14608,9 +14617,9 @@ class GpuTimer(Timer):
         if first.wall_ms - first.launch_ms >= self._budget.shared_above_ms:
             self._call_ms = first.wall_ms - first.launch_ms
         compiled_nothing = first.launch_ms <= 0.01 * first.wall_ms
-        if self._times_singly and self._warmups_left:
-            self._warmups_left -= 1
-        elif compiled_nothing and self._call_ms >= self._budget.settled_above_ms and not self.method.has_counts:
+        if self._times_singly:
+            self._take_warmups(1)
+        if compiled_nothing and self._call_ms >= self._budget.settled_above_ms and not self.method.has_counts:
             self._keep_block([first])
 
     def next_phase(self, standing: Standing) -> Phase | None:
@@ -14713,7 +14722,7 @@ class GpuTimer(Timer):
             overheads_ms.append((time.perf_counter() - began - launch_s) * 1000)
         subject.review()  # the host would only wait
         gpu.synchronize()
-        self._warmups_left = max(0, self._warmups_left - len(marks))
+        self._take_warmups(len(marks))
         self._overhead_ms = statistics.median(overheads_ms)
         # A kernel that waits for the device can never be queued ahead; it gets the host_bound warning.
         gives_up = self._head_start >= 6

@@ -169,18 +169,22 @@ class Timer:
         """Learn the call's length from a second call. A long call is too dear to waste: it counts."""
         sample = self._length_sample()
         self._call_ms, self._launch_ms = sample.wall_ms, sample.launch_ms
-        if self._warmups_left:
-            self._warmups_left -= 1
-        elif self._call_ms >= self._budget.settled_above_ms or (self.method.warmup == 0 and not self.device.is_gpu):
+        counts = self._call_ms >= self._budget.settled_above_ms or (self.method.warmup == 0 and not self.device.is_gpu)
+        if not self._take_warmups(1) and counts:
             self._keep_block([sample])
+
+    def _take_warmups(self, calls: int) -> int:
+        """Count as many of these calls as are still owed as warm-ups, and return their number."""
+        taken = min(calls, self._warmups_left)
+        self._warmups_left -= taken
+        return taken
 
     def _length_sample(self) -> Sample:
         return self._sample(True)
 
     def _warm_up(self) -> None:
-        for _ in range(min(self._warmups_left, _MOST_SINGLES)):
+        for _ in range(self._take_warmups(_MOST_SINGLES)):
             self._sample(False)
-            self._warmups_left -= 1
 
     def _single_block(self) -> None:
         count = 1 if self._call_ms >= self._budget.shared_above_ms else 3 if self._call_ms >= 8 else 10
@@ -223,9 +227,9 @@ class GpuTimer(Timer):
         if first.wall_ms - first.launch_ms >= self._budget.shared_above_ms:
             self._call_ms = first.wall_ms - first.launch_ms
         compiled_nothing = first.launch_ms <= 0.01 * first.wall_ms
-        if self._times_singly and self._warmups_left:
-            self._warmups_left -= 1
-        elif compiled_nothing and self._call_ms >= self._budget.settled_above_ms and not self.method.has_counts:
+        if self._times_singly:
+            self._take_warmups(1)
+        if compiled_nothing and self._call_ms >= self._budget.settled_above_ms and not self.method.has_counts:
             self._keep_block([first])
 
     def next_phase(self, standing: Standing) -> Phase | None:
@@ -328,7 +332,7 @@ class GpuTimer(Timer):
             overheads_ms.append((time.perf_counter() - began - launch_s) * 1000)
         subject.review()  # the host would only wait
         gpu.synchronize()
-        self._warmups_left = max(0, self._warmups_left - len(marks))
+        self._take_warmups(len(marks))
         self._overhead_ms = statistics.median(overheads_ms)
         # A kernel that waits for the device can never be queued ahead; it gets the host_bound warning.
         gives_up = self._head_start >= 6

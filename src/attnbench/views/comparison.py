@@ -95,11 +95,16 @@ def _ratio(entry: JsonDict | None) -> str:
     return f"{entry['speedup']:.2f}x ({entry['rows']})" if entry else "-"
 
 
+class _Advised(NamedTuple):
+    file_name: str
+    settings: dict[str, tuple[str, str]]  # by model
+
+
 def _answer_sections(
-    choosers: Sequence[Chooser], answers: Sequence[Sequence[Answer]], every_model: bool
+    choosers: Sequence[Chooser], answers: Sequence[Sequence[Answer]], every_cell: bool
 ) -> Iterator[_Section]:
     """A file with the first one's models lists only the settings that differ. A note is not repeated."""
-    first_name, first_settings = "", dict[str, tuple[str, str]]()
+    first: _Advised | None = None
     said: set[str] = set()
     for chooser, own in zip(choosers, answers, strict=True):
         name = chooser.result.name
@@ -111,11 +116,11 @@ def _answer_sections(
             new_notes = [note for note in notes if note not in said or note.startswith("Warning")]
             said.update(notes)
             settings = {model: (use, setting) for model, use, _, setting in table}
-            if settings.keys() == first_settings.keys():
-                table = [line for line in table if settings[line[0]] != first_settings[line[0]]]
-                heading += f": the same settings as from {first_name}{', except these' if table else ''}"
-            elif not (first_settings or every_model):
-                first_name, first_settings = name, settings
+            if first and settings.keys() == first.settings.keys():
+                table = [line for line in table if settings[line[0]] != first.settings[line[0]]]
+                heading += f": the same settings as from {first.file_name}{', except these' if table else ''}"
+            elif not (first or every_cell):
+                first = _Advised(name, settings)
             yield _Section(heading, [ANSWER_HEADER, *table] if table else (), caveats, new_notes)
 
 
