@@ -9,6 +9,7 @@ import pytest
 
 from attnbench.analysis.chooser import Chooser
 from attnbench.results.reader import read_result
+from attnbench.views.answer_lines import page_answers
 from attnbench.views.run_summary import summary_lines
 from attnbench.workloads.case import Case
 from attnbench.workloads.generation import model_cases
@@ -230,6 +231,13 @@ def test_measured_advice_is_for_the_newest_comfyui_and_its_file_repeats_it(tmp_p
     assert "could run SageAttention 2: it is not installed" in everything_said(answer)
     assert only_result(tmp_path)["answers"]["models"][0]["backend"] == answer["best"]
     assert advise(next(tmp_path.glob("*.json")), *TINY_FLUX)[0]["best"] == answer["best"]
+
+
+def test_a_finished_run_saves_the_answers_that_its_file_gives(tmp_path):
+    run_tool("--shape", "1x2x64x64", **on_pretend_card(tmp_path, (8, 9)))
+    saved = only_result(tmp_path)["answers"]
+    assert "unfinished" not in str(saved)
+    assert saved == json.loads(json.dumps(page_answers(Chooser(read_result(next(tmp_path.glob("*.json")))))))
 
 
 def test_a_run_that_leaves_the_default_out_says_so(tmp_path):

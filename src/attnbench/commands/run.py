@@ -106,7 +106,8 @@ def _fill_store(store: ResultStore, method: Method, supervisor: Supervisor, bega
             result.in_flight = None
             save()
         raise
-    result.complete, result.page_answers = True, page_answers(Chooser(result))
+    result.complete = True
+    result.page_answers = page_answers(Chooser(result))
     save()
 
 
