@@ -3577,9 +3577,10 @@ class Budget:
     shared_above_ms: float = 40.0  # launch time is under 1%: one set of calls gives every figure
     settled_above_ms: float = 150.0  # the clocks settle within the call
     rest_ms: float = 80.0
-    settle_ms: float = 60.0
+    busy_share: float = 0.8  # at most, of the second that ends with a settled block
+    settle_ms: float = 50.0
     short_block_ms: float = 2.5
-    settled_block_ms: float = 50.0  # half of it for a kernel that is far behind
+    settled_block_ms: float = 40.0  # half of it for a kernel that is far behind
     wall_ms: float = 5.0
     pace_ms: float = 250.0  # of matrix products to settle the clocks, and as much again to time them
 
@@ -6283,6 +6284,33 @@ class KernelCall:
         return changed
 
 
+# ---- measure/load.py ----
+# When the card was busy, and how long it must rest before it is timed again.
+#
+# A card can cap its mean power over a second with sudden dips in its clock, which would hit one block and not the next.
+
+_WINDOW_MS = 1000.0
+
+
+class RecentLoad:
+    def __init__(self) -> None:
+        self._spans_ms: collections.deque[tuple[float, float]] = collections.deque()
+
+    def add(self, began_s: float, ended_s: float) -> None:
+        self._spans_ms.appendleft((1000 * began_s, 1000 * ended_s))
+        while self._spans_ms[-1][1] < 1000 * ended_s - _WINDOW_MS:
+            self._spans_ms.pop()
+
+    def rest_ms(self, now_s: float, turn_ms: float, busy_share: float) -> float:
+        """The least wait after which a turn this long leaves the card busy for at most that share of a second."""
+        allowed_ms = busy_share * _WINDOW_MS - turn_ms
+        for began_ms, ended_ms in self._spans_ms:
+            if ended_ms - began_ms > allowed_ms:
+                return max(0.0, ended_ms - allowed_ms + _WINDOW_MS - turn_ms - 1000 * now_s)
+            allowed_ms -= ended_ms - began_ms
+        return 0.0
+
+
 # ---- measure/device.py ----
 # The device that a worker measures on.
 
@@ -6376,6 +6404,10 @@ class GpuDevice:
         self.last_load = 0.0
         self.loaded_by: object = None  # a token of the kernel whose power has set the clock
         self._cycles_per_ms = 0.0
+
+    @functools.cached_property
+    def recent_load(self) -> RecentLoad:
+        return RecentLoad()
 
     def synchronize(self) -> None:
         import torch
@@ -14455,6 +14487,8 @@ def timed_call(device: Device, run: Callable[[], Any], on_device_too: bool) -> t
     end = gpu.event() if gpu else None
     device.synchronize()
     ended = time.perf_counter()
+    if isinstance(device, GpuDevice):
+        device.recent_load.add(launched, ended)
     return returned, Sample(
         (ended - began) * 1000, (launched - began) * 1000, start.elapsed_time(end) if start else None
     )
@@ -14673,32 +14707,46 @@ class GpuTimer(Timer):
 
     def _loaded_turn(self) -> None:
         """A card's clock follows its power some 50 ms late, so a block would pay for the kernel before it."""
-        budget, began = self._budget, time.perf_counter()
+        budget = self._budget
         if not self._blocks_ms:
             self._settles |= self._times_singly or self._standing.fastest_ms >= budget.settles_above_ms
-        needs_lead_in = self._settles and self._gpu.loaded_by is not self._token
         if self._times_singly:
-            if needs_lead_in and self._call_ms < budget.settled_above_ms and not self.method.has_counts:
+            if self._call_ms < budget.settled_above_ms and not self.method.has_counts and self._rest_if_due(1, 1):
                 self._spent_ms += self._sample(False).wall_ms
             self._single_block()
         else:
             if not (self._blocks_ms and len(self._wall) < (self.method.iters or 1)):
-                lead_in = min(math.ceil(budget.settle_ms / self._guess_ms()), 60) if needs_lead_in else 0
-                self._queued_block(lead_in)
-                self._spent_ms += (time.perf_counter() - began) * 1000
+                self._queued_block()
             if self._blocks_ms:
                 self._wall_calls()
         if self._settles:
             self._gpu.last_load, self._gpu.loaded_by = time.perf_counter(), self._token
 
-    def _queued_block(self, lead_in: int) -> None:
+    def _rest_if_due(self, lead_in: int, count: int) -> bool:
+        """Before a block of `count` calls. Says whether `lead_in` more must settle the clock first."""
+
+        def rest_ms(calls: int) -> float:
+            return self._gpu.recent_load.rest_ms(time.perf_counter(), calls * self._guess_ms(), self._budget.busy_share)
+
+        if self._gpu.loaded_by is self._token and not rest_ms(count):
+            return False
+        self._gpu.spin(rest_ms(lead_in + count))
+        self._gpu.synchronize()
+        return True
+
+    def _queued_block(self) -> None:
         """A clock that meets the power cap drops too far and then recovers, so a settled block needs its mean."""
-        block_ms = self._budget.short_block_ms
+        budget, lead_in, count = self._budget, 0, self._calls_in(self._budget.short_block_ms)
         if self._settles:
-            block_ms = self._budget.settled_block_ms / (1 if self._standing.is_leader else 2)
-        if times_ms := self._queue(lead_in, self._calls_in(block_ms), 0.0):
+            count = self._calls_in(budget.settled_block_ms / (1 if self._standing.is_leader else 2))
+            lead_in = min(math.ceil(budget.settle_ms / self._guess_ms()), 60)
+            if not self._rest_if_due(lead_in, count):
+                lead_in = 0
+        began = time.perf_counter()
+        if times_ms := self._queue(lead_in, count, 0.0):
             self._loaded_ms += times_ms
             self._blocks_ms.append(statistics.fmean(times_ms) if self._settles else statistics.median(times_ms))
+        self._spent_ms += (time.perf_counter() - began) * 1000
 
     def _queue(self, lead_in: int, count: int, rest_ms: float) -> list[float]:
         """The card's times for calls that wait behind a spin while the host queues them. Each may rest first."""
@@ -14707,6 +14755,7 @@ class GpuTimer(Timer):
         spin_ms = host_ms + (lead_in + count - 1) * max(0.0, host_ms - card_ms - rest_ms)
         self.announce.kernel((spin_ms + (lead_in + count) * (self._call_ms + rest_ms)) / 500)
         gpu.spin(spin_ms)
+        busy_from = time.perf_counter() + (spin_ms + (lead_in + count) * rest_ms) / 1000
         marks, overheads_ms = [], []
         for _ in range(lead_in + count):
             began = time.perf_counter()
@@ -14723,6 +14772,7 @@ class GpuTimer(Timer):
             overheads_ms.append((time.perf_counter() - began - launch_s) * 1000)
         subject.review()  # the host would only wait
         gpu.synchronize()
+        gpu.recent_load.add(busy_from, time.perf_counter())
         self._take_warmups(len(marks))
         self._overhead_ms = statistics.median(overheads_ms)
         # A kernel that waits for the device can never be queued ahead; it gets the host_bound warning.
@@ -16238,6 +16288,7 @@ QUICK_METHOD = Method(
         leader_blocks=2,
         most_blocks=3,
         rest_ms=0.0,
+        busy_share=1.0,
         settle_ms=15.0,
         settled_block_ms=20.0,
         wall_ms=1.0,

@@ -8,6 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import faulty_kernels
 from attnbench.backends.user import user_backend
+from attnbench.measure.load import RecentLoad
 from attnbench.measure.messages import Doing
 from attnbench.measure.method import Budget, Method
 from attnbench.measure.stopping import Standing, relative_noise, standings_of, stop_reason
@@ -138,8 +139,9 @@ def test_a_block_does_not_pay_for_the_kernel_before_it(monkeypatch):
         def kernel(q, k, v):
             if last["name"] != name:
                 last.update(name=name, since_ms=0.0)
-            gpu.work(own_ms * (1.15 if last["since_ms"] < 50 else 1))
-            last["since_ms"] += own_ms
+            call_ms = own_ms * (1.15 if last["since_ms"] < 50 else 1)
+            gpu.work(call_ms)
+            last["since_ms"] += call_ms
             return sdpa(q, k, v)
 
         return kernel
@@ -147,6 +149,54 @@ def test_a_block_does_not_pay_for_the_kernel_before_it(monkeypatch):
     loaded = {"a": kernel_named("a", 10), "b": kernel_named("b", 11)}
     cells = measure_row(monkeypatch, gpu, CASE, loaded, {name: user_backend(f"{name}=m:f") for name in loaded}).cells
     assert (cells["a"].rank_ms, cells["b"].rank_ms) == (10, 11)
+
+
+def race_on_a_card_that_dips(monkeypatch, times_ms, busy_share):
+    """A call takes a fifth longer once the card has been busy for 0.85 s of the last second."""
+    gpu, spans_ms = SimulatedGpu(), []
+
+    def kernel_of(own_ms):
+        def kernel(q, k, v):
+            now_ms = max(gpu.host_ms, gpu.stream_ms)
+            busy_ms = sum(max(0, end - max(start, now_ms - 1000)) for start, end in spans_ms)
+            gpu.work(own_ms * (1.2 if busy_ms > 850 else 1))
+            spans_ms.append((now_ms, gpu.stream_ms))
+            return sdpa(q, k, v)
+
+        return kernel
+
+    loaded = {name: kernel_of(own_ms) for name, own_ms in times_ms.items()}
+    backends = {name: user_backend(f"{name}=m:f") for name in loaded}
+    cells = measure_row(monkeypatch, gpu, CASE, loaded, backends, budget=Budget(busy_share=busy_share)).cells
+    return {name: set(cell.rank_samples_ms) for name, cell in cells.items()}
+
+
+@pytest.mark.parametrize("all_ms", [(10, 11, 12, 20, 25, 30), (60, 65, 100, 140)])
+def test_rests_keep_every_block_out_of_the_clocks_dips(monkeypatch, all_ms):
+    times_ms = dict(zip("abcdef", all_ms, strict=False))
+    own_times = {name: {own_ms} for name, own_ms in times_ms.items()}
+    assert race_on_a_card_that_dips(monkeypatch, times_ms, Budget().busy_share) == own_times
+    assert race_on_a_card_that_dips(monkeypatch, times_ms, 1.0) != own_times
+
+
+@pytest.mark.parametrize(
+    ("spans_s", "rest_ms"),
+    [
+        ([], 0),
+        ([(9.3, 10)], 0),
+        ([(5, 10)], 200),
+        ([(5, 9.95)], 150),
+        ([(5, 9)], 0),
+        ([(9, 9.5), (9.55, 10)], 150),
+        ([(9, 9.2), (9.25, 10)], 200),
+    ],
+)
+def test_the_rest_before_a_turn_is_as_short_as_it_can_be(spans_s, rest_ms):
+    load = RecentLoad()
+    for span in spans_s:
+        load.add(*span)
+    assert load.rest_ms(10, turn_ms=100, busy_share=0.8) == pytest.approx(rest_ms)
+    assert load.rest_ms(10, turn_ms=100, busy_share=1.0) == 0
 
 
 def test_a_kernel_that_reshapes_its_inputs_can_be_queued(monkeypatch):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import gc
 import os
 import platform
@@ -18,6 +19,7 @@ from ..errors import InputError
 from ..policy.settings import spills_when_full
 from ..policy.version import ComfyUI
 from ..units import GIB, MIB
+from .load import RecentLoad
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -112,6 +114,10 @@ class GpuDevice:
         self.last_load = 0.0
         self.loaded_by: object = None  # a token of the kernel whose power has set the clock
         self._cycles_per_ms = 0.0
+
+    @functools.cached_property
+    def recent_load(self) -> RecentLoad:
+        return RecentLoad()
 
     def synchronize(self) -> None:
         import torch

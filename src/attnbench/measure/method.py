@@ -19,9 +19,10 @@ class Budget:
     shared_above_ms: float = 40.0  # launch time is under 1%: one set of calls gives every figure
     settled_above_ms: float = 150.0  # the clocks settle within the call
     rest_ms: float = 80.0
-    settle_ms: float = 60.0
+    busy_share: float = 0.8  # at most, of the second that ends with a settled block
+    settle_ms: float = 50.0
     short_block_ms: float = 2.5
-    settled_block_ms: float = 50.0  # half of it for a kernel that is far behind
+    settled_block_ms: float = 40.0  # half of it for a kernel that is far behind
     wall_ms: float = 5.0
     pace_ms: float = 250.0  # of matrix products to settle the clocks, and as much again to time them
 

@@ -22,6 +22,7 @@ QUICK_METHOD = Method(
         leader_blocks=2,
         most_blocks=3,
         rest_ms=0.0,
+        busy_share=1.0,
         settle_ms=15.0,
         settled_block_ms=20.0,
         wall_ms=1.0,
