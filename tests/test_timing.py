@@ -21,9 +21,9 @@ from simulated_gpu import SimulatedGpu, measure_row
 CASE = Case(1, 1, 64, 32, dtype="fp32")
 
 
-def race(monkeypatch, times_ms, launch_ms=0.0, waits=False, compile_ms=0, proven=(), **method):
+def race(monkeypatch, times_ms, launch_ms=0.0, waits=False, compile_ms=0, proven=(), gpu=None, **method):
     """`times_ms` holds each kernel's time, or an iterator of them. Returns the messages and each one's calls."""
-    gpu, calls = SimulatedGpu(), dict.fromkeys(times_ms, 0)
+    gpu, calls = gpu or SimulatedGpu(), dict.fromkeys(times_ms, 0)
 
     def kernel_named(name):
         times = times_ms[name] if hasattr(times_ms[name], "__next__") else itertools.repeat(times_ms[name])
@@ -133,21 +133,17 @@ def test_a_leader_whose_blocks_differ_gets_more_and_is_marked(monkeypatch):
 
 def test_a_block_does_not_pay_for_the_kernel_before_it(monkeypatch):
     """The card's clock follows its power late, so the first 50 ms run at the last kernel's clock."""
-    gpu, last = SimulatedGpu(), {"name": None, "since_ms": 0.0}
+    last = {"name": None, "since_ms": 0.0}
 
-    def kernel_named(name, own_ms):
-        def kernel(q, k, v):
+    def lagging(name, own_ms):
+        while True:
             if last["name"] != name:
                 last.update(name=name, since_ms=0.0)
             call_ms = own_ms * (1.15 if last["since_ms"] < 50 else 1)
-            gpu.work(call_ms)
             last["since_ms"] += call_ms
-            return sdpa(q, k, v)
+            yield call_ms
 
-        return kernel
-
-    loaded = {"a": kernel_named("a", 10), "b": kernel_named("b", 11)}
-    cells = measure_row(monkeypatch, gpu, CASE, loaded, {name: user_backend(f"{name}=m:f") for name in loaded}).cells
+    cells = race(monkeypatch, {"a": lagging("a", 10), "b": lagging("b", 11)})[0].cells
     assert (cells["a"].rank_ms, cells["b"].rank_ms) == (10, 11)
 
 
@@ -155,19 +151,16 @@ def race_on_a_card_that_dips(monkeypatch, times_ms, busy_share):
     """A call takes a fifth longer once the card has been busy for 0.85 s of the last second."""
     gpu, spans_ms = SimulatedGpu(), []
 
-    def kernel_of(own_ms):
-        def kernel(q, k, v):
+    def dipping(own_ms):
+        while True:
             now_ms = max(gpu.host_ms, gpu.stream_ms)
             busy_ms = sum(max(0, end - max(start, now_ms - 1000)) for start, end in spans_ms)
-            gpu.work(own_ms * (1.2 if busy_ms > 850 else 1))
-            spans_ms.append((now_ms, gpu.stream_ms))
-            return sdpa(q, k, v)
+            call_ms = own_ms * (1.2 if busy_ms > 850 else 1)
+            spans_ms.append((now_ms, now_ms + call_ms))
+            yield call_ms
 
-        return kernel
-
-    loaded = {name: kernel_of(own_ms) for name, own_ms in times_ms.items()}
-    backends = {name: user_backend(f"{name}=m:f") for name in loaded}
-    cells = measure_row(monkeypatch, gpu, CASE, loaded, backends, budget=Budget(busy_share=busy_share)).cells
+    times = {name: dipping(own_ms) for name, own_ms in times_ms.items()}
+    cells = race(monkeypatch, times, gpu=gpu, budget=Budget(busy_share=busy_share))[0].cells
     return {name: set(cell.rank_samples_ms) for name, cell in cells.items()}
 
 
