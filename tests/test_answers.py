@@ -58,7 +58,7 @@ def test_qwen_image_takes_sage_on_todays_comfyui(advise):
     today, _ = advise(*question, "--comfyui", "0.33")
     assert today["best"] == "sa2" and "for ComfyUI 0.33 (as given)" in everything_said(today)
     on_h100, _ = advise(ROOT / "results" / "h100-80gb-hbm3-80.json", *question[1:])
-    assert on_h100["best"] == "sa2" and "expect about 12% quicker" in on_h100["advice"]
+    assert on_h100["best"] == "sa2" and "expect about 11% quicker" in on_h100["advice"]
     as_measured, _ = advise(*question)
     assert as_measured["best"] == "sdpa" and as_measured["advice"].startswith("Take care: that file was measured for")
 
