@@ -151,7 +151,10 @@ class CannotMeasureError(RuntimeError):
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
     choices = list(known)
-    close = difflib.get_close_matches(name.lower(), choices, n=1, cutoff=0.5)
+    # Another number is another version, and no slip of the finger.
+    digits = re.findall("[0-9]", name)
+    alike = [choice for choice in choices if re.findall("[0-9]", choice)[: len(digits)] == digits]
+    close = difflib.get_close_matches(name.lower(), alike, n=1, cutoff=0.5)
     hint = f" Did you mean {close[0]}?" if close else ""
     return InputError(f"unknown {kind} {name[:60]!r}.{hint} Choose from: {', '.join(choices)}")
 
@@ -164,29 +167,15 @@ GIB = 2**30
 
 
 # ---- text.py ----
-# Users' text: reading it from files, and making it safe to show and share.
+# Users' text: reading it from files, and making it safe to show.
 
 JsonDict = dict[str, Any]
 MAX_NESTING = 32
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _ANSI_STYLE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-# A letter of a name: also as a narrow code page escapes it, and with an apostrophe as in O'Brien.
-_LETTER = r"""(?:\\+(?:u[0-9a-f]{4}|x[0-9a-f]{2})|\\*'(?<=[\w\\]')(?=\w)|[^\\/\s'":])"""
-_OWNER = rf"(?P<owner>{_LETTER}{{1,60}}(?: {_LETTER}{{1,60}}){{0,4}}(?=[\\/])|{_LETTER}{{1,60}})"
-_HOME_FOLDER = re.compile(
-    r"(?:(?:[A-Za-z]:|(?:/mnt|/cygdrive|(?<![\w.]))/[a-z])[\\/]{1,4}(?:Users|Documents and Settings)[\\/]{1,4}?"
-    rf"|(?:(?:/[\w.-]{{1,40}}){{0,4}}/home\d*|(?<![\w.])(?:/Users|(?:/run)?/media))/){_OWNER}"
-    r"|(?<![\w.])/root\b",
-    re.IGNORECASE,
-)
-_NAMED_FOLDER = re.compile(rf"(torchinductor_|pytest-of-)(?!<name>){_OWNER}", re.IGNORECASE)
-# Account and host names that identify nobody, and that error messages use as plain words.
-_COMMON_NAME = re.compile(
-    "root|user|admin|administrator|localhost|ubuntu|debian|linux|windows|python|torch|cuda|gpu|nvidia"
-    "|comfy|comfyui|test|runner|sandbox|docker|default|home|host|main|app|dev|.{0,2}",
-    re.IGNORECASE,
-)
+_UTF_16_RUN = re.compile(rb"(?:[ -~]\0){12}")
+_UTF_8_LINE = re.compile(rb"[ -~]{24}\r?\n")
 _NOT_BRACKET = bytes(set(range(256)) - set(b'[]{}"'))
 
 
@@ -200,7 +189,13 @@ def read_text_file(path: Path, limit_mib: int) -> str:
         raise InputError(f"{path}: cannot be read ({os_reason(error)}). Check the path.") from None
     if too_big or len(data) > limit_mib * MIB:
         raise InputError(f"{path}: larger than the limit of {limit_mib} MiB. Give a smaller file.")
-    text = data.decode(json.detect_encoding(data), errors="replace")
+    encoding = json.detect_encoding(data)
+    if (_UTF_8_LINE if "16" in encoding else _UTF_16_RUN).search(data):
+        raise InputError(
+            f"{path}: it mixes two encodings, UTF-8 and UTF-16, as when PowerShell's >> adds to a file that another "
+            "program began. Send the output to a new file with >, or paste the text into one."
+        )
+    text = data.decode(encoding, errors="replace")
     if "\ufffd" in text:
         loss = f"attnbench: {path}: some characters were lost, as it is not UTF-8. Save it as UTF-8 to keep them."
         print(one_line(loss), file=sys.stderr)
@@ -247,43 +242,6 @@ def one_line(value: object, limit: int = 2000) -> str:
     """Text that cannot move a terminal's cursor or break a table's row."""
     text = _CONTROL.sub(" ", _ANSI_STYLE.sub("", str(value))).rstrip()
     return text if len(text) <= limit else text[: limit - 3] + "..."
-
-
-def _own_names() -> list[str]:
-    names = {platform.node(), platform.node().split(".")[0]}
-    with contextlib.suppress(Exception):  # an account without a name raises a different error on each system
-        names.add(getpass.getuser())
-    return sorted((n for n in names if not _COMMON_NAME.fullmatch(n)), key=len, reverse=True)
-
-
-def _owners_in(text: str) -> list[str]:
-    owners = (match["owner"] for pattern in (_HOME_FOLDER, _NAMED_FOLDER) for match in pattern.finditer(text))
-    return [owner for owner in owners if owner and not _COMMON_NAME.fullmatch(owner)]
-
-
-def has_home_folder(text: str) -> bool:
-    """Or another folder that is named after its user."""
-    return _HOME_FOLDER.search(text) is not None or bool(_owners_in(text))
-
-
-def without_personal_details(text: str) -> str:
-    """Remove home folders, and the user and host names of this machine and of those folders."""
-    names = _own_names()
-    with contextlib.suppress(RuntimeError):
-        home = Path.home()
-        names += _owners_in(f"{home}/")
-        if len(home.parts) > 1:
-            text = re.sub(re.escape(str(home)) + r"(?!\w)", "~", text)
-    names += dict.fromkeys(_owners_in(text))
-    text = _HOME_FOLDER.sub("~", text)
-    text = _NAMED_FOLDER.sub(lambda match: f"{match[1]}<name>" if _owners_in(match[0] + "/") else match[0], text)
-    if not names:
-        return text
-    return re.sub(rf"(?<![^\W_])(?:{'|'.join(map(re.escape, names))})(?![^\W_])", "<name>", text, flags=re.IGNORECASE)
-
-
-def shareable(value: object, limit: int = 2000) -> str:
-    return one_line(without_personal_details(str(value)).strip(), limit)
 
 
 # ---- workloads/case.py ----
@@ -531,6 +489,93 @@ def label_group(label: str) -> str:
     return match[1] if match else "other"
 
 
+# ---- workloads/layout.py ----
+# Where q, k, v and the mask lie in memory.
+
+@dataclass(frozen=True)
+class Placement:
+    """A (batch, heads, tokens, dim) view into one of the case's flat buffers."""
+
+    buffer: int
+    offset: int
+    shape: tuple[int, int, int, int]
+    strides: tuple[int, ...]
+
+
+def named_strides(memory: str, shape: tuple[int, int, int, int]) -> tuple[int, int, int]:
+    """Batch, head and token strides for "hnd", "nhd" or "fusedX"."""
+    _, heads, tokens, dim = shape
+    if memory == "hnd":
+        return heads * tokens * dim, tokens * dim, dim
+    token_stride = heads * dim * (1 if memory == "nhd" else int(memory.removeprefix("fused")))
+    return tokens * token_stride, dim, token_stride
+
+
+def place_inputs(case: Case) -> tuple[list[int], list[Placement]]:
+    """The buffers' sizes in elements, and the views of q, k and v."""
+    order, _, detail = case.layout.partition(":")
+    memories = detail.split("/") if detail else [order.lower()] * 3
+    sizes: list[int] = []
+    placements = []
+    fused: dict[tuple[str, tuple[int, ...]], int] = {}
+    for index, (memory, shape) in enumerate(zip(memories, case.shapes, strict=True)):
+        buffer, offset = len(sizes), 0
+        if case.strides:
+            count = len(case.strides) // 3
+            strides = (*case.strides[count * index : count * (index + 1)], 1)[:4]
+            size = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+        else:
+            strides = (*named_strides(memory, shape), 1)
+            size = shape[0] * strides[0]
+            if memory.startswith("fused") and int(memory.removeprefix("fused")) >= 3:
+                # Slices of one projection share its buffer, as they do in the model.
+                buffer, offset = fused.setdefault((memory, shape), buffer), index * shape[1] * shape[3]
+        if buffer == len(sizes):
+            sizes.append(size)
+        placements.append(Placement(buffer, offset, shape, strides))
+    return sizes, placements
+
+
+def has_long_offsets(case: Case) -> bool:
+    """Whether one of its buffers is too large for the 32-bit offsets that many kernels use."""
+    return max(*place_inputs(case)[0], case.batch * case.heads * case.seq * case.value_dim) >= 2**31
+
+
+def has_overlap(case: Case) -> bool:
+    """Whether a captured view holds one element twice, as an expanded one does. It cannot be written."""
+    for place in place_inputs(case)[1]:
+        reach = 0
+        for stride, size in sorted(zip(place.strides, place.shape, strict=True)):
+            if size > 1 and stride <= reach:
+                return True
+            reach += (size - 1) * stride
+    return False
+
+
+def visible_keys(case: Case) -> int:
+    """A padding mask hides the last quarter."""
+    return case.key_len - case.key_len // 4 if case.mask == "padding" else case.key_len
+
+
+def mask_dimensions(case: Case) -> tuple[int, ...]:
+    if case.mask_shape:
+        return case.mask_shape
+    return (1, 1, case.seq, case.key_len) if case.mask == "window" else (case.batch, 1, 1, case.key_len)
+
+
+def output_bytes(case: Case) -> int:
+    return case.batch * case.heads * case.seq * case.value_dim * DTYPE_BYTES[case.dtype]
+
+
+@functools.lru_cache(maxsize=256)
+def input_bytes(case: Case) -> int:
+    elements = sum(place_inputs(case)[0])
+    if case.mask:
+        batch, heads, rows, keys = mask_dimensions(case)
+        elements += batch * heads * rows * keys
+    return elements * DTYPE_BYTES[case.dtype] + (output_bytes(case) if case.backward else 0)
+
+
 # ---- backends/record.py ----
 # What a backend is made of.
 
@@ -544,6 +589,7 @@ class UnsupportedError(Exception):
 
 NOT_IN_THIS_BUILD = "the installed build has no code of this kernel for this card, which is usual"
 Precision = Literal["exact", "8-bit", "4-bit"]
+DEFAULT_PRECISION: Precision = "8-bit"  # for a kernel of the user's own. The 4-bit limits would pass 20% of noise
 Version = tuple[int, ...]
 
 
@@ -616,8 +662,20 @@ class Limits:
     packed: bool = False
     own_value_dim: bool = False
     backward: bool = False
+    backward_from: tuple[int, int] = (0, 0)  # the compute capability that its backward pass needs
     own_scale: bool = True
     cross: bool = True  # keys of another length than the queries
+
+
+@dataclass(frozen=True)
+class FailureSeen:
+    status: Literal["wrong", "crashed"]
+    reason: str
+
+
+def long_offset_fault(case: Case) -> FailureSeen | None:
+    reason = "it is known to crash or be wrong on a call this large (past 2^31 elements)"
+    return FailureSeen("crashed", reason) if has_long_offsets(case) else None
 
 
 @dataclass(frozen=True)
@@ -683,6 +741,8 @@ class Backend:
     replaced_by: str = ""  # the key of a later version, which cannot be installed beside it
     density: float | None = None  # for a sparse kernel: the share of key blocks that it keeps of random inputs
     takes_long_offsets: bool = False  # known to be right past 2^31 elements
+    # How it fails on a call that it accepts, where that has been seen. docs/accuracy.md lists these faults.
+    known_fault: Callable[[Case], FailureSeen | None] = lambda case: None
     may_change_inputs: bool = False
     may_call_sdpa: bool = False
     may_conflict: bool = False  # if its import fails beside others, it is tried in a worker of its own
@@ -700,11 +760,12 @@ class LoadedKernel:
         return self.backend.bind(self.module, case, self.style)
 
 
-def refusal(backend: Backend, case: Case) -> str | None:
+def refusal(backend: Backend, case: Case, card: Card | None = None) -> str | None:
     """Why this backend cannot serve this case, where that is known beforehand."""
     limits = backend.limits
     reasons = (
         (case.backward and not limits.backward, "has no backward pass"),
+        (case.backward and card and card.capability < limits.backward_from, "has no backward pass for this card"),
         (case.dtype == "fp32" and not limits.fp32, "takes fp16 and bf16 only"),
         (case.head_dim > limits.max_head_dim, f"takes head dims up to {limits.max_head_dim}"),
         (limits.head_dims and case.head_dim not in limits.head_dims, f"takes head dims {limits.head_dims} only"),
@@ -717,6 +778,11 @@ def refusal(backend: Backend, case: Case) -> str | None:
         (case.value_dim != case.head_dim and not limits.own_value_dim, "needs equal query and value head dims"),
     )
     return next((f"{backend.title} {reason}" for applies, reason in reasons if applies), None)
+
+
+def is_trusted_with(backend: Backend, case: Case) -> bool:
+    """Whether it may get this call without having been checked on it."""
+    return backend.known_fault(case) is None and (backend.takes_long_offsets or not has_long_offsets(case))
 
 
 def card_refusal(backend: Backend, card: Card) -> str | None:
@@ -829,14 +895,17 @@ FLASH_BACKENDS = (
         key="fa4",
         title="FlashAttention 4",
         package=Package(
-            "FlashAttention 4", ("flash_attn",), ("flash-attn-4",), "python -m pip install --pre flash-attn-4"
+            "FlashAttention 4",
+            ("flash_attn",),
+            ("flash-attn-4",),
+            'python -m pip install --pre "flash-attn-4[cu13]", or without [cu13] beside a torch for CUDA 12',
         ),
         precision="exact",
         load=_load_fa4,
         bind=_bind_flash,
         needs="NVIDIA RTX 30 or newer",
         runs_on=lambda card: card.capability >= (8, 0),
-        limits=dataclasses.replace(_FLASH_LIMITS, own_value_dim=True),
+        limits=dataclasses.replace(_FLASH_LIMITS, own_value_dim=True, backward_from=(9, 0)),
     ),
 )
 
@@ -876,6 +945,11 @@ def _bind_kitchen(package: Any, case: Case, style: CallStyle) -> BoundKernel:
     return BoundKernel(
         lambda operands: function(operands.q, operands.k, operands.v, scale=scale, attn_mask=operands.mask)
     )
+
+
+def _kitchen_fault(case: Case) -> FailureSeen | None:
+    is_too_long = case.heads * max(case.seq, case.key_len) * case.head_dim >= 2**31
+    return FailureSeen("crashed", "it is known to refuse a call this long") if is_too_long else None
 
 
 def _load_sparse_kitchen(card: Card) -> Any:
@@ -927,93 +1001,12 @@ KITCHEN_BACKENDS = (
         switch=Switch("--use-ck-attention", core_node("comfy kitchen attention"), since=(0, 32)),
         memory_in_outputs=3.0,
         takes_long_offsets=True,
+        known_fault=_kitchen_fault,
     ),
     # The defaults of ComfyUI's node. A tenth of a normal distribution lies above 1.3 deviations.
     _sparse_kitchen("ck_sol", "Comfy Kitchen sparse (Sol)", tau=1.3),
     _sparse_kitchen("ck_sla", "Comfy Kitchen sparse (SLA)", topk_ratio=0.1),
 )
-
-
-# ---- workloads/layout.py ----
-# Where q, k, v and the mask lie in memory.
-
-@dataclass(frozen=True)
-class Placement:
-    """A (batch, heads, tokens, dim) view into one of the case's flat buffers."""
-
-    buffer: int
-    offset: int
-    shape: tuple[int, int, int, int]
-    strides: tuple[int, ...]
-
-
-def named_strides(memory: str, shape: tuple[int, int, int, int]) -> tuple[int, int, int]:
-    """Batch, head and token strides for "hnd", "nhd" or "fusedX"."""
-    _, heads, tokens, dim = shape
-    if memory == "hnd":
-        return heads * tokens * dim, tokens * dim, dim
-    token_stride = heads * dim * (1 if memory == "nhd" else int(memory.removeprefix("fused")))
-    return tokens * token_stride, dim, token_stride
-
-
-def place_inputs(case: Case) -> tuple[list[int], list[Placement]]:
-    """The buffers' sizes in elements, and the views of q, k and v."""
-    order, _, detail = case.layout.partition(":")
-    memories = detail.split("/") if detail else [order.lower()] * 3
-    sizes: list[int] = []
-    placements = []
-    fused: dict[tuple[str, tuple[int, ...]], int] = {}
-    for index, (memory, shape) in enumerate(zip(memories, case.shapes, strict=True)):
-        buffer, offset = len(sizes), 0
-        if case.strides:
-            count = len(case.strides) // 3
-            strides = (*case.strides[count * index : count * (index + 1)], 1)[:4]
-            size = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
-        else:
-            strides = (*named_strides(memory, shape), 1)
-            size = shape[0] * strides[0]
-            if memory.startswith("fused") and int(memory.removeprefix("fused")) >= 3:
-                # Slices of one projection share its buffer, as they do in the model.
-                buffer, offset = fused.setdefault((memory, shape), buffer), index * shape[1] * shape[3]
-        if buffer == len(sizes):
-            sizes.append(size)
-        placements.append(Placement(buffer, offset, shape, strides))
-    return sizes, placements
-
-
-def has_overlap(case: Case) -> bool:
-    """Whether a captured view holds one element twice, as an expanded one does. It cannot be written."""
-    for place in place_inputs(case)[1]:
-        reach = 0
-        for stride, size in sorted(zip(place.strides, place.shape, strict=True)):
-            if size > 1 and stride <= reach:
-                return True
-            reach += (size - 1) * stride
-    return False
-
-
-def visible_keys(case: Case) -> int:
-    """A padding mask hides the last quarter."""
-    return case.key_len - case.key_len // 4 if case.mask == "padding" else case.key_len
-
-
-def mask_dimensions(case: Case) -> tuple[int, ...]:
-    if case.mask_shape:
-        return case.mask_shape
-    return (1, 1, case.seq, case.key_len) if case.mask == "window" else (case.batch, 1, 1, case.key_len)
-
-
-def output_bytes(case: Case) -> int:
-    return case.batch * case.heads * case.seq * case.value_dim * DTYPE_BYTES[case.dtype]
-
-
-@functools.lru_cache(maxsize=256)
-def input_bytes(case: Case) -> int:
-    elements = sum(place_inputs(case)[0])
-    if case.mask:
-        batch, heads, rows, keys = mask_dimensions(case)
-        elements += batch * heads * rows * keys
-    return elements * DTYPE_BYTES[case.dtype] + (output_bytes(case) if case.backward else 0)
 
 
 # ---- backends/sage.py ----
@@ -1183,6 +1176,24 @@ def _bind_sage(entry: str, mode: JsonDict, package: Any, case: Case, style: Call
     return BoundKernel(attend, watch_dispatch=functools.partial(_watch_sage_dispatch, function))
 
 
+def _sage2_fp16_fault(case: Case) -> FailureSeen | None:
+    if case.key_len < 64:
+        return FailureSeen("wrong", "it is known to give NaN with fewer than 64 keys")
+    return long_offset_fault(case)
+
+
+def _sage1_fault(case: Case) -> FailureSeen | None:
+    """It pads the keys to a multiple of 64. Beyond a twentieth, that shrinks its output by more than 3%."""
+    if -case.key_len % 64 > case.key_len / 20:
+        return FailureSeen("wrong", f"it is known to be wrong with {case.key_len} keys, since it counts their padding")
+    return None
+
+
+def _sage3_block_mean_fault(case: Case) -> FailureSeen | None:
+    reason = "it is known to crash on a call this large, whose correction buffer passes 2^31 elements"
+    return FailureSeen("crashed", reason) if _sage3_correction_elements(case) >= 2**31 else None
+
+
 def _sage2(key: str, title: str, entry: str, switch: Switch, **mode: str) -> Backend:
     extension, oldest, needs = {
         _SAGE_FP8: ("_qattn_sm89", (8, 9), "NVIDIA RTX 40 or newer"),
@@ -1210,6 +1221,7 @@ def _sage2(key: str, title: str, entry: str, switch: Switch, **mode: str) -> Bac
         switch=switch,
         other_switch=other_switches.get(key),
         memory_in_outputs=4.5,
+        known_fault=_sage2_fp16_fault if entry == _SAGE_FP16 else long_offset_fault,
     )
 
 
@@ -1226,12 +1238,16 @@ def _sage3_kernel_only(case: Case, per_block_mean: bool, operands: Operands) -> 
     )
 
 
+def _sage3_correction_elements(case: Case) -> int:
+    query_blocks, key_blocks = -(-case.seq // 128), -(-case.key_len // 128)
+    return case.batch * case.heads * query_blocks * key_blocks * 128
+
+
 def _sage3_correction_bytes(case: Case, copies: bool) -> int:
     """While `delta_s` goes from 16 to 32 bits. That is the peak only from about 50,000 tokens."""
-    query_blocks, key_blocks = -(-case.seq // 128), -(-case.key_len // 128)
     is_padded = case.seq % 128 or case.key_len % 128
     held = (3 if copies else 0) + (3 if is_padded else 1)  # of q, k and v
-    return 6 * case.batch * case.heads * query_blocks * key_blocks * 128 + held * output_bytes(case)
+    return 6 * _sage3_correction_elements(case) + held * output_bytes(case)
 
 
 def _bind_sage3(mode: JsonDict, copies_nhd: bool, package: Any, case: Case, style: CallStyle) -> BoundKernel:
@@ -1264,6 +1280,7 @@ def _sage3(key: str, title: str, switch: Switch, **mode: bool) -> Backend:
         limits=Limits(head_dims=(64, 128), gqa=False, own_scale=False),
         switch=switch,
         memory_in_outputs=5.0,
+        known_fault=_sage3_block_mean_fault if mode.get("per_block_mean", True) else lambda case: None,
         may_change_inputs=True,
         may_conflict=True,
     )
@@ -1289,6 +1306,7 @@ SAGE_BACKENDS = (
         switch=_SAGE_FLAG,
         memory_in_outputs=3.0,
         replaced_by="sa2",
+        known_fault=_sage1_fault,
         may_change_inputs=True,
     ),
     # No node selects ComfyUI's own wrapper, but this setting runs the same kernel.
@@ -1392,7 +1410,9 @@ def _held_sdpa(kernel: str, title: str, needs: str, runs_on: Callable[[Card], bo
         return BoundKernel(attend, lambda operands: key)
 
     backend = Backend(key, title, _TORCH, "exact", _load_sdpa, bind, needs, runs_on, _SDPA_LIMITS, may_call_sdpa=True)
-    return dataclasses.replace(backend, takes_long_offsets=kernel != "efficient")
+    if kernel == "efficient":
+        return dataclasses.replace(backend, known_fault=long_offset_fault)
+    return dataclasses.replace(backend, takes_long_offsets=True)
 
 
 SDPA_BACKENDS = (
@@ -1505,8 +1525,7 @@ def kernel_fingerprint(spec: str, source: str) -> str:
     return f"{name}={Path(module).name.removesuffix('.py')}:{function} {hashlib.sha256(code).hexdigest()[:12]}"
 
 
-def user_backend(spec: str, precision: Precision = "4-bit") -> Backend:
-    """Where its precision is not known, the coarsest honest kernel must pass."""
+def user_backend(spec: str, precision: Precision = DEFAULT_PRECISION) -> Backend:
     name, module, function = _parts_of(spec)
     return Backend(
         key=name,
@@ -1530,6 +1549,8 @@ def _load_xformers(card: Card) -> Any:
     package, ops = importlib.import_module("xformers"), importlib.import_module("xformers.ops")
     if not getattr(package, "_has_cpp_library", True):
         hidden_error = getattr(getattr(package, "_cpp_lib", None), "_cpp_library_load_exception", "")
+        if hidden_error is None:
+            raise UnsupportedError("this xformers is pure Python, as it is from 0.0.36, and ComfyUI does not use that")
         raise ImportError(f"xFormers can't load C++/CUDA extensions: {hidden_error}")
     return ops
 
@@ -1597,7 +1618,7 @@ SPARSE_KEYS = tuple(key for key, backend in BACKENDS.items() if backend.density)
 ROW_KEYS = (*CASE_FIELDS, "skip", "baseline", "comfy_sdpa")
 
 
-def with_user_kernels(kernel_specs: Sequence[str], precision: Precision = "4-bit") -> dict[str, Backend]:
+def with_user_kernels(kernel_specs: Sequence[str], precision: Precision = DEFAULT_PRECISION) -> dict[str, Backend]:
     backends = dict(BACKENDS)
     for spec in kernel_specs:
         backend = user_backend(spec, precision)
@@ -1706,7 +1727,7 @@ FLAG_FUNCTIONS = {
     "attention_comfy_kitchen_int8": ("ck_int8",),
 }
 _ORDER_APPLIES_FROM = 131072  # elements of q
-_AMD_WITH_SDPA = r"gfx(90a|942|950|110[01]|115[01])"
+_AMD_WITH_SDPA = r"gfx(90a|942|950|110[01]|11[57][01])"
 _AMD_WITH_SDPA_FROM_ROCM_7 = r"gfx120[01]"
 
 
@@ -2173,7 +2194,7 @@ ALIASES = {
     "sd1 stable-diffusion-1.5": MODELS["sd15"],
     "pony illustrious noobai sdxl-1.0": MODELS["sdxl"],
     "sd3.5": MODELS["sd35-large"],
-    "flux flux-dev flux1-dev flux-krea flux-fill": MODELS["flux1"],
+    "flux flux-dev flux1-dev flux-krea flux1-krea flux-fill flux1-fill": MODELS["flux1"],
     "flux-kontext flux1-kontext kontext": _variant("flux1", refs=1),
     "flux-schnell flux1-schnell": dataclasses.replace(MODELS["flux1"], steps=4),
     "flux2-dev": MODELS["flux2"],
@@ -2193,15 +2214,21 @@ ALIASES = {
 }
 
 
-def _bare(name: str) -> str:
-    return re.sub(r"[\s._-]", "", name.lower())
+# Parts of an official name that change no call. A start image counts only where an alias says so.
+_IDLE_WORDS = ("", r"t2v|ti2v|a?14b|dev|[0-9]{3}p|diffusers", r"[it]2v|ti2v|a?14b|dev|[0-9]{3}p|diffusers")
 
 
-_BY_BARE_NAME = {_bare(name): model for names, model in (MODELS | ALIASES).items() for name in names.split()}
+def _bare(name: str, idle_words: str = "") -> str:
+    words = re.split(r"[\s._()\[\]-]+", name.lower())
+    return "".join(word for word in words if not re.fullmatch(idle_words, word))
+
+
+_BY_BARE_NAME = {_bare(model.name): model for model in MODELS.values()}
+_BY_BARE_NAME |= {_bare(name): model for names, model in (MODELS | ALIASES).items() for name in names.split()}
 
 
 def model_named(name: str) -> Model | None:
-    return _BY_BARE_NAME.get(_bare(name))
+    return next(filter(None, (_BY_BARE_NAME.get(_bare(name, idle)) for idle in _IDLE_WORDS)), None)
 
 
 def find_model(name: str) -> Model:
@@ -2223,7 +2250,7 @@ _NO_ASYNC_ALLOCATOR = (
 )
 _FP16_ON_WINDOWS_ONLY = r"10[5-8]0|titan x|p[3-6][02]00|p100|p[46]"
 _FP16_IS_BROKEN = r"16[356]0|T(500|550|600|1000|1200|2000)|MX[45]50|CMP 30HX"
-_AMD_WITHOUT_BF16 = r"gfx(103[015]|101[012]|90[06]|803)"
+_AMD_WITHOUT_BF16 = r"gfx(103[0-6]|101[012]|90[06]|803)"
 
 
 def comfy_environment(current: Mapping[str, str], torch_version: str, card_names: Sequence[str]) -> dict[str, str]:
@@ -2304,7 +2331,8 @@ Count = int  # zero or more
 
 FAILED_STATUSES: tuple[Failure, ...] = ("wrong", "crashed", "timeout")  # the kernel is at fault
 CELL_STATUSES = ("ok", "unsupported", "oom", *FAILED_STATUSES)
-UNSTEADY_WARNINGS: tuple[CellWarning, ...] = ("noisy", "gpu_busy")
+# With one of these, a time may be off by this share, whatever its own blocks show.
+UNSTEADY_WARNINGS: dict[CellWarning, float] = {"noisy": 0.06, "gpu_busy": 0.5}
 CELL_WARNINGS: dict[CellWarning, str] = {
     "noisy": "the times varied by more than 3%; close other programs and run again",
     "throttled": "heat or the power limit cut the card's clock hard; a cooler card is faster",
@@ -2361,6 +2389,11 @@ class TimedCell:
     def ranking(self) -> Ranking:
         """Older files have only a standard error."""
         return Ranking(self.card_ms, 2 * (self.noise or 0.0) if self.rank_error is None else self.rank_error)
+
+    @property
+    def doubt(self) -> float:
+        """Its error, widened by its warnings."""
+        return max([self.ranking.error, *(UNSTEADY_WARNINGS.get(warning, 0.0) for warning in self.warnings)])
 
     @property
     def host_ms(self) -> float:
@@ -2464,6 +2497,7 @@ class Row:
     defaults: Defaults = field(default_factory=Defaults)
     skip: str = ""
     cells: dict[str, Cell] = field(default_factory=dict)
+    sources: dict[str, list[Row]] = field(default_factory=dict)  # of an estimate: the rows that each cell comes from
 
     @property
     def group(self) -> str:
@@ -2474,18 +2508,14 @@ class Row:
         return {key: cell for key, cell in self.cells.items() if isinstance(cell, TimedCell) and not cell.kernel_only}
 
     def leaders(self) -> list[str]:
-        """The quickest dense cell, steady if any is, and then those that tie with it."""
+        """The quickest dense cell, and then those that tie with it."""
         timed = {key: cell for key, cell in self.timed().items() if not cell.density}
-        keys = sorted([key for key in timed if timed[key].is_steady] or timed, key=lambda key: timed[key].card_ms)
+        keys = sorted(timed, key=lambda key: timed[key].card_ms)
         return [key for key in keys if timed[key].ranking.ties_with(timed[keys[0]].ranking)]
 
     def fastest(self) -> str | None:
         """The default on a tie."""
         return min(self.leaders(), key=lambda key: key != self.defaults.kernel, default=None)
-
-    def fastest_steady(self) -> str | None:
-        key = self.fastest()
-        return key if key and self.timed()[key].is_steady else None
 
 
 @dataclass
@@ -2508,8 +2538,9 @@ class Result:
 
     @property
     def card_title(self) -> str:
-        size = self.env.get("vram_gb")
-        return f"{self.env.get('gpu') or 'unknown card'}" + (f" {size} GB" if size else "")
+        name, size = str(self.env.get("gpu") or "unknown card"), self.env.get("vram_gb")
+        is_in_name = str(size) in re.findall(r"([0-9]+) ?GB", name)
+        return f"{name} {size} GB" if size and not is_in_name else name
 
     @property
     def card_mib(self) -> float | None:
@@ -2535,6 +2566,12 @@ class Result:
         return list(dict.fromkeys(key for row in self.rows for key in row.cells))
 
     @property
+    def failed_keys(self) -> set[str]:
+        """Those that were at fault on an ordinary input."""
+        usual = (row for row in self.rows if row.case.inputs == "normal")
+        return {key for row in usual for key, cell in row.cells.items() if cell.status in FAILED_STATUSES}
+
+    @property
     def has_a_time(self) -> bool:
         return any(row.timed() for row in self.rows)
 
@@ -2554,6 +2591,9 @@ MAX_SECONDS = 1000
 MAX_BATCH = 4096
 MAX_REFS = 64
 
+# How a checkpoint stores them. They are taken to be 16-bit unless a workflow says otherwise.
+Weights = Literal["16-bit", "gguf", "quantised"]
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -2563,6 +2603,7 @@ class Stage:
     other_flops: float = 0.0  # 0 where the model's size is not known
     other_operations: int = 0
     calls_per_launch: int = 1
+    weights_mib: float = 0.0  # the least that its model takes in 16 bits
 
 
 @dataclass(frozen=True)
@@ -2584,6 +2625,8 @@ class Generation:
     warnings: tuple[str, ...] = ()  # what is left out of it
     kernel_nodes: tuple[str, ...] = ()  # in its workflow; they choose the kernel, whatever the flag
     checkpoint_kernels: tuple[str, ...] | None = None  # that its checkpoints name; None if a header was not read
+    weights: Weights = "16-bit"
+    is_compiled: bool = False
 
     @property
     def cases(self) -> list[Case]:
@@ -2769,7 +2812,8 @@ def _stage(passes: Passes, dtype: str) -> Stage:
     whole_passes = sum(case.calls for case in cases) / own_calls
     together = passes.per_step if model.batches_cfg else 1
     flops = 2e9 * model.bulk.billion_weights * workload.batch * max(case.seq for case in cases)
-    return Stage(cases, flops * whole_passes, int(model.bulk.operations * whole_passes) // together, together)
+    operations = int(model.bulk.operations * whole_passes) // together
+    return Stage(cases, flops * whole_passes, operations, together, 2e9 * model.bulk.billion_weights / MIB)
 
 
 def stages_of(all_passes: Sequence[Passes], dtype_of: Callable[[Model], str]) -> list[Stage]:
@@ -2841,6 +2885,230 @@ def measured_defaults(row: Row) -> Defaults:
     return Defaults(measured(row.defaults.kernel), measured(row.defaults.sdpa))
 
 
+# ---- analysis/options.py ----
+# What one setting costs over a generation: its calls added up, beside the rest of the model's work.
+
+# Both come from whole passes of ComfyUI's models; docs/benchmarks.md has the figures.
+_REST_OVER_MATMULS = 1.3  # norms, activations and copies add to the matrix products
+_LAYERS_PER_OPERATION = 0.6
+_USUAL_LAYER_MS = 0.01  # assumed, for a desktop CPU
+_ROUGH_ABOVE = 0.25  # of an option's time
+
+
+@dataclass(slots=True)  # not frozen, for the same reason as TimedCell
+class Option:
+    """`advise --json` prints these fields."""
+
+    backend: str
+    how: str
+    status: str  # a cell's, or "untested"
+    attention_s: float | None = None  # what attention adds to the generation
+    saved_s: float | None = None
+    step_gain: float | None = None
+    card_s: float | None = None
+    launch_s: float | None = None
+    noise_s: float = 0.0
+    error_s: float = 0.0  # half the width of card_s's 95% interval
+    doubt_s: float = 0.0  # the same, widened by its cells' warnings
+    host_sets_pace: bool = False
+    steady: bool = True
+    extra_vram_mib: float | None = None
+    predicted_vram_mib: float | None = None
+    needs_mib: float | None = None  # the largest call, with its inputs
+    fits: bool | None = None
+    rel_l2: float | None = None
+    selectable: bool = True
+    density: float | None = None  # of a sparse kernel, whose `rel_l2` is with every block kept
+    large_values: str | None = None  # its status on the large-value stress input, where that is known
+    overflows: bool = False  # it gave NaN or infinity there
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class StageLoad:
+    """A stage's rows, and its seconds outside attention; 0 where those are not known."""
+
+    rows: list[Row]
+    card_s: float
+    host_s: float
+    calls_per_launch: int
+    routing_ms: float = 0.0  # what a node adds to each launch
+
+    @property
+    def rest_s(self) -> float:
+        return max(self.card_s, self.host_s)
+
+
+def guessed_pace(rows: Sequence[Row]) -> Pace | None:
+    """For a file without one. It is good enough to tell whether launches hide behind the card's work, and no more."""
+    cells = [(row.case, cell) for row in rows for key, cell in row.timed().items() if key in DEFAULT_CANDIDATES]
+    tflops = max((case.flops / cell.card_ms / 1e9 for case, cell in cells if cell.gpu_ms), default=None)
+    return Pace(dict.fromkeys(DTYPE_BYTES, tflops), _USUAL_LAYER_MS) if tflops else None
+
+
+def stage_load(stage: Stage, rows: list[Row], pace: Pace | None) -> StageLoad:
+    tflops = pace.matmul_tflops.get(stage.cases[0].dtype) if pace else None
+    if pace is None or tflops is None:
+        return StageLoad(rows, 0.0, 0.0, stage.calls_per_launch)
+    card_s = _REST_OVER_MATMULS * stage.other_flops / tflops / 1e12
+    host_s = _LAYERS_PER_OPERATION * stage.other_operations * pace.layer_ms / 1000
+    return StageLoad(rows, card_s, host_s, stage.calls_per_launch)
+
+
+def needed_mib(key: str, row: Row, cell: TimedCell) -> float:
+    outputs = BACKENDS[key].memory_in_outputs if key in BACKENDS else 1.0
+    extra_mib = outputs * output_bytes(row.case) / MIB if cell.extra_vram_mib is None else cell.extra_vram_mib
+    return input_bytes(row.case) / MIB + extra_mib
+
+
+def _without_a_time(key: str, how: str, served: Sequence[tuple[Row, str]]) -> Option:
+    cells = [row.cells.get(backend) for row, backend in served]
+    if failed := [cell for cell in cells if isinstance(cell, FailedCell)]:
+        worst = min(failed, key=lambda cell: cell.status == "unsupported")
+        fits = False if worst.status == "oom" else None
+        return Option(key, how, worst.status, needs_mib=worst.needs_mib, fits=fits, notes=(worst.error,))
+    absent = next(row.case.label for row, backend in served if backend not in row.cells)
+    return Option(key, how, "untested", notes=(f"no time is known for the call {absent}",))
+
+
+def add_up(key: str, how: str, loads: Sequence[StageLoad], routes: Sequence[Route], room_mib: float | None) -> Option:
+    """`routes` has one entry for each row of each stage."""
+    rows = [row for load in loads for row in load.rows]
+    served = [(row, route.backend) for row, route in zip(rows, routes, strict=True)]
+    timed = [(row, cell) for row, backend in served if isinstance(cell := row.cells.get(backend), TimedCell)]
+    if len(timed) < len(served):
+        return _without_a_time(key, how, served)
+    cells, remaining = [cell for _, cell in timed], iter(timed)
+    attention_s = card_s = launch_s = host_paced_s = 0.0
+    for load in loads:
+        calls = [(row.case.calls, cell) for row, cell in itertools.islice(remaining, len(load.rows))]
+        card = sum(count * cell.card_ms for count, cell in calls) / 1000
+        host = sum(count * (cell.host_ms + load.routing_ms) for count, cell in calls) / 1000 / load.calls_per_launch
+        # The host launches ahead while the card works, so a step takes the longer of the two.
+        added = max(card + (load.card_s - load.rest_s), host + (load.host_s - load.rest_s))
+        attention_s, card_s, launch_s = attention_s + added, card_s + card, launch_s + host
+        if host + load.host_s > card + load.card_s:
+            host_paced_s += added
+    unsteady_s = sum(row.case.calls * cell.card_ms for row, cell in timed if not cell.is_steady) / 1000
+    needs_mib = max(needed_mib(backend, row, cell) for (row, backend), cell in zip(served, cells, strict=True))
+    warnings = {warning for cell in cells for warning in cell.warnings} & {"noisy", "gpu_busy", "throttled"}
+    return Option(
+        key,
+        how,
+        "ok",
+        attention_s=attention_s,
+        card_s=card_s,
+        launch_s=launch_s,
+        noise_s=sum(row.case.calls * cell.card_ms * (cell.noise or 0.0) for row, cell in timed) / 1000,
+        error_s=sum(row.case.calls * cell.card_ms * cell.ranking.error for row, cell in timed) / 1000,
+        doubt_s=sum(row.case.calls * cell.card_ms * cell.doubt for row, cell in timed) / 1000,
+        host_sets_pace=host_paced_s > _ROUGH_ABOVE * attention_s,
+        steady=unsteady_s <= _ROUGH_ABOVE * card_s,
+        extra_vram_mib=max((cell.extra_vram_mib for cell in cells if cell.extra_vram_mib is not None), default=None),
+        needs_mib=needs_mib,
+        fits=None if room_mib is None else needs_mib <= room_mib,
+        rel_l2=max((cell.rel_l2 for cell in cells if cell.rel_l2 is not None), default=None),
+        notes=(*dict.fromkeys(route.reason for route in routes if route.reason), *sorted(warnings)),
+    )
+
+
+# ---- analysis/ties.py ----
+# The one rule for picking among options: the simplest of those that tie with the quickest.
+
+# A lead is a tie below these shares: of the launch time where that sets the pace, and of a step.
+_TIE_OF_LAUNCH = 0.25
+_TIE_OF_STEP = 0.01
+
+Effort = Callable[[Option], tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Ties:
+    share: float  # of attention's time
+    rest_s: float = 0.0  # the generation's time outside attention
+
+    def _too_small_to_matter_s(self, slower: Option, quicker: Option) -> float:
+        slower_s = slower.attention_s or 0.0
+        launches = (one.launch_s or 0.0 for one in (slower, quicker) if one.host_sets_pace)
+        of_launch_s = _TIE_OF_LAUNCH * min(launches, default=0.0)
+        return max(self.share * slower_s, of_launch_s, _TIE_OF_STEP * (slower_s + self.rest_s))
+
+    def beats(self, option: Option, other: Option) -> bool:
+        """Only times and their errors count. A warning must not hand the answer to a kernel that measured slower."""
+        lead_s = (other.attention_s or 0.0) - (option.attention_s or 0.0)
+        return lead_s > max(self._too_small_to_matter_s(other, option), option.error_s + other.error_s)
+
+    def simplest_of_quickest(self, options: Sequence[Option], effort: Effort) -> Option:
+        by_time = sorted(options, key=lambda option: option.attention_s or 0.0)
+        return min((option for option in by_time if not self.beats(by_time[0], option)), key=effort)
+
+    def could_replace(self, rival: Option, chosen: Option, is_simpler: bool) -> bool:
+        """Whether the rival would be chosen, were both at the ends of their widened intervals that favour it."""
+        lead_s = (chosen.attention_s or 0.0) + chosen.doubt_s - (rival.attention_s or 0.0) + rival.doubt_s
+        if is_simpler:
+            return lead_s >= -self._too_small_to_matter_s(rival, chosen)
+        return lead_s > self._too_small_to_matter_s(chosen, rival)
+
+
+# ---- analysis/contest.py ----
+# The ways to serve a generation: which one wins, and which measured cells leave that in doubt.
+
+_SMALL_PART = 0.1  # of the doubt in an option's time
+
+
+@dataclass(frozen=True)
+class Way:
+    option: Option
+    routes: Sequence[Route]  # one for each row
+    effort: tuple[int, int]  # how much a user must do for it, then how coarse it is
+
+
+@dataclass(frozen=True)
+class Contest:
+    rows: Sequence[Row]
+    settings: Sequence[Way]  # those that work, and that ComfyUI offers
+    node: Way | None  # Attention Auto
+    ties: Ties
+
+    def best(self) -> Way | None:
+        """Without our node."""
+        ways = {way.option.backend: way for way in self.settings}
+        if not ways:
+            return None
+        options = [way.option for way in self.settings]
+        return ways[self.ties.simplest_of_quickest(options, lambda option: ways[option.backend].effort).backend]
+
+    def leading_node(self) -> Way | None:
+        best = self.best()
+        return self.node if self.node and best and self.ties.beats(self.node.option, best.option) else None
+
+    def _close_pairs(self) -> Iterator[tuple[Way, Way]]:
+        best, node = self.best(), self.leading_node()
+        pairs: list[tuple[Way | None, Way | None]] = [(best, rival) for rival in self.settings]
+        pairs += [(node, rival) for rival in self.settings] if node else [(best, self.node)]
+        for own, rival in pairs:
+            if own and rival and self.ties.could_replace(rival.option, own.option, rival.effort < own.effort):
+                yield own, rival
+
+    def _cells_behind(self, way: Way, other: Way) -> Iterator[tuple[Row, str]]:
+        """Those from which most of the doubt in its time comes. A cell that both use moves both alike."""
+        for row, route, others in zip(self.rows, way.routes, other.routes, strict=True):
+            cell = row.timed()[route.backend]
+            doubt_s = row.case.calls * cell.card_ms * cell.doubt / 1000
+            if route.backend != others.backend and doubt_s >= _SMALL_PART * way.option.doubt_s:
+                yield from ((source, route.backend) for source in row.sources[route.backend])
+
+    def doubtful_cells(self) -> list[tuple[Row, str]]:
+        """The measured cells whose intervals could change the answer."""
+        pairs = [pair for own, rival in self._close_pairs() for pair in ((own, rival), (rival, own))]
+        return [cell for pair in pairs for cell in self._cells_behind(*pair)]
+
+    def is_in_doubt(self) -> bool:
+        if all(cell.is_steady for row in self.rows for cell in row.timed().values()):
+            return False  # as most are, and a report asks thousands of times
+        return any(not row.timed()[key].is_steady for row, key in self.doubtful_cells())
+
+
 # ---- measure/limits.py ----
 # How far an output may be from the reference. docs/accuracy.md says where the figures come from.
 
@@ -2891,17 +3159,20 @@ def exceeded_limit(found: Deviation, precision: str, slack: float) -> str | None
 _LOOSEST_REL_L2 = ACCURACY_LIMITS["4-bit"].rel_l2 * max(LIMIT_SLACK.values())
 
 
-def _cell_damage(cell: TimedCell) -> Iterator[str]:
+def _cell_damage(cell: TimedCell, total_mib: float) -> Iterator[str]:
     # A wall time adds the launch and the wait to the card's time; these bounds are far outside that.
     shortest, longest = (cell.median_ms - 1) / 4, 4 * cell.median_ms + 1
     far = f"far from the {cell.median_ms:g} ms of its samples"
-    if cell.queued_ms is not None and cell.queued_ms < shortest:
+    if cell.queued_ms is not None and not shortest <= cell.queued_ms <= longest:
         yield f"queued_ms is {cell.queued_ms:g}, {far}"
     for name, card_ms in (("gpu_ms", cell.gpu_ms), ("rank_ms", cell.rank_ms)):
         if card_ms and (card_ms > longest or (card_ms < shortest and "host_bound" not in cell.warnings)):
             yield f"{name} is {card_ms:g}, {far}"
-    if (cell.launch_ms or 0) > longest:
-        yield f"launch_ms is {cell.launch_ms:g}, {far}"
+    for name, part_ms in (("launch_ms", cell.launch_ms), ("kernel_only_ms", cell.kernel_only_ms)):
+        if part_ms and part_ms > longest:
+            yield f"{name} is {part_ms:g}, {far}"
+    if (cell.extra_vram_mib or 0) > total_mib:
+        yield f"extra_vram_mib is {cell.extra_vram_mib:g}, more than the card has"
     if cell.rel_l2 is None or cell.cosine is None or cell.rel_l2 > _LOOSEST_REL_L2 or not 0.8 <= cell.cosine <= 1:
         yield "it is ok, but its accuracy is missing or past every limit"
 
@@ -2909,7 +3180,7 @@ def _cell_damage(cell: TimedCell) -> Iterator[str]:
 def damage_in(result: Result) -> Iterator[str]:
     for row in [] if result.is_old else result.rows:
         for key, cell in row.timed().items():
-            yield from (f"{row.case.label}, {key}: {fault}" for fault in _cell_damage(cell))
+            yield from (f"{row.case.label}, {key}: {fault}" for fault in _cell_damage(cell, result.env["total_mib"]))
 
 
 # ---- analysis/estimate.py ----
@@ -2940,8 +3211,16 @@ def _interpolate(points: Sequence[tuple[float, float]], x: float, power_below: f
     if index == len(points):
         return below[1] * x / below[0]
     above = points[index]
-    share = math.log(x / below[0]) / math.log(above[0] / below[0])
+    share = _weights([below[0], above[0]], x)[1]
     return float(below[1] * (above[1] / below[1]) ** share)
+
+
+def _weights(places: Sequence[float], x: float) -> list[float]:
+    """How much each of one or two neighbours counts in `_interpolate`."""
+    if len(places) == 1:
+        return [1.0]
+    share = math.log(x / places[0]) / math.log(places[1] / places[0])
+    return [1 - share, share]
 
 
 def _copies_of(case: Case) -> tuple[str, bool]:
@@ -2950,8 +3229,17 @@ def _copies_of(case: Case) -> tuple[str, bool]:
 
 
 @functools.lru_cache(maxsize=1024)  # every file is asked about the same calls
-def _refusals(case: Case) -> dict[str, str | None]:
-    return {key: refusal(backend, case) for key, backend in BACKENDS.items()}
+def _known_cells(case: Case) -> dict[str, FailedCell | None]:
+    """For the kernels of which other rows say nothing here. None where it would have to be tried."""
+    cells: dict[str, FailedCell | None] = {}
+    for key, backend in BACKENDS.items():
+        if reason := refusal(backend, case):
+            cells[key] = FailedCell("unsupported", reason)
+        elif fault := backend.known_fault(case):
+            cells[key] = FailedCell(fault.status, fault.reason)
+        elif not (is_trusted_with(backend, case) or key in DEFAULT_CANDIDATES):
+            cells[key] = None
+    return cells
 
 
 def _is_plain(case: Case) -> bool:
@@ -2963,10 +3251,12 @@ class _Curve:
 
     def __init__(self, key: str, rows: Sequence[Row], dtype: str) -> None:
         self._key = key
-        known = [(row.case, row.cells[key]) for row in rows if key in row.cells]
-        self._failed = [(case, cell) for case, cell in known if isinstance(cell, FailedCell)]
-        timed = [(case, cell) for case, cell in known if isinstance(cell, TimedCell) and not cell.kernel_only]
-        self._times = sorted((_work(case, key), cell.card_ms) for case, cell in timed)
+        self._failed = [(row.case, cell) for row in rows if isinstance(cell := row.cells.get(key), FailedCell)]
+        found = ((row, row.cells.get(key)) for row in rows)
+        known = [(row, cell) for row, cell in found if isinstance(cell, TimedCell) and not cell.kernel_only]
+        self._points = sorted(known, key=lambda point: _work(point[0].case, key))
+        self._times = [(_work(row.case, key), cell.card_ms) for row, cell in self._points]
+        timed = [(row.case, cell) for row, cell in known]
         # Rounding depends on the dtype; launching costs about the same at every size.
         same_dtype = [(case, cell) for case, cell in timed if case.dtype == dtype] or timed
         self._cells = sorted(((_work(case, key), cell) for case, cell in same_dtype), key=operator.itemgetter(0))
@@ -2977,6 +3267,11 @@ class _Curve:
                 point = case.tokens * case.head_dim, cell.extra_vram_mib
                 bisect.insort(self._memory.setdefault(_copies_of(case), []), point)
                 bisect.insort(self._memory.setdefault(None, []), point)  # for a layout that no row has
+
+    def neighbours(self, case: Case) -> list[tuple[Row, TimedCell]]:
+        """The one or two points that give this call its time."""
+        index = bisect.bisect(self._times, (_work(case, self._key), math.inf))
+        return self._points[max(0, index - 1) : index + 1]
 
     def cell_for(self, case: Case, is_minor: bool) -> Cell | None:
         for other, cell in self._failed:
@@ -2992,15 +3287,19 @@ class _Curve:
         card_ms = _interpolate(self._times, work, 0.5)  # a small call leaves part of the card idle
         index = bisect.bisect(self._cells, work, key=operator.itemgetter(0))
         _, nearest = min(self._cells[max(0, index - 1) : index + 1], key=lambda point: abs(math.log(point[0] / work)))
+        around = self.neighbours(case)
+        weights = _weights([_work(row.case, self._key) for row, _ in around], work)
+        weighted = [(weight, cell) for weight, (_, cell) in zip(weights, around, strict=True)]
         memory = self._memory.get(_copies_of(case)) or self._memory.get(None)
         return TimedCell(
             median_ms=card_ms,
-            rank_error=nearest.rank_error,
+            rank_error=sum(weight * cell.ranking.error for weight, cell in weighted),
             gpu_ms=nearest.gpu_ms and card_ms,
             launch_ms=self._launch_ms,
             noise=nearest.noise,
             rel_l2=nearest.rel_l2,
-            warnings=nearest.warnings,
+            warnings=tuple({name for weight, cell in weighted if weight > _MINOR_SHARE for name in cell.warnings}),
+            ran=nearest.ran,
             extra_vram_mib=_interpolate(memory, case.tokens * case.head_dim, 1.0) if memory else None,
         )
 
@@ -3029,10 +3328,11 @@ class Estimator:
 
     def _row_for(self, case: Case, is_minor: bool) -> Row:
         call = call_key(case)
-        row = self._measured.get(call) or self._estimated.get((call, is_minor))
-        if row is None:
-            row = self._estimated[call, is_minor] = self._estimate_row(case, is_minor)
-        return Row(case, row.defaults, row.skip, row.cells)
+        if row := self._measured.get(call):
+            return dataclasses.replace(row, case=case, sources={key: [row] for key in row.cells})
+        if (call, is_minor) not in self._estimated:
+            self._estimated[call, is_minor] = self._estimate_row(case, is_minor)
+        return dataclasses.replace(self._estimated[call, is_minor], case=case)
 
     def _like_rows(self, case: Case, masked: bool, is_minor: bool) -> list[Row]:
         dtypes = self._half_dtypes if case.dtype in self._half_dtypes else {case.dtype}
@@ -3052,144 +3352,73 @@ class Estimator:
             rows, keys = self._like_rows(case, False, is_minor), [key for key in keys if key in DEFAULT_CANDIDATES]
         curves = self._curves_through(rows, keys, case.dtype)
         cells: dict[str, Cell] = {}
-        refused = _refusals(case)
+        known, is_near = _known_cells(case), False
         for key in self._keys:
-            if reason := refused.get(key):
-                cells[key] = FailedCell("unsupported", reason)
-            elif key in curves and (cell := curves[key].cell_for(case, is_minor)):
+            cell = curves[key].cell_for(case, is_minor) if key in curves else None
+            is_near |= cell is not None and cell.status in ("ok", "oom")
+            # Bare SDPA has the faults of the kernel that it takes.
+            inner = cell.ran if cell and key not in known and cell.ran in known else key
+            if cell := known.get(inner, cell):
                 cells[key] = cell
-        if not any(cell.status in ("ok", "oom") for cell in cells.values()):
+        if not is_near:
             raise NoAnswerError(
                 f"{self._name} has no {case.dtype} row near {case.shape_text} ({case.label}), and advise does not "
-                "extrapolate that far. Choose a size closer to that file's rows, use a file from --suite comfyui, "
-                "or run advise on that card."
+                "extrapolate that far. Run advise on that card without --from, or choose a size closer to its rows."
             )
         nearest = min(rows, key=lambda row: abs(math.log(row.case.flops / case.flops)))
-        return Row(case, nearest.defaults, cells=cells)
+        sources = {key: [row for row, _ in curve.neighbours(case)] for key, curve in curves.items()}
+        return Row(case, nearest.defaults, cells=cells, sources=sources)
 
 
-# ---- analysis/options.py ----
-# What one setting costs over a generation: its calls added up, beside the rest of the model's work.
+# ---- analysis/node_plan.py ----
+# What Attention Auto would do at its default quality: a kernel for each kind of call, with or without a switch.
 
-# Both come from whole passes of ComfyUI's models; docs/benchmarks.md has the figures.
-_REST_OVER_MATMULS = 1.3  # norms, activations and copies add to the matrix products
-_LAYERS_PER_OPERATION = 0.6
-_USUAL_LAYER_MS = 0.01  # assumed, for a desktop CPU
-_ROUGH_ABOVE = 0.25  # of an option's time
-
-
-@dataclass(slots=True)  # not frozen, for the same reason as TimedCell
-class Option:
-    """`advise --json` prints these fields."""
-
-    backend: str
-    how: str
-    status: str  # a cell's, or "untested"
-    attention_s: float | None = None  # what attention adds to the generation
-    saved_s: float | None = None
-    step_gain: float | None = None
-    card_s: float | None = None
-    launch_s: float | None = None
-    noise_s: float = 0.0
-    error_s: float = 0.0  # half the width of card_s's 95% interval
-    host_sets_pace: bool = False
-    steady: bool = True
-    extra_vram_mib: float | None = None
-    predicted_vram_mib: float | None = None
-    needs_mib: float | None = None  # the largest call, with its inputs
-    fits: bool | None = None
-    rel_l2: float | None = None
-    selectable: bool = True
-    density: float | None = None  # of a sparse kernel, whose `rel_l2` is with every block kept
-    large_values: str | None = None  # its status on the large-value stress input, where that is known
-    overflows: bool = False  # it gave NaN or infinity there
-    notes: tuple[str, ...] = ()
+AUTO_SETTING = 'node "Attention Auto"'
+ROUTING_MS = 0.04  # the host's time to hand a call to a kernel of ours
+TIE_OF_CALL = 0.03
+_NODE_EFFORT = (5, 0)  # more than any setting of ComfyUI's own
 
 
-@dataclass(frozen=True)
-class StageLoad:
-    """A stage's rows, and its seconds outside attention; 0 where those are not known."""
-
-    rows: list[Row]
-    card_s: float
-    host_s: float
-    calls_per_launch: int
-
-    @property
-    def rest_s(self) -> float:
-        return max(self.card_s, self.host_s)
+def _may_serve(key: str, row: Row, exact_only: bool) -> bool:
+    """The node holds SDPA to one kernel, and takes none of the user's own."""
+    backend = BACKENDS.get(key)
+    if backend is None or key == "sdpa" or backend.density or not is_trusted_with(backend, row.case):
+        return False
+    return backend.precision == "exact" or (backend.precision == "8-bit" and row.case.low_precision and not exact_only)
 
 
-def guessed_pace(rows: Sequence[Row]) -> Pace | None:
-    """For a file without one. It is good enough to tell whether launches hide behind the card's work, and no more."""
-    cells = [(row.case, cell) for row in rows for key, cell in row.timed().items() if key in DEFAULT_CANDIDATES]
-    tflops = max((case.flops / cell.card_ms / 1e9 for case, cell in cells if cell.gpu_ms), default=None)
-    return Pace(dict.fromkeys(DTYPE_BYTES, tflops), _USUAL_LAYER_MS) if tflops else None
+def _kernel_for(row: Row, exact_only: bool, room_mib: float | None) -> str:
+    timed, default = row.timed(), row.defaults.kernel
+    costs_ms = {default: max(timed[default].card_ms, timed[default].host_ms)}
+    for key, cell in timed.items():
+        fits = room_mib is None or needed_mib(key, row, cell) <= room_mib
+        if fits and cell.card_ms < timed[default].card_ms and _may_serve(key, row, exact_only):
+            costs_ms[key] = max(cell.card_ms, cell.host_ms + ROUTING_MS)
+
+    def coarseness(option: Option) -> tuple[int, ...]:
+        return option.backend != default, option.backend != default and BACKENDS[option.backend].precision != "exact"
+
+    options = [Option(key, "", "ok", cost_ms) for key, cost_ms in costs_ms.items()]
+    return Ties(TIE_OF_CALL).simplest_of_quickest(options, coarseness).backend
 
 
-def stage_load(stage: Stage, rows: list[Row], pace: Pace | None) -> StageLoad:
-    tflops = pace.matmul_tflops.get(stage.cases[0].dtype) if pace else None
-    if pace is None or tflops is None:
-        return StageLoad(rows, 0.0, 0.0, stage.calls_per_launch)
-    card_s = _REST_OVER_MATMULS * stage.other_flops / tflops / 1e12
-    host_s = _LAYERS_PER_OPERATION * stage.other_operations * pace.layer_ms / 1000
-    return StageLoad(rows, card_s, host_s, stage.calls_per_launch)
-
-
-def _needs_mib(key: str, row: Row, cell: TimedCell) -> float:
-    outputs = BACKENDS[key].memory_in_outputs if key in BACKENDS else 1.0
-    extra_mib = outputs * output_bytes(row.case) / MIB if cell.extra_vram_mib is None else cell.extra_vram_mib
-    return input_bytes(row.case) / MIB + extra_mib
-
-
-def _without_a_time(key: str, how: str, served: Sequence[tuple[Row, str]]) -> Option:
-    cells = [row.cells.get(backend) for row, backend in served]
-    if failed := [cell for cell in cells if isinstance(cell, FailedCell)]:
-        worst = min(failed, key=lambda cell: cell.status == "unsupported")
-        fits = False if worst.status == "oom" else None
-        return Option(key, how, worst.status, needs_mib=worst.needs_mib, fits=fits, notes=(worst.error,))
-    absent = next(row.case.label for row, backend in served if backend not in row.cells)
-    return Option(key, how, "untested", notes=(f"no time is known for the call {absent}",))
-
-
-def add_up(key: str, how: str, loads: Sequence[StageLoad], routes: Sequence[Route], room_mib: float | None) -> Option:
-    """`routes` has one entry for each row of each stage."""
+def _plan(loads: Sequence[StageLoad], exact_only: bool, room_mib: float | None) -> Way:
     rows = [row for load in loads for row in load.rows]
-    served = [(row, route.backend) for row, route in zip(rows, routes, strict=True)]
-    timed = [(row, cell) for row, backend in served if isinstance(cell := row.cells.get(backend), TimedCell)]
-    if len(timed) < len(served):
-        return _without_a_time(key, how, served)
-    cells, remaining = [cell for _, cell in timed], iter(timed)
-    attention_s = card_s = launch_s = host_paced_s = 0.0
-    for load in loads:
-        calls = [(row.case.calls, cell) for row, cell in itertools.islice(remaining, len(load.rows))]
-        card = sum(count * cell.card_ms for count, cell in calls) / 1000
-        host = sum(count * cell.host_ms for count, cell in calls) / 1000 / load.calls_per_launch
-        # The host launches ahead while the card works, so a step takes the longer of the two.
-        added = max(card + (load.card_s - load.rest_s), host + (load.host_s - load.rest_s))
-        attention_s, card_s, launch_s = attention_s + added, card_s + card, launch_s + host
-        if host + load.host_s > card + load.card_s:
-            host_paced_s += added
-    unsteady_s = sum(row.case.calls * cell.card_ms for row, cell in timed if not cell.is_steady) / 1000
-    needs_mib = max(_needs_mib(backend, row, cell) for (row, backend), cell in zip(served, cells, strict=True))
-    warnings = {warning for cell in cells for warning in cell.warnings} & {"noisy", "gpu_busy", "throttled"}
-    return Option(
-        key,
-        how,
-        "ok",
-        attention_s=attention_s,
-        card_s=card_s,
-        launch_s=launch_s,
-        noise_s=sum(row.case.calls * cell.card_ms * (cell.noise or 0.0) for row, cell in timed) / 1000,
-        error_s=sum(row.case.calls * cell.card_ms * cell.ranking.error for row, cell in timed) / 1000,
-        host_sets_pace=host_paced_s > _ROUGH_ABOVE * attention_s,
-        steady=unsteady_s <= _ROUGH_ABOVE * card_s,
-        extra_vram_mib=max((cell.extra_vram_mib for cell in cells if cell.extra_vram_mib is not None), default=None),
-        needs_mib=needs_mib,
-        fits=None if room_mib is None else needs_mib <= room_mib,
-        rel_l2=max((cell.rel_l2 for cell in cells if cell.rel_l2 is not None), default=None),
-        notes=(*dict.fromkeys(route.reason for route in routes if route.reason), *sorted(warnings)),
-    )
+    routes = [Route(_kernel_for(row, exact_only, room_mib)) for row in rows]
+    work: dict[str, float] = collections.defaultdict(float)
+    for row, route in zip(rows, routes, strict=True):
+        work[route.backend] += row.case.flops * row.case.calls
+    routed = [dataclasses.replace(load, routing_ms=ROUTING_MS) for load in loads]
+    return Way(add_up(max(work, key=work.__getitem__), AUTO_SETTING, routed, routes, room_mib), routes, _NODE_EFFORT)
+
+
+def node_plan(loads: Sequence[StageLoad], room_mib: float | None, rest_s: float) -> Way:
+    """Its option's backend is the kernel that does most of the work. The default must have a time on every row.
+
+    As in the node, 8-bit kernels must beat the best exact ones.
+    """
+    exact, mixed = (_plan(loads, exact_only, room_mib) for exact_only in (True, False))
+    return mixed if Ties(0.0, rest_s).beats(mixed.option, exact.option) else exact
 
 
 # ---- analysis/score.py ----
@@ -3235,8 +3464,7 @@ def score_of(result: Result) -> Score | None:
     rows = [by_call[call_key(case)] for case in SCORE_ROWS if call_key(case) in by_call]
     if result.is_old or not result.complete or len(rows) < len(SCORE_ROWS):
         return None
-    usual = (row for row in result.rows if row.case.inputs == "normal")
-    failed = {key for row in usual for key, cell in row.cells.items() if cell.status in FAILED_STATUSES}
+    failed = result.failed_keys
     # ComfyUI picks its default, and the kernel behind its flag for PyTorch, call by call.
     settings = [[row.defaults.kernel for row in rows], [row.defaults.sdpa for row in rows]]
     settings += [[key] * len(rows) for key in _SCORED_KERNELS]
@@ -3252,10 +3480,10 @@ def score_of(result: Result) -> Score | None:
 # ---- analysis/chooser.py ----
 # Which setting to use. A run's last lines, `advise`, `compare` and the page all ask here.
 
-# A lead is a tie below these shares: of attention's time, of the launch time where that sets the pace, of a step.
 _TIE_OF_ATTENTION = {"measured": 0.03, "interpolated": 0.08, "cpu": 0.15}
-_TIE_OF_LAUNCH = 0.25
-_TIE_OF_STEP = 0.01
+
+# What a step's gain is worth. It rests on 16-bit weights that fit the card, unless the user's own s/it is known.
+StepGain = Literal["expected", "at_most", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -3267,7 +3495,9 @@ class Advice:
     options: list[Option]  # the quickest first
     sparse: list[Option]  # never among them
     baseline: Option  # the default, or the kernel that stands in for it
-    best: Option | None
+    best: Option | None  # without our node
+    with_node: Option | None  # under Attention Auto, where that beats `best`
+    contest: Contest
     switches: dict[str, Switch]  # of the backends, tested or not, that this ComfyUI would run for this workload
     untested: list[str]
     interpolated: list[Case]
@@ -3279,6 +3509,33 @@ class Advice:
     @property
     def keeps_baseline(self) -> bool:
         return self.best is not None and self.best.backend == self.baseline.backend
+
+    @property
+    def lead(self) -> Option | None:
+        return self.with_node or self.best
+
+    def node_facts(self) -> JsonDict | None:
+        return {"backend": self.with_node.backend, "step_gain": self.with_node.step_gain} if self.with_node else None
+
+    @property
+    def follows_given_step(self) -> bool:
+        """False too where attention alone would take longer than the step that was given."""
+        given_s = (self.step_seconds or 0.0) * self.generation.steps
+        return self.baseline.attention_s is not None and given_s > self.baseline.attention_s
+
+    @property
+    def step_gain_is(self) -> StepGain:
+        if self.total_s is None:
+            return "unknown"
+        if self.result.is_old:  # its SDPA may be slower than ComfyUI's default
+            return "at_most"
+        if self.follows_given_step:
+            return "expected"
+        if self.generation.weights == "gguf":  # unpacking them only adds to the rest of a step
+            return "at_most"
+        weights_mib = max(stage.weights_mib for stage in self.generation.stages)
+        are_too_large = self.room_mib is not None and weights_mib > self.room_mib
+        return "unknown" if are_too_large or self.generation.weights == "quantised" else "expected"
 
     @property
     def nothing_fits(self) -> bool:
@@ -3302,40 +3559,6 @@ def _effort(key: str, switch: Switch | None) -> tuple[int, int]:
     backend = BACKENDS[key]
     steps = 3 if not switch.flag else 1 if backend.package.comes_with_comfyui else 2
     return steps, get_args(Precision).index(backend.precision)
-
-
-def _is_tie(option: Option, quickest: Option, share: float, rest_s: float) -> bool:
-    assert option.attention_s is not None and quickest.attention_s is not None
-    launches = (one.launch_s or 0.0 for one in (option, quickest) if one.host_sets_pace)
-    margins = (
-        share * option.attention_s,
-        option.error_s + quickest.error_s,
-        _TIE_OF_LAUNCH * min(launches, default=0.0),
-        _TIE_OF_STEP * (option.attention_s + rest_s),
-    )
-    return option.attention_s - quickest.attention_s <= max(margins)
-
-
-def simplest_of_quickest(
-    options: Sequence[Option], effort: Callable[[Option], tuple[int, ...]], share: float, rest_s: float = 0.0
-) -> Option:
-    """Of those that tie with the quickest, the one of least effort. A lead under `share` is a tie."""
-    by_time = sorted(options, key=lambda option: option.attention_s or 0.0)
-    return min((option for option in by_time if _is_tie(option, by_time[0], share, rest_s)), key=effort)
-
-
-def _choose(
-    options: Sequence[Option], baseline: Option, switches: dict[str, Switch], share: float, rest_s: float
-) -> Option | None:
-    def effort(option: Option) -> tuple[int, int]:
-        return _effort(option.backend, None if option is baseline else switches[option.backend])
-
-    def simplest(among: list[Option]) -> Option | None:
-        return simplest_of_quickest(among, effort, share, rest_s) if among else None
-
-    usable = [option for option in options if option.status == "ok" and option.selectable and option.fits is not False]
-    steady = simplest([option for option in usable if option.steady or option is baseline])
-    return simplest(usable) if steady is None or steady is baseline else steady
 
 
 class Chooser:
@@ -3373,7 +3596,7 @@ class Chooser:
             )
         recorded = self._estimator.rows_for(generation.cases)
         defaults = _heaviest(recorded).defaults
-        rows = [Row(row.case, measured_defaults(row), row.skip, row.cells) for row in recorded]
+        rows = [dataclasses.replace(row, defaults=measured_defaults(row)) for row in recorded]
         remaining = iter(rows)
         loads = [stage_load(s, [next(remaining) for _ in s.cases], self._pace) for s in generation.stages]
         settings = self._settings(_heaviest(rows).defaults)
@@ -3400,7 +3623,18 @@ class Chooser:
         sparse = [o for o in by_time if o.backend in SPARSE_KEYS and any(map(can_be_sparse, generation.cases))]
         interpolated = [case for case in generation.cases if not self._estimator.has_measured(case)]
         share = _TIE_OF_ATTENTION["cpu" if self._card.kind == "cpu" else "interpolated" if interpolated else "measured"]
-        best = _choose(options, baseline, switches, share, rest_s)
+        routes[baseline.backend] = [Route(row.defaults.kernel) for row in rows]
+        usable = [
+            Way(o, routes[o.backend], _effort(o.backend, None if o is baseline else switches[o.backend]))
+            for o in options
+            if o.status == "ok" and o.selectable and o.fits is not False
+        ]
+        node = None
+        if baseline.status == "ok" and baseline.how == DEFAULT_SETTING and self._node_can_serve(generation):
+            node = node_plan(loads, self._room_mib, rest_s)
+            node = dataclasses.replace(node, option=self._with_gains(node.option, baseline, rest_s))
+        contest = Contest(rows, usable, node, Ties(share, rest_s))
+        best, with_node = (way.option if way else None for way in (contest.best(), contest.leading_node()))
         # Without the default's time, only a lead over a kernel that stands in for it is a recommendation.
         if baseline.status == "untested" or (best is baseline and baseline.backend != defaults.kernel):
             best = None
@@ -3413,6 +3647,8 @@ class Chooser:
             sparse,
             baseline,
             best,
+            with_node,
+            contest,
             switches,
             self._untested(options),
             interpolated,
@@ -3421,6 +3657,11 @@ class Chooser:
             self._card_mib,
             self._room_mib,
         )
+
+    def _node_can_serve(self, generation: Generation) -> bool:
+        """Where a checkpoint names its own kernel, what the node would gain over that is not known."""
+        has_own_kernels = generation.checkpoint_kernels and self.comfyui.checkpoints_may_choose
+        return self._card.kind != "cpu" and not (generation.is_compiled or has_own_kernels)
 
     def _captured_step_seconds(self, generation: Generation, baseline: Option, others: list[Option]) -> float | None:
         """As it would be with the default. It holds only on the same card, and for a kernel that we know."""
@@ -3521,13 +3762,19 @@ def with_probes(
     advice: Advice, large_values: Mapping[str, CheckedCell | FailedCell], predicted_mib: dict[str, float]
 ) -> Advice:
     """Add what only a machine at hand can tell. It does not change the choice."""
-    probed = {}
-    for option in advice.options:
+
+    def probed(option: Option) -> Option:
         key = option.backend
         stressed = _with_stress(option, [large_values[key]] if key in large_values else [])
-        probed[key] = dataclasses.replace(stressed, predicted_vram_mib=predicted_mib.get(key))
-    best = advice.best and probed[advice.best.backend]
-    return dataclasses.replace(advice, options=[*probed.values()], baseline=probed[advice.baseline.backend], best=best)
+        return dataclasses.replace(stressed, predicted_vram_mib=predicted_mib.get(key))
+
+    return dataclasses.replace(
+        advice,
+        options=list(map(probed, advice.options)),
+        baseline=probed(advice.baseline),
+        best=advice.best and probed(advice.best),
+        with_node=advice.with_node and probed(advice.with_node),
+    )
 
 
 # ---- analysis/cards.py ----
@@ -3619,7 +3866,7 @@ class Setup:
     kernels: tuple[str, ...] = ()
     max_vram: float | None = None
     timeout_s: float | None = None
-    precision: Precision = "4-bit"  # of the user's kernels
+    precision: Precision = DEFAULT_PRECISION  # of the user's kernels
 
 
 @dataclass(frozen=True)
@@ -3767,7 +4014,7 @@ def decode_message(line: bytes) -> Any:
 # ---- identity.py ----
 # What this program is, and how to start it again.
 
-VERSION = "1.1.0"
+VERSION = "1.2.0"
 STANDALONE = True
 
 
@@ -3882,7 +4129,9 @@ def _desktop_folders() -> list[Path]:
         installs = json.loads(_text_if_any(_app_data("APPDATA") / "Comfy Desktop" / "installations.json"))
         folders = [Path(install["installPath"]) for install in installs if install.get("installPath")]
     local = _app_data("LOCALAPPDATA")
-    folders += sorted((local / "Comfy-Desktop" / "ComfyUI-Installs").glob("*"))
+    installs_folder = local / "Comfy-Desktop" / "ComfyUI-Installs"
+    # Unlike Path.glob, this passes over a folder that cannot be read.
+    folders += map(Path, sorted(glob.glob(os.path.join(glob.escape(str(installs_folder)), "*"))))
     return folders + [local / "Programs" / name for name in ("ComfyUI", "@comfyorgcomfyui-electron")]
 
 
@@ -3933,6 +4182,13 @@ def choose_comfyui(given: str | None, windows: bool = sys.platform == "win32") -
     )
 
 
+def local_edition(given: str | None) -> Edition:
+    """How ComfyUI is started on this machine, or most likely is."""
+    if folder := comfyui_folder(given):
+        return _edition_of(folder.absolute())
+    return "portable" if choose_comfyui(given).windows else "manual"
+
+
 def comfyui_folder(given: str | None) -> Path | None:
     """The folder that was given, else that of the ComfyUI on this machine."""
     return (_comfyui_in(Path(os.path.expanduser(given))) if given else None) or _installed_folder()
@@ -3950,10 +4206,11 @@ def comfy_python() -> Path | None:
     return None if not found or any(python.parent.resolve() == running for python in found) else found[0]
 
 
-def which_python_to_use() -> str:
-    script = quote_path(own_path()) if STANDALONE else "bench_linux.py"
+def which_python_to_use(written: Callable[[str], str] = str) -> str:
+    """`written` may give a path another form."""
+    script = quote_path(written(str(own_path()))) if STANDALONE else "bench_linux.py"
     if python := comfy_python():
-        return f"Run it with ComfyUI's Python: {program_to_type(python)} -s {script}"
+        return f"Run it with ComfyUI's Python: {program_to_type(written(str(python)))} -s {script}"
     return (
         "Run it with the Python that ComfyUI uses: python_embeded\\python.exe -s bench_windows.py for the portable "
         "build, or the python in ComfyUI's venv. To use this Python, install torch in it: https://pytorch.org"
@@ -4349,12 +4606,10 @@ def expand_result_paths(arguments: Sequence[str]) -> Iterator[tuple[Path, bool]]
 def read_results(arguments: Sequence[str]) -> tuple[list[Result], list[str]]:
     """The results, and a message for each file in a folder that could not be read."""
     paths = list(expand_result_paths(arguments))
-    names = collections.Counter(path.name for path, _ in paths)
     uses: collections.Counter[str] = collections.Counter()
     results, problems = [], []
     for path, in_folder in paths:
-        # Never the whole path: these names end up on shared pages.
-        name = path.name if names[path.name] == 1 or not path.parent.name else f"{path.parent.name}/{path.name}"
+        name = path.name  # never its folder, which may be named after its user: these names end up on shared pages
         uses[name] += 1
         gc.freeze()  # the results read so far all stay, and each collection would walk them again
         try:
@@ -4525,6 +4780,73 @@ class ResultStore:
         replace_file(self.path, self._text())
 
 
+# ---- privacy.py ----
+# Text that is fit to share. Any folder may be named after a person or a firm, so a path keeps only its end.
+
+# A letter of a name: also as a narrow code page escapes it, and with an apostrophe as in O'Brien.
+_LETTER = r"""(?:\\(?:u[0-9a-f]{4}|x[89a-f][0-9a-f])|\\*'(?<=\S')(?=\w)|[^\\/\s'"`:;|<>*?])"""
+_WORD = rf"{_LETTER}{{1,255}}"
+_SLASH = r"[\\/]{1,4}"
+_FILE_END = r"\.(?:py[cdi]?|so(?:\.[0-9]+)*|dll|exe|lib|[ch](?:pp|uh?)?|whl|json|safetensors|gguf|ckpt|pth?|bin|txt)"
+_FOLDER = rf"(?!{_WORD}{_FILE_END}\W){_WORD}(?:'? {_WORD}){{0,8}}{_SLASH}"
+_AT_A_START = r"""(?:(?<![^\s'"`(\[{=,;<|])|(?<=-[IL])|(?<=file://)|(?<=:)(?!//))"""
+_ROOT = rf"(?<![^\W_])[A-Za-z]:{_SLASH}|{_AT_A_START}(?:(?:~\w*|\.\.?){_SLASH}|(?:\\\\\\\\|\\\\|//?)(?={_FOLDER}))"
+# A last folder may hold spaces too. It ends at a closing quote, or else before the first word in lower case.
+_LAST = (
+    rf"(?(quote)(?:{_WORD}(?: {_WORD}){{0,8}}(?=(?P=quote)))?)"
+    rf"(?:{_WORD}{_FILE_END}\b|{_WORD}(?:(?<![.,]) (?:- )?(?=[^\W\da-z_])(?![A-Z]:){_WORD}){{0,4}})?"
+)
+_PATH = re.compile(rf"""(?P<quote>['"])?(?P<path>(?:{_ROOT})(?:{_FOLDER}|{_WORD}{_SLASH}){{0,60}}{_LAST})""")
+# Diagnosis needs to know which package, node pack or Python a file is of.
+_NEEDED_END = re.compile(
+    rf".*([\\/](?:(?:site|dist)-packages|custom_nodes|\.triton)(?:[\\/].*)?)"
+    rf"|.*([\\/](?:python_embeded|\.?venv)[\\/]+(?:bin[\\/]+|Scripts[\\/]+)?[^\\/]+)|.*([\\/][^\\/]+{_FILE_END})"
+)
+_HOME_OWNER = re.compile(rf"[\\/](?:Users|home){_SLASH}?({_WORD}(?: {_WORD}){{0,3}}(?=[\\/])|{_WORD})", re.IGNORECASE)
+# Account and host names that identify nobody, and that error messages use as plain words.
+_COMMON_NAME = re.compile(
+    "root|user|admin|administrator|localhost|ubuntu|debian|linux|windows|python|torch|cuda|gpu|nvidia"
+    "|comfy|comfyui|test|runner|sandbox|docker|default|home|host|main|app|dev|.{0,2}",
+    re.IGNORECASE,
+)
+_LONGEST_TEXT = 20_000
+
+
+def _shortened(match: re.Match[str]) -> str:
+    path = match["path"].rstrip(".,)]}")
+    needed = _NEEDED_END.fullmatch(path)
+    end = next(filter(None, needed.groups())) if needed else ""
+    return f"{match['quote'] or ''}{'...' + end if end else '<path>'}{match['path'][len(path) :]}"
+
+
+def _names_pattern(text: str) -> str:
+    """The user and host names of this machine, and the owners of the home folders in that text."""
+    host = platform.node()
+    names = {host, host.split(".")[0], os.path.basename(os.path.expanduser("~")), *_HOME_OWNER.findall(text)}
+    with contextlib.suppress(Exception):  # an account without a name raises a different error on each system
+        names.add(getpass.getuser())
+    telling = sorted(
+        (name for name in names if re.search(r"\w", name) and not _COMMON_NAME.fullmatch(name)), key=len, reverse=True
+    )
+    return rf"(?i)(?<![^\W_])(?:{'|'.join(map(re.escape, telling)) or '(?!)'})(?![^\W_])"
+
+
+def has_home_folder(text: str) -> bool:
+    return any(not _COMMON_NAME.fullmatch(owner) for owner in _HOME_OWNER.findall(text))
+
+
+def names_a_person(text: str) -> bool:
+    return re.search(_names_pattern(text), text) is not None
+
+
+def without_personal_details(text: str) -> str:
+    return re.sub(_names_pattern(text), "<name>", _PATH.sub(_shortened, text))
+
+
+def shareable(value: object, limit: int = 2000) -> str:
+    return one_line(without_personal_details(str(value)[:_LONGEST_TEXT]).strip(), limit)
+
+
 # ---- diagnosis/system.py ----
 # The machine that a remedy is for: this one, or the one that a log comes from.
 
@@ -4583,6 +4905,7 @@ class System:
     def from_log(log: str) -> "System":
         """A pasted log may come from another machine, so only its own lines count."""
         torch = _last(r"orch [Vv]ersion:\*{0,2} (\d[\w.+]{0,40})", log)
+        torch = torch or _last(r"\ntorch(?: +|==)(\d[\w.+]{0,40})", log)  # from pip's list
         cuda = re.search(r"\+cu(\d+)(\d)", torch)
         device = _last(r"Device: ((?:cuda|xpu|mps)[^\n]{0,100})", log)
         windows: bool | None = None
@@ -4626,7 +4949,7 @@ class System:
 # ---- diagnosis/install.py ----
 # How to install Triton and SageAttention on one machine. The tables are those projects' own.
 
-TABLES_DATE = "July 2026"
+TABLES_DATE = "December 2026"
 TRITON_PAGE = "https://github.com/triton-lang/triton-windows"
 SAGE_WHEELS_PAGE = "https://github.com/woct0rdho/SageAttention/releases"
 SAGE_SOURCE = "https://github.com/thu-ml/SageAttention"
@@ -4643,10 +4966,12 @@ _TRITON_FOR_TORCH: dict[tuple[int, ...], str] = {
     (2, 11): "3.6",
     (2, 12): "3.7",
     (2, 13): "3.7",
+    (2, 14): "3.8",
 }
 _LAST_TRITON_FOR_TURING = "3.2"
 _NEWEST_PYTHON_FOR_TRITON = {"3.1": (3, 12), "3.2": (3, 13), "3.3": (3, 13), "3.4": (3, 13)}
 # By torch and CUDA's major version: the release, and the tags in the wheel's name. CUDA's minor version may differ.
+# The last two serve every later torch.
 _SAGE_WHEELS: dict[tuple[int, ...], tuple[str, str]] = {
     (2, 5, 12): ("post3", "cu124torch2.5.1.post3-cp39"),
     (2, 6, 12): ("post3", "cu126torch2.6.0.post3-cp39"),
@@ -4715,7 +5040,7 @@ def triton_remedy(system: System) -> str:
 def _sage_wheel_remedy(system: System) -> str:
     torch = major_minor(system.torch)
     wheel = _SAGE_WHEELS.get((*min(torch, (2, 10)), *major_minor(system.cuda)[:1]))
-    if wheel is None or torch not in _TRITON_FOR_TORCH:
+    if wheel is None:
         return f"Install SageAttention 2 from {system.wheel}. {_not_in_tables(system, SAGE_WHEELS_PAGE)}"
     url = f"{SAGE_WHEELS_PAGE}/download/v2.2.0-windows.{wheel[0]}/sageattention-2.2.0+{wheel[1]}-abi3-win_amd64.whl"
     return f"Install SageAttention 2 from {system.wheel}: " + system.pip(f"install --force-reinstall --no-deps {url}")
@@ -4776,7 +5101,25 @@ class Suspect:
 
 
 _OWN_WORD = r"(?<![\w-])"
+# The first match wins: sparse kernels and comfy-kitchen's have SageAttention in their names.
 SUSPECTS = (
+    Suspect(
+        "sparse",
+        "Sparse attention",
+        "",
+        r"(?<![a-z])(?:sol[_-]?att(?:ention|n)|sparse[ _]?(?:sage)?att(?:ention|n)|spas_sage|sparge|radial[ _]att)",
+        "",
+        "Bypass the node for sparse attention, such as Model Sparse Attention, or set it to a dense mode.",
+    ),
+    Suspect(
+        "comfy_kitchen",
+        "Comfy Kitchen attention",
+        "comfy-kitchen",
+        r"kitchen attention|attention_comfy_kitchen|int8_attention|comfy_kitchen[\\/.]\w*attention"
+        r"|sage_sdpa|\bsage_attn: |quant_(?:qk_per_thread|v)_int8",
+        "--use-ck-attention",
+        'Remove --use-ck-attention, and set any ModelAttentionBackend node to "pytorch attention".',
+    ),
     Suspect(
         "sage3",
         "SageAttention 3",
@@ -4789,7 +5132,7 @@ SUSPECTS = (
         "sage",
         "SageAttention",
         "sageattention",
-        rf"{_OWN_WORD}(?:sage ?attention(?![\w-])|_?sageattn|attention_sage|_qattn|_fused\b|SM\d+ kernel)",
+        rf"{_OWN_WORD}(?:sage ?attention(?![\w-])|_?sageattn|attention_sage|_qattn|_fused\b|SM\d+ kernel|q_int8\b)",
         "--use-sage-attention",
         "Remove --use-sage-attention from ComfyUI's command line, and bypass any Sage node (or set its mode to sdpa).",
     ),
@@ -4808,14 +5151,6 @@ SUSPECTS = (
         rf"{_OWN_WORD}(?:flash[ _-]?att(?:ention|n)|attention_flash|flash_fwd)",
         "--use-flash-attention",
         "Remove --use-flash-attention from ComfyUI's command line, and set any node's attention to sdpa.",
-    ),
-    Suspect(
-        "comfy_kitchen",
-        "Comfy Kitchen attention",
-        "comfy-kitchen",
-        r"kitchen attention|attention_comfy_kitchen|int8_attention|comfy_kitchen[\\/.]\w*attention",
-        "--use-ck-attention",
-        'Remove --use-ck-attention, and set any ModelAttentionBackend node to "pytorch attention".',
     ),
     Suspect(
         "pytorch",
@@ -4855,6 +5190,8 @@ class Scene:
     active: Suspect | None = None  # the kernel that was turned on
     package: str = ""  # that raised it
     is_by_a_node: bool = False  # the suspect is not what ComfyUI was started with
+    in_attention: bool = False  # its stack or its words are attention's, even if they name no kernel
+    plans_memory: bool = False  # ComfyUI's memory compiler was on
 
 
 @dataclass(frozen=True)
@@ -4884,7 +5221,12 @@ _CRASH = (
     r"|worker ended with|Exception Code: 0x|core dumped|\b3221225477\b|-1073741819\b"
 )
 _NO_CUDA = r"Torch not compiled with CUDA"
-_NOT_PROVEN = "The log points to no kernel, so the cause may not be attention."
+_NOT_FINITE = r"invalid value encountered in cast|holds NaN or infinite|contains? (?:\(near\) )?NaN|NaNs? detected"
+_WRONG = r"wrong (?:output|gradient of \w):"
+_NO_MEMORY = (
+    r"out of memory|OutOfMemory|\bMemoryError|can't allocate memory|not enough memory|bad_alloc"
+    r"|ALLOC_FAILED|Allocation on device|WinError 1455|os error 1455"
+)
 
 # The first match wins, so a cause stands above its symptoms. Windows translates the end of its messages:
 # those patterns rest on Python's own prefix, an error number or a file name.
@@ -4905,12 +5247,51 @@ RULES = (
         "Close ComfyUI and other programs that use the card, and run again.",
     ),
     Rule(
+        "memory_compiler",
+        "broken",
+        r"aimdo memory compile error",
+        "ComfyUI's memory compiler cannot replay this model's allocations. A node that patches the model, for "
+        "attention or anything else, can cause that.",
+        "Start ComfyUI with --disable-comfy-compiler. Then update ComfyUI and the nodes that patch the model.",
+    ),
+    Rule(
         "out_of_memory",
         "oom",
-        r"out of memory|OutOfMemory|\bMemoryError|can't allocate memory|not enough memory|bad_alloc"
-        r"|ALLOC_FAILED|Allocation on device|WinError 1455|os error 1455",
+        _NO_MEMORY,
+        "It ran out of memory.",
+        "Close other programs, or use a smaller size or fewer frames. If it fitted before an update, or only a node "
+        "for attention brings this on, start ComfyUI with --disable-comfy-compiler.",
+        when=lambda scene: scene.plans_memory,
+    ),
+    Rule(
+        "out_of_memory",
+        "oom",
+        _NO_MEMORY,
         "It ran out of memory.",
         "Close other programs, or use a smaller size or fewer frames. attnbench's --dry-run shows each kernel's need.",
+    ),
+    Rule(
+        "outdated_requirements",
+        "broken",
+        r"(?:module|from|No module named) '(comfy_(?:kitchen|aimdo))[\w.]*'",
+        "The package {name} is missing, or does not go with this ComfyUI.",
+        "Update ComfyUI's requirements: for portable, run update\\update_comfyui.bat. Otherwise, with ComfyUI's "
+        "Python and in its folder: `python -m pip install -r requirements.txt`",
+    ),
+    Rule(
+        "other_flash",
+        "broken",
+        r"Requires Flash-Attention version",
+        "xformers refuses the version of flash-attn that is installed, and so does whatever imports it.",
+        "Update xformers, or uninstall it, since ComfyUI works without it: {no_xformers}",
+    ),
+    Rule(
+        "too_large",
+        "unsupported",
+        r"exceeds? (?:the )?int32|too long for 16-bit|canUse32BitIndexMath|must fit into 32-bit",
+        "{kernel} cannot take a call this large.",
+        "Use fewer frames or a smaller size. Or, for this size: {turn_off}",
+        "a kernel",
     ),
     Rule(
         "bad_flag",
@@ -5096,8 +5477,9 @@ RULES = (
         "no_code_for_card",
         "broken",
         r"no kernel image is available|invalid device function|hipErrorNoBinaryForGpu|device kernel image is invalid",
-        "torch, or a package that it calls, holds no code for this card. " + _NOT_PROVEN,
-        "{rule_out} If it stays, install a torch that lists this card, from https://pytorch.org.",
+        "torch, or a package that it calls, holds no code for this card. {blame}",
+        "{rule_out_first} Install a torch that lists this card, from https://pytorch.org: GTX 10 needs a build for "
+        "CUDA 12.6 or earlier (cu126), and RTX 50 one for CUDA 12.8 or later.",
     ),
     Rule(
         "sage_version_1",
@@ -5180,7 +5562,7 @@ RULES = (
         "crashed",
         _CUDA_FAULT,
         "{kernel} caused a CUDA fault, which ends all GPU work in its process.",
-        "{fp16_mode} {fp8_needs} To go on without it: {turn_off}",
+        "{safe_fp16_mode} {fp8_needs} If only long videos fail, use fewer frames. To go on without it: {turn_off}",
         causes=("out_of_memory", "no_code_for_card"),
         when=lambda scene: scene.suspect is not None,
     ),
@@ -5188,8 +5570,8 @@ RULES = (
         "cuda_fault",
         "crashed",
         _CUDA_FAULT,
-        "A CUDA fault ended all GPU work. " + _NOT_PROVEN,
-        "Restart ComfyUI. {rule_out} If it stays, try --disable-pinned-memory, then --disable-cuda-malloc. "
+        "A CUDA fault ended all GPU work. {blame}",
+        "Restart ComfyUI. {rule_out_first} Try --disable-pinned-memory, then --disable-cuda-malloc. "
         "With the variable CUDA_LAUNCH_BLOCKING=1, the log shows the true place.",
         causes=("out_of_memory", "no_code_for_card"),
     ),
@@ -5203,6 +5585,20 @@ RULES = (
         "{kernel} does not support this card.",
         "Reinstalling the same build will not help. {turn_off}",
         "any package",
+    ),
+    Rule(
+        "unsupported_card",
+        "unsupported",
+        r"local variable 'q_int8'",
+        "A node's own SageAttention code has no branch for this card: it knows only certain NVIDIA cards.",
+        "Bypass that node, such as a Mem Eff Sage Attention Patch. On an NVIDIA card, updating its pack may help.",
+    ),
+    Rule(
+        "unsupported_input",
+        "unsupported",
+        r"\b(?:sage_(?:sdpa|attn|prepare)\w*|quant_\w+_int8|sol_attn\w*): ",
+        "comfy-kitchen's attention refuses this call.",
+        "Update ComfyUI and its requirements, since a newer comfy-kitchen takes more calls. Until then: {turn_off}",
     ),
     Rule(
         "unsupported_input",
@@ -5229,7 +5625,7 @@ RULES = (
         "process_crash",
         "crashed",
         _CRASH,
-        "The process crashed, often from an earlier CUDA fault or a lack of memory. " + _NOT_PROVEN,
+        "The process crashed, often from an earlier CUDA fault or a lack of memory. {blame}",
         "{rule_out} With the variable CUDA_LAUNCH_BLOCKING=1, the log shows a CUDA fault at its true place.",
         causes=("cuda_fault", "triton_compile", "other_triton", "unsupported_card"),
     ),
@@ -5243,17 +5639,41 @@ RULES = (
     Rule(
         "black_output",
         "wrong",
-        r"invalid value encountered in cast|holds NaN or infinite",
-        "The output holds NaN or infinite values, which become black frames. {blame}",
-        "{fp16_mode} {rule_out}",
+        _NOT_FINITE,
+        "The output holds NaN or infinite values, which become black frames.",
+        "{fp16_mode} {turn_off}",
+        when=lambda scene: scene.suspect is not None,
+    ),
+    Rule(
+        "black_output",
+        "wrong",
+        _NOT_FINITE,
+        "The output holds NaN or infinite values, which become black frames, or sound that cannot be saved. {blame}",
+        "{fp16_mode} {rule_out_first} Drop --fast and any flag that forces fp16, and try other weights of the model.",
     ),
     Rule(
         "wrong_output",
         "wrong",
-        r"wrong (?:output|gradient of \w):",
+        _WRONG,
+        "It runs, but its output is wrong.",
+        "Compare its output with that of PyTorch's attention on this shape.",
+        "a kernel",
+        when=lambda scene: scene.suspect is not None and not scene.suspect.distribution,  # the user's own
+    ),
+    Rule(
+        "wrong_output",
+        "wrong",
+        _WRONG,
         "It runs, but its output is wrong.",
         "Do not use it for this shape. If every shape is wrong, rebuild it from current source, or install {wheel}.",
         "a kernel",
+    ),
+    Rule(
+        "timeout",
+        "broken",
+        r"while importing it, no answer within",
+        "Its import hung, or took longer than the limit.",
+        "If it compiles as it loads, raise --timeout. If it hangs, delete any lock file that an earlier build left.",
     ),
     Rule(
         "timeout",
@@ -5272,6 +5692,10 @@ RULES = (
 UNKNOWN_REMEDY = "This error is unknown to attnbench. Search for its text, or report it with the output of doctor."
 NOTHING_TO_REPAIR = "Nothing to do: reinstalling will not help, and ComfyUI works without it."
 _PYTHON_WARNING = re.compile(r"^.*:\d+: \w*Warning: .*\n(?:  .*)?", re.MULTILINE)
+_FP16_MODE = (
+    "On RTX 30 or 40, if another mode of SageAttention ran, try its fp16 CUDA mode: sageattn_qk_int8_pv_fp16_cuda in "
+    "the node Patch Sage Attention KJ."
+)
 _NO_ATTENTION_SETTING = (
     "Start ComfyUI with --use-pytorch-cross-attention in place of any other attention flag, and bypass any attention "
     "node."
@@ -5320,28 +5744,24 @@ def _cache_remedy(system: System) -> str:
 
 
 def _rule_out_remedy(scene: Scene) -> str:
+    """For a fault that can show far from its cause. Empty unless the log points to attention, or a kernel was on."""
     if scene.suspect:
         return scene.suspect.turn_off
-    if scene.active and scene.active.name == "pytorch":
-        return f"To rule attention out: {scene.active.turn_off}"
-    if scene.active:
+    if scene.active and (scene.in_attention or scene.active.name not in ("pytorch", "xformers")):
         return f"{scene.active.title} was on. To rule it out: {scene.active.turn_off}"
-    return f"To rule attention out: {_NO_ATTENTION_SETTING}"
+    return _NO_ATTENTION_SETTING if scene.in_attention else ""
 
 
 def words_for(scene: Scene) -> dict[str, str]:
     system, suspect = scene.system, scene.suspect
     in_use = suspect or scene.active
-    fp16_mode = ""
-    has_fp16_mode = system.maker != "AMD" and (system.arch[:2] in ("", "8.") or not system.windows)
-    if in_use and in_use.name == "sage" and has_fp16_mode and system.arch != "7.5":
-        fp16_mode = (
-            "If another mode of SageAttention ran, try its fp16 CUDA mode: sageattn_qk_int8_pv_fp16_cuda in the node "
-            "Patch Sage Attention KJ."
-        )
+    is_sage, arch = in_use is not None and in_use.name == "sage" and system.maker != "AMD", major_minor(system.arch)
+    fp16_mode = _FP16_MODE if is_sage and arch[:1] in ((), (8,)) else ""  # on later cards that mode can abort
     compiler = headers_remedy(system)
     if system.windows is not False:
         compiler += f" On Windows, a current triton-windows brings its own compiler. {triton_remedy(system)}"
+    may_lack_fp8 = is_sage and major_minor(system.cuda) < (12, 8) and not () < arch < (8, 9)
+    rule_out = _rule_out_remedy(scene)
     fatal_flag = "ComfyUI does not start with a flag whose package is missing."
     return {
         "fatal_flag": fatal_flag if suspect and suspect.flag else "",
@@ -5351,11 +5771,16 @@ def words_for(scene: Scene) -> dict[str, str]:
         "maker": system.maker,
         "kernel": suspect.title if suspect else "The kernel",
         "binary": f"This build of {suspect.title}" if suspect else "The binary",
-        "blame": "" if suspect else "The log points to no kernel, so the cause may not be attention.",
+        "blame": ""
+        if suspect or scene.in_attention
+        else "The log points to no kernel, so the cause may not be attention.",
         "turn_off": in_use.turn_off if in_use else _NO_ATTENTION_SETTING,
-        "rule_out": _rule_out_remedy(scene),
+        "rule_out": rule_out,
+        "rule_out_first": rule_out and f"{rule_out} If it stays:",
+        "no_xformers": system.pip("uninstall xformers"),
         "fp16_mode": fp16_mode,
-        "fp8_needs": "Its fp8 modes need a torch and a wheel for CUDA 12.8 or newer." if fp16_mode else "",
+        "safe_fp16_mode": fp16_mode if arch else "",
+        "fp8_needs": "Its fp8 modes need a torch and a wheel for CUDA 12.8 or newer." if may_lack_fp8 else "",
         "install": _install_remedy(scene),
         "reinstall": _reinstall_remedy(scene),
         "upgrade": system.pip(f"install --upgrade --no-deps {scene.package or 'bitsandbytes'}"),
@@ -6805,6 +7230,8 @@ class Setbacks:
 # Keeps workers going, and turns each way in which they fail into a cell. It never imports torch.
 
 START_LIMIT_S = 600.0  # starting a worker, or importing one kernel
+_LEAST_LIBRARY_LIMIT_S = 30.0  # a short --timeout must not make a sound library look broken
+_SIGN_OF_LIFE_S = 10.0
 _FULL_WITHIN_MIB = 256
 _SLOWEST_FLOPS_PER_S = {"cpu": 2e9, "cuda": 1e12, "hip": 1e12}
 
@@ -6837,6 +7264,11 @@ def _jobs_for(rows: Sequence[Row], todo: list[tuple[int, str]]) -> tuple[Job, ..
     return tuple(jobs)
 
 
+def _share_an_import(key: str, other: str) -> bool:
+    modules = [BACKENDS[one].package.modules[:1] if one in BACKENDS else () for one in (key, other)]
+    return key == other or (bool(modules[0]) and modules[0] == modules[1])
+
+
 @dataclasses.dataclass(frozen=True)
 class Checked:
     cells: dict[str, CheckedCell | FailedCell]
@@ -6858,6 +7290,7 @@ class Supervisor:
         self._loaded: list[str] | None = None
         self._setbacks = Setbacks()
         self._import_logs: dict[str, str] = {}  # of imports that killed a worker
+        self._due_notice: tuple[float, str] | None = None  # when to say that an import is slow
 
     def __enter__(self) -> "Supervisor":
         return self
@@ -6895,7 +7328,7 @@ class Supervisor:
         self.stop_worker()  # only one worker holds the card's memory at a time
         if not torch_is_installed():
             raise CannotMeasureError(f"this Python ({sys.executable}) has no torch. {which_python_to_use()}")
-        worker = self._worker = WorkerProcess(_worker_variables(), self.while_waiting)
+        worker = self._worker = WorkerProcess(_worker_variables(), self._wait)
         try:
             for message in worker.request(self.setup, lambda doing: START_LIMIT_S):
                 if isinstance(message, Ready):
@@ -6925,6 +7358,21 @@ class Supervisor:
             raise WorkerLostError("crashed", f"a fresh worker no longer finds the {self.env['gpu']}")
         self.monitor.own_pids.add(ready.pid)
 
+    def _wait(self) -> None:
+        self.while_waiting()
+        if self._due_notice and time.monotonic() > self._due_notice[0]:
+            print(self._due_notice[1], file=sys.stderr, flush=True)
+            self._due_notice = None
+
+    def _begin_import(self, doing: Doing) -> float:
+        """Returns its limit."""
+        if doing.key is None:
+            return START_LIMIT_S
+        limit_s = max(self.setup.timeout_s or START_LIMIT_S, _LEAST_LIBRARY_LIMIT_S if doing.key in BACKENDS else 0.0)
+        notice = f"Still importing {doing.key}. It gets {limit_s:g} s; --timeout changes that."
+        self._due_notice = time.monotonic() + min(_SIGN_OF_LIFE_S, limit_s / 2), notice
+        return limit_s
+
     def _load(self, keys: Sequence[str]) -> dict[str, BackendState]:
         """Load these backends in a fresh worker, and in another without any that kills it."""
         states: dict[str, BackendState] = {}
@@ -6933,16 +7381,22 @@ class Supervisor:
             worker = self._start_worker()
             wanted = tuple(key for key in keys if key not in fatal)
             try:
-                for message in worker.request(Load(wanted), lambda doing: START_LIMIT_S):
+                for message in worker.request(Load(wanted), self._begin_import):
                     if isinstance(message, Loaded):
                         states[message.key], self.sources[message.key] = message.state, message.source
             except WorkerLostError as lost:
-                fatal.append(worker.doing.key or wanted[0])
-                states[fatal[-1]] = BackendState("broken", None, f"while importing it, {lost}")
-                self._import_logs[fatal[-1]] = worker.log_of(None, fatal[-1])
+                culprit = worker.doing.key or wanted[0]
+                # The other modes of a package that hangs would each wait as long.
+                kin = [key for key in wanted[wanted.index(culprit) :] if _share_an_import(key, culprit)]
+                for key in kin if lost.status == "timeout" else [culprit]:
+                    fatal.append(key)
+                    states[key] = BackendState("broken", None, f"while importing it, {lost}")
+                    self._import_logs[key] = worker.log_of(None, culprit)
             else:
                 self._loaded = [key for key in wanted if states[key].state == "ok"]
                 return states
+            finally:
+                self._due_notice = None
 
     def survey(self, keys: Sequence[str]) -> None:
         """Find the device and each backend's state."""
@@ -7177,7 +7631,8 @@ def _column_name(text: str) -> str:
 def _whole_number(name: str, value: object) -> int:
     text = str(value).strip()
     if re.fullmatch(r"[0-9]{1,3}([.,][0-9]{3})+", text):
-        raise InputError(f"{name} is {text!r}, which may be thousands or a fraction; write it without separators")
+        remedy = "write it without separators" + (", and put spaces between lengths" if name == "lengths" else "")
+        raise InputError(f"{name} is {text!r}, which may be thousands or a fraction; {remedy}")
     match = re.fullmatch(r"\+?([0-9]{1,12}|[0-9]{1,3}(?:[\s'][0-9]{3}){1,3})(?:[.,]0+)?", text)
     number = int(re.sub(r"\D", "", match[1])) if match else 0
     if not number:
@@ -7185,13 +7640,23 @@ def _whole_number(name: str, value: object) -> int:
     return number
 
 
+def _listed_lengths(text: str) -> list[str]:
+    """A comma that may mark thousands stays in its number, which is then refused. In brackets it parts a list."""
+    lengths: list[str] = []
+    for part in re.split(r"[ \t\r\n;+|]+|,\s+", text.strip("[], ")):
+        may_be_thousands = re.fullmatch(r"[0-9]{1,3}(,[0-9]{3})+", part) and not text.startswith("[")
+        lengths += [part] if may_be_thousands else part.split(",")
+    if padded := next((length for length in lengths if re.fullmatch("0[0-9]+", length)), None):
+        raise InputError(f"lengths holds {padded[:40]!r}, which looks like the end of a number; write 1024 2048")
+    return list(filter(None, lengths)) or [text]
+
+
 def _field_value(name: str, value: Any) -> Any:
     word = str(value).strip().lower()
     if name in _NUMBER_COLUMNS:
         return _whole_number(name, value)
     if name == "lengths":
-        parts = value if isinstance(value, list) else re.split(r"[\s,;+|]+", word.strip("[] "))
-        return [_whole_number(name, part) for part in parts]
+        return [_whole_number(name, part) for part in (value if isinstance(value, list) else _listed_lengths(word))]
     if name == "causal":
         if word not in _YES + _NO:
             raise InputError(f"causal is {word[:40]!r}; write true or false")
@@ -7743,88 +8208,6 @@ def careful_events(
     result.in_flight = None
 
 
-# ---- views/console.py ----
-# Printing that suits a terminal, a pipe and a legacy Windows console.
-
-LINE_WIDTH = 118
-# A pipe or a terminal that was closed (Windows says EINVAL). The run and its file go on.
-_READER_HAS_GONE = (errno.EPIPE, errno.EINVAL, errno.EIO)
-
-
-def prepare_streams(encoding: str | None = None) -> None:
-    """Our own text is ASCII; a user's label or path that the code page lacks is escaped, not fatal."""
-    if sys.stderr is None:
-        sys.stderr = io.StringIO()
-    if sys.stdout is None:
-        raise OutputError("standard output is closed. Run it in a terminal, or send the output to a file.")
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding=encoding, errors="backslashreplace")
-
-
-def write_text(text: str, stream: TextIO | None = None) -> None:
-    target = stream or sys.stdout
-    try:
-        target.write(text)
-        target.flush()
-    except OSError as error:
-        with contextlib.suppress(OSError, ValueError):  # else Python fails on the same text again as it exits
-            os.dup2(os.open(os.devnull, os.O_WRONLY), target.fileno())
-        if target is sys.stdout and error.errno not in _READER_HAS_GONE:
-            raise OutputError(
-                f"the output was cut short ({os_reason(error)}). Free some space, or send it to another place."
-            ) from None
-
-
-def say(lines: str | Iterable[str] = "", stream: TextIO | None = None) -> None:
-    write_text("\n".join([lines] if isinstance(lines, str) else lines) + "\n", stream)
-
-
-def say_json(value: object) -> None:
-    say(json.dumps(value, indent=2, allow_nan=False))
-
-
-def wrapped(text: str, indent: str = "", hanging: str = "  ") -> list[str]:
-    """Wrapped for a terminal; in a pipe a sentence stays on one line, where grep can find it."""
-    if not sys.stdout.isatty():
-        return [indent + one_line(text)]
-    options = {"break_long_words": False, "break_on_hyphens": False}
-    return textwrap.TextWrapper(LINE_WIDTH, indent, indent + hanging, **options).wrap(one_line(text))  # type: ignore[arg-type]
-
-
-def with_commands(text: str, indent: str = "") -> list[str]:
-    """What stands between backticks gets a line of its own, unwrapped, so that it can be copied."""
-    lines = []
-    for number, part in enumerate(text.split("`")):
-        if number % 2:
-            lines.append(f"{indent}    {one_line(part)}")
-        elif sentences := part.lstrip(". "):
-            lines += wrapped(sentences, indent + ("  " if number else ""))
-    return lines
-
-
-def text_table(rows: Sequence[Sequence[object]], right: Sequence[int] = (), indent: str = "  ") -> list[str]:
-    """`right` lists the columns of numbers."""
-    cells = [[one_line(value, 300) for value in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    padded = [
-        [(str.rjust if i in right else str.ljust)(cell, widths[i]) for i, cell in enumerate(row)] for row in cells
-    ]
-    return [(indent + "  ".join(row)).rstrip() for row in padded]
-
-
-def figure(value: float | None, unit: str = "") -> str:
-    """Three significant digits, never an exponent."""
-    if value is None:
-        return "-"
-    decimals = 0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2 if abs(value) >= 0.9995 else 3
-    return f"{value:.{decimals + (0 < abs(value) < 0.1)}f}{unit}"
-
-
-def duration(seconds: float) -> str:
-    return f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:.0f} min"
-
-
 # ---- workflows/graph.py ----
 # A workflow as ComfyUI's server gets it: flat, with named inputs.
 
@@ -8108,6 +8491,14 @@ class Checkpoint:
     model: Model | None = None
     by_header: bool = False
     kernels: tuple[str, ...] | None = None  # that it names for its own layers; None if its header was not read
+    is_quantised: bool = False  # by its header
+
+
+def weights_by_name(file_name: str) -> Weights:
+    name = PureWindowsPath(file_name[-300:]).name.lower()
+    if name.endswith(".gguf"):
+        return "gguf"
+    return "quantised" if re.search(r"fp[48]|int[48]|nf4|e4m3|e5m2|w[48]a\d", name) else "16-bit"
 
 
 def model_by_name(file_name: str) -> Model | None:
@@ -8134,15 +8525,17 @@ def models_by_header(tensors: Mapping[str, Sequence[int]]) -> list[str] | None:
     return [] if related else None
 
 
-def _read_header(path: Path) -> tuple[dict[str, list[int]], tuple[str, ...]]:
-    """The tensors' shapes, and the kernels that it names."""
+def _read_header(path: Path) -> tuple[dict[str, list[int]], Checkpoint]:
+    """The tensors' shapes, and all that it says but its model."""
     with importlib.import_module("safetensors").safe_open(path, "numpy") as file:
         names = file.keys()
         shapes = {name: file.get_slice(name).get_shape() for name in names}
+        dtypes = {file.get_slice(name).get_dtype() for name in names if name.endswith(".weight")}
         configs = [name for name in names if name.endswith(_OWN_KERNEL_KEY)]
         text = b" ".join(file.get_slice(name)[: min(1000, shapes[name][0])].tobytes() for name in configs)
     kernels = dict.fromkeys(name.decode() for name in re.findall(rb'"attention":\s*"(\w{1,40})"', text))
-    return shapes, tuple(kernels or ["a kernel of its own"] if configs else [])
+    own_kernels = tuple(kernels or ["a kernel of its own"] if configs else [])
+    return shapes, Checkpoint(kernels=own_kernels, is_quantised=bool(dtypes - {"F16", "BF16", "F32", "F64"}))
 
 
 def identify_checkpoint(file_name: str, path: Path | None) -> Checkpoint:
@@ -8150,15 +8543,14 @@ def identify_checkpoint(file_name: str, path: Path | None) -> Checkpoint:
     if path is None:
         return Checkpoint(named)
     try:
-        shapes, kernels = _read_header(path)
+        shapes, header = _read_header(path)
     except Exception:  # GGUF, a pickle, half a download, or no such library
         return Checkpoint(named)
     ids = models_by_header(shapes)
     if ids is None:
-        return Checkpoint(named, kernels=kernels)
-    if named and named.id in ids:
-        return Checkpoint(named, True, kernels)
-    return Checkpoint(MODELS[ids[0]] if ids else None, True, kernels)
+        return dataclasses.replace(header, model=named)
+    model = named if named and named.id in ids else MODELS[ids[0]] if ids else None
+    return dataclasses.replace(header, model=model, by_header=True)
 
 
 # ---- workflows/values.py ----
@@ -8246,6 +8638,13 @@ class ModelChain:
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     kernel_nodes: tuple[str, ...] = ()
     gaps: tuple[str, ...] = ()
+    is_cast: bool = False  # its loader converts the weights to 8 bits
+    is_compiled: bool = False
+
+    @property
+    def weights(self) -> Weights:
+        named = weights_by_name(self.file_name) if isinstance(self.file_name, str) else "16-bit"
+        return "quantised" if named == "16-bit" and (self.is_cast or self.checkpoint.is_quantised) else named
 
 
 _Gapped = TypeVar("_Gapped", Extent, Conditioning, ModelChain)
@@ -9155,7 +9554,7 @@ MODEL_RULES = RuleBook()
 
 # Patches that leave the attention calls, and the number of passes, as they are.
 _NEUTRAL_PATCH = re.compile(
-    r"(?i:.*lora.*)|ModelSampling.*|ModelMerge.*|TorchCompileModel.*|FreeU.*|.*ChunkFeedForward|AttentionCapture"
+    r"(?i:.*lora.*)|ModelSampling.*|ModelMerge.*|FreeU.*|.*ChunkFeedForward|AttentionCapture"
     r"|CFGNorm|CFGZeroStar|RescaleCFG|RenormCFG|APG|TCFG|FreSca|Mahiro|Epsilon Scaling|TemporalScoreRescaling"
     r"|Video(Linear|Triangle)CFGGuidance|LatentApplyOperationCFG|DifferentialDiffusion|ModelNoiseScale|ScaleROPE"
     r"|MiniMaxH3SigmaShift|UNet\w+AttentionMultiply|ModelPatchTorchSettings|PatchModelPatcherOrder|SelectModelDevice"
@@ -9173,16 +9572,18 @@ def _with_kernel_node(chain: ModelChain, inputs: NodeInputs, setting: object = N
     return dataclasses.replace(chain, kernel_nodes=joined(chain.kernel_nodes, (text,)))
 
 
-@MODEL_RULES.rule("UNETLoader UnetLoaderGGUF UnetLoaderGGUFAdvanced", "unet_name")
+@MODEL_RULES.rule("UNETLoader", "unet_name weight_dtype")
+@MODEL_RULES.rule("UnetLoaderGGUF UnetLoaderGGUFAdvanced", "unet_name")
 @MODEL_RULES.rule("CheckpointLoaderSimple ImageOnlyCheckpointLoader unCLIPCheckpointLoader", "ckpt_name")
 @MODEL_RULES.rule("CheckpointLoader", "_ ckpt_name")
 @MODEL_RULES.rule("LoaderGGUF LoaderGGUFAdvanced", "gguf_name")
-@MODEL_RULES.rule("CheckpointLoaderKJ", "ckpt_name _ _ _ sage_attention")
-@MODEL_RULES.rule("DiffusionModelLoaderKJ", "model_name _ _ _ sage_attention")
+@MODEL_RULES.rule("CheckpointLoaderKJ", "ckpt_name weight_dtype _ _ sage_attention")
+@MODEL_RULES.rule("DiffusionModelLoaderKJ", "model_name weight_dtype _ _ sage_attention")
 def _loader(inputs: NodeInputs) -> Outputs:
     names = filter(inputs.has, ("unet_name", "ckpt_name", "gguf_name", "model_name"))
     file_name = inputs.of(next(names, "file name"), str)
-    chain = ModelChain(file_name, inputs.world.checkpoint(file_name))
+    is_cast = str(inputs.values.get("weight_dtype")).startswith("fp8")
+    chain = ModelChain(file_name, inputs.world.checkpoint(file_name), is_cast=is_cast)
     # A checkpoint's other outputs need only be there.
     return [_with_kernel_node(chain, inputs, inputs.values.get("sage_attention", "disabled")), "CLIP", "VAE", "other"]
 
@@ -9213,6 +9614,8 @@ def _patched(inputs: NodeInputs) -> ModelChain:
         return with_gap(_with_kernel_node(chain, inputs), gap)
     if _KERNEL_PATCH.search(kind):
         return _with_kernel_node(chain, inputs)
+    if kind.startswith("TorchCompileModel"):
+        return dataclasses.replace(chain, is_compiled=True)
     return chain if _NEUTRAL_PATCH.fullmatch(kind) else with_gap(chain, not_modelled(inputs.label))
 
 
@@ -9740,6 +10143,7 @@ def read_graph(path: Path) -> Graph:
 # From a workflow file to its stages, with all that could not be read or modelled.
 
 MAX_SAMPLERS = 64
+PROMPTS_ARE_NOT_READ = "Prompts are not read"
 USE_THE_NODES = (
     "The nodes Attention Auto and Attention Capture work from the calls that ComfyUI really makes, for any workflow. "
     "To get them, copy this script into ComfyUI's custom_nodes folder and restart ComfyUI."
@@ -9832,7 +10236,11 @@ class WorkflowReading:
     def generation(self, dtype_of: Callable[[Model], str]) -> Generation:
         passes = [one for stage in self.stages for one in stage.passes]
         steps = sum(stage.settings.steps for stage in self.stages if isinstance(stage.settings.steps, int))
-        models = " and ".join(dict.fromkeys(f"{one.model.id} in {dtype_of(one.model)}" for one in passes))
+        kinds = (f"{one.model.id}, {workload_text(one.workload)}, {dtype_of(one.model)}" for one in passes)
+        first, *others = dict.fromkeys(kinds)
+        models = first + (f", and {count_text(len(others), 'more stage')}" if others else "")
+        chains = [stage.settings.sampling.guider.chain for stage in self.stages]
+        weights = {chain.weights for chain in chains}
         return Generation(
             f"{self.name}: {models}, {count_text(steps, 'step')}",
             stages_of(passes, dtype_of),
@@ -9841,6 +10249,8 @@ class WorkflowReading:
             warnings=tuple(self.gaps),
             kernel_nodes=self.kernel_nodes,
             checkpoint_kernels=self.checkpoint_kernels,
+            weights="quantised" if "quantised" in weights else "gguf" if "gguf" in weights else "16-bit",
+            is_compiled=any(chain.is_compiled for chain in chains),
         )
 
 
@@ -9969,35 +10379,126 @@ def read_workflow(path: Path, options: Overrides, comfyui: Path | None = None) -
     lengths = " or ".join(dict.fromkeys(str(stage.workloads[0].text) for stage in reading.stages if stage.workloads))
     if lengths and options.text is None:
         reading.notes.append(
-            f"Prompts are not read: the text is taken as {lengths} tokens. --text-tokens changes that."
+            f"{PROMPTS_ARE_NOT_READ}: the text is taken as {lengths} tokens. --text-tokens changes that."
         )
     reading.gaps, reading.notes = list(dict.fromkeys(reading.gaps)), list(dict.fromkeys(reading.notes))
     return reading
 
 
-# ---- views/wording.py ----
-# Advice in sentences, for every view that gives it.
+# ---- views/brevity.py ----
+# Fitting cautions into what is left of a limit on words.
 
-_FLAG_PLACES: dict[Edition, str] = {
-    "portable": "Portable: open {bat} in Notepad, add {flag} to the end of the line with main.py, and restart.",
-    "desktop": "Desktop: add {flag} under Manage > Startup Args, and restart.",
-    "old desktop": 'Desktop: close it; add {keys} to "Comfy.Server.LaunchArgs" in user/default/comfy.settings.json.',
-    "manual": "Command line: python main.py {flag}",
-}
-_USUAL_ERRORS = {"exact": 0.005, "8-bit": 0.05, "4-bit": 0.25}
-SUB_QUADRATIC_CAVEAT = (
-    "Take care: on this AMD chip ComfyUI by default runs its own attention code (sub-quadratic), which was not "
-    "measured. Gains are over PyTorch's attention, which --use-pytorch-cross-attention turns on."
-)
-SPARSE_CAVEAT = (
-    "Sparse kernels skip most of the work, and can change the picture. Random inputs cannot judge that, so they are "
-    "checked with every block kept, and never recommended. The Attention Auto node, at quality fast, checks them on "
-    "your own tensors."
-)
-WEIGHTS_CHANGE_IT = (
-    "A step's gain assumes unquantised weights that fit the card. It is smaller with offloaded or GGUF weights, "
-    "and larger where fp8 or int8 weights speed up the rest."
-)
+def word_count(texts: Sequence[str]) -> int:
+    return sum(len(text.split()) for text in texts)
+
+
+def sentences_of(text: str) -> list[str]:
+    return re.split(r"(?<=\.) (?=[A-Z])", text)
+
+
+def fitted(cautions: Sequence[str], words: int) -> list[str]:
+    """Each one, cut to whole sentences; empty where none fits. All first sentences come before any second one."""
+    waiting = list(map(sentences_of, cautions))
+    kept: list[list[str]] = [[] for _ in cautions]
+    while any(waiting):
+        for own, rest in zip(kept, waiting, strict=True):
+            if rest and (needed := word_count(rest[:1])) <= words:
+                words -= needed
+                own.append(rest.pop(0))
+            else:
+                rest.clear()
+    return [" ".join(sentences) for sentences in kept]
+
+
+# ---- views/console.py ----
+# Printing that suits a terminal, a pipe and a legacy Windows console.
+
+LINE_WIDTH = 118
+# A pipe or a terminal that was closed (Windows says EINVAL). The run and its file go on.
+_READER_HAS_GONE = (errno.EPIPE, errno.EINVAL, errno.EIO)
+
+
+def prepare_streams(encoding: str | None = None) -> None:
+    """Our own text is ASCII; a user's label or path that the code page lacks is escaped, not fatal."""
+    if sys.stderr is None:
+        sys.stderr = io.StringIO()
+    if sys.stdout is None:
+        raise OutputError("standard output is closed. Run it in a terminal, or send the output to a file.")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
+
+
+def write_text(text: str, stream: TextIO | None = None) -> None:
+    target = stream or sys.stdout
+    try:
+        target.write(text)
+        target.flush()
+    except OSError as error:
+        with contextlib.suppress(OSError, ValueError):  # else Python fails on the same text again as it exits
+            os.dup2(os.open(os.devnull, os.O_WRONLY), target.fileno())
+        if target is sys.stdout and error.errno not in _READER_HAS_GONE:
+            raise OutputError(
+                f"the output was cut short ({os_reason(error)}). Free some space, or send it to another place."
+            ) from None
+
+
+def say(lines: str | Iterable[str] = "", stream: TextIO | None = None) -> None:
+    write_text("\n".join([lines] if isinstance(lines, str) else lines) + "\n", stream)
+
+
+def say_json(value: object) -> None:
+    say(json.dumps(value, indent=2, allow_nan=False))
+
+
+def wrapped(text: str, indent: str = "", hanging: str = "  ") -> list[str]:
+    """Wrapped for a terminal; in a pipe a sentence stays on one line, where grep can find it."""
+    if not sys.stdout.isatty():
+        return [indent + one_line(text)]
+    options = {"break_long_words": False, "break_on_hyphens": False}
+    return textwrap.TextWrapper(LINE_WIDTH, indent, indent + hanging, **options).wrap(one_line(text))  # type: ignore[arg-type]
+
+
+def with_commands(text: str, indent: str = "") -> list[str]:
+    """What stands between backticks gets a line of its own, unwrapped, so that it can be copied."""
+    lines = []
+    for number, part in enumerate(text.split("`")):
+        if number % 2:
+            lines.append(f"{indent}    {one_line(part)}")
+        elif sentences := part.lstrip(". "):
+            lines += wrapped(sentences, indent + ("  " if number else ""))
+    return lines
+
+
+def text_table(rows: Sequence[Sequence[object]], right: Sequence[int] = (), indent: str = "  ") -> list[str]:
+    """`right` lists the columns of numbers."""
+    cells = [[one_line(value, 300) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    padded = [
+        [(str.rjust if i in right else str.ljust)(cell, widths[i]) for i, cell in enumerate(row)] for row in cells
+    ]
+    return [(indent + "  ".join(row)).rstrip() for row in padded]
+
+
+def figure(value: float | None, unit: str = "") -> str:
+    """Three significant digits, never an exponent."""
+    if value is None:
+        return "-"
+    decimals = 0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2 if abs(value) >= 0.9995 else 3
+    return f"{value:.{decimals + (0 < abs(value) < 0.1)}f}{unit}"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:.0f} min"
+
+
+# ---- views/wording.py ----
+# An answer in sentences, for every view that gives it: what to set, and what it gains.
+
+AUTO_TITLE = "Attention Auto"
+_FAILURES = {"wrong": "its output was wrong", "crashed": "it crashed", "timeout": "it hung"}
+_ASK_FOR_STEP = "Give --step-seconds (ComfyUI's s/it) to learn by how much."
+_REASONS_AT_MOST = 3
 
 
 def kernel_title(key: str) -> str:
@@ -10006,10 +10507,6 @@ def kernel_title(key: str) -> str:
 
 def percent(share: float) -> str:
     return f"{abs(share):.0%}" if abs(share) >= 0.005 else "under 1%"
-
-
-def _gib(mib: float) -> str:
-    return f"{mib / 1024:.1f} GiB" if mib >= 100 else f"{mib:.0f} MiB"
 
 
 def score_sentence(chooser: Chooser) -> str:
@@ -10048,13 +10545,292 @@ def unmeasured_gpu_text(maker: str) -> str:
     return f"{maker} GPUs are not measured: attnbench times NVIDIA and AMD cards only. Keep the torch that you have."
 
 
+def keeps_default(advice: Advice) -> bool:
+    """Whether the best setting without our node is to set nothing."""
+    return advice.keeps_baseline and not advice.default_is_sub_quadratic
+
+
+def choice_title(advice: Advice) -> str:
+    if advice.best is None:
+        return "no answer"
+    if advice.with_node:
+        return AUTO_TITLE
+    return "the default" if keeps_default(advice) else kernel_title(advice.best.backend)
+
+
+def _bound(advice: Advice, option: Option) -> str:
+    """The node's own checks cost some of what its kernels gain."""
+    return "at most" if advice.step_gain_is == "at_most" else "up to" if option is advice.with_node else "about"
+
+
+def _step_change(advice: Advice, option: Option) -> str:
+    """In seconds where a step's length is not known well enough for a share of it."""
+    amount, steps = percent(option.step_gain or 0.0), advice.generation.steps
+    if advice.step_gain_is == "unknown" and steps:
+        amount = figure(abs(option.saved_s or 0.0) / steps, " s")
+    bound = "" if amount.startswith("under") else f"{_bound(advice, option)} "
+    return f"{bound}{amount} {'quicker' if (option.saved_s or 0.0) >= 0 else 'slower'}"
+
+
+def gain_text(advice: Advice, option: Option) -> str:
+    """Of a step where that is known. Never a ratio: a kernel five times as quick may save a twelfth of a step."""
+    if option.saved_s is None or not advice.baseline.attention_s:
+        return f"no gain is known (the default: {advice.baseline.status})"
+    over = f" than {advice.baseline.backend}" if advice.has_stand_in else ""
+    if advice.result.is_old:
+        over = " than the old tool's SDPA"
+    if option.step_gain is not None:
+        return f"a step {_step_change(advice, option)}{over}"
+    share = option.saved_s / advice.baseline.attention_s
+    amount = f"{1 - share:.1f} times" if share <= -1 else percent(share)
+    return f"attention alone {amount} {'quicker' if share >= 0 else 'slower'}{over}"
+
+
+def rival_settings(advice: Advice) -> list[Option]:
+    """The settings that were tested: for each package its flag, or else its quickest mode."""
+    by_package: dict[str, Option] = {}
+    for option in sorted(advice.options, key=lambda option: not option.how.startswith("--")):
+        if option.selectable and option.status != "untested" and option.backend != advice.baseline.backend:
+            package = BACKENDS[option.backend].package.name if option.backend in BACKENDS else option.backend
+            by_package.setdefault(package, option)
+    return list(by_package.values())
+
+
+def _is_slower(advice: Advice, option: Option) -> bool:
+    return (option.saved_s or 0.0) < -0.03 * (advice.baseline.attention_s or 0.0)
+
+
+def slower_settings(advice: Advice) -> str:
+    """A flag holds for every model, so it matters where one costs time."""
+    titles = [kernel_title(option.backend) for option in rival_settings(advice) if _is_slower(advice, option)]
+    return f"slower with {', '.join(titles)}" if titles else ""
+
+
+def failure_reason(option: Option) -> str:
+    """Empty unless its kernel is at fault."""
+    if option.status not in _FAILURES:
+        return ""
+    return option.notes[0] if option.notes[0].startswith("it is known") else _FAILURES[option.status]
+
+
+def _why_not(advice: Advice, option: Option) -> str:
+    title = kernel_title(option.backend)
+    if option.fits is False:
+        return f"{title} does not fit the card"
+    if option.saved_s is None:
+        return f"{title} {'is ruled out' if failure_reason(option) else 'cannot serve these calls'}"
+    if _is_slower(advice, option):
+        return f"{title} is slower ({gain_text(advice, option)})"
+    return f"{title} makes no difference that can be told from noise"
+
+
+def reasons_to_keep(advice: Advice) -> str:
+    reasons = [_why_not(advice, option) for option in rival_settings(advice)]
+    if len(reasons) > _REASONS_AT_MOST:
+        reasons[_REASONS_AT_MOST - 1 :] = ["no other setting does better"]
+    unused = [option.notes[0] for option in advice.options if option.notes and option.notes[0].startswith("this model")]
+    return "; ".join(reasons or unused[:1]) or "no other setting was tested"
+
+
+def _recommendation(advice: Advice) -> str:
+    lead = advice.lead
+    if advice.nothing_fits:
+        return "This is too large for the card, whatever the setting. Choose a smaller size or fewer frames."
+    if lead is None:
+        if advice.baseline.status == "untested" or advice.has_stand_in:
+            return "No setting can be recommended without the default's time."
+        return "No setting that ComfyUI offers works on these calls here."
+    if advice.with_node:
+        sentence = f"Use the node {AUTO_TITLE}, which would run {kernel_title(lead.backend)} here."
+    elif keeps_default(advice):
+        return f"Keep ComfyUI's default: {reasons_to_keep(advice)}."
+    else:
+        sentence = f"Use {kernel_title(lead.backend)}: {lead.how}."
+    if lead.saved_s and lead.saved_s > 0 and not advice.result.is_old:
+        before, after = figure(advice.baseline.attention_s), figure(lead.attention_s)
+        sentence += f" Attention then takes {after} s a generation instead of {before} s."
+    return sentence
+
+
+def _part_of_a_step(advice: Advice, lead: Option) -> str:
+    """Where only attention's own time is known."""
+    generation = advice.generation
+    attention = sum(case.flops * case.calls for case in generation.cases)
+    other = sum(stage.other_flops for stage in generation.stages)
+    share = f" ({percent(attention / (attention + other))} of this model's arithmetic)" if other else ""
+    sentences = [f"Attention is only part of a step{share}, so a step changes by less than attention does."]
+    if advice.result.is_old and lead.saved_s:
+        sentences.insert(0, f"That makes {gain_text(advice, lead)}.")
+    if generation.steps and not advice.step_seconds:
+        sentences.append(_ASK_FOR_STEP)
+    return " ".join(sentences)
+
+
+def _why_no_share(advice: Advice) -> str:
+    if advice.result.is_old:
+        return "The old tool's SDPA can be slower than ComfyUI's default."
+    reasons = {
+        "gguf": "GGUF weights slow the rest of a step, so your gain is smaller.",
+        "quantised": "The rest of a step depends on your quantised weights, so the gain in percent is not known.",
+        "16-bit": "This model does not fit the card in 16 bits, so the gain in percent depends on your weights.",
+    }
+    return reasons[advice.generation.weights] + (
+        "" if advice.step_seconds else " Give --step-seconds (ComfyUI's s/it) for yours."
+    )
+
+
+def _step_sentence(advice: Advice) -> str:
+    lead, attention_s = advice.lead, advice.baseline.attention_s
+    if lead is None or attention_s is None:
+        return ""
+    if advice.total_s is None or lead.step_gain is None:
+        return _part_of_a_step(advice, lead)
+    if advice.step_gain_is != "expected":
+        return f"Expect a step {_step_change(advice, lead)}. {_why_no_share(advice)}" if lead.saved_s else ""
+    share = f"Attention is about {percent(attention_s / advice.total_s)} of a step here".replace("about under", "under")
+    if not lead.saved_s:
+        return f"{share}."
+    than = " than a default that fitted the card" if lead.saved_s < 0 else ""
+    return f"{share}; expect {_step_change(advice, lead)}{than}."
+
+
+def without_node_sentence(advice: Advice) -> str:
+    best = advice.best
+    if advice.with_node is None or best is None:
+        return ""
+    if advice.keeps_baseline:
+        return "Without the node, set nothing: no flag does better than the default."
+    return f"Without the node, use {kernel_title(best.backend)}: {best.how} ({gain_text(advice, best)})."
+
+
+def answer_sentences(advice: Advice) -> list[str]:
+    return list(filter(None, [_recommendation(advice), _step_sentence(advice), without_node_sentence(advice)]))
+
+
+# ---- views/turning_on.py ----
+# How to turn a recommended setting on.
+
+_FLAG_PLACES: dict[Edition, str] = {
+    "portable": "Portable: open {bat} in Notepad, add {flag} to the end of the line with main.py, and restart.",
+    "desktop": "Desktop: add {flag} under Manage > Startup Args, and restart.",
+    "old desktop": 'Desktop: close it; add {keys} to "Comfy.Server.LaunchArgs" in user/default/comfy.settings.json.',
+    "manual": "Command line: python main.py {flag}",
+}
+
+
+def _node_text(node: Node) -> str:
+    owner = f"from the {node.pack} pack" if node.pack else "built into ComfyUI"
+    return f'the node "{node.name}" ({owner}) after the model\'s loader, with {node.setting}'
+
+
+def _flag_places(flag: str, advice: Advice, edition: Edition) -> list[str]:
+    editions: tuple[Edition, ...] = ("portable", "desktop", "manual") if edition == "unknown" else (edition,)
+    bat = "run_amd_gpu.bat" if advice.result.card.kind == "hip" else "run_nvidia_gpu.bat"
+    keys = ", ".join(f'"{word.removeprefix("--")}": ""' for word in flag.split())
+    return [_FLAG_PLACES[one].format(flag=flag, bat=bat, keys=keys) for one in editions]
+
+
+def _first_install(key: str, is_installed: bool) -> list[str]:
+    package = BACKENDS[key].package
+    if package.comes_with_comfyui or is_installed:
+        return []
+    return [f"First install {package.name} with ComfyUI's Python: attnbench's doctor says how."]
+
+
+def has_auto_node(advice: Advice) -> bool:
+    nodes = advice.generation.kernel_nodes
+    return bool(nodes) and all(node.startswith("AttentionAuto ") for node in nodes)
+
+
+def node_steps(advice: Advice, is_installed: bool) -> list[str]:
+    if advice.with_node is None:
+        return []
+    steps = _first_install(advice.with_node.backend, is_installed)
+    if not has_auto_node(advice):
+        steps.append(
+            f"Copy the attnbench script into ComfyUI/custom_nodes, restart ComfyUI, and put the node {AUTO_TITLE} "
+            "between the model and the sampler."
+        )
+    return steps
+
+
+def setting_steps(advice: Advice, is_installed: bool, edition: Edition) -> list[str]:
+    """For the best setting without our node. `is_installed` says that it was measured with this Python."""
+    key = advice.best.backend if advice.best else ""
+    if key not in BACKENDS or key not in advice.switches or keeps_default(advice):
+        return []
+    switch, lines = advice.switches[key], _first_install(key, is_installed)
+    node = switch.node if all(case.patchable for case in advice.generation.cases) else None
+    own_kernels = advice.generation.checkpoint_kernels and advice.comfyui.checkpoints_may_choose
+    if node and (own_kernels or not switch.flag):
+        return [*lines, f"Add {_node_text(node)}."]
+    if node and not node.pack:
+        lines.append(f"Simplest, with no restart: add {_node_text(node)}. Or use the flag:")
+    return lines + _flag_places(switch.flag, advice, edition)
+
+
+def lead_steps(advice: Advice, is_installed: bool, edition: Edition) -> list[str]:
+    return node_steps(advice, is_installed) if advice.with_node else setting_steps(advice, is_installed, edition)
+
+
+def ignored_flag_sentence(advice: Advice) -> str:
+    """Where a checkpoint's header was not read."""
+    switch = advice.switches.get(advice.best.backend) if advice.best and advice.best.backend in BACKENDS else None
+    is_unread = advice.comfyui.checkpoints_may_choose and advice.generation.checkpoint_kernels is None
+    if not (switch and switch.flag and is_unread) or keeps_default(advice):
+        return ""
+    node = switch.node if all(case.patchable for case in advice.generation.cases) else None
+    remedy = f" For those, add {_node_text(node)}." if node else ""
+    return f"Some checkpoints, such as certain int8 files, name their own kernel and ignore the flag.{remedy}"
+
+
+def all_steps(advice: Advice, is_installed: bool) -> list[str]:
+    """For the node and the setting, and for each launcher unless the user's own is known."""
+    setting = setting_steps(advice, is_installed, advice.comfyui.edition)
+    if setting and advice.best:
+        package = BACKENDS[advice.best.backend].package
+        if package.comes_with_comfyui or is_installed:
+            setting.insert(
+                0, f"{package.name} {'comes with ComfyUI' if package.comes_with_comfyui else 'is installed'}."
+            )
+        else:
+            setting[0] = f"First install {package.name} with ComfyUI's Python: {package.source}."
+        if advice.with_node:
+            setting.insert(0, "Or, without the node:")
+    steps = [*node_steps(advice, is_installed), *setting, ignored_flag_sentence(advice)]
+    return list(dict.fromkeys(filter(None, steps)))
+
+
+# ---- views/cautions.py ----
+# What to read beside an answer. The first sentence of each stands alone, since a short answer may stop there.
+
+_USUAL_ERRORS = {"exact": 0.005, "8-bit": 0.05, "4-bit": 0.25}
+SUB_QUADRATIC_CAVEAT = (
+    "Take care: on this AMD chip ComfyUI by default runs its own attention code (sub-quadratic), which was not "
+    "measured. Gains are over PyTorch's attention, which --use-pytorch-cross-attention turns on."
+)
+SPARSE_CAVEAT = (
+    "Sparse kernels skip most of the work, and can change the picture. Random inputs cannot judge that, so they are "
+    "checked with every block kept, and never recommended. The Attention Auto node, at quality fast, checks them on "
+    "your own tensors."
+)
+WEIGHTS_CHANGE_IT = (
+    "A step's gain assumes unquantised weights that fit the card. It is smaller with offloaded or GGUF weights, "
+    "and larger where fp8 or int8 weights speed up the rest."
+)
+
+
+def _gib(mib: float) -> str:
+    return f"{mib / 1024:.1f} GiB" if mib >= 100 else f"{mib:.0f} MiB"
+
+
 def caveats(advice: Advice) -> list[str]:
     """What must be read before the answer."""
     default, stand_in = advice.defaults.kernel, advice.baseline.backend
     if advice.result.is_old:
         return [
-            "Take care: the old tool wrote this file. Its outputs were not checked, and its SDPA can be far slower "
-            "than ComfyUI's default, so the gains may be much too large. Run attnbench on that card to be sure."
+            "Take care: the old tool wrote this file, so its outputs were not checked and the gains may be much too "
+            "large. Its SDPA can be far slower than ComfyUI's default. Run attnbench on that card to be sure."
         ]
     lines = []
     if advice.baseline.status == "untested" or advice.has_stand_in:
@@ -10086,7 +10862,12 @@ def workflow_caveats(advice: Advice) -> list[str]:
     generation, lines = advice.generation, []
     if generation.warnings:
         lines.append(f"Take care: this answer is not whole. {' '.join(generation.warnings)} {USE_THE_NODES}")
-    if generation.kernel_nodes:
+    if has_auto_node(advice):
+        lines.append(
+            f"This workflow has {AUTO_TITLE}, which measures and chooses by itself: keep it, and it needs no flag. "
+            "Gains are over ComfyUI's default, so you have them already."
+        )
+    elif generation.kernel_nodes:
         lines.append(
             f"Take care: this workflow chooses its own kernel, with {'; '.join(generation.kernel_nodes)}. A node wins "
             "over any flag, so a flag does nothing until that node is bypassed. Gains are over ComfyUI's default, and "
@@ -10101,152 +10882,42 @@ def workflow_caveats(advice: Advice) -> list[str]:
     return lines
 
 
-def choice_title(advice: Advice | None) -> str:
-    if advice is None or advice.best is None:
-        return "no answer"
-    is_default = advice.keeps_baseline and not advice.default_is_sub_quadratic
-    return "the default" if is_default else kernel_title(advice.best.backend)
+def recommended(advice: Advice) -> list[Option]:
+    """What the answer tells a user to turn on."""
+    return [option for option in (advice.with_node, None if advice.keeps_baseline else advice.best) if option]
 
 
-def gain_text(advice: Advice, option: Option) -> str:
-    """Of a step where that is known. Never a ratio: a kernel five times as quick may save a twelfth of a step."""
-    if option.saved_s is None or not advice.baseline.attention_s:
-        return f"no gain is known (the default: {advice.baseline.status})"
-    direction = "quicker" if option.saved_s >= 0 else "slower"
-    over = f" than {advice.baseline.backend}" if advice.has_stand_in else ""
-    if advice.result.is_old:
-        return f"{direction} than the old tool's SDPA"
-    if option.step_gain is None:
-        share = option.saved_s / advice.baseline.attention_s
-        amount = f"{1 - share:.1f} times" if share <= -1 else percent(share)
-        return f"attention alone {amount} {direction}{over}"
-    return f"a step about {percent(option.step_gain)} {direction}{over}".replace("about under", "under")
+def failure_warnings(advice: Advice) -> list[str]:
+    """A flag holds for every model, so a user may have one of these on already."""
+    lines = [f"Warning: ComfyUI's default fails here: {why}." for why in [failure_reason(advice.baseline)] if why]
+    failed = ((kernel_title(option.backend), failure_reason(option)) for option in rival_settings(advice))
+    return lines + [f"Do not use {title} for this: {why}." for title, why in failed if why]
 
 
-def _rivals(advice: Advice) -> list[Option]:
-    """The settings that were tested: for each package its flag, or else its quickest mode."""
-    by_package: dict[str, Option] = {}
-    for option in sorted(advice.options, key=lambda option: not option.how.startswith("--")):
-        if option.selectable and option.status != "untested" and option.backend != advice.baseline.backend:
-            package = BACKENDS[option.backend].package.name if option.backend in BACKENDS else option.backend
-            by_package.setdefault(package, option)
-    return list(by_package.values())
-
-
-def _is_slower(advice: Advice, option: Option) -> bool:
-    return (option.saved_s or 0.0) < -0.03 * (advice.baseline.attention_s or 0.0)
-
-
-def slower_settings(advice: Advice) -> str:
-    """A flag holds for every model, so it matters where one costs time."""
-    titles = [kernel_title(option.backend) for option in _rivals(advice) if _is_slower(advice, option)]
-    return f"slower with {', '.join(titles)}" if titles else ""
-
-
-def _why_not(advice: Advice, option: Option) -> str:
-    title = kernel_title(option.backend)
-    if option.fits is False:
-        return f"{title} does not fit the card"
-    if option.saved_s is None:
-        return (
-            f"{title} cannot serve these calls"
-            if option.status == "unsupported"
-            else f"{title} failed ({option.status})"
-        )
-    if _is_slower(advice, option):
-        return f"{title} is slower ({gain_text(advice, option)})"
-    return f"{title} makes no difference that can be told from noise"
-
-
-def reasons_to_keep(advice: Advice) -> str:
-    reasons = [_why_not(advice, option) for option in _rivals(advice)]
-    if reasons:
-        return "; ".join(reasons)
-    unused = [option.notes[0] for option in advice.options if option.notes and option.notes[0].startswith("this model")]
-    return unused[0] if unused else "no other setting was tested"
-
-
-def recommendation(advice: Advice) -> str:
-    best = advice.best
-    if advice.nothing_fits:
-        return "This is too large for the card, whatever the setting. Choose a smaller size or fewer frames."
-    if best is None:
-        if advice.baseline.status == "untested" or advice.has_stand_in:
-            return "No setting can be recommended without the default's time."
-        return "No setting that ComfyUI offers worked on these calls here; the table says why."
-    if choice_title(advice) == "the default":
-        return f"Keep ComfyUI's default: {reasons_to_keep(advice)}."
-    sentence = f"Use {kernel_title(best.backend)}: {best.how}."
-    if best.saved_s and best.saved_s > 0 and not advice.result.is_old:
-        before, after = figure(advice.baseline.attention_s), figure(best.attention_s)
-        sentence += f" Attention then takes {after} s a generation instead of {before} s."
-    return sentence
-
-
-def step_sentence(advice: Advice) -> str:
-    best, attention_s, stages = advice.best, advice.baseline.attention_s, advice.generation.stages
-    if best is None or attention_s is None:
-        return ""
-    if advice.total_s is None or best.step_gain is None:
-        attention, other = sum(c.flops * c.calls for c in advice.generation.cases), sum(s.other_flops for s in stages)
-        share = f" ({percent(attention / (attention + other))} of this model's arithmetic)" if other else ""
-        return (
-            f"Attention is only part of a step{share}, so a step changes by less than attention does. "
-            "Give --step-seconds (ComfyUI's s/it) to learn by how much."
-        )
-    share = f"Attention is about {percent(attention_s / advice.total_s)} of a step here".replace("about under", "under")
-    sentence = f"{share}." if advice.keeps_baseline else f"{share}; expect about {percent(best.step_gain)} quicker."
-    if best.step_gain < 0:
-        sentence = f"{share}; expect about {percent(best.step_gain)} slower than a default that fitted the card."
-    compared = [advice.baseline, *(_rivals(advice) if advice.keeps_baseline else [best])]
-    if any(option.host_sets_pace for option in compared):
-        sentence += (
-            " The CPU sets the pace of some steps, so the time to launch a kernel counts, and figures are rough."
-        )
-    return sentence
-
-
-def _node_text(node: Node) -> str:
-    owner = f"from the {node.pack} pack" if node.pack else "built into ComfyUI"
-    return f'the node "{node.name}" ({owner}) after the model\'s loader, with {node.setting}'
-
-
-def _flag_places(flag: str, advice: Advice) -> list[str]:
-    edition = advice.comfyui.edition
-    editions: tuple[Edition, ...] = ("portable", "desktop", "manual") if edition == "unknown" else (edition,)
-    bat = "run_amd_gpu.bat" if advice.result.card.kind == "hip" else "run_nvidia_gpu.bat"
-    keys = ", ".join(f'"{word.removeprefix("--")}": ""' for word in flag.split())
-    return [_FLAG_PLACES[one].format(flag=flag, bat=bat, keys=keys) for one in editions]
-
-
-def how_to_turn_on(advice: Advice, is_installed: bool) -> list[str]:
-    """For the recommended setting. `is_installed` says that it was measured with this Python."""
-    switch = advice.switches.get(advice.best.backend) if advice.best else None
-    if (
-        advice.best is None
-        or switch is None
-        or advice.best.backend not in BACKENDS
-        or choice_title(advice) == "the default"
-    ):
+def doubt_sentences(advice: Advice) -> list[str]:
+    lead = advice.lead
+    if lead is None:
         return []
-    package, lines = BACKENDS[advice.best.backend].package, []
-    node = switch.node if all(case.patchable for case in advice.generation.cases) else None
-    if package.comes_with_comfyui or is_installed:
-        lines.append(f"{package.name} " + ("comes with ComfyUI." if package.comes_with_comfyui else "is installed."))
-    else:
-        lines.append(f"First install {package.name} with ComfyUI's Python: {package.source}.")
-    own_kernels = advice.generation.checkpoint_kernels if advice.comfyui.checkpoints_may_choose else ()
-    if node and (own_kernels or not switch.flag):
-        return [*lines, f"Add {_node_text(node)}."]
-    if node and not node.pack:
-        lines.append(f"Simplest, with no restart: add {_node_text(node)}. Or use the flag:")
-    lines += _flag_places(switch.flag, advice)
-    if own_kernels is None:
-        remedy = f" For those, add {_node_text(node)}." if node else ""
+    lines, remedy = [], "Close other programs, and measure again to be sure."
+    if advice.contest.is_in_doubt():
+        lines.append(f"Some times were not steady, so another setting may be as quick. {remedy}")
+    elif not (lead.steady and advice.baseline.steady):
+        lines.append(f"Some times were not steady, so the figures are less sure than the choice. {remedy}")
+    compared = [advice.baseline, *(recommended(advice) or rival_settings(advice))]
+    if advice.total_s and any(option.host_sets_pace for option in compared):
         lines.append(
-            f"Some checkpoints, such as certain int8 files, name their own kernel and ignore the flag.{remedy}"
+            "The CPU sets the pace of some steps, so the time to launch a kernel counts, and figures are rough."
         )
     return lines
+
+
+def assumes_plain_weights(advice: Advice) -> bool:
+    return bool(recommended(advice)) and advice.step_gain_is == "expected" and not advice.follows_given_step
+
+
+def has_usual_accuracy(option: Option) -> bool:
+    precision = BACKENDS[option.backend].precision if option.backend in BACKENDS else "8-bit"
+    return precision != "4-bit" and (option.rel_l2 or 0.0) <= _USUAL_ERRORS[precision]
 
 
 def accuracy_sentence(option: Option) -> str:
@@ -10269,12 +10940,12 @@ def _room_text(advice: Advice) -> str:
     return f"the {_gib(advice.room_mib)} that ComfyUI can use of this card's {_gib(advice.card_mib)}"
 
 
-def memory_sentences(advice: Advice) -> list[str]:
-    """Whether attention alone fits: for the answer, and for any quicker setting that does not."""
-    best, card, lines = advice.best, _room_text(advice), []
-    if card and best and best.needs_mib is not None and best.fits:
-        lines.append(f"Attention alone needs about {_gib(best.needs_mib)} of {card}; the model needs room too.")
-    return lines + memory_warnings(advice)
+def memory_need(advice: Advice, from_share: float = 0.0) -> list[str]:
+    """For the answer, if attention takes at least that share of the card."""
+    lead, card = advice.lead, _room_text(advice)
+    if not (card and lead and lead.fits and lead.needs_mib and lead.needs_mib >= from_share * (advice.room_mib or 0)):
+        return []
+    return [f"Attention alone needs about {_gib(lead.needs_mib)} of {card}; the model needs room too."]
 
 
 def memory_warnings(advice: Advice) -> list[str]:
@@ -10282,7 +10953,7 @@ def memory_warnings(advice: Advice) -> list[str]:
     if not card:
         return []
     lines = []
-    for option in (advice.baseline, *_rivals(advice)):
+    for option in (advice.baseline, *rival_settings(advice)):
         if option.fits is False and (option.saved_s is None or option.saved_s >= 0):
             needs = f"needs about {_gib(option.needs_mib)}," if option.needs_mib else "needs"
             if option.status == "oom":
@@ -10303,9 +10974,9 @@ def large_value_fault(status: str | None, overflows: bool) -> str:
     return "it crashed, and may do so on some models" if status == "crashed" else ""
 
 
-def stress_warnings(advice: Advice) -> list[str]:
-    faults = ((o.backend, large_value_fault(o.large_values, o.overflows)) for o in advice.options if o.status == "ok")
-    return [f"Warning: {key} failed the large-value stress input: {fault}." for key, fault in faults if fault]
+def stress_warnings(options: Sequence[Option]) -> list[str]:
+    faults = {o.backend: large_value_fault(o.large_values, o.overflows) for o in options if o.status == "ok"}
+    return [f"Warning: {key} failed the large-value stress input: {fault}." for key, fault in faults.items() if fault]
 
 
 def _why_untested(advice: Advice, key: str) -> str:
@@ -10323,13 +10994,15 @@ def _why_untested(advice: Advice, key: str) -> str:
     return f"{reason}. To get it: {package.source}"
 
 
-def untested_sentences(advice: Advice) -> list[str]:
-    """Each package that could be turned on here, and of which nothing was tested."""
+def untested_sentences(advice: Advice, only_8_bit: bool = False) -> list[str]:
+    """Each package that could be turned on here, and of which nothing was tested. The 8-bit ones gain the most."""
     tested = {BACKENDS[o.backend].package for o in advice.options if o.status != "untested" and o.backend in BACKENDS}
     unranked = {option.backend: option.notes[0] for option in advice.options if option.status == "untested"}
     lines: dict[Package, str] = {}
     for key in advice.untested:
         backend = BACKENDS[key]
+        if only_8_bit and backend.precision != "8-bit":
+            continue
         if key in advice.switches and backend.package not in tested and backend.replaced_by not in advice.untested:
             line = f"Not tested, but this card could run {backend.title}: {_why_untested(advice, key)}."
             if key in unranked:
@@ -10339,73 +11012,115 @@ def untested_sentences(advice: Advice) -> list[str]:
 
 
 # ---- views/advice_text.py ----
-# What `advise` prints: the answer, what to do, and then the figures.
+# What `advise` prints: a short answer, or all that is known.
+
+MOST_WORDS = 150
+_LAST_LINE_WORDS = 8
+_LARGE_SHARE_OF_CARD = 0.25
+
+
+def _paragraph(sentences: Sequence[str], indent: str = "") -> list[str]:
+    lines = [line for sentence in sentences if sentence for line in wrapped(sentence, indent)]
+    return ["", *lines] if lines else []
+
 
 @dataclasses.dataclass(frozen=True)
 class AdviceReport:
     advice: Advice
     source: str  # the file's name; empty if it was measured here
-    notes: Sequence[str]
+    notes: Sequence[str] = ()  # on how it was worked out
+    saved: Sequence[str] = ()  # where the measurement was saved
 
     @property
     def title(self) -> str:
         where = f", from {self.source}" if self.source else ""
         return f"{self.advice.generation.title}, on {self.advice.result.card_title}{where}"
 
-    def step_prediction(self) -> tuple[float | None, str]:
-        """The new s/it, and the sentence about it."""
-        advice, given = self.advice, self.advice.step_seconds
-        attention_s, best, steps = advice.baseline.attention_s, advice.best, advice.generation.steps
+    def _step_after(self, option: Option | None) -> float | None:
+        advice = self.advice
+        if not (advice.step_seconds and advice.follows_given_step) or option is None or option.saved_s is None:
+            return None
+        return advice.step_seconds - option.saved_s / advice.generation.steps
+
+    def _step_prediction(self) -> str:
+        advice, given, steps = self.advice, self.advice.step_seconds, self.advice.generation.steps
+        attention_s, after = advice.baseline.attention_s, self._step_after(advice.lead)
         if given is None:
-            return None, WEIGHTS_CHANGE_IT if advice.total_s and not advice.keeps_baseline else ""
-        if attention_s is None or best is None or best.saved_s is None or not steps:
-            return None, "Without the default's time and the number of steps, s/it cannot be predicted."
-        if attention_s / steps > given:
-            return None, (
-                f"But the default's attention alone takes {figure(attention_s / steps)} s a step, more than the "
-                f"{given:g} s/it given. Check the size, frames and CFG, and give s/it (not it/s) with no flag."
-            )
-        after = given - best.saved_s / steps
-        sentence = f"Expect {given:g} s/it to become {figure(after)} s/it."
-        if advice.keeps_baseline:
+            return ""
+        if attention_s is None or advice.lead is None or not steps:
+            return "Without the default's time and the number of steps, s/it cannot be predicted."
+        if after is None:
+            alone = f"attention alone takes {figure(attention_s / steps)} s a step, more than the {given:g} s/it given"
+            if advice.result.is_old:
+                return f"No s/it can be predicted: with the old tool's SDPA, {alone}."
+            return f"But the default's {alone}. Check the size, frames and CFG, and give s/it (not it/s) with no flag."
+        at_best = " at best" if advice.with_node or advice.result.is_old else ""
+        sentence = f"Expect {given:g} s/it to become {figure(after)} s/it{at_best}."
+        if not recommended(advice):
             sentence = f"With the default, expect {figure(after)} s/it."
         if seen := advice.generation.seen:
             flag = " with its flag" if seen.attention in FLAG_FUNCTIONS else ""
             sentence = f"The capture ran at {figure(seen.step_seconds)} s/it{flag}. {sentence}"
-        return after, sentence
+        return sentence
+
+    def _caveats(self) -> list[str]:
+        return [*caveats(self.advice), *workflow_caveats(self.advice)]
+
+    def _cautions(self) -> list[str]:
+        """Those that apply to this answer, the gravest first."""
+        advice, chosen = self.advice, recommended(self.advice)
+        cautions = [*failure_warnings(advice), *stress_warnings(chosen), *memory_warnings(advice)]
+        cautions += [accuracy_sentence(option) for option in chosen[:1] if not has_usual_accuracy(option)]
+        cautions += doubt_sentences(advice)
+        cautions += [note for note in advice.generation.notes if not note.startswith(PROMPTS_ARE_NOT_READ)]
+        if assumes_plain_weights(advice):
+            cautions.append("That gain assumes unquantised weights that fit the card.")
+        if advice.generation.weights == "quantised" and not advice.with_node:
+            cautions.append(ignored_flag_sentence(advice))
+        cautions += [*untested_sentences(advice, only_8_bit=True), *memory_need(advice, _LARGE_SHARE_OF_CARD)]
+        return list(filter(None, cautions))
+
+    def short_lines(self, edition: Edition) -> list[str]:
+        title, answer = one_line(self.title, 300), [*answer_sentences(self.advice), self._step_prediction()]
+        steps, before = lead_steps(self.advice, not self.source, edition), self._caveats()
+        room = MOST_WORDS - _LAST_LINE_WORDS - word_count([title, *answer, *steps, *self.saved])
+        shown = fitted([*before, *self._cautions()], room)
+        more = f"{count_text(shown.count(''), 'more caution')}, and" if "" in shown else "the details, and"
+        return [
+            *["", title, *_paragraph([*shown[: len(before)], *answer]), *_paragraph(steps)],
+            *_paragraph([*shown[len(before) :], *self.saved, f"--verbose shows {more} every kernel."]),
+        ]
 
     def _answer(self) -> list[str]:
-        sentences = [*caveats(self.advice), *workflow_caveats(self.advice)]
-        sentences += [recommendation(self.advice), step_sentence(self.advice)]
-        return list(filter(None, sentences))
+        return [*self._caveats(), *answer_sentences(self.advice), *doubt_sentences(self.advice)]
 
     def _details(self) -> list[str]:
-        advice, best = self.advice, self.advice.best
-        sentences = [*stress_warnings(advice), self.step_prediction()[1]]
-        if best and not best.steady:
-            sentences.append("Its times were not steady. Close other programs, and measure again to be sure.")
-        if best and not advice.keeps_baseline:
-            sentences.append(accuracy_sentence(best))
-        return list(filter(None, [*sentences, *memory_sentences(advice), *untested_sentences(advice)]))
+        advice = self.advice
+        sentences = [*failure_warnings(advice), *stress_warnings(advice.options), self._step_prediction()]
+        sentences += [WEIGHTS_CHANGE_IT] if assumes_plain_weights(advice) else []
+        sentences += map(accuracy_sentence, recommended(advice)[:1])
+        sentences += [*memory_need(advice), *memory_warnings(advice), *untested_sentences(advice)]
+        return list(filter(None, sentences))
 
     def _closing_notes(self) -> list[str]:
-        notes = [f"This answer is for {comfyui_text(self.advice.comfyui)}.", *self.notes]
+        notes = [f"This answer is for {comfyui_text(self.advice.comfyui)}.", *self.advice.generation.notes, *self.notes]
         if shapes := ", ".join(dict.fromkeys(case.shape_text for case in self.advice.interpolated)):
             notes.append(f"Interpolated from that file's other rows, not measured or checked at this shape: {shapes}.")
-        return notes
+        return [*notes, *self.saved]
 
-    def lines(self) -> list[str]:
-        def paragraph(sentences: Sequence[str], indent: str = "") -> list[str]:
-            return ["", *(line for sentence in sentences for line in wrapped(sentence, indent))] if sentences else []
-
-        remarks = [f"{option.backend}: {'; '.join(option.notes)}" for option in self.advice.options if option.notes]
+    def verbose_lines(self) -> list[str]:
+        advice = self.advice
+        remarks = [f"{option.backend}: {'; '.join(option.notes)}" for option in advice.options if option.notes]
+        options = [*filter(None, [advice.with_node]), *advice.options]
+        if advice.step_gain_is != "expected":
+            options = [dataclasses.replace(option, step_gain=None) for option in options]
         return [
-            *["", one_line(self.title), *paragraph(self._answer())],
-            *paragraph(how_to_turn_on(self.advice, is_installed=not self.source)),
-            *paragraph(self._details()),
-            *["", *_option_table(self.advice.options), *paragraph(remarks, "  ")[1:]],
-            *_sparse_option_lines(self.advice.sparse),
-            *paragraph(self._closing_notes()),
+            *["", one_line(self.title), *_paragraph(self._answer())],
+            *_paragraph(all_steps(advice, is_installed=not self.source)),
+            *_paragraph(self._details()),
+            *["", *_option_table(options), *_paragraph(remarks, "  ")[1:]],
+            *_sparse_option_lines(advice.sparse),
+            *_paragraph(self._closing_notes()),
         ]
 
     def as_json(self) -> JsonDict:
@@ -10415,9 +11130,11 @@ class AdviceReport:
             "comfyui": advice.comfyui.facts(),
             "baseline": advice.baseline.backend,
             "best": advice.best and advice.best.backend,
+            "with_node": advice.node_facts(),
             "advice": " ".join(self._answer()),
-            "instructions": how_to_turn_on(advice, is_installed=not self.source),
-            "predicted_step_s": self.step_prediction()[0],
+            "instructions": all_steps(advice, is_installed=not self.source),
+            "predicted_step_s": self._step_after(advice.best),
+            "step_gain_is": advice.step_gain_is,
             "options": [dataclasses.asdict(option) for option in advice.options + advice.sparse],
             "untested": advice.untested,
             "notes": self._details() + ([SPARSE_CAVEAT] if advice.sparse else []) + self._closing_notes(),
@@ -10458,6 +11175,10 @@ class Answer:
     model: str  # the catalogue's id, if the advice is that of `advise MODEL`
     rows: list[Row]
     advice: Advice | None  # None where the rows are too far from the model's real calls
+
+    @property
+    def is_given(self) -> bool:
+        return self.advice is not None and (self.advice.best is not None or self.advice.nothing_fits)
 
 
 @functools.cache
@@ -10512,81 +11233,118 @@ def answers_of(chooser: Chooser, every_model: bool = False) -> list[Answer]:
 # A line for each model: at the end of a run, in a comparison and on the page.
 
 ANSWER_HEADER = ["model", "use", "expect", "setting"]
+_MODELS_NAMED = 3
 
 
-def answer_cells(answer: Answer) -> list[str]:
-    """Under ANSWER_HEADER."""
-    advice = answer.advice
-    if advice and advice.nothing_fits:
-        return [answer.group, choice_title(advice), "too large for this card", "-"]
-    if advice is None or advice.best is None:
-        hint = f"run advise {answer.model} on that card" if answer.model else "-"
-        return [answer.group, choice_title(advice), "-", hint]
-    if advice.keeps_baseline:
-        gain = slower_settings(advice) or "no tested setting does better"
-    else:
-        gain = gain_text(advice, advice.best)
-    if not advice.best.steady:
-        gain = "unsteady times" if advice.keeps_baseline else f"{gain} (unsteady times)"
-    return [answer.group, choice_title(advice), gain, advice.best.how]
+def _gain_cell(advice: Advice, lead: Option) -> str:
+    is_unsteady = not lead.steady or advice.contest.is_in_doubt()
+    if recommended(advice):
+        return gain_text(advice, lead) + (" (unsteady times)" if is_unsteady else "")
+    return "unsteady times" if is_unsteady else slower_settings(advice) or "no tested setting does better"
 
 
-def shared_notes(answers: Sequence[Answer]) -> tuple[list[str], list[str]]:
-    """What to read before these answers, and after them."""
-    advices = [answer.advice for answer in answers if answer.advice]
-    before = [line for advice in advices for line in caveats(advice)]
-    after = [line for advice in advices for line in (*stress_warnings(advice), *untested_sentences(advice))]
-    if any(advice.total_s and advice.best and not advice.keeps_baseline for advice in advices):
+def advice_cells(advice: Advice) -> list[str]:
+    """What to use, what to expect, and the setting."""
+    if advice.best is None or advice.lead is None:
+        return [choice_title(advice), "too large for this card" if advice.nothing_fits else "-", "-"]
+    second = f", or else {advice.best.how}" if advice.with_node and not advice.keeps_baseline else ""
+    return [choice_title(advice), _gain_cell(advice, advice.lead), advice.lead.how + second]
+
+
+def answer_rows(answers: Sequence[Answer]) -> list[list[str]]:
+    """Under ANSWER_HEADER, for those that say what to do."""
+    return [[answer.group, *advice_cells(answer.advice)] for answer in answers if answer.advice and answer.is_given]
+
+
+def why_no_advice(advice: Advice | None) -> str:
+    if advice is None:
+        return "the rows are too far from the real calls. Run advise on that card"
+    if advice.baseline.status == "untested" or advice.has_stand_in:
+        return f"ComfyUI's default, {advice.defaults.kernel}, was not measured. Run again without --backends"
+    return "no setting that ComfyUI offers worked"
+
+
+def unanswered_sentences(answers: Sequence[Answer]) -> list[str]:
+    groups: dict[str, list[str]] = {}
+    for answer in answers:
+        if not answer.is_given:
+            groups.setdefault(why_no_advice(answer.advice), []).append(answer.group)
+    return [
+        f"No advice for {', '.join(names) if len(names) <= _MODELS_NAMED else count_text(len(names), 'model')}: {why}."
+        for why, names in groups.items()
+    ]
+
+
+def shared_notes(answers: Sequence[Answer], verbose: bool = False) -> tuple[list[str], list[str]]:
+    """What to read before the table of these answers, and after it."""
+    given = {answer.group: answer.advice for answer in answers if answer.advice and answer.is_given}
+    before = [line for advice in given.values() for line in caveats(advice)]
+    after = unanswered_sentences(answers)
+    failures: dict[str, list[str]] = {}
+    for group, advice in given.items():
+        for line in failure_warnings(advice):
+            failures.setdefault(line, []).append(group)
+    after += [f"{', '.join(groups)}: {line}" for line, groups in failures.items()]
+    for advice in given.values():
+        after += [*stress_warnings(advice.options), *untested_sentences(advice, only_8_bit=not verbose)]
+    if any(map(assumes_plain_weights, given.values())):
         after.append(WEIGHTS_CHANGE_IT)
     return list(dict.fromkeys(before)), list(dict.fromkeys(after))
 
 
-def turning_on_lines(advices: Sequence[Advice], is_installed: bool) -> list[str]:
-    """Once for each kernel that is recommended."""
-    chosen = {
-        advice.best.backend: (advice, advice.best) for advice in advices if advice.best and not advice.keeps_baseline
-    }
+def turning_on_lines(advices: Sequence[Advice], is_installed: bool, edition: Edition) -> list[str]:
+    """Once for the node, and once for each kernel that is recommended."""
+    steps: dict[str, list[str]] = {}
+    for advice in advices:
+        if advice.with_node:
+            steps[AUTO_TITLE] = sorted({*steps.get(AUTO_TITLE, ()), *node_steps(advice, is_installed)}, reverse=True)
+        if advice.best and not advice.keeps_baseline:
+            own = [*setting_steps(advice, is_installed, edition), accuracy_sentence(advice.best)]
+            steps[kernel_title(advice.best.backend)] = own
     lines = []
-    for advice, best in chosen.values():
-        steps = [*how_to_turn_on(advice, is_installed), accuracy_sentence(best)]
-        lines += ["", *wrapped(f"To turn on {choice_title(advice)}")]
-        lines += [line for step in steps for line in wrapped(step, "  ")]
+    for title, own in steps.items():
+        lines += ["", *wrapped(f"To turn on {title}"), *(line for step in own for line in wrapped(step, "  "))]
     return lines
 
 
-def run_answer_lines(chooser: Chooser, answers: Sequence[Answer]) -> list[str]:
-    before, after = shared_notes(answers)
+def run_answer_lines(chooser: Chooser, answers: Sequence[Answer], edition: Edition, verbose: bool) -> list[str]:
+    before, after = shared_notes(answers, verbose)
     lines = [line for caveat in before for line in wrapped(caveat)]
-    lines += wrapped(f"What to use, for {comfyui_text(chooser.comfyui)}")
-    lines += text_table([ANSWER_HEADER, *map(answer_cells, answers)])
-    lines += turning_on_lines([answer.advice for answer in answers if answer.advice], is_installed=True)
-    if any(answer.model for answer in answers):
-        after.append("Each model is at its usual size, which `shapes` lists. For your own size, use `advise`.")
-    return ["", *lines, "", *(line for note in after for line in wrapped(note))]
+    if rows := answer_rows(answers):
+        lines += wrapped(f"What to use, for {comfyui_text(chooser.comfyui)}")
+        lines += text_table([ANSWER_HEADER, *rows])
+        advices = [answer.advice for answer in answers if answer.advice]
+        lines += [*turning_on_lines(advices, True, "unknown" if verbose else edition), ""]
+        if any(answer.model for answer in answers):
+            after.append("Each model is at its usual size, which `shapes` lists. For your own size, use `advise`.")
+    return ["", *lines, *(line for note in after for line in wrapped(note))]
 
 
 def _page_answer(answer: Answer, sentences: dict[str, int]) -> JsonDict:
     """Most models share their sentences, so `steps` and `details` are places in `sentences`."""
     advice = answer.advice
-    _, title, gain, how = answer_cells(answer)
-    notes: list[str] = []
+    title, gain, how = advice_cells(advice) if advice else ("no answer", "-", "-")
+    notes = [] if answer.is_given else [f"No advice: {why_no_advice(advice)}."]
     steps: list[str] = []
     details: list[str] = []
     if advice:
-        notes = [reasons_to_keep(advice)] if advice.keeps_baseline else []
-        notes += memory_warnings(advice) + stress_warnings(advice)
-        steps, details = how_to_turn_on(advice, is_installed=False), untested_sentences(advice)
-    if advice and advice.best and not advice.keeps_baseline:
-        details = [accuracy_sentence(advice.best), *([WEIGHTS_CHANGE_IT] if advice.total_s else []), *details]
+        chosen = recommended(advice)
+        notes += [reasons_to_keep(advice)] if advice.keeps_baseline and not chosen else []
+        notes += [without_node_sentence(advice), *failure_warnings(advice), *memory_warnings(advice)]
+        notes += stress_warnings(advice.options) + doubt_sentences(advice)
+        steps = all_steps(advice, is_installed=False)
+        details = [*map(accuracy_sentence, chosen[:1]), *([WEIGHTS_CHANGE_IT] if assumes_plain_weights(advice) else [])]
+        details += untested_sentences(advice)
     return {
         "group": answer.group,
         "model": answer.model or None,
         "workload": advice and advice.generation.title,
         "backend": advice and advice.best and advice.best.backend,
+        "with_node": advice and advice.node_facts(),
         "title": title,
         "gain": gain,
-        "how": how,
-        "notes": notes,
+        "how": advice.lead.how if advice and advice.lead else how,
+        "notes": list(filter(None, notes)),
         "interpolated": bool(advice and advice.interpolated),
         "steps": [sentences.setdefault(text, len(sentences)) for text in steps],
         "details": [sentences.setdefault(text, len(sentences)) for text in details],
@@ -10607,7 +11365,7 @@ def page_answers(chooser: Chooser) -> JsonDict:
         "caveats": list(dict.fromkeys(caveat_lines)),
         "models": models,
         "sentences": list(sentences),
-        "fastest": [row.fastest_steady() for row in chooser.rows],
+        "fastest": [row.fastest() for row in chooser.rows],
     }
 
 
@@ -10630,16 +11388,16 @@ class CardAdvice:
             return [self.card, "no answer", "-", "-", "-"]
         advice = self.report.advice
         source = f"{self.report.source}, for {comfyui_name(advice.comfyui)}"
-        return [*answer_cells(Answer(self.card, "", [], advice)), source]
+        return [self.card, *advice_cells(advice), source]
 
     def remarks(self) -> list[str]:
         if self.report is None:
             return [self.reason]
         advice = self.report.advice
-        return [*caveats(advice), *stress_warnings(advice), *memory_warnings(advice)]
+        return [*caveats(advice), *failure_warnings(advice), *stress_warnings(advice.options), *memory_warnings(advice)]
 
 
-def cards_advice_lines(cards: Sequence[CardAdvice]) -> list[str]:
+def cards_advice_lines(cards: Sequence[CardAdvice], edition: Edition) -> list[str]:
     def paragraph(sentences: Sequence[str]) -> list[str]:
         return ["", *(line for one in dict.fromkeys(sentences) for line in wrapped(one))] if sentences else []
 
@@ -10647,14 +11405,16 @@ def cards_advice_lines(cards: Sequence[CardAdvice]) -> list[str]:
     notes = [note for advice in advices for note in advice.generation.notes]
     if any(advice.interpolated for advice in advices):
         notes.append("Some times are interpolated from a file's other rows.")
+    if any(map(assumes_plain_weights, advices)):
+        notes.append(WEIGHTS_CHANGE_IT)
     return [
         *paragraph([advice.generation.title for advice in advices[:1]]),
         *paragraph([line for advice in advices for line in workflow_caveats(advice)]),
         "",
         *text_table([["card", "use", "expect", "setting", "from"], *(card.row() for card in cards)]),
         *paragraph([f"{card.card}: {remark}" for card in cards for remark in card.remarks()]),
-        *turning_on_lines(advices, is_installed=False),
-        *paragraph([*notes, WEIGHTS_CHANGE_IT, "For one card's whole answer, give its file to --from."]),
+        *turning_on_lines(advices, False, edition),
+        *paragraph([*notes, "For one card's whole answer, give its file to --from."]),
     ]
 
 
@@ -10739,6 +11499,82 @@ def unknown_lines(reading: WorkflowReading) -> list[str]:
     return [line for sentence in sentences for line in wrapped(sentence)]
 
 
+# ---- run/second_look.py ----
+# Measuring again the cells whose intervals could change an answer. It is done once, so that a run always ends.
+
+_PATIENCE = 4  # times a cell's usual limit of time
+
+
+def unsteady_rivals(row: Row) -> list[tuple[Row, str]]:
+    """For a row whose own fastest kernel is the answer: the unsteady cells that could be that one, or not."""
+    dense = {key: cell for key, cell in row.timed().items() if not (cell.density or cell.same_as)}
+    to_beat_ms = min((cell.card_ms * (1 + cell.doubt) for cell in dense.values()), default=0.0)
+    close = [key for key, cell in dense.items() if cell.card_ms * (1 - cell.doubt) <= to_beat_ms]
+    return [(row, key) for key in close if len(close) > 1 and not dense[key].is_steady]
+
+
+def _twins(row: Row, key: str) -> list[str]:
+    """The backends that share its measurement, with itself."""
+    original = row.cells[key].same_as or key
+    return [other for other, cell in row.cells.items() if (cell.same_as or other) == original]
+
+
+def cells_to_repeat(
+    result: Result, doubtful: Iterable[tuple[Row, str]], method: Method, card_stays_busy: bool
+) -> dict[int, list[str]]:
+    """Those that another measurement can narrow. Fixed counts ask for no error bar."""
+    numbers = {id(row.cells): number for number, row in enumerate(result.rows)}
+    wanted: dict[int, set[str]] = {}
+    for row, key in doubtful:
+        cell = row.timed()[key]
+        is_wide = cell.ranking.error > method.budget.error_target and not method.has_counts
+        if (is_wide or not cell.is_steady) and not (card_stays_busy and "gpu_busy" in cell.warnings):
+            wanted.setdefault(numbers[id(row.cells)], set()).update(_twins(row, key))
+    return {number: [key for key in result.rows[number].cells if key in wanted[number]] for number in sorted(wanted)}
+
+
+def _tells_more(new: Cell, old: TimedCell) -> bool:
+    """By the width of the interval, never by the time itself. A fault always counts."""
+    return new.doubt < old.doubt if isinstance(new, TimedCell) else new.status in FAILED_STATUSES
+
+
+def second_look_events(
+    result: Result, wanted: dict[int, list[str]], method: Method, supervisor: Supervisor
+) -> Iterator[Event]:
+    """`result` changes only when they are over, so a run that is stopped here loses no cell."""
+    rows = [
+        dataclasses.replace(row, cells={key: cell for key, cell in row.cells.items() if key not in wanted.get(n, ())})
+        for n, row in enumerate(result.rows)
+    ]
+    again = dataclasses.replace(result, rows=rows)
+    limit_ms = _PATIENCE * method.budget.wall_limit_ms
+    budget = dataclasses.replace(method.budget, leaders_within=math.inf, wall_limit_ms=limit_ms)
+    for event in pending_events(again, dataclasses.replace(method, budget=budget), supervisor):
+        record_event(again, event)
+        yield event
+    for number, keys in wanted.items():
+        row, new = result.rows[number], rows[number].cells
+        better = [key for key in keys if _tells_more(new[key], row.timed()[key])]
+        row.cells = row.cells | {twin: new[twin] for key in better for twin in _twins(row, key)}
+
+
+# ---- commands/measuring.py ----
+# What `run` and `advise` both do while they measure.
+
+def settle_doubts(
+    result: Result, doubtful: Iterable[tuple[Row, str]], method: Method, supervisor: Supervisor, stream: TextIO
+) -> list[int]:
+    """Returns the rows that were measured again."""
+    wanted = cells_to_repeat(result, doubtful, method, supervisor.monitor.was_busy_at_start)
+    if wanted:
+        times = count_text(sum(map(len, wanted.values())), "time")
+        say(f"Measuring {times} again, since noise could change an answer.", stream)
+        progress = Progress(Forecast(result.rows, method), wanted, stream)
+        for event in second_look_events(result, wanted, method, supervisor):
+            progress.show(event)
+    return list(wanted)
+
+
 # ---- views/run_summary.py ----
 # What a run prints before and after it measures.
 
@@ -10746,11 +11582,14 @@ def environment_lines(env: JsonDict) -> list[str]:
     def known(name: str) -> object:
         return env.get(name) or "n/a"
 
+    python = ("Python", f"{env['python']} on {env['platform']}")
+    if env["device"] == "cpu":
+        return text_table([("Device", f"{env['gpu']}, {env['total_mib']} MiB"), python, ("torch", env["torch"])])
     runtime = f"ROCm {env['hip']}" if env.get("hip") else f"CUDA {env['cuda_rt']}, cuDNN {known('cudnn')}"
     return text_table(
         [
             ("Device", f"{env['gpu']}, {env['total_mib']} MiB, {env['compute_cap']}, driver {known('driver')}"),
-            ("Python", f"{env['python']} on {env['platform']}"),
+            python,
             ("torch", f"{env['torch']}, {runtime}, Triton {env['triton']}"),
         ]
     )
@@ -10812,12 +11651,19 @@ def _row_table(groups: dict[str, list[Row]], result: Result) -> list[str]:
     )
     over = ", ".join(dict.fromkeys(key for row in every_row if (key := measured_defaults(row).kernel) in row.cells))
     footer = f"Speed-ups are of attention alone, over ComfyUI's default here: {over}."
-    if left_out:
+    if result.card.kind == "cpu" and not left_out:
+        footer = f"Speed-ups are of attention alone, over {over}, on this CPU."
+    elif left_out:
         gains = f"Speed-ups are over {over} instead" if over else "There are no speed-ups without it"
         footer = f"--backends left out ComfyUI's default here, {left_out}. {gains}."
     elif default_is_sub_quadratic(result.card, result.env, every_row[0].defaults):
         footer = f"Speed-ups are of attention alone, over {over}. {SUB_QUADRATIC_CAVEAT}"
     return ["", *text_table(table, right=(1, 3, 4, 5), indent=""), *wrapped(footer, "", "")]
+
+
+def _passes_as_4_bit(cell: FailedCell, result: Result) -> bool:
+    is_within = cell.rel_l2 is not None and cell.rel_l2 <= ACCURACY_LIMITS["4-bit"].rel_l2
+    return cell.status == "wrong" and is_within and result.method.precision == DEFAULT_PRECISION
 
 
 def failure_lines(result: Result) -> list[str]:
@@ -10831,6 +11677,8 @@ def failure_lines(result: Result) -> list[str]:
         label, first = cells[0]
         where = label if len(cells) == 1 else f"{len(cells)} rows, such as {label}"
         remedy = "" if status == "unsupported" else first.remedy
+        if key not in BACKENDS and _passes_as_4_bit(first, result):
+            remedy += " If it is a 4-bit kernel, give --precision 4bit."
         lines += wrapped(f"{key}: {status} on {where}: {first.error.rstrip('.')}. {remedy}", "  ")
     return ["", "Cells without a time", *lines] if lines else []
 
@@ -10875,23 +11723,28 @@ def _stress_lines(result: Result) -> list[str]:
     return ["", "Stress inputs, by kernel", *lines] if lines else []
 
 
-def summary_lines(chooser: Chooser) -> list[str]:
+def summary_lines(chooser: Chooser, edition: Edition, verbose: bool) -> list[str]:
     """The answers come last, where the terminal stops."""
     result, answers = chooser.result, answers_of(chooser)
     lines = _stress_lines(result) + failure_lines(result) + _warning_lines(result) + _sparse_lines(result)
     if skipped := [row.skip for row in result.rows if row.skip]:
         lines += ["", *wrapped(f"{len(skipped)} of {len(result.rows)} rows were {one_line(skipped[0])}.", "", "")]
-    own = {a.group: a.rows for a in answers if not (a.model and a.advice and (a.advice.best or a.advice.nothing_fits))}
+    on_cpu = result.card.kind == "cpu"
+    own = {a.group: a.rows for a in answers if on_cpu or not (a.model and a.is_given)}
     usable = ("fp32", *half_dtypes(result.card, chooser.comfyui.windows))
-    if unused := {a.group: a.rows[0].case.dtype for a in answers if a.model and a.rows[0].case.dtype not in usable}:
+    unused = {a.group: a.rows[0].case.dtype for a in answers if a.model and a.rows[0].case.dtype not in usable}
+    if unused := {} if on_cpu else unused:
         dtypes = " or ".join(sorted(set(unused.values())))
         note = f"ComfyUI does not compute in {dtypes} on this card, so such rows are saved but give no advice."
         lines += ["", *wrapped(note, "", "")]
     if own := {group: rows for group, rows in own.items() if group not in unused}:
         lines += _row_table(own, result)
     # Bare shapes are no model: only rows with counts make a generation.
-    if of_models := [answer for answer in answers if answer.model or answer.rows[0].case.calls]:
-        lines += run_answer_lines(chooser, of_models)
+    of_models = [answer for answer in answers if answer.model or answer.rows[0].case.calls]
+    if of_models and on_cpu:
+        lines += ["", "A CPU's times do not tell what to set in ComfyUI. For that, run this on a graphics card."]
+    elif of_models:
+        lines += run_answer_lines(chooser, of_models, edition, verbose)
     return lines
 
 
@@ -10923,7 +11776,7 @@ def setup_from(args: argparse.Namespace) -> Setup:
     if not args.kernel:
         refuse_options(args, "precision", "--precision is for your own --kernel; each built-in kernel has its own")
     comfyui, kernels = choose_comfyui(args.comfyui), tuple(args.kernel)
-    return Setup(comfyui, args.device, kernels, args.max_vram, args.timeout, args.precision or "4-bit")
+    return Setup(comfyui, args.device, kernels, args.max_vram, args.timeout, args.precision or DEFAULT_PRECISION)
 
 
 def refuse_options(args: argparse.Namespace, names: str, reason: str) -> None:
@@ -10933,14 +11786,14 @@ def refuse_options(args: argparse.Namespace, names: str, reason: str) -> None:
         raise InputError(f"{reason}. Drop {', '.join(given)}.")
 
 
-def system_notices(supervisor: Supervisor) -> list[str]:
+def system_notices(supervisor: Supervisor, written: Callable[[str], str] = str) -> list[str]:
     env, notices = supervisor.env, []
     if maker := env.get("unmeasured_gpu"):
         notices.append(unmeasured_gpu_text(maker))
     elif env["device"] == "cpu" and supervisor.setup.device is None:
         notices.append(unused_card_notice(env["torch"], env["cuda_rt"]) or "No GPU was found.")
     if comfy_python():
-        notices.append(f"This Python is not ComfyUI's, so it may have other kernels. {which_python_to_use()}")
+        notices.append(f"This Python is not ComfyUI's, so it may have other kernels. {which_python_to_use(written)}")
     if supervisor.monitor.was_busy_at_start:
         notices.append(
             f"Another program is using the card ({supervisor.monitor.idle_load:.0f}% load). Close it for true times."
@@ -11030,7 +11883,7 @@ def _personal_details(value: Any, where: str) -> Iterator[str]:
     elif isinstance(value, str):
         is_free_text = where.endswith((".error.", ".reason."))
         if has_home_folder(value) or (is_free_text and without_personal_details(value) != value):
-            yield f"{where[:-1]} holds a home folder, a user name or a host name"
+            yield f"{where[:-1]} holds a home folder or another path, a user name or a host name"
 
 
 def check_result(document: JsonDict, result: Result) -> tuple[list[str], list[str]]:
@@ -11139,9 +11992,9 @@ def cell_changes(reference: Result, run: Result) -> Iterator[tuple[Row, str, Cel
 
 def _fastest_cells(*rows: Row) -> list[Cell | None]:
     """Each row's, picked by the clock that will compare them."""
-    steady = [[cell for cell in row.timed().values() if cell.is_steady and not cell.density] for row in rows]
-    clock = next(name for name in _SAME_WITHIN if all(getattr(cell, name) for cells in steady for cell in cells))
-    return [min(cells, key=operator.attrgetter(clock), default=None) for cells in steady]
+    dense = [[cell for cell in row.timed().values() if not cell.density] for row in rows]
+    clock = next(name for name in _SAME_WITHIN if all(getattr(cell, name) for cells in dense for cell in cells))
+    return [min(cells, key=operator.attrgetter(clock), default=None) for cells in dense]
 
 
 def _ratio_entries(reference: Result, run: Result) -> Iterator[tuple[bool, JsonDict]]:
@@ -11199,7 +12052,8 @@ def _answer_entries(name: str, answers: Sequence[Answer]) -> Iterator[JsonDict]:
         if model and advice:
             best = advice.best
             yield {"file": name, "model": model, "backend": best and best.backend, "how": best and best.how} | {
-                "step_gain": best and best.step_gain
+                "step_gain": best and best.step_gain,
+                "with_node": advice.node_facts(),
             }
 
 
@@ -11227,6 +12081,43 @@ def compare_results(choosers: Sequence[Chooser], answers: Sequence[Sequence[Answ
     return comparison
 
 
+# ---- analysis/gate.py ----
+# What fails a kernel author's build: a kernel that was right and no longer is, or that is surely slower.
+
+class Gated(NamedTuple):
+    label: str
+    key: str
+    fault: str  # empty where it passes
+
+
+def _at_its_quickest(cell: TimedCell) -> TimedCell:
+    """Another program on the card excuses some slowness, but not any."""
+    if "gpu_busy" not in cell.warnings:
+        return cell
+    share = 1 - UNSTEADY_WARNINGS["gpu_busy"]
+    rank_ms, gpu_ms = (ms and share * ms for ms in (cell.rank_ms, cell.gpu_ms))
+    return dataclasses.replace(cell, rank_ms=rank_ms, gpu_ms=gpu_ms, median_ms=share * cell.median_ms, warnings=())
+
+
+def _fault(old: TimedCell, new: Cell) -> str:
+    if not isinstance(new, TimedCell):
+        return f"was ok, is {new.status}"
+    change = compare_cells(dataclasses.replace(old, warnings=()), _at_its_quickest(new))
+    if change is None or change.verdict != "slower":
+        return ""
+    return f"takes {new.card_ms / old.card_ms:.2f} times as long"
+
+
+def gated_cells(old: Result, new: Result) -> Iterator[Gated]:
+    """Each cell that was ok, of the rows and the kernels that both runs were asked to measure."""
+    for before, row in paired_rows(old, new):
+        for key, cell in before.timed().items() if before and not row.skip else ():
+            if key in row.cells:
+                yield Gated(row.case.label, key, _fault(cell, row.cells[key]))
+            elif state := new.backends.get(key):
+                yield Gated(row.case.label, key, f"was ok, is {'not measured' if key in new.working else state.state}")
+
+
 # ---- views/markdown.py ----
 # Markdown in which users' text stays text.
 
@@ -11246,6 +12137,7 @@ def markdown_table(rows: Sequence[Sequence[str]]) -> list[str]:
 
 _SAME_SPEED = 0.03
 _NAMED_AT_MOST = 3
+_FAULTS_LISTED = 20
 _SOFTWARE = ("sageattention", "torch", "triton", "cudnn", "driver")
 
 
@@ -11292,18 +12184,19 @@ def _same_card_verdict(reference: Result, run: Result, summary: Sequence[JsonDic
         else:
             doubtful = True
     software = [
-        f"{name} {values[0]} to {values[1]}"
+        f"{name} ({values[0]}, then {values[1]})"
         for name, values in differences.items()
         if (name in _SOFTWARE or name.endswith(" version")) and all(value not in (None, "n/a") for value in values)
     ]
-    after = f" after the change from {', '.join(software[:_NAMED_AT_MOST])}" if software else ""
+    # What else differs is not known, so no difference is named as the cause.
+    differ = f" The files differ in {', '.join(software[:_NAMED_AT_MOST])}." if software else ""
     if changes:
-        return f"In {run.name},{after and after + ','} {_listed(changes)}."
+        return f"In {run.name}, {_listed(changes)}.{differ}"
     if not summary:
         return f"No verdict: no row has a time in both {reference.name} and {run.name}."
     if doubtful:
-        return f"No clear change{after}: some times moved, but on few rows or by no more than their noise."
-    return f"No change{after}" + (f", apart from {count_text(odd_cells, 'single result')}." if odd_cells else ".")
+        return f"No clear change: some times moved, but on few rows or by no more than their noise.{differ}"
+    return "No change" + (f", apart from {count_text(odd_cells, 'single result')}." if odd_cells else ".") + differ
 
 
 def _card_verdict(reference: Chooser, other: Chooser, fastest: JsonDict | None) -> str:
@@ -11363,6 +12256,19 @@ def overall_verdict(choosers: Sequence[Chooser], verdicts: Sequence[str]) -> str
     return f"No clear change from {choosers[0].result.name} in any of the {len(verdicts)} other files."
 
 
+def gate_lines(name: str, cells: Sequence[Gated]) -> list[str]:
+    faults = [f"  {cell.key} on {cell.label}: {cell.fault}" for cell in cells if cell.fault]
+    if not faults:
+        judged = f"{count_text(len(cells), 'cell')} of {', '.join(dict.fromkeys(cell.key for cell in cells))}"
+        return [f"Gate passed: in {name}, none of {judged} fails or is surely slower."]
+    more = [f"  and {len(faults) - _FAULTS_LISTED} more"] if len(faults) > _FAULTS_LISTED else []
+    return [
+        f"Gate failed: {len(faults)} of {count_text(len(cells), 'cell')} in {name}.",
+        *faults[:_FAULTS_LISTED],
+        *more,
+    ]
+
+
 # ---- views/comparison.py ----
 # A comparison as a terminal table, Markdown, CSV or JSON.
 
@@ -11390,7 +12296,7 @@ def _spreadsheet_text(value: str) -> str:
 def _csv_figures(cell: Cell) -> tuple[list[float | None], list[str], str]:
     """Its figures, its marks and its error."""
     if isinstance(cell, FailedCell):
-        return [None] * 6, [], cell.error
+        return [None] * 6, [], shareable(cell.error)
     marks = [*cell.warnings, *(mark for mark in ("unchecked", "kernel_only") if getattr(cell, mark))]
     if cell.density:
         marks.append("sparse")
@@ -11456,16 +12362,22 @@ def _answer_sections(
         name = chooser.result.name
         if chooser.damage:
             yield _Section(f"{name} is damaged, so no advice is given from it", notes=[chooser.damage])
+        elif chooser.result.card.kind == "cpu":
+            yield _Section(f"{name} was measured on a CPU, so it gives no advice for a graphics card")
         elif own:
-            heading, table = f"What to use from {name}, for {comfyui_text(chooser.comfyui)}", [*map(answer_cells, own)]
+            heading, table = f"What to use from {name}, for {comfyui_text(chooser.comfyui)}", answer_rows(own)
             caveats, notes = shared_notes(own)
-            new_notes = [note for note in notes if note not in said or note.startswith("Warning")]
+            new_notes = [
+                note
+                for note in notes
+                if note not in said or note.startswith(("Warning", "No advice")) or "Do not" in note
+            ]
             said.update(notes)
             settings = {model: (use, setting) for model, use, _, setting in table}
-            if first and settings.keys() == first.settings.keys():
+            if first and table and settings.keys() == first.settings.keys():
                 table = [line for line in table if settings[line[0]] != first.settings[line[0]]]
                 heading += f": the same settings as from {first.file_name}{', except these' if table else ''}"
-            elif not (first or every_cell):
+            elif table and not (first or every_cell):
                 first = _Advised(name, settings)
             yield _Section(heading, [ANSWER_HEADER, *table] if table else (), caveats, new_notes)
 
@@ -11576,11 +12488,11 @@ PAGE_TEMPLATE = r"""<!doctype html>
 <header>
   <div>
     <h1>Which attention kernel should ComfyUI use?</h1>
-    <p>Measured and checked by attnbench. To add your card, run <span id="scripts">its script, bench_windows.py or
-      bench_linux.py,</span> with ComfyUI's Python, and drop the file that it writes on this page.</p>
+    <p id="origin"></p>
   </div>
   <label class="button">Add result files<input id="files" type="file" accept=".json,application/json" multiple></label>
   <ul id="own-files" aria-label="Your files"></ul>
+  <ul id="messages" role="status"></ul>
   <noscript>This page needs JavaScript. <code>attnbench compare</code> prints the same figures.</noscript>
 </header>
 <main>
@@ -11599,14 +12511,14 @@ PAGE_TEMPLATE = r"""<!doctype html>
           It is attention only: a whole step changes by less.</p>
         <div class="scroll" tabindex="0" role="region" aria-label="Cards by score"><table id="ranking"></table></div>
       </section>
-      <section>
+      <section id="every-model-section">
         <h2 id="every-model-title"></h2>
         <p class="faint">Each at its usual size. For your own size, run the script with <code>advise my_workflow.json</code>.</p>
         <table id="every-model" class="stacks"></table>
       </section>
     </div>
   </div>
-  <section class="divide">
+  <section id="figures" class="divide">
     <h2>The figures behind it</h2>
     <p class="faint">A row is one attention call at one size. At first, each card shows one run; choose others under Runs.</p>
     <div class="controls">
@@ -11636,7 +12548,6 @@ PAGE_TEMPLATE = r"""<!doctype html>
     <div class="scroll" tabindex="0" role="region" aria-label="Results without a trustworthy time"><table id="problems" class="stacks"></table></div>
   </section>
 </main>
-<aside id="toast"><ul id="messages" role="status"></ul><button id="close-messages">Close</button></aside>
 <script type="application/json" id="rules">{{RULES}}</script>
 <script type="application/json" id="runs">{{RUNS}}</script>
 <script>{{SCRIPT}}</script>
@@ -11689,13 +12600,7 @@ fieldset button { margin: 0 .4rem .3rem 0; }
 header { display: grid; grid-template-columns: 1fr auto; gap: 0 2rem; align-items: center; margin-bottom: .8rem; }
 #own-files { grid-column: 1 / -1; display: flex; flex-wrap: wrap; gap: .3rem 1rem; }
 #own-files button { padding: .1rem .5rem; font-size: .85rem; }
-#toast {
-  position: fixed; z-index: 2; inset: auto 1rem 1rem; display: flex; gap: 1rem; align-items: center; width: fit-content; max-width: calc(100% - 2rem); margin: auto;
-  padding: .6rem .9rem; border: 1px solid var(--line); border-radius: 8px; background: var(--panel); box-shadow: 0 4px 20px #0004;
-}
-#toast:has(#messages:empty) { visibility: hidden; }
-#toast button { flex: none; }
-#messages { max-height: 40vh; overflow: auto; }
+#messages { grid-column: 1 / -1; scroll-margin: 1rem; }
 
 .board { display: grid; gap: 1.2rem 2rem; grid-template-columns: minmax(0, 5fr) minmax(0, 7fr); align-items: start; }
 .board section:first-child > h2 { margin-top: 0; }
@@ -11708,6 +12613,7 @@ header { display: grid; grid-template-columns: 1fr auto; gap: 0 2rem; align-item
 .gain { color: var(--accent); font-size: 1.15rem; font-weight: 600; }
 .setting code { display: inline-block; padding: .3rem .6rem; border: 1px solid var(--line); border-radius: 6px; background: var(--paper); font-size: 1rem; user-select: all; }
 .steps { margin-bottom: .5rem; }
+.steps .setting code { font-size: .88em; }
 .steps code, #every-model code { display: inline-block; }
 .steps li { padding: .3rem 0; border-top: 1px solid var(--line); }
 
@@ -11791,6 +12697,12 @@ function callKey(row) {
   return JSON.stringify([DIMENSIONS.map((name) => row[name]), dtypeName(row), optional]);
 }
 
+function cardTitle({ gpu, vram_gb: size }) {
+  const name = String(gpu || "unknown card");
+  const isInName = [...name.matchAll(/(\d+) ?GB/g)].some(([, digits]) => digits === String(size));
+  return size && !isInName ? `${name} ${size} GB` : name;
+}
+
 function unpackRun(packed) {
   const repeats = new Map();
   const models = new Map();
@@ -11809,8 +12721,7 @@ function unpackRun(packed) {
     models.get(row.model).push(row);
     return row;
   });
-  const card = `${packed.env.gpu || "unknown card"}${packed.env.vram_gb ? ` ${packed.env.vram_gb} GB` : ""}`;
-  return { ...packed, card, rows, models, byKey: new Map(rows.map((row) => [row.key, row])) };
+  return { ...packed, card: cardTitle(packed.env), rows, models, byKey: new Map(rows.map((row) => [row.key, row])) };
 }
 
 // Equal for two copies of one run, whatever their names and encodings.
@@ -11927,6 +12838,18 @@ function savedAnswers({ answers }) {
   return isWhole ? answers : null;
 }
 
+// Before 1.2 the chooser passed over a kernel with unsteady times, and knew nothing of Attention Auto.
+function reviseEarlierAnswers({ answers, rows, complete }) {
+  const remedy = "For today's answers, give the file to the script's report or advise command.";
+  answers.caveats = [`Take care: an earlier attnbench worked out this file's answers. ${remedy}`,
+    ...answers.caveats.filter((caveat) => !(complete && String(caveat).includes("is unfinished")))];
+  const mayHaveWon = (row, chosen) => isRanked(chosen) && RULES.flagKernels.map((key) => row.cells.get(key))
+    .some((cell) => isRanked(cell) && !isSteady(cell) && cardMs(cell) < cardMs(chosen));
+  answers.models = answers.models.map((answer) => (rows.some((row) => mayHaveWon(row, row.cells.get(answer.backend)))
+    ? { group: answer.group, model: answer.model, gain: "-", notes: ["Its saved answer is left out, since a quicker kernel had unsteady times"] }
+    : answer));
+}
+
 async function readResultFile(file) {
   if (file.size > RULES.limitMib * 2 ** 20) throw new Error(`larger than the limit of ${RULES.limitMib} MiB.`);
   const data = parseResult(decodeText(await file.arrayBuffer()));
@@ -11941,7 +12864,9 @@ async function readResultFile(file) {
   });
   const backends = Object.entries(data.backends ?? {}).map(([key, state]) => [key, state.state, state.version, state.reason]);
   const env = old ? upgradeOldEnv(data.env ?? {}) : data.env ?? {};
-  return unpackRun({ name: file.name, env, method: data.method ?? {}, backends, old, complete: old || Boolean(data.complete), answers: savedAnswers(data), rows });
+  const run = unpackRun({ name: file.name, env, method: data.method ?? {}, backends, old, complete: old || Boolean(data.complete), answers: savedAnswers(data), rows });
+  if (run.answers?.models.some((answer) => !("with_node" in answer))) reviseEarlierAnswers(run);
+  return run;
 }
 """,
     r"""// The ratios of analysis/compare.py. Nothing here chooses a setting: each file's `answers` come from Python's chooser.
@@ -11962,9 +12887,9 @@ function cellSpeedup(reference, cell) {
 
 // Each row's, picked by the clock that will compare them.
 function fastestCells(rows, isAllowed) {
-  const steady = rows.map((row) => [...row.cells].filter(([key, cell]) => isAllowed(key) && isSteady(cell)).map(([, cell]) => cell));
-  const clock = commonClock(steady.flat());
-  return steady.map((cells) => cells.reduce((best, cell) => (cell[clock] < best[clock] ? cell : best), cells[0]));
+  const ranked = rows.map((row) => [...row.cells].filter(([key, cell]) => isAllowed(key) && isRanked(cell)).map(([, cell]) => cell));
+  const clock = commonClock(ranked.flat());
+  return ranked.map((cells) => cells.reduce((best, cell) => (cell[clock] < best[clock] ? cell : best), cells[0]));
 }
 
 // The ratios by the reference's model. `pick` takes the two cells to compare from two rows.
@@ -12059,17 +12984,17 @@ class Chart {
     this.add("text", { x: free[0], y: free[1], "font-size": 10 }, text);
   }
 
-  finish() {
+  finish(origin) {
     this.y += 4;
-    this.paragraph("Measured by attnbench. Attention is only part of a step.", { fill: this.faint, "font-size": 11 });
+    this.paragraph(`${origin} Attention is only part of a step.`, { fill: this.faint, "font-size": 11 });
     const height = this.y + 2 * MARGIN;
     return this.set(this.svg, { height, viewBox: `${-MARGIN} ${-MARGIN} ${this.width + 2 * MARGIN} ${height}` });
   }
 }
 
-// groups: [{ name, note, bars: [{ name, style, value, note, detail, remark }] }]
+// groups: [{ name, note, bars: [{ name, mark, style, value, note, detail, remark }] }]
 // The axis spans all of them, though only the first `count` are drawn.
-function barChart(width, title, format, groups, count) {
+function barChart(width, title, format, groups, count, origin) {
   const chart = new Chart(width, title);
   const largest = groups.reduce((most, group) => Math.max(most, ...group.bars.map((bar) => bar.value ?? 0)), 0) || 1;
   const isNarrow = width < 560; // names then stand above their bars
@@ -12080,20 +13005,20 @@ function barChart(width, title, format, groups, count) {
     chart.paragraph(group.name, { fill: chart.faint, "font-weight": 600 });
     if (group.note) chart.paragraph(group.note, { fill: chart.warn });
     for (const bar of group.bars) {
-      if (isNarrow) chart.add("text", { x: 0, y: (chart.y += 22) }, clipped(bar.name, width));
+      if (isNarrow) chart.add("text", { x: 0, y: (chart.y += 22) }, clipped(`${bar.name} ${bar.mark}`.trim(), width));
       const y = (chart.y += isNarrow ? 16 : 19);
       const length = bar.value == null ? 0 : Math.max(1, (bar.value / largest) * span);
       if (!isNarrow) chart.add("text", { x: left - 6, y, "text-anchor": "end" }, clipped(bar.name, left - 6));
       if (length) {
         chart.add("rect", { x: left, y: y - 11, width: length, height: 14, fill: colourOf(bar.style), opacity: bar.note ? 0.4 : 1 });
       }
-      const text = [bar.value == null ? "" : format(bar.value), bar.note || bar.remark].filter(Boolean).join(" ");
+      const text = [bar.value == null ? "" : format(bar.value), !isNarrow && bar.mark, bar.note || bar.remark].filter(Boolean).join(" ");
       const full = bar.detail ? `${text}: ${bar.detail}` : text;
       const label = chart.add("text", { x: left + length + 4, y, fill: bar.note ? chart.warn : chart.ink }, clipped(full, width - left - length - 4));
       if (bar.detail) chart.add("title", {}, full, label);
     }
   }
-  return chart.finish();
+  return chart.finish(origin);
 }
 
 function logAxis(values, from, to) {
@@ -12109,13 +13034,13 @@ function logAxis(values, from, to) {
 }
 
 // series: [{ kernel, style, card, cardIndex, points: [{ x, y, hollow }] }]. Lines join points; without them, points get their card's number.
-function logChart(width, title, [xName, yName], series, joined, note) {
+function logChart(width, title, [xName, yName], series, joined, note, origin) {
   const chart = new Chart(width, title);
   const points = series.flatMap((one) => one.points);
   if (!points.length) {
     chart.paragraph("Nothing to draw for this choice.", { fill: chart.faint });
     chart.paragraph(note, { fill: chart.faint });
-    return chart.finish();
+    return chart.finish(origin);
   }
   chart.paragraph(yName, { fill: chart.faint });
   const [top, bottom] = [chart.y + 10, chart.y + 270];
@@ -12162,10 +13087,11 @@ function logChart(width, title, [xName, yName], series, joined, note) {
     chart.paragraph(joined || cards.size === 1 ? card : `${index + 1}: ${card}`, {}, joined ? 36 : 0);
   }
   chart.paragraph(note, { fill: chart.faint });
-  return chart.finish();
+  return chart.finish(origin);
 }
 
-async function savePicture(svg, name) {
+async function savePicture(svg) {
+  const name = svg.getAttribute("aria-label").toLowerCase().match(/[\p{L}\d]+/gu).join("-").slice(0, 200);
   const image = new Image();
   image.src = `data:image/svg+xml;charset=utf-8,${encodeURIComponent(new XMLSerializer().serializeToString(svg))}`;
   await image.decode();
@@ -12220,7 +13146,7 @@ function conditionsOf(run) {
   ].filter(Boolean).map(String);
 }
 
-// A card's first run speaks for it: the user's own, or else the one that Python put first.
+// The user's own runs speak for their card, and no others do. Without those, Python's order holds.
 function groupByCard() {
   const found = new Map();
   for (const run of [...runs].sort((a, b) => a.standing - b.standing)) {
@@ -12230,7 +13156,8 @@ function groupByCard() {
   cards = [...found.values()];
   for (const card of cards) {
     card.isOwn = card.runs[0].isOwn;
-    card.score = card.runs.map(scoreOf).find(Boolean);
+    card.speakers = card.runs.filter((run) => Boolean(run.isOwn) === Boolean(card.isOwn));
+    card.score = card.speakers.map(scoreOf).find(Boolean);
     for (const run of card.runs) {
       run.conditions ??= conditionsOf(run);
       run.speaksForCard = run === card.runs.find((other) => !other.isOwn);
@@ -12246,10 +13173,41 @@ function groupByCard() {
 
 const runsByCard = () => cards.flatMap((card) => card.runs);
 
-// From the first of its runs that can answer.
+// [{ key, status, count, isUsual }] for the kernels that were at fault. A stress input is not a usual one.
+function failuresOf(run) {
+  if (run.failures) return run.failures;
+  const found = new Map();
+  for (const row of run.rows) {
+    for (const [key, { status }] of row.cells) {
+      if (!RULES.failed.includes(status)) continue;
+      const id = `${key} ${status}`;
+      if (!found.has(id)) found.set(id, { key, status, count: 0, isUsual: false });
+      found.get(id).count++;
+      found.get(id).isUsual ||= (row.inputs ?? "normal") === "normal";
+    }
+  }
+  return (run.failures = [...found.values()]);
+}
+
+const failureCount = (some) => some.flatMap(failuresOf).reduce((sum, { count }) => sum + count, 0);
+const isGiven = (answer) => Boolean(answer && (answer.backend || answer.gain !== "-"));
+
+// From the first of its runs that can answer, unless that would recommend what an earlier one saw fail.
 function answerFor(card, model) {
-  const found = card.runs.flatMap((run) => (run.answers?.models ?? []).filter((answer) => answer.group === model).map((answer) => ({ run, answer })));
-  return found.find(({ answer }) => answer.backend || answer.gain !== "-") ?? found[0] ?? {};
+  const found = [];
+  const failed = new Set();
+  for (const run of card.speakers) {
+    const answer = run.answers?.models.find(({ group }) => group === model);
+    if (answer && !failed.has(answer.backend) && !failed.has(answer.with_node?.backend)) found.push({ run, answer });
+    for (const { key, isUsual } of failuresOf(run)) if (isUsual) failed.add(key);
+  }
+  return found.find(({ answer }) => isGiven(answer)) ?? found[0] ?? {};
+}
+
+function originOf(some) {
+  if (!some.some((run) => run.old)) return "Measured and checked by attnbench.";
+  const old = "the old tool, SageAttention-Benchmark-Viewer, which does not check that a kernel's output is right.";
+  return some.every((run) => run.old) ? `Unchecked: measured by ${old}` : `Runs marked unchecked are from ${old} attnbench measured and checked the others.`;
 }
 
 // The catalogue's models, then any captured ones. Bare shapes are no model.
@@ -12290,17 +13248,20 @@ function appendOnScroll(list, scroller, items, make) {
     r"""// The first screen: the answer for one card and model, and the cards by their score.
 
 const FIRST_MODEL = "Wan2.2";
+const ABSENT_CARD = "not here";
+const FAILURE_WORDS = { wrong: "was wrong", crashed: "crashed", timeout: "hung" };
 const HOW_TO_GET_ANSWERS = "holds times only. To learn what to set, give it to the script's report or advise command.";
 
 const hasText = (text) => Boolean(text) && text !== "-";
 const paragraph = (className, ...children) => element("p", { className }, ...children);
 const keepsDefault = (answer) => answer?.title === "the default";
 const settingCode = (answer) => (answer?.backend && !keepsDefault(answer) ? element("code", {}, String(answer.how)) : null);
-const choiceOf = (answer) => (answer?.backend ? capitalised(String(answer.title)) : "No answer");
+const choiceOf = (answer) => (answer?.backend ? capitalised(String(answer.title)) : answer ? "No answer" : "Times only");
 const sentencesAt = (run, places) => (Array.isArray(places) ? places.map((place) => String(run.answers.sentences?.[place] ?? "")) : []);
 
 function headlineOf(answer) {
   if (!answer?.backend) return hasText(answer?.gain) ? `This is ${answer.gain}` : "No answer for this model on this card";
+  if (answer.with_node) return `Use the node ${answer.title}`;
   return keepsDefault(answer) ? "Keep ComfyUI's default" : `Use ${answer.title}`;
 }
 
@@ -12311,14 +13272,15 @@ function stepItem(text) {
     ...rest.split(/(--[\w-]+)/).map((part, index) => (index % 2 ? element("code", {}, part) : part)));
 }
 
-function answerParts(run, answer) {
+function answerParts(run, answer, failures) {
   const steps = sentencesAt(run, answer.steps);
   const details = [...sentencesAt(run, answer.details), ...(Array.isArray(run.answers.notes) ? run.answers.notes : [])];
   const how = answer.interpolated ? "Worked out from other sizes in" : "Measured in";
   return [
     answer.backend && !keepsDefault(answer) ? paragraph("gain", capitalised(String(answer.gain))) : null,
-    ...answer.notes.map((note) => paragraph(String(note).startsWith("Warning") ? "warn" : "", capitalised(String(note).replace(/\.?$/, ".")))),
-    hasText(answer.how) && !keepsDefault(answer) ? paragraph("setting", element("code", {}, String(answer.how))) : null,
+    ...answer.notes.map((note) => paragraph(/^(Warning|Do not)/.test(note) ? "warn" : "", capitalised(String(note).replace(/\.?$/, ".")))),
+    settingCode(answer) && !answer.with_node ? paragraph("setting", settingCode(answer)) : null,
+    ...failures,
     steps.length ? element("ul", { className: "steps" }, ...steps.map(stepItem)) : null,
     element("details", {},
       element("summary", {}, answer.workload ? `For ${answer.workload}` : "Where this comes from"),
@@ -12327,16 +13289,45 @@ function answerParts(run, answer) {
   ];
 }
 
-function drawAnswer(card, model) {
+// Those of the runs that speak for the card are named. Other runs' are counted, since they may be of other builds.
+function failureParts(card, run) {
+  const named = card.isOwn ? card.speakers : [run ?? card.runs[0]];
+  const others = card.isOwn ? 0 : failureCount(card.runs.filter((one) => !named.includes(one)));
+  const words = ({ key, status, count }) => `${kernelTitle(key)} ${FAILURE_WORDS[status]} on ${countOf(count, "row")}`;
+  return [
+    ...named.filter((one) => failuresOf(one).length).map((one) => paragraph("warn", `In ${one.name}, ${failuresOf(one).map(words).join("; ")}.`)),
+    others ? paragraph("faint", `${countOf(others, "result")} failed in this card's other runs. `, failuresButton(card.runs)) : null,
+  ];
+}
+
+function cardAnswerParts(card, model) {
   const { run, answer } = answerFor(card, model);
-  const mute = card.runs.filter((one) => one.isOwn && !one.answers);
-  const whyNone = card.runs.some((one) => one.answers) ? "None of its runs has this model's sizes. Run the script's advise command on that card." : "";
-  byId("answer").replaceChildren(...[
+  const mute = card.speakers.filter((one) => !one.answers);
+  const whyNone = mute.length < card.speakers.length ? "None of its runs can answer for this model. Run the script's advise command on that card. " : "";
+  const failures = failureParts(card, run);
+  const toFigures = element("button", { className: "plain", onclick: () => byId("figures").scrollIntoView() }, "Compare its times");
+  return [
     ...mute.map((one) => paragraph("warn", `${one.name} ${HOW_TO_GET_ANSWERS}`)),
     ...(run ?? card.runs[0]).answers?.caveats.map((caveat) => paragraph("warn", String(caveat))) ?? [],
     element("h3", {}, headlineOf(answer)),
-    ...(answer ? answerParts(run, answer) : [paragraph("faint", whyNone)]),
-  ].filter(Boolean));
+    ...(answer ? answerParts(run, answer, failures) : [...failures, paragraph("faint", whyNone, toFigures)]),
+  ];
+}
+
+function measuringParts(isAbsent) {
+  const script = (name) => (RULES.scripts[name] ? element("a", { href: RULES.scripts[name], download: name }, name) : name);
+  const command = (text) => paragraph("setting", element("code", {}, text));
+  const source = Object.keys(RULES.scripts).length ? "" : " from the attnbench repository";
+  return [
+    element("h3", {}, isAbsent ? "Measure your card" : "Choose your card"),
+    paragraph("", `An answer does not carry over from one card to another. ${isAbsent ? "To get" : "If yours is not listed, get"} your own:`),
+    element("ul", { className: "steps" },
+      element("li", {}, "Download ", script("bench_windows.py"), " or ", script("bench_linux.py"), `${source}. It installs nothing.`),
+      element("li", {}, element("b", {}, "ComfyUI portable:"), " put it beside the folder python_embeded, and type there",
+        command(".\\python_embeded\\python.exe -s bench_windows.py")),
+      element("li", {}, element("b", {}, "Otherwise,"), " with the Python that ComfyUI uses", command("python3 bench_linux.py")),
+      element("li", {}, "It prints what to set. Drop the file that it writes on this page, to compare. Nothing is uploaded.")),
+  ];
 }
 
 function runItem(run) {
@@ -12374,6 +13365,7 @@ function cardRow(card, model, best) {
   };
   const list = element("ul", { className: "runs" });
   const ontoggle = () => list.replaceChildren(...card.runs.map(runItem));
+  const failures = failureCount(card.runs);
   const gain = keepsDefault(answer) ? null : answer?.gain;
   const line = element("tr", {},
     element("td", { className: "rank" }, String(card.rank ?? "")),
@@ -12383,7 +13375,8 @@ function cardRow(card, model, best) {
       settingCode(answer),
       hasText(gain) ? element("small", {}, String(gain)) : null,
       run?.answers.caveats.length ? element("small", { className: "warn" }, "Take care: choose this card to read why") : null));
-  const beneath = element("details", { ontoggle }, element("summary", {}, `${countOf(card.runs.length, "run")}: ${card.runs[0].conditions.slice(0, 2).join(", ")}${card.runs.length > 1 ? ", and others" : ""}`), list);
+  const beneath = element("details", { ontoggle }, element("summary", {}, `${countOf(card.runs.length, "run")}: ${card.runs[0].conditions.slice(0, 2).join(", ")}${card.runs.length > 1 ? ", and others" : ""}`,
+    failures ? element("span", { className: "warn" }, `; ${countOf(failures, "failed result")}`) : null), list);
   const body = element("tbody", { className: "card" }, line, element("tr", {}, element("td", {}), element("td", { colSpan: 3 }, beneath)));
   body.dataset.card = card.id;
   return body;
@@ -12397,25 +13390,33 @@ function drawRanking() {
 }
 
 function drawEveryModel(card) {
-  byId("every-model-title").textContent = `Every model on the ${card.name}`;
-  const lines = [...byId("my-model").options].map(({ value: model }) => {
-    const { run, answer } = answerFor(card, model);
-    const care = run?.answers.caveats.length ? element("small", { className: "warn" }, " Take care: choose this model to read why") : null;
+  const models = [...byId("my-model").options].map(({ value }) => value);
+  const given = card ? models.map((model) => ({ model, ...answerFor(card, model) })).filter(({ answer }) => isGiven(answer)) : [];
+  const lines = given.map(({ model, run, answer }) => {
+    const care = run.answers.caveats.length ? element("small", { className: "warn" }, " Take care: choose this model to read why") : null;
     return element("tr", {}, element("th", { scope: "row" }, model), element("td", {}, `${choiceOf(answer)} `, settingCode(answer)),
-      element("td", {}, hasText(answer?.gain) ? String(answer.gain) : null, care));
+      element("td", {}, hasText(answer.gain) ? String(answer.gain) : null, care));
   });
+  const others = models.length - given.length;
+  if (others && lines.length) lines.push(element("tr", {}, element("td", { colSpan: 3, className: "faint" }, `For ${countOf(others, "other model")}, run advise on that card.`)));
+  byId("every-model-section").hidden = !lines.length;
+  byId("every-model-title").textContent = card ? `Every model on the ${card.name}` : "";
   byId("every-model").replaceChildren(headRow("Model", "Use", "Expect"), element("tbody", {}, ...lines));
 }
 
 function drawChoice() {
-  const card = cards.find((one) => one.id === byId("my-card").value);
-  drawAnswer(card, byId("my-model").value);
+  const chosen = byId("my-card").value;
+  const card = cards.find((one) => one.id === chosen);
+  const parts = card ? cardAnswerParts(card, byId("my-model").value) : measuringParts(chosen === ABSENT_CARD);
+  byId("answer").replaceChildren(...parts.filter(Boolean));
   drawEveryModel(card);
-  for (const body of byId("ranking").tBodies) body.classList.toggle("chosen", body.dataset.card === card.id);
+  for (const body of byId("ranking").tBodies) body.classList.toggle("chosen", body.dataset.card === chosen);
 }
 
 function drawBoard(chosenCard) {
-  fillSelect("my-card", cards.map((card) => [card.id, card.name + (card.isOwn ? " (yours)" : "")]), chosenCard);
+  const listed = cards.map((card) => [card.id, card.name + (card.isOwn ? " (yours)" : "")]);
+  fillSelect("my-card", [["", "Choose your card"], [ABSENT_CARD, "My card is not here"], ...listed], chosenCard);
+  byId("origin").textContent = originOf(runs);
   fillSelect("my-model", modelsWithAnswers().map((model) => [model, model]), byId("my-model").value || FIRST_MODEL);
   drawRanking();
   drawChoice();
@@ -12506,23 +13507,32 @@ function drawHeat() {
 const shownCells = (row) => [...(row?.cells ?? [])].filter(([key]) => showsKernel(key));
 const widthOf = (id) => Math.max(260, byId(id).parentNode.clientWidth - 16 - 2 * MARGIN);
 
+// So that no other kernel is taken for it.
+function absentDefault(run, row) {
+  if (run.old) return "ComfyUI's default was not measured: the old tool's SDPA can be far slower.";
+  if (row.cells.has(row.baseline) && showsKernel(row.baseline)) return "";
+  return `ComfyUI's default, ${kernelTitle(row.baseline)}, ${row.cells.has(row.baseline) ? "is filtered out" : "was not measured"}.`;
+}
+
 function drawBars(key, label) {
   const metric = byId("metric").value;
   const [title, format, valueOf] = METRICS.get(metric);
-  const groups = shownRuns().filter((run) => run.byKey.has(key)).map((run) => {
+  const charted = shownRuns().filter((run) => run.byKey.has(key));
+  const groups = charted.map((run) => {
     const row = run.byKey.get(key);
     const bars = shownCells(row).map(([name, cell]) => {
       const value = cell.status === "ok" ? valueOf(cell, row) : null;
       const [note, detail] = cellProblem(cell) ?? (value == null ? ["not known"] : []);
       const ties = metric !== "memory" && name !== row.fastest && isTie(cell, row.cells.get(row.fastest));
-      return { name: kernelTitle(name), style: kernelStyles.get(name), value, note, detail, remark: ties ? `(ties with ${kernelTitle(row.fastest)})` : "" };
+      const mark = name === row.baseline && !run.old ? "(ComfyUI's default)" : "";
+      return { name: kernelTitle(name), mark, style: kernelStyles.get(name), value, note, detail, remark: ties ? `(ties with ${kernelTitle(row.fastest)})` : "" };
     });
     const baseline = run.old ? "the old tool's SDPA, which is not ComfyUI's default" : `ComfyUI's default, ${kernelTitle(row.baseline)}`;
-    return { name: metric === "speedup" ? `${run.title}, against ${baseline}` : run.title, note: row.skip || (row.cells.size ? "" : "not measured yet"), bars };
+    return { name: metric === "speedup" ? `${run.title}, against ${baseline}` : run.title, note: row.skip || (row.cells.size ? absentDefault(run, row) : "not measured yet"), bars };
   });
   let drawn = 0;
   const draw = (count) => {
-    if (count > drawn) byId("bars").replaceChildren(barChart(widthOf("bars"), `${title}: ${label}`, format, groups, (drawn = count)));
+    if (count > drawn) byId("bars").replaceChildren(barChart(widthOf("bars"), `${title}: ${label}`, format, groups, (drawn = count), originOf(charted)));
   };
   drawAllBars = () => draw(groups.length);
   byId("bars").onscroll = () => isNearEnd(byId("bars")) && draw(Math.min(2 * drawn, groups.length));
@@ -12534,7 +13544,10 @@ function drawLogCharts(model, key, label) {
   const limit = candidates.length > CARDS_IN_LOG_CHARTS ? ` The first ${CARDS_IN_LOG_CHARTS} runs; filter to choose others.` : "";
   const lines = new Map();
   const dots = [];
-  candidates.slice(0, CARDS_IN_LOG_CHARTS).forEach((run, cardIndex) => {
+  const charted = candidates.slice(0, CARDS_IN_LOG_CHARTS);
+  const defaults = new Set(charted.filter((run) => !run.old).flatMap((run) => run.models.get(model).map((row) => kernelTitle(row.baseline))));
+  const usual = defaults.size ? `ComfyUI's default: ${[...defaults].join(" or ")}. ` : "";
+  charted.forEach((run, cardIndex) => {
     const seriesOf = (kernel) => ({ kernel: kernelTitle(kernel), style: kernelStyles.get(kernel), card: run.title, cardIndex, points: [] });
     for (const row of [...run.models.get(model)].sort((a, b) => a.seq - b.seq)) {
       for (const [kernel, cell] of shownCells(row).filter(([, found]) => isRanked(found))) {
@@ -12550,10 +13563,10 @@ function drawLogCharts(model, key, label) {
     }
   });
   byId("scaling").replaceChildren(
-    logChart(widthOf("scaling"), `Time of one attention call against tokens: ${groupTitle(model)}`, ["tokens", "ms"], [...lines.values()], true, `Hollow marks are noisy.${limit}`));
+    logChart(widthOf("scaling"), `Time of one attention call against tokens: ${groupTitle(model)}`, ["tokens", "ms"], [...lines.values()], true, `${usual}Hollow marks are noisy.${limit}`, originOf(charted)));
   byId("accuracy").replaceChildren(
     logChart(widthOf("accuracy"), `Accuracy against speed: ${label}`, ["speed of attention over ComfyUI's default; below 1 is slower", "relative error, %"], dots, false,
-      `Lower right is better. Old files have no accuracy.${limit}`));
+      `Lower right is better. Old files have no accuracy.${limit}`, originOf(charted)));
 }
 
 function drawCharts() {
@@ -12570,6 +13583,16 @@ function problemRow({ texts, labels }) {
     ? element("details", {}, element("summary", {}, `${first}, and ${others.length} more`), element("ul", {}, ...others.map((label) => element("li", {}, label))))
     : first;
   return element("tr", {}, element("th", { scope: "row" }, texts[0]), ...[texts[1], texts[2], texts[3], rows].map((cell) => element("td", {}, cell)));
+}
+
+function failuresButton(some) {
+  const show = () => {
+    for (const run of some) if (failuresOf(run).length) hidden.runs.delete(run.name);
+    fillFilters();
+    drawDetails();
+    byId("problems").parentNode.focus();
+  };
+  return element("button", { className: "plain", onclick: show }, "Show them");
 }
 
 function drawProblems(limit = PROBLEMS_SHOWN) {
@@ -12589,10 +13612,14 @@ function drawProblems(limit = PROBLEMS_SHOWN) {
   const isGrave = (group) => RULES.failed.includes(group.texts[2]);
   const lines = [...groups.values()].sort((a, b) => isGrave(b) - isGrave(a)).slice(0, limit).map(problemRow);
   const more = element("button", { onclick: () => drawProblems(Infinity) }, `Show ${groups.size - limit} more`);
-  const last = groups.size > limit ? more : groups.size ? null : "None.";
+  const unshown = runs.filter((run) => hidden.runs.has(run.name));
+  const count = failureCount(unshown);
+  const wide = (...children) => element("tr", {}, element("td", { colSpan: 5 }, ...children));
   byId("problems").replaceChildren(
     headRow("Card", "Kernel", "Status", "Reason", "Rows"),
-    element("tbody", {}, ...lines, last && element("tr", {}, element("td", { colSpan: 5 }, last))));
+    element("tbody", {},
+      count ? wide(element("span", { className: "warn" }, `${countOf(count, "result")} failed in runs that are not shown. `), failuresButton(unshown)) : null,
+      ...lines, groups.size > limit ? wide(more) : groups.size || count ? null : wide("None.")));
 }
 
 function drawDetails() {
@@ -12606,14 +13633,16 @@ function drawDetails() {
 let addedCount = 0;
 
 function drawOwnFiles() {
-  const remove = (run) => () => {
+  const remove = (run, place) => () => {
     runs.splice(runs.indexOf(run), 1);
     hidden.runs.delete(run.name);
     byId("messages").replaceChildren();
-    drawEverything();
+    drawEverything(byId("my-card").value === run.card ? "" : undefined); // another's run must not take its place
+    const left = byId("own-files").querySelectorAll("button");
+    (left[Math.min(place, left.length - 1)] ?? byId("files")).focus();
   };
-  byId("own-files").replaceChildren(...runsByCard().filter((run) => run.isOwn).map((run) =>
-    element("li", {}, `${run.name} `, element("button", { onclick: remove(run), ariaLabel: `Remove ${run.name}` }, "Remove"))));
+  byId("own-files").replaceChildren(...runsByCard().filter((run) => run.isOwn).map((run, place) =>
+    element("li", {}, `${run.name} `, element("button", { onclick: remove(run, place), ariaLabel: `Remove ${run.name}` }, "Remove"))));
 }
 
 function drawEverything(chosenCard) {
@@ -12647,11 +13676,7 @@ async function addFiles(files) {
   }
   drawEverything(chosenCard);
   byId("messages").replaceChildren(...messages);
-}
-
-function linkScripts() {
-  const links = Object.entries(RULES.scripts).map(([name, href]) => element("a", { href, download: name }, name));
-  if (links.length) byId("scripts").replaceChildren(...links.flatMap((link, index) => (index ? [" or ", link] : [link])));
+  byId("messages").scrollIntoView({ block: "nearest" });
 }
 
 byId("files").onchange = async ({ target }) => {
@@ -12670,7 +13695,7 @@ for (const id of ["model", "row", "metric"]) byId(id).onchange = drawCharts;
 for (const button of document.querySelectorAll("[data-save]")) {
   button.onclick = () => {
     if (button.dataset.save === "bars") drawAllBars();
-    savePicture(byId(button.dataset.save).firstChild, button.dataset.save);
+    savePicture(byId(button.dataset.save).firstChild);
   };
 }
 matchMedia("(prefers-color-scheme: dark)").onchange = drawCharts;
@@ -12682,8 +13707,6 @@ addEventListener("resize", () => {
 fillSelect("metric", [...METRICS].map(([name, [title]]) => [name, title]));
 byId("my-card").onchange = drawChoice;
 byId("my-model").onchange = () => drawBoard();
-byId("close-messages").onclick = () => byId("messages").replaceChildren();
-linkScripts();
 groupByCard();
 hidden.runs = new Set(runs.filter((run) => !run.speaksForCard).map((run) => run.name));
 drawEverything();
@@ -12752,6 +13775,7 @@ app.registerExtension({
 # ---- views/report.py ----
 # One self-contained HTML page.
 
+PAGE_MARK = "<!-- Written by attnbench report. -->"  # in the template
 _METHOD_SHOWN = ("iters", "comfyui", "comfyui_version", "max_vram_gib", "date", "elapsed_s")
 _SCRIPT_NAMES = ("bench_windows.py", "bench_linux.py")
 
@@ -12760,6 +13784,7 @@ def _shared_rules() -> JsonDict:
     """The page's reader works from the same tables as ours."""
     return {
         "kernels": {key: backend.title for key, backend in BACKENDS.items()},
+        "flagKernels": [key for key, backend in BACKENDS.items() if backend.switch and backend.switch.flag],
         "models": [model.name for model in MODELS.values()],
         "standardRows": len(CONFIGS),
         "format": RESULT_FORMAT,
@@ -12771,7 +13796,7 @@ def _shared_rules() -> JsonDict:
         "figures": [name for name, kind, _ in RECORD_FIELDS[TimedCell] if kind == "Amount"],
         "statuses": CELL_STATUSES,
         "failed": FAILED_STATUSES,
-        "unsteady": UNSTEADY_WARNINGS,
+        "unsteady": list(UNSTEADY_WARNINGS),
         "warnings": CELL_WARNINGS,
         "callDefaults": OPTIONAL_CALL_DEFAULTS,
         "dtypes": list(DTYPE_BYTES),
@@ -12785,7 +13810,7 @@ def _shared_rules() -> JsonDict:
 def _packed_cell(key: str, cell: Cell) -> list[object]:
     """The order that unpackCell in reader.js reads."""
     if isinstance(cell, FailedCell):
-        return [key, cell.status, cell.error]
+        return [key, cell.status, shareable(cell.error)]
     figures = (
         cell.median_ms,
         cell.gpu_ms,
@@ -12805,7 +13830,7 @@ def _packed_run(chooser: Chooser, standing: int) -> JsonDict:
         | {"cells": [_packed_cell(key, cell) for key, cell in row.cells.items()]}
         for row in chooser.rows
     ]
-    backends = [[key, s.state, s.version, s.reason] for key, s in run.backends.items()]
+    backends = [[key, s.state, s.version, s.reason and shareable(s.reason)] for key, s in run.backends.items()]
     return {
         "name": run.name,
         "env": run.env,
@@ -12877,14 +13902,15 @@ def share_lines(chooser: Chooser) -> list[str]:
 
     answers = _main_answers(chooser)
     # What to run next is for the file's owner, and means nothing to a reader.
-    caveats = [caveat.partition(". ")[0].rstrip(".") + "." for caveat in shared_notes(answers)[0]]
-    rows = [[shareable(cell, 200) for cell in answer_cells(answer)] for answer in answers]
+    firsts = [sentences_of(line)[0] for one in answers if one.advice for line in caveats(one.advice)]
+    table = [] if chooser.result.card.kind == "cpu" else answer_rows(answers)
+    rows = [[shareable(cell, 200) for cell in row] for row in table]
     return [
         f"**{safe(chooser.result.card_title.strip())}**. {safe(score_sentence(chooser))}",
         "",
         *([*markdown_table([ANSWER_HEADER, *rows]), ""] if rows else []),
         safe(_versions(chooser)),
-        *(["", safe(" ".join(caveats))] if caveats else []),
+        *(["", safe(" ".join(dict.fromkeys(firsts)))] if firsts else []),
     ]
 
 
@@ -12892,6 +13918,7 @@ def share_lines(chooser: Chooser) -> list[str]:
 # `share`, `compare`, `report` and `check`: the commands that only read result files.
 
 _FAULTS_SHOWN = 20
+_HEAD_BYTES = 200
 
 
 def read_choosers(paths: Sequence[str], args: argparse.Namespace, max_vram_gib: float | None = None) -> list[Chooser]:
@@ -12922,8 +13949,25 @@ def share_command(args: argparse.Namespace) -> int:
     return 0
 
 
+def _gates(choosers: Sequence[Chooser]) -> dict[str, list[Gated]]:
+    """For each file after the first. A gate that has nothing to judge must not pass."""
+    if len(choosers) < 2:
+        raise InputError("--gate needs two files: the reference, and then the new run.")
+    if damaged := next((chooser for chooser in choosers if chooser.damage), None):
+        raise InputError(f"--gate cannot judge {damaged.result.name}, which was edited or damaged. Run again.")
+    old, *others = (chooser.result for chooser in choosers)
+    gates = {new.name: list(gated_cells(old, new)) for new in others}
+    if empty := next((name for name, cells in gates.items() if not cells), None):
+        raise InputError(
+            f"--gate has nothing to judge: no kernel that is ok in {old.name} has that row in {empty}. "
+            "Run both with the same rows and kernels."
+        )
+    return gates
+
+
 def compare_command(args: argparse.Namespace) -> int:
     choosers = read_choosers(args.files, args)
+    gates = _gates(choosers) if args.gate else {}
     if args.format != "table":
         _write_utf8()
     if args.format == "csv":
@@ -12934,7 +13978,20 @@ def compare_command(args: argparse.Namespace) -> int:
         pieces = (comparison_markdown if args.format == "md" else comparison_table)(choosers, args.cells)
     for piece in pieces:
         write_text(piece)
-    return 0
+    for name, cells in gates.items():
+        say(map(one_line, gate_lines(name, cells)), sys.stdout if args.format == "table" else sys.stderr)
+    return int(any(cell.fault for cells in gates.values() for cell in cells))
+
+
+def _require_no_other_file(page: Path) -> None:
+    if not page.is_file():
+        return
+    with page.open("rb") as file:
+        start = file.read(_HEAD_BYTES)
+    if start and PAGE_MARK.encode() not in start:
+        raise InputError(
+            f"{page} exists, and is not a page that report wrote. Name another file with -o, or delete it."
+        )
 
 
 def report_command(args: argparse.Namespace) -> int:
@@ -12943,6 +14000,7 @@ def report_command(args: argparse.Namespace) -> int:
         raise InputError(f"-o {page}: the page's name must end in .html, so that no result is overwritten.")
     choosers = read_choosers(args.files, args)
     try:
+        _require_no_other_file(page)
         page.parent.mkdir(parents=True, exist_ok=True)
         replace_file(page, report_page(choosers, script_links_for(page)).encode("utf-8"))
     except OSError as error:
@@ -13046,7 +14104,7 @@ def _replay_question(args: argparse.Namespace) -> tuple[_Question, tuple[str, ..
 
 def _saved_report(chooser: Chooser, args: argparse.Namespace, question: _Question) -> AdviceReport:
     advice = chooser.advise(question(chooser.dtype_of), args.step_seconds)
-    notes = list(advice.generation.notes)
+    notes = []
     if not any(row.case.inputs == "large-v" for row in chooser.result.rows):
         notes.append("That file has no large-value stress rows: run doctor on your own machine for that test.")
     return AdviceReport(advice, chooser.result.name, notes)
@@ -13058,17 +14116,20 @@ def _from_file(args: argparse.Namespace, question: _Question) -> AdviceReport:
 
 
 def _card_advice(card: str, runs: Sequence[Chooser], args: argparse.Namespace, question: _Question) -> CardAdvice:
-    """From the first of its runs that can answer."""
-    found = []
+    """From the first of its runs that can answer, unless that would recommend what an earlier one saw fail."""
+    found: list[CardAdvice] = []
+    failed: set[str] = set()
     for chooser in runs:
         try:
             report = _saved_report(chooser, args, question)
         except NoAnswerError as error:
             found.append(CardAdvice(card, None, str(error)))
-            continue
-        if report.advice.best or report.advice.nothing_fits:
-            return CardAdvice(card, report)
-        found.append(CardAdvice(card, report))
+        else:
+            found.append(CardAdvice(card, report))
+            chosen = {option.backend for option in (report.advice.best, report.advice.with_node) if option}
+            if (chosen or report.advice.nothing_fits) and (len(found) == 1 or not chosen & failed):
+                return found[-1]
+        failed |= chooser.result.failed_keys
     return found[0]
 
 
@@ -13081,7 +14142,7 @@ def _answer_for_each_card(args: argparse.Namespace, question: _Question, read: J
     if args.json:
         say_json({"cards": [card.as_json() for card in cards], **read})
     else:
-        say(cards_advice_lines(cards))
+        say(cards_advice_lines(cards, "unknown" if args.verbose else local_edition(args.comfyui)))
     return 0
 
 
@@ -13095,7 +14156,7 @@ def _refuse_slow_cpu(generation: Generation, supervisor: Supervisor) -> None:
         )
 
 
-def _measure_plan(plan: Plan, method: Method, supervisor: Supervisor) -> Result:
+def _measure_plan(plan: Plan, method: Method, supervisor: Supervisor, advise: Callable[[Result], Advice]) -> Result:
     began = time.monotonic()
     result = new_result(plan, method, supervisor)
     progress = Progress(Forecast(result.rows, method), result.pending_cells(), sys.stderr)
@@ -13103,8 +14164,21 @@ def _measure_plan(plan: Plan, method: Method, supervisor: Supervisor) -> Result:
         record_event(result, event)
         progress.show(event)
     result.complete, result.name = True, "this measurement"
+    with contextlib.suppress(CannotMeasureError):  # the answer then says that it is in doubt
+        settle_doubts(result, advise(result).contest.doubtful_cells(), method, supervisor, sys.stderr)
     result.method.elapsed_s = round(time.monotonic() - began, 1)
     return result
+
+
+def _save_measurement(result: Result, destination: Destination) -> Path:
+    result.page_answers = page_answers(Chooser(result))
+    wanted = destination.path(result_file_name(result.env["gpu"], result.env["total_mib"]))
+    try:
+        return ResultStore(result, wanted, exists=False).path
+    except OSError as error:
+        raise CannotMeasureError(
+            f"the answer stands, but {wanted} could not be saved. {write_failure(error)}"
+        ) from None
 
 
 def _probed(advice: Advice, supervisor: Supervisor) -> Advice:
@@ -13118,7 +14192,10 @@ def _probed(advice: Advice, supervisor: Supervisor) -> Advice:
     return with_probes(advice, supervisor.check(stress, supervisor.working).cells, predicted_mib)
 
 
-def _measured(args: argparse.Namespace, question: _Question, tensor_files: tuple[str, ...]) -> AdviceReport:
+def _measured(
+    args: argparse.Namespace, question: _Question, tensor_files: tuple[str, ...]
+) -> tuple[AdviceReport, CannotMeasureError | None]:
+    """With what went wrong after the times were in, which must not cost the answer."""
     keys = select_backends(args.backends and [*args.backends, *DEFAULT_CANDIDATES], args.kernel)
     destination = parse_destination(args.out)
     if args.out:
@@ -13133,16 +14210,24 @@ def _measured(args: argparse.Namespace, question: _Question, tensor_files: tuple
         require_a_backend(supervisor)
         if supervisor.env["device"] == "cpu":
             _refuse_slow_cpu(generation, supervisor)
-        result = _measure_plan(Plan(generation.cases, dtype=args.dtype), method, supervisor)
-        notes = list(generation.notes)
-        if args.out:
-            result.page_answers = page_answers(Chooser(result))
-            wanted = destination.path(result_file_name(result.env["gpu"], result.env["total_mib"]))
-            notes.append(f"Saved {ResultStore(result, wanted, exists=False).path}")
-        advice = _probed(Chooser(result, supervisor.setup.comfyui).advise(generation, args.step_seconds), supervisor)
-    if any(cell.accuracy_on for row in result.rows for cell in row.cells.values()):
-        notes.append("Accuracy was judged on the captured tensors.")
-    return AdviceReport(advice, "", notes)
+
+        def advise(result: Result) -> Advice:
+            return Chooser(result, supervisor.setup.comfyui).advise(generation, args.step_seconds)
+
+        result = _measure_plan(Plan(generation.cases, dtype=args.dtype), method, supervisor, advise)
+        advice, saved, failure = advise(result), [], None
+        try:
+            saved = [f"Saved {_save_measurement(result, destination)}"] if args.out else []
+        except CannotMeasureError as error:
+            failure = error
+        try:
+            advice = _probed(advice, supervisor)
+        except CannotMeasureError as error:
+            failure = failure or CannotMeasureError(f"the test on large values could not run: {error}")
+    on_captured = any(cell.accuracy_on for row in result.rows for cell in row.cells.values())
+    return AdviceReport(
+        advice, "", ["Accuracy was judged on the captured tensors."] if on_captured else [], saved
+    ), failure
 
 
 def _answer_question(
@@ -13152,11 +14237,16 @@ def _answer_question(
         refuse_options(args, "kernel precision backends out device warmup iters timeout", "--from measures nothing")
         if any(is_in_folder for _, is_in_folder in expand_result_paths([args.source])):
             return _answer_for_each_card(args, question, read or {})
-    report = _measured(args, question, tensor_files) if args.source is None else _from_file(args, question)
+    if args.source is None:
+        report, failure = _measured(args, question, tensor_files)
+    else:
+        report, failure = _from_file(args, question), None
     if args.json:
         say_json(report.as_json() | (read or {}))
     else:
-        say(report.lines())
+        say(report.verbose_lines() if args.verbose else report.short_lines(local_edition(args.comfyui)))
+    if failure:
+        raise failure
     return 0 if any(option.status == "ok" for option in report.advice.options) else 1
 
 
@@ -13173,8 +14263,11 @@ def _advise_on_workflow(args: argparse.Namespace) -> int:
     reading = workflow_reading(args, args.steps, args.cfg)
     if args.dry_run:
         return _show_reading(reading, args.json)
-    gap = [""] if reading.missing or args.source is None else []
-    say(reading_lines(reading) + gap, sys.stderr if args.json else sys.stdout)
+    if args.verbose or reading.missing:
+        gap = [""] if reading.missing or args.source is None else []
+        say(reading_lines(reading) + gap, sys.stderr if args.json else sys.stdout)
+    elif args.source is None:  # so that a misreading can be stopped before the wait
+        say([*reading_lines(reading), ""], sys.stderr)
     if reading.missing:
         raise no_answer_for(reading)
 
@@ -13198,6 +14291,50 @@ def advise_command(args: argparse.Namespace) -> int:
     return _answer_question(args, question, tensor_files)
 
 
+# ---- diagnosis/log_text.py ----
+# A log without what a console, a launcher or a paste added to it.
+
+# A pasted log may have lost the escape character of its colours.
+_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\u2190?\[[0-9;]{1,12}m")
+_PROGRESS_BAR = re.compile(r"%\|[^|\n]{0,400}\|[^\[\n]{0,40}\[[^\]\n]{0,80}\]")
+_REPORT_STAMP = re.compile(r"20\d\d-\d\d-\d\dT[\d:.]{8,15} - ?")  # ComfyUI's error report has them inside lines too
+_LOST_LINE_BREAK = re.compile(r" (?=\[ERROR\] (?:!!!|Traceback))")
+# Windows PowerShell 5 dresses a program's first line on the error stream as an error of its own, in any language.
+_POWERSHELL_MARK = "+ FullyQualifiedErrorId"
+_POWERSHELL_BLOCK = re.compile(r"^[^\n]{0,300}\n(?:\+ .*\n){1,3} +\+ CategoryInfo(?:.*\n){1,6}? +\+ FullyQ.*\n?", re.M)
+_POWERSHELL_PREFIX = re.compile(r"^\S{1,200} : ", re.M)
+_STARTS_A_LINE = re.compile(
+    r"[\s\[`]|Traceback|[\w.]+(?:Error|Exception)\b|Using |got prompt|Prompt exec|!!!|Error r|$"
+)
+_CONSOLE_WIDTHS = (79, 80, 119, 120)
+
+
+def _unwrapped(lines: list[str]) -> list[str]:
+    """PowerShell breaks lines at the console's width: between words if it can."""
+    width, joined, last = max(map(len, lines)), [lines[0]], lines[0]
+    for line in lines[1:]:
+        is_cut = len(last) == width and width in _CONSOLE_WIDTHS
+        had_no_room = width >= _CONSOLE_WIDTHS[0] and len(last) + len(line.partition(" ")[0]) >= width
+        if (had_no_room and not _STARTS_A_LINE.match(line)) or (is_cut and re.match(r" [^ ]", line)):
+            joined[-1] += line if is_cut or last.endswith((" ", "-")) else f" {line}"
+        else:
+            joined.append(line)
+        last = line
+    return joined
+
+
+def _without_powershell(text: str) -> str:
+    lines = _POWERSHELL_BLOCK.sub("", text.replace("\r\n", "\n")).split("\n")
+    return _POWERSHELL_PREFIX.sub("", "\n".join(_unwrapped(lines)))
+
+
+def plain_log(log: str) -> str:
+    text = _COLOURS.sub("", log).replace("\xa0", " ").replace("\u2018", "'").replace("\u2019", "'")
+    if _POWERSHELL_MARK in text:
+        text = _without_powershell(text)
+    return _REPORT_STAMP.sub("\n", _PROGRESS_BAR.sub("\n", _LOST_LINE_BREAK.sub("\n", text)))
+
+
 # ---- diagnosis/log_events.py ----
 # A console log as events. A traceback with its banner, its chain and its repeats is one event.
 
@@ -13207,10 +14344,6 @@ _MOST_KEPT = 5000
 _ZEROS = str.maketrans("123456789", "000000000")
 _NUMBER = re.compile(r"\d+")
 
-# A pasted log may have lost the escape character of its colours.
-_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\u2190?\[[0-9;]{1,12}m")
-_PROGRESS_BAR = re.compile(r"%\|[^|\n]{0,400}\|[^\[\n]{0,40}\[[^\]\n]{0,80}\]")
-_REPORT_STAMP = re.compile(r"20\d\d-\d\d-\d\dT[\d:.]{8,15} - ?")  # ComfyUI's error report has them inside lines too
 _LINE = re.compile(r"[^\r\n]{6,4000}")
 _PREFIX = re.compile(
     r"(?:\[?20\d\d-\d\d-\d\d[ T][\d:.,]{5,18}Z?\]?(?: -| \|)? ?|\[?\d\d:\d\d:[\d.]{2,9}\]? ?|> "
@@ -13224,10 +14357,13 @@ _EXCEPTION = (
 )
 # The window that ComfyUI shows for an error holds a node's name, and then the bare message.
 _ERROR_WINDOW = re.compile(r"\A\s*[^\s:=]{3,80}[\r\n]+(?=[^\r\n]{6,400}\s{0,40}\Z)")
+_CRASH_FRAME = re.compile(r'", line \d+ in ')  # Python lists a crash's stack from the inside out
+_SAMPLING_FRAME = re.compile(r'(?:samplers?|sampling|model_base)\.py"|[\\/]ldm[\\/]|, in (?:\w*sampl|predict_)')
+_IN_A_PROMPT = re.compile(r'\bexecution\.py", line \d+, in (?!<module>)')
 _EXCEPTION_NAME = re.compile(r"^[\w.]+: ")
 _ROLE = re.compile(
     r'(?P<frame>File "[^"]*", line \d)'
-    r"|(?P<ignored>(?:frame )?#\d+:? |[\^~]+$|\.\.\.<\d)"
+    r"|(?P<ignored>(?:frame )?#\d+:? |[\^~]+$|\.\.\.<\d|Extension modules: )"
     r"|(?P<traceback>Traceback \(most recent)"
     r"|(?P<chain>During handling of the above|The above exception was)"
     r"|(?P<type>(?:- )?\**Exception Type:\** *)"
@@ -13241,7 +14377,8 @@ _ROLE = re.compile(
     r"|(?P<node>Using sage attention mode: |Patching comfy attention to use|Using flash attention \d"
     r"|Applying .{1,40} Sage Attention Patch)"
     r"|(?P<prompt>got prompt)"
-    r"|(?P<running>Prompt executed in|Starting server|To see the GUI|Import times for|[\d.]+ seconds\b|## (?!Stack))"
+    r"|(?P<done>Prompt executed in)"
+    r"|(?P<running>Starting server|To see the GUI|Import times for|[\d.]+ seconds\b|## (?!Stack))"
     rf"|(?P<exception>(?={_EXCEPTION}))"
 )
 # These two read a line in lower case.
@@ -13249,15 +14386,19 @@ _SOUNDS_BAD = re.compile(
     r"error|exception|fa(?:il|ult|tal)|killed|is lost|can(?:'t|not) (?:load|find|import)|no module n"
     r"|must be installed|is unavailable"
     r"|invalid value|not compatible|out of memory|core dumped|no matching dist|attention instead|exit(?:ed with)? code"
+    r"|f[ae]ll(?:s|ing)?[ -]?back|disabling it"
 )
 _NOTICE = re.compile(
     r"found comfy_kitchen backend|matching triton is not|error caught was|might be asynchronously|enable device-side"
     r"|search for `|retrying with tiled|trying again|trying slower|got an oom|oomed|memory_summary|num_ooms"
     r"|cuda ooms|not compiled with (?:flash|memory)|failed to find (?:msvc|windows sdk|cuda)"
 )
+_GIVES_WAY = re.compile(r"(?:attention|attn|\bsage|sparse).{0,200}f[ae]ll(?:s|ing)?[ -]?back(?:$| to|[:.,])")
+_HANDLED = "disabling it"
 
 # A loose line only sounds bad, and counts if a rule knows it. A logged one has the level ERROR.
-Gravity = Literal["loose", "logged", "error", "stopped", "fallback"]
+# A fall-back is ComfyUI's, for one call; a node that gives way says so in its own words. A probe may fail.
+Gravity = Literal["loose", "logged", "error", "stopped", "fallback", "gave way", "probe"]
 
 
 @dataclass(slots=True)
@@ -13272,6 +14413,8 @@ class LogEvent:
     prompt: int = 0  # the number of the prompt that it was in then
     default_line: str = ""  # of the start that it was in
     was_outlived: bool = False  # ComfyUI went on starting
+    has_traceback_line: bool = False  # so its stack is there from the start
+    was_sampling: bool = False  # by any of its frames, kept or not
 
     @property
     def what_it_stopped(self) -> str:
@@ -13290,11 +14433,18 @@ class ParsedLog:
 
 
 def _normalised(log: str) -> str:
-    text = _COLOURS.sub("", log).replace("\xa0", " ").replace("\u2018", "'").replace("\u2019", "'")
-    text = _REPORT_STAMP.sub("\n", _PROGRESS_BAR.sub("\n", text))
+    text = plain_log(log)
     window = _ERROR_WINDOW.match(text)
     is_bare_message = window and not _ROLE.match(text, window.end())
     return f"Exception Message: {text[window.end() :]}" if window and is_bare_message else text
+
+
+def _gravity_of(lower: str, is_error_level: bool) -> Gravity:
+    if "pytorch attention instead" in lower:
+        return "fallback"
+    if _HANDLED in lower:
+        return "probe"
+    return "gave way" if _GIVES_WAY.search(lower) else "logged" if is_error_level else "loose"
 
 
 class _EventReader:
@@ -13302,6 +14452,7 @@ class _EventReader:
         self.events: dict[tuple[bool, str], LogEvent] = {}
         self.default_line = self.node_line = ""
         self._open: LogEvent | None = None
+        self._last: LogEvent | None = None  # unless ComfyUI has gone on since
         self._previous = self._type_name = ""  # the role of the last line; the report's "Exception Type"
         self._expects_more = self._is_notice = self._in_prompt = False
         self._at_start: list[LogEvent] = []
@@ -13313,8 +14464,17 @@ class _EventReader:
 
     def close(self) -> None:
         event, self._open = self._open, None
-        if event is None or not event.heads or self._is_notice:
+        if event is None or self._is_notice or not (event.heads or event.frames):
             return
+        if event.gravity == "error" and any(map(_IN_A_PROMPT.search, event.frames)):
+            event.gravity = "stopped"  # its banner was not pasted
+        last, self._last = self._last, event
+        if not event.heads and last and last.gravity in ("loose", "error") and not last.frames:
+            # An error's window has the message first, and then its stack.
+            last.frames, last.was_sampling, last.gravity = event.frames, event.was_sampling, event.gravity
+            return
+        if not event.heads:
+            event.heads, event.details = [""], []
         is_fallback = event.gravity == "fallback"
         message = event.heads[0 if is_fallback else -1] or " ".join(event.details[:1])
         message = _NUMBER.sub("", _EXCEPTION_NAME.sub("", message, 1)[:200])
@@ -13328,9 +14488,10 @@ class _EventReader:
         if first is not event:
             first.count += 1
             if event.gravity == "stopped" or (first.gravity in ("loose", "logged") and event.gravity == "error"):
-                event.frames = event.frames or first.frames
+                if not event.frames:
+                    event.frames, event.was_sampling = first.frames, first.was_sampling
                 self.events[is_fallback, message] = event
-        elif not self._in_prompt and event.gravity in ("loose", "logged", "error"):
+        elif not self._in_prompt and event.gravity not in ("stopped", "fallback"):
             self._at_start.append(event)
 
     def _begin(self, gravity: Gravity, head: str | None = None) -> LogEvent:
@@ -13344,24 +14505,30 @@ class _EventReader:
 
     def _add_frame_line(self, line: str) -> None:
         assert self._open
-        self._open.frames.append(line)
-        del self._open.frames[1:-_MOST_FRAME_LINES]
+        frames = self._open.frames
+        frames.insert(0 if _CRASH_FRAME.search(line) else len(frames), line)
+        del frames[1:-_MOST_FRAME_LINES]
+        self._open.was_sampling |= line.startswith("File") and _SAMPLING_FRAME.search(line) is not None
 
     def _note_progress(self, role: str, line: str) -> None:
         self.close()
+        self._last = None
         if role == "default":
             self.default_line, self.node_line, self._in_prompt = line, "", False
         elif role == "node":
             self.node_line = line
         elif role == "prompt":
             self._in_prompt, self._prompt = True, self._prompt + 1
+        elif role == "done":  # the log began inside a prompt
+            self._in_prompt, self._at_start = True, []
         while self._at_start and not line.startswith("##"):
             self._at_start.pop().was_outlived = True
 
     def _read_other(self, line: str, is_indented: bool, is_error_level: bool) -> str:
         """A line of no fixed form. Returns its role."""
         event = self._open
-        if event and (self._previous == "frame" or (self._previous == "source" and is_indented)):
+        has_source = event and event.frames and not _CRASH_FRAME.search(event.frames[0])
+        if has_source and (self._previous == "frame" or (self._previous == "source" and is_indented)):
             self._add_frame_line(line)
             return "source"
         lower = line.lower()
@@ -13373,8 +14540,7 @@ class _EventReader:
         if event and is_unfinished and len(event.details) < _MOST_MESSAGE_LINES:
             (event.heads if "pytorch attention" in lower else event.details).append(line)
         elif sounds_bad and not (self._awaits_traceback() or self._expects_more):
-            is_fallback = "pytorch attention instead" in lower
-            self._begin("fallback" if is_fallback else "logged" if is_error_level else "loose", line)
+            self._begin(_gravity_of(lower, is_error_level), line)
         elif event and len(event.details) < _MOST_MESSAGE_LINES:
             event.details.append(line)
         else:
@@ -13402,6 +14568,8 @@ class _EventReader:
                 self._begin("error")
             if role == "frame":
                 self._add_frame_line(line)
+            elif self._open:
+                self._open.has_traceback_line = True
         elif role == "exception":
             if event and (in_frames or self._expects_more or self._awaits_traceback()):
                 event.heads = [*event.heads[:8], line]
@@ -13435,11 +14603,9 @@ def parse_log(log: str) -> ParsedLog:
     return ParsedLog(text, list(reader.events.values()), reader.default_line, reader.node_line)
 
 
-# ---- diagnosis/log_report.py ----
-# What a console log says: its faults, and the attention that was in use.
+# ---- diagnosis/log_origin.py ----
+# Where an error in a log came from: whose frames these are, and whether they are attention's.
 
-MOST_EVENTS = 300
-_MOST_UNKNOWN = 10
 _OWNER_IN_FRAME = re.compile(r'File "[^"]*?(?:(?:site|dist)-packages|(custom_nodes))[\\/]+(\w[\w.-]*)')
 _COMFYUI_FRAME = re.compile(r'File "[^"]*(?:[\\/]comfy(?:_\w+)?[\\/][^"]*|\b(?:execution|nodes|main|server))\.py')
 _ABOUT_ATTENTION = re.compile(
@@ -13448,12 +14614,80 @@ _ABOUT_ATTENTION = re.compile(
 )
 _FAILED_IMPORT = re.compile(r"\b[Ii]mport|No module named")
 _NAMED_IN_MESSAGE = re.compile(r"while importing (\w+)|(?:site|dist)-packages[\\/]+(\w+)")
+_ATTENTION_FRAME = re.compile(r'(?:[\\/]attention\.py", line \d+,? in (?!forward)|,? in \w*att(?:ention|n))')
+_ATTENTION_PACK = re.compile(r"the custom node .*(?:att(?:ention|n)|(?<![a-z])sage)", re.IGNORECASE)
+_OUTER_FRAME = re.compile(r'\b(?:execution|main)\.py"')
+
+
+def owners_of(event: LogEvent) -> list[str]:
+    """Of its frames, the innermost first."""
+    owners = []
+    for frame in reversed(event.frames):
+        if found := _OWNER_IN_FRAME.match(frame):
+            owners.append(f"the custom node {found[2]}" if found[1] else found[2].removesuffix(".py"))
+        elif _COMFYUI_FRAME.match(frame):
+            owners.append("ComfyUI")
+    if event.pack:
+        owners.append(f"the custom node {event.pack}")
+    if not owners and (named := _NAMED_IN_MESSAGE.search("\n".join(event.heads))):
+        owners.append(named[1] or named[2])
+    return list(dict.fromkeys(owners))
+
+
+def suspect_of_event(event: LogEvent) -> Suspect | None:
+    """The frames outrank the message, since xformers and torch raise FlashAttention's errors as their own."""
+    text, frames = "\n".join(event.heads), event.frames[::-1]
+    places = (text, *frames) if _FAILED_IMPORT.search(text) else (*frames, text)
+    return next(filter(None, map(suspect_in, places)), None)
+
+
+def _files(event: LogEvent) -> list[str]:
+    return [frame for frame in event.frames if frame.startswith("File")]
+
+
+def is_in_attention(event: LogEvent) -> bool:
+    """By its words, its node pack, or its innermost frame outside torch and Triton."""
+    if event.pack:
+        return _ATTENTION_PACK.match(f"the custom node {event.pack}") is not None
+    own = [frame for frame in _files(event) if not re.search(r"-packages[\\/]+(?:torch|triton)[\\/]", frame)]
+    is_in_pack = any(map(_ATTENTION_PACK.match, owners_of(event)[:1]))
+    is_in_frame = any(map(_ATTENTION_FRAME.search, own[-1:]))
+    return is_in_pack or is_in_frame or _ABOUT_ATTENTION.search("\n".join(event.heads)) is not None
+
+
+def is_shown_elsewhere(event: LogEvent) -> bool:
+    """Its stack is whole, and never goes through a model's sampling, where a kernel's fault can surface anywhere."""
+    if event.pack or event.heads[0].startswith("Failed to validate"):
+        return True
+    files = _files(event)
+    has_start = event.has_traceback_line or any(map(_OUTER_FRAME.search, files[:1]))
+    has_end = bool(files and event.heads[-1]) and not _OUTER_FRAME.search(files[-1])
+    return has_start and has_end and not event.was_sampling and owners_of(event)[:1] != ["triton"]
+
+
+# ---- diagnosis/log_report.py ----
+# What a console log says: its faults, and the attention that was in use.
+
+MOST_EVENTS = 300
+_MOST_UNKNOWN = 10
+_NAMES_NO_KERNEL = "An error that names no attention kernel"
 _OWN_LIBRARIES = ("torch", "triton", "libtriton", "_C")
 # In a line that raises nothing, these only say what is not on offer.
 _NOTICE_KINDS = ("not_installed", "missing_triton", "missing_dependency", "unsupported_input", "sage_version_1")
 _IS_NO_NOTICE = re.compile(
     r"must be installed first|Kitchen attention is unavailable|^(?:ERROR: |No module named|Can't import|cannot import)"
 )
+_USUAL_CAUSES = {
+    r"size mismatch|cannot be multiplied|must match the size|Sizes of tensors must|to have \d+ channels": (
+        "Sizes do not fit, most often because the model, text encoder, VAE or a LoRA are of different families."
+    ),
+    r"deserializing header|PytorchStreamReader|invalid load key": "A model's file is damaged: download it again.",
+    r"torch\._(?:dynamo|inductor)": "It came up in torch.compile, so try with that node bypassed.",
+    r"unexpected keyword|positional argument|cannot import name|module '[\w.]+' has no attribute": (
+        "Two packages are probably of different ages: update ComfyUI, its requirements and its custom nodes."
+    ),
+}
+_OLD_TORCH = re.compile(r"You need pytorch with cu130|PYTORCH CUDA VERSION BELOW 13")
 _ACTIVE_BY_WORD = {
     "sageattn3": "sage3",
     "sage": "sage",
@@ -13484,31 +14718,11 @@ def _title_of(name: str) -> str:
     return SUSPECTS_BY_NAME[name].title if name in SUSPECTS_BY_NAME else own_code
 
 
-def _owners(event: LogEvent) -> list[str]:
-    """Of its frames, the innermost first."""
-    owners = []
-    for frame in reversed(event.frames):
-        if found := _OWNER_IN_FRAME.match(frame):
-            owners.append(f"the custom node {found[2]}" if found[1] else found[2].removesuffix(".py"))
-        elif _COMFYUI_FRAME.match(frame):
-            owners.append("ComfyUI")
-    if event.pack:
-        owners.append(f"the custom node {event.pack}")
-    if not owners and (named := _NAMED_IN_MESSAGE.search("\n".join(event.heads))):
-        owners.append(named[1] or named[2])
-    return list(dict.fromkeys(owners))
-
-
-def _suspect_of_event(event: LogEvent) -> Suspect | None:
-    """The frames outrank the message, since xformers and torch raise FlashAttention's errors as their own."""
-    text, frames = "\n".join(event.heads), event.frames[::-1]
-    places = (text, *frames) if _FAILED_IMPORT.search(text) else (*frames, text)
-    return next(filter(None, map(suspect_in, places)), None)
-
-
 def _is_by_a_node(event: LogEvent, suspect: Suspect) -> bool:
     """ComfyUI names its attention before it loads a node pack or runs a prompt."""
     by_default = _named_in(event.default_line) if event.pack or event.gravity == "stopped" else None
+    if not event.default_line and suspect.flag and "No module named" in event.heads[-1]:
+        return any(owner.startswith("the custom") for owner in owners_of(event)[:1])  # with the flag it would not start
     if by_default in (None, suspect.name):
         return False
     return bool(suspect.flag) or (suspect.name, by_default) == ("xformers", "pytorch")  # a VAE uses it beside a flag
@@ -13523,16 +14737,17 @@ def _without_its_flag(suspect: Suspect) -> Suspect:
 
 
 def _scene_of(event: LogEvent, scene: Scene) -> Scene:
-    text, suspect = "\n".join(event.heads), _suspect_of_event(event)
+    text, suspect = "\n".join(event.heads), suspect_of_event(event)
     is_by_a_node = suspect is not None and _is_by_a_node(event, suspect)
     if suspect and is_by_a_node:
         suspect = _without_its_flag(suspect)
     system = scene.system
     if not system.maker and re.search(r"\bHIP\b|hipError|HSA_|fault by GPU node", text):
         system = dataclasses.replace(system, maker="AMD")
-    package = next(iter(_owners(event)), "")
+    package = next(iter(owners_of(event)), "")
     is_installable = re.fullmatch(r"[a-z]\w*", package) and package not in _OWN_LIBRARIES
-    return Scene(system, suspect, scene.active, package if is_installable else "", is_by_a_node)
+    package = package if is_installable else ""
+    return Scene(system, suspect, scene.active, package, is_by_a_node, is_in_attention(event), scene.plans_memory)
 
 
 def _known_fault(event: LogEvent, scene: Scene) -> tuple[Rule, Finding] | None:
@@ -13547,44 +14762,43 @@ def _known_fault(event: LogEvent, scene: Scene) -> tuple[Rule, Finding] | None:
 
 def _is_about_attention(event: LogEvent, scene: Scene, rule: Rule | None) -> bool | None:
     """None where the log does not say."""
-    if scene.suspect or (rule and rule.scope == "attention"):
+    if scene.suspect or scene.in_attention or (rule and rule.scope == "attention"):
         return True
-    innermost = next((frame for frame in reversed(event.frames) if frame.startswith("File")), "")
-    is_in_attention = re.search(r", in \w*att(?:ention|n)", innermost)
-    if not event.pack and (is_in_attention or _ABOUT_ATTENTION.search("\n".join(event.heads))):
-        return True
-    owners = _owners(event)
-    if rule and rule.scope == "any package" and owners and owners[0] in _OWN_LIBRARIES:
-        return True
-    if owners[:1] == ["triton"]:  # it may have been compiling an attention kernel
-        return None
-    is_elsewhere = owners or event.frames or event.was_outlived or (event.gravity == "logged" and not rule)
-    is_plainly_other = event.heads[0].startswith("Failed to validate") or (rule and rule.kind == "missing_dependency")
-    return False if is_elsewhere or is_plainly_other else None
+    owners = owners_of(event)
+    if rule and rule.scope == "any package" and owners:
+        return owners[0] in _OWN_LIBRARIES
+    is_elsewhere = is_shown_elsewhere(event) or (rule and rule.kind == "missing_dependency")
+    return False if is_elsewhere else None
 
 
 def _first_words(event: LogEvent) -> str:
     head = event.heads[-1]
-    return shareable(" ".join([head, *event.details[:2]]) if not head or head.endswith(":") else head[:800], 400)
+    words = " ".join([head, *event.details[:2]]) if not head or head.endswith(":") else head[:800]
+    return shareable(words or next((frame for frame in reversed(event.frames) if frame.startswith("File")), ""), 400)
+
+
+def _general_remedy(event: LogEvent) -> str:
+    """By the kind of error, and by whose it is."""
+    text = "\n".join(event.heads)
+    remedy = next((remedy for pattern, remedy in _USUAL_CAUSES.items() if re.search(pattern, text)), "")
+    if pack := next((owner for owner in owners_of(event)[:2] if owner.startswith("the custom")), ""):
+        remedy += f" Update or repair {pack} in ComfyUI's Manager, or report the error to its authors."
+    return remedy.strip()
 
 
 def _unexplained(event: LogEvent, scene: Scene, kind: str, is_about_attention: bool | None) -> Finding:
-    text, owners = _first_words(event), _owners(event)
+    text, owners, remedy = _first_words(event), owners_of(event), _general_remedy(event)
     origin = f" It came from {', called by '.join(owners[:2])}." if owners else ""
     if is_about_attention is False:
-        pack = next((owner for owner in owners[:2] if owner.startswith("the custom")), "")
-        remedy = (
-            "Check that node's inputs and files. If they are right, update ComfyUI and search for the error's text."
-        )
-        if pack:
-            remedy = f"Update or repair {pack} in ComfyUI's Manager, or report the error to its authors."
-        return Finding(
-            kind, "unrelated", shareable(f"Not about attention: {text.rstrip('.')}.{origin}"), shareable(remedy), text
-        )
-    if scene.suspect:
-        origin += f" It points to {scene.suspect.title}."
-    remedy = f"{words_for(scene)['rule_out']} {UNKNOWN_REMEDY}"
-    return Finding("unknown", "unknown", shareable(f"Unknown error: {text.rstrip('.')}.{origin}"), remedy, text)
+        remedy = remedy or "Check that node's inputs and files. Then update ComfyUI, and search for the error's text."
+        return Finding(kind, "unrelated", f"Not about attention: {text.rstrip('.')}.{origin}", remedy, text)
+    reason, last_resort = f"Unknown error: {text.rstrip('.')}.{origin}", UNKNOWN_REMEDY
+    if not any(event.heads) and not event.details:
+        reason, last_resort = f"A stack without its error.{origin}", "Give the lines that follow it too."
+    if is_about_attention:
+        reason += f" It points to {scene.suspect.title if scene.suspect else 'attention'}."
+        remedy = f"{words_for(scene)['rule_out']} {remedy}"
+    return Finding("unknown", "unknown", reason, f"{remedy} {last_resort}".strip(), text)
 
 
 def _error_finding(event: LogEvent, scene: Scene) -> tuple[Rule | None, Finding] | None:
@@ -13595,8 +14809,16 @@ def _error_finding(event: LogEvent, scene: Scene) -> tuple[Rule | None, Finding]
     if (event.gravity == "loose" and is_notice) or was_optional or event.heads[-1].startswith("KeyboardInterrupt"):
         return None
     is_about_attention = _is_about_attention(event, scene, rule)
+    is_passing = event.was_outlived or event.gravity in ("loose", "logged")
     if event.gravity == "loose" and rule and rule.scope != "attention" and is_about_attention is False:
         return None
+    if event.gravity == "loose" and event.was_outlived and not is_about_attention:
+        return None
+    if is_about_attention is None and is_passing and (rule is None or event.was_outlived):
+        text = _first_words(event)
+        return None, Finding(
+            "unknown", "unrelated", f"{_NAMES_NO_KERNEL}: {text}", _general_remedy(event) or UNKNOWN_REMEDY, text
+        )
     if rule is None or finding is None or is_about_attention is False:
         return None, _unexplained(event, scene, rule.kind if rule else "unknown", is_about_attention)
     if rule.scope == "a kernel" and not is_about_attention:
@@ -13619,8 +14841,8 @@ def _fallback_findings(event: LogEvent, scene: Scene) -> list[tuple[Rule | None,
     cause = _known_fault(event, scene)
     if cause and cause[0].kind == "unsupported_input":
         remedy = (
-            "It cannot take those calls. That is harmless, and any other calls still use it. Leave it on, and compare "
-            "ComfyUI's s/it with and without it."
+            "It cannot take those calls on this card, so they run as they would without it. Any other calls still "
+            "use it. Compare ComfyUI's s/it with and without it, and keep the quicker."
         )
         return [(None, Finding("fallback", "fallback", reason, remedy, evidence))]
     remedy = "Fix the fault above: until then those calls gain nothing."
@@ -13629,14 +14851,32 @@ def _fallback_findings(event: LogEvent, scene: Scene) -> list[tuple[Rule | None,
     return [*filter(None, [cause]), (None, Finding("fallback", "fallback", reason, remedy, evidence))]
 
 
+def _gave_way_findings(event: LogEvent, scene: Scene) -> list[tuple[Rule | None, Finding]]:
+    """While they load, node packs say which kernels they can do without."""
+    if event.was_outlived:
+        return []
+    evidence = _first_words(event)
+    reason = "A node says that it fell back to another attention, so the one that it is set to gains nothing there."
+    remedy = "The line gives the node's reason. Update that node, and compare ComfyUI's s/it with and without it."
+    if "override" in evidence:
+        remedy = "Another node's attention override is in its way. Bypass the other nodes that set attention."
+    return [
+        *filter(None, [_known_fault(event, scene)]),
+        (None, Finding("fallback", "fallback", reason, remedy, evidence)),
+    ]
+
+
 def _folded(unrelated: list[Finding]) -> list[Finding]:
     if not unrelated:
         return []
-    count = "1 other error is" if len(unrelated) == 1 else f"{len(unrelated)} other errors are"
     examples = "; ".join(finding.evidence[:80] for finding in unrelated[:3]) + ("; ..." if unrelated[3:] else "")
     kind = unrelated[0].kind if len(unrelated) == 1 else "unrelated"
-    reason = unrelated[0].reason if len(unrelated) == 1 else f"{count} not about attention: {examples}"
-    return [Finding(kind, "unrelated", reason, "Nothing to do for attention.", unrelated[0].evidence)]
+    reason = (
+        unrelated[0].reason
+        if len(unrelated) == 1
+        else f"{len(unrelated)} other errors name no attention kernel: {examples}"
+    )
+    return [Finding(kind, "unrelated", reason, "Nothing here calls for a change of attention.", unrelated[0].evidence)]
 
 
 def _importance(event: LogEvent) -> tuple[int, int]:
@@ -13658,6 +14898,8 @@ def _findings_of(scenes: list[tuple[LogEvent, Scene]]) -> list[Finding]:
     for event, scene in scenes:
         if event.gravity == "fallback":
             found += [(event, *pair) for pair in _fallback_findings(event, scene)]
+        elif event.gravity == "gave way":
+            found += [(event, *pair) for pair in _gave_way_findings(event, scene)]
         elif explained := _error_finding(event, scene):
             found.append((event, *explained))
     kept: dict[tuple[str, str], Finding] = {}
@@ -13697,11 +14939,29 @@ def _silent_node_notes(scenes: list[tuple[LogEvent, Scene]], active: str | None)
     return [f"A node also asked for {title}." for title in dict.fromkeys(titles)]
 
 
+def _start_notes(log: ParsedLog, system: System) -> list[str]:
+    probes = [shareable(event.heads[0], 200) for event in log.events if event.gravity == "probe"]
+    notes = [
+        f"A start-up test failed, and ComfyUI went on without that part, which is harmless: {line}"
+        for line in probes[:3]
+    ]
+    has_cuda_13 = system.maker in ("NVIDIA", "") and not system.arch.startswith("6.")
+    if has_cuda_13 and _OLD_TORCH.search(log.text):
+        notes.append(
+            "ComfyUI warns that this torch is too old for comfy-kitchen's CUDA kernels, so quantised weights run "
+            "slowly. On RTX 20 or newer, install a torch for CUDA 13 (cu130) from https://pytorch.org, and then the "
+            "SageAttention that goes with it, if you use that."
+        )
+    return notes
+
+
 def explain_log(text: str) -> LogReport:
     log = parse_log(text)
     by_default, by_node = _named_in(log.default_line), _named_in(log.node_line)
     active = by_node or by_default
-    events = sorted(log.events, key=_importance)
+    events = sorted((event for event in log.events if event.gravity != "probe"), key=_importance)
+    if any(event.what_it_stopped and any(event.heads) for event in events):
+        events = [event for event in events if any(event.heads) or event.details]  # a report repeats a stack bare
     if any("' is unavailable" in event.heads[0] for event in events if event.gravity == "fallback"):
         active = by_node = "pytorch"
         log.node_line = "its own choice was not available"
@@ -13709,9 +14969,10 @@ def explain_log(text: str) -> LogReport:
     if len(events) > MOST_EVENTS:
         likely = re.compile("att(?:ention|n)|triton|xformers|CUDA|HIP", re.IGNORECASE)
         events.sort(key=lambda event: (event.gravity != "stopped", not likely.search(event.heads[-1][:200])))
-    scene = Scene(System.from_log(log.text), active=SUSPECTS_BY_NAME.get(active or ""))
+    system, plans_memory = System.from_log(log.text), "model compiler graph breaks" in log.text
+    scene = Scene(system, active=SUSPECTS_BY_NAME.get(active or ""), plans_memory=plans_memory)
     scenes = [(event, _scene_of(event, scene)) for event in events[:MOST_EVENTS]]
-    notes = _attention_notes(log, by_default, by_node) + _silent_node_notes(scenes, active)
+    notes = _attention_notes(log, by_default, by_node) + _silent_node_notes(scenes, active) + _start_notes(log, system)
     fallbacks = sum(e.count for e in events if e.gravity == "fallback" and "' is unavailable" not in e.heads[0])
     if fallbacks:
         notes.append(f"Calls that fell back to PyTorch's attention: {fallbacks}.")
@@ -13786,8 +15047,8 @@ def diagnose(report: dict[str, JsonDict], unloadable: set[str], system: System, 
 # What doctor prints.
 
 _NOTHING_RECOGNISED = (
-    "attnbench recognises no attention fault in this log. Some faults print nothing: for black frames or noise, "
-    "run doctor without --explain, then --suite stress."
+    "Whether attention has a fault is unknown: no line of this log matches one that attnbench knows. Some faults print "
+    "nothing: for black frames or noise, run doctor without --explain, then --suite stress."
 )
 
 
@@ -13862,9 +15123,12 @@ def _explain(args: argparse.Namespace) -> int:
 
 def _private_path(path: str) -> str:
     """A command must run, and must not name its user. From the current folder a path often does both."""
-    if without_personal_details(path) == path or Path(path).drive != Path.cwd().drive:
+    here, home = Path.cwd(), Path(os.path.expanduser("~"))
+    if not (names_a_person(path) or (Path(path).is_relative_to(here) and here != here.parent)):
         return path
-    return os.path.join(".", os.path.relpath(path))
+    forms = [os.path.join(".", os.path.relpath(path))] if Path(path).drive == here.drive else []
+    forms += [os.path.join("~", os.path.relpath(path, home))] if Path(path).is_relative_to(home) else []
+    return next((form for form in forms if not names_a_person(form)), shareable(path))
 
 
 def _this_python() -> JsonDict:
@@ -13919,18 +15183,18 @@ def _diagnosis(report: dict[str, JsonDict], supervisor: Supervisor) -> Diagnosis
     diagnosis = diagnose(report, unloadable, system, env["triton"], own_command(_private_path))
     step = None
     if comfy_python():
-        step = f"This Python is not ComfyUI's, so install nothing in it. {which_python_to_use()} doctor"
+        step = f"This Python is not ComfyUI's, so install nothing in it. {which_python_to_use(_private_path)} doctor"
     elif not system.maker and supervisor.setup.device is None:
         step = unused_card_notice(env["torch"], env["cuda_rt"])
-    return dataclasses.replace(diagnosis, next_step=without_personal_details(step or diagnosis.next_step))
+    return dataclasses.replace(diagnosis, next_step=step or diagnosis.next_step)
 
 
 def _notices(supervisor: Supervisor) -> list[str]:
-    notices = system_notices(supervisor)
+    notices = system_notices(supervisor, _private_path)
     defaults = starting_defaults(supervisor.card, supervisor.xformers_works)
     if default_is_sub_quadratic(supervisor.card, supervisor.env, defaults):
         notices.append(SUB_QUADRATIC_CAVEAT)
-    return [shareable(notice) for notice in notices]
+    return notices
 
 
 def doctor_command(args: argparse.Namespace) -> int:
@@ -13945,20 +15209,20 @@ def doctor_command(args: argparse.Namespace) -> int:
             diagnosis, notices = _diagnosis(report, supervisor), _notices(supervisor)
         except CannotMeasureError as error:
             state = "broken" if torch_is_installed() else "missing"
-            failed = {"state": state, "version": None, "reason": "torch does not work here", "remedy": shareable(error)}
+            cause, command, _ = str(error).partition(which_python_to_use())
+            remedy = f"{shareable(cause)} {command and which_python_to_use(_private_path)}".strip()
+            failed = {"state": state, "version": None, "reason": "torch does not work here", "remedy": remedy}
             report, notices = dict.fromkeys(keys, failed), []
-            diagnosis = Diagnosis([], ["PyTorch"], [], shareable(error), [])
-    for entry in report.values():
-        entry["remedy"] = entry["remedy"] and without_personal_details(entry["remedy"])
+            diagnosis = Diagnosis([], ["PyTorch"], [], remedy, [])
     env = supervisor.env or {"python": platform.python_version(), "platform": platform.platform()}
     if args.json:
-        summary, python = dataclasses.asdict(diagnosis), shareable(sys.executable)
+        summary, python = dataclasses.asdict(diagnosis), _private_path(sys.executable)
         say_json({"summary": summary, "env": env, "python": python, "notices": notices, "backends": report})
     else:
         system = environment_lines(env) if supervisor.env else [f"  Python  {env['python']} on {env['platform']}"]
-        lines = [*system, f"  Run by  {sys.executable}", f"  For     {comfyui_text(setup.comfyui)}"]
+        lines = [*system, f"  Run by  {_private_path(sys.executable)}", f"  For     {comfyui_text(setup.comfyui)}"]
         lines += [line for notice in notices for line in wrapped(f"Note: {notice}")]
-        machine = without_personal_details("\n".join(["", "This machine", *lines]))
+        machine = "\n".join(["", "This machine", *lines])
         say([f"attnbench {VERSION} doctor", "", *diagnosis_lines(diagnosis), machine, *kernel_lines(report, diagnosis)])
     return 0 if supervisor.env else 1
 
@@ -13983,23 +15247,31 @@ _MACHINE_KEYS = (
 _START_AGAIN = "Run without --resume for a new file; this one is kept."
 
 
-def find_resumable(wanted: Path) -> Path | None:
-    """The newest unfinished file among this name and its siblings, else the newest finished one."""
+def find_resumable(wanted: Path, require_same: Callable[[Path, Result], None]) -> Path | None:
+    """The newest file of this command among this name and its siblings, an unfinished one first.
+
+    `require_same` refuses another command's file. With only such an unfinished one, an option was probably forgotten.
+    """
     siblings = wanted.parent.glob(f"{glob.escape(wanted.stem)}_*")
     numbered = re.compile(rf"{re.escape(wanted.stem)}_[0-9]+{re.escape(wanted.suffix)}")
     paths = [path for path in (wanted, *(s for s in siblings if numbered.fullmatch(s.name))) if path.is_file()]
-    finished, unreadable = None, None
+    finished, refusal, unreadable = None, None, None
     for path in sorted(paths, key=lambda path: path.stat().st_mtime, reverse=True):
         try:
             result = read_result(path)
         except InputError as error:
-            unreadable = error
+            unreadable = InputError(f"cannot resume: {error} {_START_AGAIN}")
+            continue
+        try:
+            require_same(path, result)
+        except InputError as error:
+            refusal = refusal or (None if result.complete else error)
             continue
         if not result.complete:
             return path
         finished = finished or path
-    if unreadable:
-        raise InputError(f"cannot resume: {unreadable} {_START_AGAIN}")
+    if obstacle := unreadable or (None if finished else refusal):
+        raise obstacle
     return finished
 
 
@@ -14014,7 +15286,8 @@ def require_same_request(path: Path, result: Result, cases: list[Case], settings
         raise InputError(f"cannot resume {path}: its iters is damaged. {_START_AGAIN}")
 
 
-def require_same_machine(path: Path, result: Result, supervisor: Supervisor) -> None:
+def require_same_machine(path: Path, result: Result, supervisor: Supervisor, keys: Collection[str]) -> None:
+    """`keys` are the backends that would be measured."""
     changes = {name: (result.env.get(name), supervisor.env.get(name)) for name in _MACHINE_KEYS}
     changes["attnbench"] = (result.tool.get("version"), VERSION)
     saved, here = result.comfyui, supervisor.setup.comfyui
@@ -14028,7 +15301,7 @@ def require_same_machine(path: Path, result: Result, supervisor: Supervisor) -> 
             raise InputError(f"cannot resume {path}: it also measures {key}. Give the same --kernel and --backends.")
         changes[key] = (f"ok {result.backends[key].version}", f"{now.state} {now.version}")
     for key in supervisor.working:
-        if key not in result.working:
+        if key in keys and key not in result.working:
             changes[key] = ("not measured", "present")
     if result.method.kernels:  # each with a hash of its source file
         changes["--kernel"] = (", ".join(result.method.kernels), ", ".join(supervisor.own_kernels))
@@ -14078,6 +15351,14 @@ def _passes(result: Result, method: Method) -> list[list[str]]:
     return [keys for keys in (classic, others) if result.pending_cells(keys)] or [result.working]
 
 
+def _doubtful_cells(result: Result, method: Method) -> Iterator[tuple[Row, str]]:
+    for answer in answers_of(Chooser(dataclasses.replace(result, complete=True)), every_model=True):
+        if answer.advice and (answer.model or answer.rows[0].case.calls):
+            yield from answer.advice.contest.doubtful_cells()
+        elif not (answer.model or method.has_counts):
+            yield from itertools.chain.from_iterable(map(unsteady_rivals, answer.rows))
+
+
 def _fill_store(store: ResultStore, method: Method, supervisor: Supervisor, began: float, resumed: bool) -> None:
     result = store.result
     earlier_s, forecast, passes = result.method.elapsed_s or 0.0, Forecast(result.rows, method), _passes(result, method)
@@ -14089,7 +15370,7 @@ def _fill_store(store: ResultStore, method: Method, supervisor: Supervisor, bega
     if method.has_counts:
         forecast.probe(supervisor)
         say(fixed_count_lines([(keys, forecast.seconds_for(result.pending_cells(keys))) for keys in passes]))
-    say("Measuring; times are the card's ms for one call.")
+    say(f"Measuring; times are the {'CPU' if result.card.kind == 'cpu' else 'card'}'s ms for one call.")
     try:
         for keys in passes:
             progress = Progress(forecast, result.pending_cells(keys), sys.stdout)
@@ -14108,12 +15389,29 @@ def _fill_store(store: ResultStore, method: Method, supervisor: Supervisor, bega
             result.in_flight = None
             save()
         raise
+    for row in settle_doubts(result, _doubtful_cells(result, method), method, supervisor, sys.stdout):
+        save(row)
     result.complete = True
     result.page_answers = page_answers(Chooser(result))
     save()
 
 
-def _measure_into(store: ResultStore, method: Method, supervisor: Supervisor, began: float, resumed: bool) -> int:
+def _show_summary(args: argparse.Namespace, store: ResultStore, supervisor: Supervisor) -> None:
+    result, path = store.result, quote_path(store.path.resolve())
+    chooser = Chooser(result, supervisor.setup.comfyui)
+    say([*summary_lines(chooser, local_edition(args.comfyui), args.verbose), ""])
+    if chooser.score:
+        say(wrapped(score_sentence(chooser)))
+    say(one_line(f"For a page with charts: {own_command()} report {path} -o report.html"))
+    if result.has_a_time and result.card.kind != "cpu":
+        say(one_line(f"To share it, paste what this prints: {own_command()} share {path}"))
+        say(wrapped('Or attach the file to the project\'s issue form "Add my card". Nothing is uploaded for you.'))
+
+
+def _measure_into(
+    args: argparse.Namespace, store: ResultStore, method: Method, supervisor: Supervisor, began: float, resumed: bool
+) -> int:
+    result = store.result
     go_on = f"{store.path} holds the finished cells; add --resume to the same command to go on."
     try:
         _fill_store(store, method, supervisor, began, resumed)
@@ -14123,41 +15421,45 @@ def _measure_into(store: ResultStore, method: Method, supervisor: Supervisor, be
     except CannotMeasureError as error:
         raise CannotMeasureError(f"{error} {go_on}") from None
     except OSError as error:
+        if result.complete:  # only the last save failed
+            _show_summary(args, store, supervisor)
         raise CannotMeasureError(f"the file could not be saved. {write_failure(error)} {go_on}") from None
-    result, path = store.result, store.path.resolve()
-    chooser = Chooser(result, supervisor.setup.comfyui)
-    say([*summary_lines(chooser), ""])
-    if chooser.score:
-        say(wrapped(score_sentence(chooser)))
-    say(one_line(f"For a page with charts: {own_command()} report {quote_path(path)} -o report.html"))
-    if result.has_a_time:
-        say(one_line(f"To share it, paste what this prints: {own_command()} share {quote_path(path)}"))
-        say(wrapped('Or attach the file to the project\'s issue form "Add my card". Nothing is uploaded for you.'))
-    say(one_line(f"Done in {duration(result.method.elapsed_s or 0.0)}. Saved {path}"))
+    _show_summary(args, store, supervisor)
+    say(one_line(f"Done in {duration(result.method.elapsed_s or 0.0)}. Saved {store.path.resolve()}"))
     if not result.has_a_time:
         say("attnbench: no cell could be measured; the reasons are above.", sys.stderr)
     return 0 if result.has_a_time else 1
 
 
+def _require_same_command(
+    args: argparse.Namespace, plan: Plan, supervisor: Supervisor, path: Path, result: Result
+) -> None:
+    """A bare --resume goes on with any rows, but only the standard ones count as finished for it."""
+    cases = plan.cases
+    if not (_selection_from(args).is_given or result.complete):
+        cases = [row.case for row in result.rows]
+        if any(case.samples for case in cases):
+            raise InputError(f"cannot resume {path}: it replays saved tensors. Give the same --replay again.")
+    require_same_request(path, result, cases, {"warmup": args.warmup, "iters": args.iters, "seed": args.seed})
+    if args.max_vram != result.method.max_vram_gib:
+        raise InputError(f"cannot resume {path}: its --max-vram is {result.method.max_vram_gib}. Give the same.")
+    require_same_machine(path, result, supervisor, _resumed_keys(args, result, supervisor))
+
+
+def _resumed_keys(args: argparse.Namespace, result: Result, supervisor: Supervisor) -> list[str]:
+    return [key for key in supervisor.states if args.backends or key in result.backends or key not in BACKENDS]
+
+
 def _resume(args: argparse.Namespace, path: Path, plan: Plan, supervisor: Supervisor, began: float) -> int:
-    result = read_result(path)
+    result = read_result(path)  # again, now that no other run can write it
     if result.complete:
         say(one_line(f"{path} is complete already. Run without --resume for a new file."))
         return 0
-    if not _selection_from(args).is_given:
-        plan = Plan([row.case for row in result.rows])
-        if any(case.samples for case in plan.cases):
-            raise InputError(f"cannot resume {path}: it replays saved tensors. Give the same --replay again.")
+    supervisor.keep_only(_resumed_keys(args, result, supervisor))
     saved = result.method
-    require_same_request(path, result, plan.cases, {"warmup": args.warmup, "iters": args.iters, "seed": args.seed})
-    if args.max_vram != saved.max_vram_gib:
-        raise InputError(f"cannot resume {path}: its --max-vram is {saved.max_vram_gib}. Give the same.")
-    if args.backends is None:
-        supervisor.keep_only([key for key in supervisor.states if key in result.backends or key not in BACKENDS])
-    require_same_machine(path, result, supervisor)
     method = Method(saved.warmup, saved.iters, saved.seed or 0, tensor_files=plan.tensor_files)
     say(one_line(f"Resuming {path}"))
-    return _measure_into(ResultStore(result, path, exists=True), method, supervisor, began, resumed=True)
+    return _measure_into(args, ResultStore(result, path, exists=True), method, supervisor, began, resumed=True)
 
 
 def run_command(args: argparse.Namespace) -> int:
@@ -14182,13 +15484,13 @@ def run_command(args: argparse.Namespace) -> int:
             return _profile_once(plan, method, supervisor)
         wanted = destination.path(result_file_name(supervisor.env["gpu"], supervisor.env["total_mib"]))
         if args.resume:
-            if found := find_resumable(wanted):
+            if found := find_resumable(wanted, functools.partial(_require_same_command, args, plan, supervisor)):
                 with sole_writer_of(found):
                     return _resume(args, found, plan, supervisor, began)
-            say(one_line(f"There is no {wanted} to resume, so this is a new run."))
+            say(one_line(f"This command left no {wanted} to resume, so this is a new run."))
         store = ResultStore(new_result(plan, method, supervisor), wanted, exists=False)
         with sole_writer_of(store.path):
-            return _measure_into(store, method, supervisor, began, resumed=False)
+            return _measure_into(args, store, method, supervisor, began, resumed=False)
 
 
 # ---- commands/shapes.py ----
@@ -15480,7 +16782,7 @@ class RowMeasurement:
 
     def _admit(self, kernel: LoadedKernel) -> None:
         case, predictor, free = self._case, self._bench.predictor, self._free_bytes
-        if reason := refusal(kernel.backend, case):
+        if reason := refusal(kernel.backend, case, self._device.card):
             raise UnsupportedError(reason)
         inputs = input_bytes(case)
         needle_bytes = output_bytes(case) // SMALLEST_TILE  # their answers stay on the card during a call
@@ -15630,7 +16932,7 @@ def _serve_load(bench: Bench, backend: Backend) -> None:
 
 
 def _predict(bench: Bench, kernel: LoadedKernel, case: Case, free_bytes: int) -> Prediction | FailedCell:
-    if reason := refusal(kernel.backend, case):
+    if reason := refusal(kernel.backend, case, bench.device.card):
         return FailedCell("unsupported", reason)
     try:
         return Prediction(bench.predictor.predict(kernel, case, free_bytes), free_bytes)
@@ -15746,6 +17048,15 @@ def _name_list(text: str) -> list[str]:
     return names
 
 
+def _model_list(text: str) -> list[str]:
+    """Spaces part names only where each word is one, since "Wan 2.2" is a single name."""
+    names = []
+    for part in filter(None, map(str.strip, text.split(","))):
+        is_list = not model_named(part) and all(map(model_named, part.split()))
+        names += part.split() if is_list else [part]
+    return names or _name_list("")
+
+
 def _device_name(text: str) -> str:
     name = text.strip().lower().removeprefix("cuda:")
     if name != "cpu" and not (name.isascii() and name.isdigit() and len(name) < 5):
@@ -15782,9 +17093,9 @@ def _add_device_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--backends", type=_name_list, action="extend", metavar="A,B", help="only these; classic: the old tool's")
     add("--kernel", action="append", default=[], metavar="NAME=MODULE:FUNCTION", help="add your own f(q, k, v) -> out")
-    add("--precision", type=_precision, metavar="exact|8bit|4bit", help="the limits for --kernel (default: 4bit)")
+    add("--precision", type=_precision, metavar="exact|8bit|4bit", help="the limits for --kernel (default: 8bit)")
     add("--device", type=_device_name, metavar="cpu|N", help="default: the first GPU, else the CPU")
-    add("--timeout", type=_above_zero, metavar="S", help="the longest that one call may take")
+    add("--timeout", type=_above_zero, metavar="S", help="the longest that one call, or a kernel's import, may take")
     add("--max-vram", type=_above_zero, metavar="GIB", help="act as a card with this much memory")
     _add_comfyui_option(parser, "the one on this machine, else the newest known")
 
@@ -15795,12 +17106,13 @@ def _add_measuring_options(parser: argparse.ArgumentParser) -> None:
     add("--iters", type=_whole_from(1), metavar="N", help="samples for each cell (default: until it is steady)")
     add("--replay", action="append", default=[], metavar="FILE", help="a capture from ComfyUI, or the old logger's log")
     add("--out", metavar="PATH", help="a file or a folder; a taken name gets a numbered sibling")
+    add("--verbose", action="store_true", help="also show every kernel and launcher, and how the answer was worked out")
     _add_device_options(parser)
 
 
 def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--models", type=_name_list, action="extend", metavar="A,B", help="only these models' rows")
+    add("--models", type=_model_list, action="extend", metavar="A,B", help="only these models' rows")
     add("--shape", action="append", default=[], metavar="BxHxSxD[:fp16|bf16]", help="this shape instead of the table")
     add("--suite", metavar="NAME", help=", ".join(SUITES))
     _add_dtype_option(parser, "for --suite comfyui; ")
@@ -15878,6 +17190,7 @@ def build_parser(command: str) -> argparse.ArgumentParser:
     if command == "compare":
         add("--format", choices=("table", "md", "csv", "json"), type=str.lower, default="table")
         add("--cells", action="store_true", help="list every kernel by model, and every cell's verdict")
+        add("--gate", action="store_true", help="exit status 1 if a kernel of the first file now fails, or is slower")
     if command == "report":
         add("-o", "--output", "--out", default="report.html", metavar="PAGE.html", help="default: report.html")
     return parser
@@ -16452,7 +17765,7 @@ class Tuning:
             Option(plan, "", "ok", time.ms, error_s=doubt * time.ms if plan == "before" else 0.0)
             for plan, time in timed.items()
         ]
-        return simplest_of_quickest(options, lambda option: (PLANS.index(option.backend),), _TIE_OF_PASS).backend
+        return Ties(_TIE_OF_PASS).simplest_of_quickest(options, lambda option: (PLANS.index(option.backend),)).backend
 
     def plans_to_time(self) -> list[str]:
         """The one with the fewest passes first. A plan gets more while it ties with the quickest."""
@@ -16712,10 +18025,8 @@ class Site:
             case = dataclasses.replace(case, low_precision=False)
         self.case, self._machine, self._quality = case, machine, quality
         self._proofs = machine.proofs_in(case.dtype)
-        output_elements = case.batch * case.heads * case.seq * case.value_dim
-        self._has_long_offsets = max(*place_inputs(case)[0], output_elements) >= 2**31
         function_name = getattr(function, "__name__", "")
-        self.name = f"{kind_name(case)} {self._has_long_offsets} {can_be_sparse(case)} {function_name}"
+        self.name = f"{kind_name(case)} {has_long_offsets(case)} {can_be_sparse(case)} {function_name}"
         self.flag = _flag_backend(function)
         self.functions = {COMFY_EXACT: comfy_module(ATTENTION_MODULE).attention_pytorch if self.flag else function}
         self.backends = {COMFY_EXACT: dataclasses.replace(BACKENDS["sdpa"], key=COMFY_EXACT)}
@@ -16734,7 +18045,7 @@ class Site:
         return (
             quality_allows(self._quality, backend)
             and (backend.precision == "exact" or self.case.low_precision)
-            and (backend.takes_long_offsets or not self._has_long_offsets)
+            and is_trusted_with(backend, self.case)
             and (not backend.density or can_be_sparse(self.case))
         )
 
@@ -16779,9 +18090,7 @@ class Site:
 # The benchmark's trial of each kernel, on the real tensors of one call.
 
 _REFERENCE_ROOM = 192 * MIB
-_ROUTING_MS = 0.04  # the host's time to hand a call to a kernel of ours
 _FAR_BEHIND = 1.5  # in its proof, a kernel as exact that works on this call
-_TIE_OF_CALL = 0.03
 
 
 class LeftAloneError(Exception):
@@ -16803,7 +18112,7 @@ class KindTrials:
         self._try(COMFY_EXACT)
         if COMFY_EXACT not in self._cells:
             raise LeftAloneError(f"ComfyUI's own result for them could not be checked ({kind.left_out[COMFY_EXACT]})")
-        is_tiny = self._cells[COMFY_EXACT].card_ms < _ROUTING_MS and self._machine.device.is_gpu
+        is_tiny = self._cells[COMFY_EXACT].card_ms < ROUTING_MS and self._machine.device.is_gpu
         for key in site.backends:
             if key == COMFY_FLAG or not (key == COMFY_EXACT or is_tiny or self._is_far_behind(key)):
                 self._try(key)
@@ -16831,11 +18140,11 @@ class KindTrials:
 
     def _cost_ms(self, key: str) -> float:
         cell = self._cells[key]
-        return max(cell.card_ms, cell.host_ms + (0.0 if key == COMFY_EXACT else _ROUTING_MS))
+        return max(cell.card_ms, cell.host_ms + (0.0 if key == COMFY_EXACT else ROUTING_MS))
 
     def _choose(self, keys: list[str]) -> str:
         options = [Option(key, "", "ok", self._cost_ms(key)) for key in keys]
-        return simplest_of_quickest(options, lambda option: self._coarseness(option.backend), _TIE_OF_CALL).backend
+        return Ties(TIE_OF_CALL).simplest_of_quickest(options, lambda option: self._coarseness(option.backend)).backend
 
     def _try(self, key: str) -> None:
         raise_if_cancelled()

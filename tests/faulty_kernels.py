@@ -226,3 +226,12 @@ def kills_comfyui(q, k, v):
     if "comfy.ldm.tiny" in sys.modules:
         os.abort()
     return sdpa(q, k, v)
+
+
+def a_fifth_is_noise(q, k, v):
+    out = good(q, k, v)
+    return out * (1 + 0.2 * torch.randn_like(out))
+
+
+def softmax_a_tenth_too_sharp(q, k, v):
+    return good(1.1 * q, k, v)

@@ -18,6 +18,8 @@ ROOT = Path(__file__).resolve().parents[1]
 SCRIPT = ROOT / "bench_linux.py"
 STAND_INS = ROOT / "tests" / "stand_ins"
 RELEASED = ROOT / "tests" / "data" / "release-1.0"
+FAULTS = ROOT / "tests" / "data" / "faults"
+H100 = ROOT / "results" / "h100-80gb-hbm3-80.json"
 SHARED = ROOT.parent / "shared" / "data"
 COMMITTED = sorted((ROOT / "results").rglob("*.json"))
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the reference data in ../shared/data is not here")
@@ -72,7 +74,7 @@ def ok_cell(case, ms, **changes):
 
 def ranked(cell, *blocks_ms):
     rank_ms, rank_error = ranking_of(blocks_ms)
-    cell.update(rank_ms=rank_ms, rank_error=rank_error, rank_samples_ms=blocks_ms)
+    cell.update(rank_ms=rank_ms, rank_error=rank_error, rank_samples_ms=list(blocks_ms))
 
 
 def made_up_result(rates, cases=None, gpu="Test Card", baseline="sdpa"):

@@ -58,7 +58,7 @@ def test_qwen_image_takes_sage_on_todays_comfyui(advise):
     today, _ = advise(*question, "--comfyui", "0.33")
     assert today["best"] == "sa2" and "for ComfyUI 0.33 (as given)" in everything_said(today)
     on_h100, _ = advise(ROOT / "results" / "h100-80gb-hbm3-80.json", *question[1:])
-    assert on_h100["best"] == "sa2" and "expect about 11% quicker" in on_h100["advice"]
+    assert on_h100["best"] == "sa2" and "--use-sage-attention (a step about 11% quicker)" in on_h100["advice"]
     as_measured, _ = advise(*question)
     assert as_measured["best"] == "sdpa" and as_measured["advice"].startswith("Take care: that file was measured for")
 
@@ -263,7 +263,7 @@ def test_a_kernel_without_a_time_for_one_call_is_not_ranked(advise):
 
 def test_a_run_ends_with_a_line_for_each_model_and_its_conditions(tmp_path):
     result = read_result(save(tmp_path / "card.json", made_up_card({"sdpa_flash": 100, "sa2": 200})))
-    lines = summary_lines(Chooser(result))
+    lines = summary_lines(Chooser(result), "manual", verbose=False)
     assert {sum(line.startswith(f"  {model.name}  ") for line in lines) for model in MODELS.values()} == {1}
     said = " ".join(" ".join(lines).split())
     assert "To turn on SageAttention 2" in said and "offloaded or GGUF weights" in said
@@ -285,7 +285,6 @@ def test_a_lead_within_the_errors_is_a_tie(advise, tmp_path, blocks, best):
             ranked(row[key], *[row[key]["gpu_ms"]] * blocks)
         if cases[0].model:
             assert advise(result, "wan2.2")[0]["best"] == best
-    (line,) = [
-        text for text in summary_lines(Chooser(read_result(save(tmp_path / "a.json", result)))) if "4096" in text
-    ]
+    chooser = Chooser(read_result(save(tmp_path / "a.json", result)))
+    (line,) = [text for text in summary_lines(chooser, "manual", verbose=False) if "4096" in text]
     assert line.split()[-7 if blocks == 1 else -4] == best and ("ties with sa2" in line) == (blocks == 1)

@@ -214,7 +214,7 @@ def test_replay_judges_accuracy_on_the_real_tensors(comfy, tmp_path, caplog):
     assert sorted(set(spread)) == [(0, 0), (1, 1), (2, 3), (3, 5)] and "derives from your prompt" in caplog.text
     out = run_tool("--replay", path, *kernels("clips_large_values"), cwd=tmp_path).stdout
     row = only_result(tmp_path)["configs"][0]
-    assert row["sdpa"]["accuracy_on"] == "captured" and "What to use" in out
+    assert row["sdpa"]["accuracy_on"] == "captured" and "fastest correct" in out
     assert row["clips_large_values"]["error"].startswith("on the captured tensors")
     path.with_suffix(".safetensors").unlink()
     assert "random inputs only" in read_replay([path])[0].notes[0]

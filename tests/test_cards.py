@@ -60,12 +60,12 @@ def test_an_rtx_2060_with_only_what_comfyui_brings(machine, tmp_path):
     assert (tmp_path / "2060-6.json").exists() and result["env"]["vram_monitor"] == "nvidia-smi"
     assert settings["wan2.2"] == settings["sdxl"] == "--use-ck-attention"
     assert "does not compute in bf16 on this card" in out and "over ComfyUI's default here" not in out
-    assert "ltx-2.3" not in settings and "run advise ltx-2.3 on that card" in out  # it runs in fp32, which no row is
+    assert "ltx-2.3" not in settings and "No advice for" in out  # it runs in fp32, which no row is
     assert "Not tested, but this card could run SageAttention 2" in out
     assert cells_of(result, "ck_int8")[44]["status"] == "oom"
     answer = tool("advise", "flux1")
     assert "fp16, on NVIDIA GeForce RTX 2060" in answer and "Use Comfy Kitchen int8: --use-ck-attention" in answer
-    assert "ck_sol" not in answer and "Sparse kernels, keeping 10%" in tool("advise", "wan2.2")
+    assert "ck_sol" not in answer and "Sparse kernels, keeping 10%" in tool("advise", "wan2.2", "--verbose")
     assert "fp32, on NVIDIA GeForce RTX 2060" in tool("advise", "ltx-2.3")
     too_long = tool("advise", "wan2.2", "--size", "1280x720", "--frames", 161, "--from", "2060-6.json")
     assert "too large for the card" in too_long

@@ -16,7 +16,6 @@ from attnbench.diagnosis.install import sage_remedy, triton_remedy
 from attnbench.diagnosis.system import System
 from attnbench.measure.device import GpuDevice
 from attnbench.measure.environment import load_backend
-from attnbench.text import has_home_folder, without_personal_details
 from attnbench.workloads.case import Case
 from simulated_gpu import SimulatedGpu, measure_row
 from support import SCRIPT, STAND_INS, environment, kernels, on_pretend_card, run_tool
@@ -166,32 +165,9 @@ def test_23_an_amd_card_that_looks_like_an_rtx_50(monkeypatch, install):
 
 
 @pytest.mark.parametrize(
-    ("text", "clean"),
-    [
-        ("at /home/ann/x.py", "at ~/x.py"),
-        ("'C:\\\\Users\\\\Ann Lee\\\\x'", "'~\\\\x'"),
-        ("d:/users/ann and /mnt/c/Users/ann/x", "~ and ~/x"),
-        ("/Users/bob/a, /tmp/torchinductor_bob/b", "~/a, /tmp/torchinductor_<name>/b"),
-        ("C:\\Users\\Sean O'Brien\\x, 'C:\\\\Users\\\\Sean O\\'Brien\\\\y'", "~\\x, '~\\\\y'"),
-        ("'C:\\Users\\ann' and '/home/bob'", "'~' and '~'"),
-        ("C:\\Users\\\\u0418\\u0432\\u0430\\u043d\\x.py", "~\\x.py"),
-        (
-            "/tmp/torchinductor_carol/a and /tmp/torchinductor_root/a",
-            "/tmp/torchinductor_<name>/a and /tmp/torchinductor_root/a",
-        ),
-        ("/media/dave/disk /run/media/erin/a /data/home/frank/b /c/Users/gina/c", "~/disk ~/a ~/b ~/c"),
-        ("'-I/home/hank/include'", "'-I~/include'"),
-        ("/usr/lib/homework and the root cause", "/usr/lib/homework and the root cause"),
-    ],
-)
-def test_personal_details_are_removed(text, clean):
-    assert without_personal_details(text) == clean
-    assert has_home_folder(text) == (text != clean) and not has_home_folder(clean)
-
-
-@pytest.mark.parametrize(
     ("python", "torch", "cuda", "arch", "triton", "wheel"),
     [
+        ("3.13.9", "2.14.0+cu130", "13.0", "8.9", "3.8", "post6/sageattention-2.2.0+cu130torch2.10.0andhigher.post6-"),
         ("3.13.9", "2.13.0+cu130", "13.0", "12.0", "3.7", "post6/sageattention-2.2.0+cu130torch2.10.0andhigher.post6-"),
         ("3.14.2", "2.11.0+cu128", "12.8", "8.6", "3.6", "post6/sageattention-2.2.0+cu128torch2.10.0andhigher.post6-"),
         ("3.13.9", "2.9.1+cu130", "13.0", "8.9", "3.5", "post6/sageattention-2.2.0+cu130torch2.9.1.post6-cp310-"),
@@ -209,7 +185,7 @@ def test_the_commands_fit_the_machine(python, torch, cuda, arch, triton, wheel):
 @pytest.mark.parametrize(
     ("system", "words"),
     [
-        (System("3.13.9", "2.14.0+cu130", "13.0", "8.9", True), "(of July 2026) have no entry for torch 2.14.0+cu130"),
+        (System("3.13.9", "2.17.0+cu140", "14.0", "8.9", True), "have no entry for torch 2.17.0+cu140"),
         (System("3.12.1", "2.3.1+cu118", "11.8", "8.6", True), "see https://github.com/"),
         (System("3.14.2", "2.13.0+cu130", "13.0", "7.5", True), "not built for Python 3.14"),
         (System("3.13.9", "2.8.0+cu126", "12.6", "6.1", True), "needs a GTX 16 or RTX 20"),
@@ -219,6 +195,11 @@ def test_the_commands_fit_the_machine(python, torch, cuda, arch, triton, wheel):
 def test_past_the_tables_no_command_is_guessed(system, words):
     for remedy in (sage_remedy(system), triton_remedy(system)):
         assert words in remedy and "`" not in remedy
+
+
+def test_an_unknown_later_torch_gets_the_open_ended_wheel_and_no_guessed_triton():
+    remedy = sage_remedy(System("3.13.9", "2.16.0+cu130", "13.0", "8.9", True))
+    assert "cu130torch2.10.0andhigher" in remedy and "triton-windows==" not in remedy
 
 
 def test_linux_builds_from_source():
@@ -245,7 +226,9 @@ def test_doctor_notices_the_wrong_torch_and_the_wrong_python(tmp_path):
     before = set(tmp_path.iterdir())
     out = run_tool("doctor", *kernels("segfaults"), cwd=tmp_path, program=program, env=env).stdout
     assert "CPU-only build, but this machine has an NVIDIA GeForce RTX 4090" in out
-    assert "not ComfyUI's" in out and "~/python_embeded/python.exe" in out and str(tmp_path) not in out
+    assert (
+        "not ComfyUI's" in out and "./python_embeded/python.exe -s ./bench_linux.py" in out and str(tmp_path) not in out
+    )
     assert "segfaults - crashed" in out and set(tmp_path.iterdir()) == before
 
 

@@ -1,17 +1,20 @@
 """doctor --explain."""
 
 import json
+import re
+import textwrap
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from attnbench.diagnosis.log_report import MOST_EVENTS, explain_log
-from support import SHARED, needs_shared
+from support import FAULTS, SHARED, needs_shared
 
 TAGS = "torch 2.8.0+cu129, CUDA 12.9 (cu129) and Python 3.12 (cp312)"
 DLL = "DLL load failed while importing _fused: "
 PUBLIC = json.loads((SHARED / "logs.json").read_text("utf-8"))["cases"] if SHARED.is_dir() else [{"kind": "none"}]
+REPORTS = json.loads((FAULTS / "logs.json").read_text("utf-8"))["cases"]
 SITE = r"D:\ComfyUI_sageattention\python_embeded\Lib\site-packages"
 COMFY = r"D:\ComfyUI_sageattention\ComfyUI"
 START = """Python version: 3.13.9 (main) [MSC v.1944 64 bit (AMD64)]
@@ -85,7 +88,7 @@ def test_a_healthy_log_gives_no_finding_and_no_promise(cli, tmp_path):
     (tmp_path / "log.txt").write_text(NOTICES)
     assert kinds_in(NOTICES) == [] and explain_log(NOTICES).active_backend == "pytorch"
     out = cli("doctor", "--explain", "log.txt")
-    assert "recognises no attention fault" in out and "no error" not in out
+    assert "has a fault is unknown" in out and "no error" not in out and "no attention fault" not in out
 
 
 def test_what_stopped_the_prompt_comes_first_and_other_errors_last():
@@ -93,7 +96,7 @@ def test_what_stopped_the_prompt_comes_first_and_other_errors_last():
     assert [finding.kind for finding in report.findings] == ["cuda_fault", "unknown", "fallback", "unrelated"]
     first = report.findings[0]
     assert first.reason.startswith("This stopped the prompt. SageAttention caused") and "--use-sage-att" in first.remedy
-    assert report.fallback_calls == 3 and report.findings[-1].reason.startswith("2 other errors are not about")
+    assert report.fallback_calls == 3 and report.findings[-1].reason.startswith("2 other errors name no")
 
 
 @pytest.mark.parametrize(
@@ -233,7 +236,7 @@ def test_what_comfyui_outlives_in_other_code_is_one_line(cli, tmp_path):
     reset = traceback("ConnectionResetError: [WinError 10054]", ("asyncio\\events.py", "_run", "self._context.run()"))
     (tmp_path / "log.txt").write_text(f"{START}got prompt\n{reset}[ERROR] Failed to fetch\n{FAILED_IMPORT}")
     first, second, *_ = cli("doctor", "--explain", "log.txt").splitlines()
-    assert first.startswith("unrelated: 3 other errors are not about attention") and not second
+    assert first.startswith("unrelated: 3 other errors name no attention kernel") and not second
 
 
 def test_an_error_that_ends_the_start_says_so():
@@ -324,4 +327,95 @@ def test_explain_reads_logs_as_windows_saves_them(cli, tmp_path, encoding, newli
     ]
     (tmp_path / "log.txt").write_bytes(newline.join(lines).encode(encoding))
     (finding,) = cli("doctor", "--explain", "log.txt", "--json")["findings"]
-    assert finding["state"] == "broken" and TAGS in finding["remedy"] and finding["evidence"].endswith(" ~\\a.py")
+    assert finding["state"] == "broken" and TAGS in finding["remedy"] and finding["evidence"].endswith(" ...\\a.py")
+
+
+@pytest.mark.parametrize("case", REPORTS, ids=lambda case: case["kind"])
+def test_public_reports(cli, tmp_path, case):
+    (tmp_path / "log.txt").write_text(case["log"], "utf-8")
+    text = cli("doctor", "--explain", "log.txt").lower()
+    assert any(words.lower() in text for words in case["keywords"])
+    assert [words for words in case["must_not_say"] if words.lower() in text] == []
+
+
+IN_SAMPLER = (rf"{COMFY}\comfy\samplers.py", "sample", "return self.inner_sample(noise)")
+IN_ATTENTION = (rf"{COMFY}\comfy\ldm\modules\attention.py", "wrapper", "return override(func, *args)")
+
+
+@pytest.mark.parametrize("first_line", range(1, 8))
+def test_any_end_of_a_traceback_gives_the_same_cause(first_line):
+    lines = stopped("AssertionError: headdim should be in [64, 96, 128].", IN_SAMPLER, IN_SAGE).splitlines()
+    assert kinds_in("\n".join(lines[first_line:])) == [("unsupported_input", "unsupported")]
+
+
+@pytest.mark.parametrize(
+    "stack",
+    [
+        traceback("", IN_SAMPLER, (IN_ATTENTION[0], "attention_sage", "out = f(q, k, v)")),
+        f'  File "{IN_ATTENTION[0]}", line 5 in attention_sage\n  File "{IN_SAMPLER[0]}", line 9 in sample\n',
+    ],
+)
+def test_a_stack_without_its_error_names_its_kernel(stack):
+    (finding,) = explain_log(stack).findings
+    assert finding.state == "unknown" and "It points to SageAttention" in finding.reason
+
+
+def test_a_crash_is_not_blamed_on_a_module_that_was_only_loaded():
+    crash = (
+        f'Fatal Python error: Aborted\n\nStack (most recent call first):\n  File "{IN_LINEAR[0]}", line 5 in forward\n'
+    )
+    (finding,) = explain_log(crash + "\nExtension modules: numpy, sageattention._fused (total: 2)\n").findings
+    assert "may not be attention" in finding.reason and "sage" not in finding.remedy.lower()
+
+
+@pytest.mark.parametrize(
+    ("start", "error", "frames", "rules_out"),
+    [
+        (START, "ZorkError: the grue ate it", [IN_SAMPLER, IN_LINEAR], False),
+        (START, "ZorkError: the grue ate it", [IN_SAMPLER, IN_ATTENTION], True),
+        (START, "RuntimeError: CUDA error: misaligned address", [IN_SAMPLER, IN_LINEAR], True),
+        (START.replace("sage", "pytorch"), "RuntimeError: CUDA error: misaligned address", [IN_LINEAR], False),
+        ("", "RuntimeWarning: invalid value encountered in cast", [], False),
+    ],
+)
+def test_attention_is_ruled_out_only_where_the_log_points_there(start, error, frames, rules_out):
+    (finding,) = explain_log(start + stopped(error, *frames)).findings
+    assert finding.state != "unrelated" and ("attention" in finding.remedy) == rules_out
+
+
+@pytest.mark.parametrize(
+    ("error", "kind", "words"),
+    [
+        ("RuntimeError: aimdo memory compile error", "memory_compiler", "--disable-comfy-compiler"),
+        ("AttributeError: module 'comfy_kitchen' has no attribute 'sol_attn'", "outdated_requirements", "requirements"),
+        ("RuntimeError: sage_attn: within-head offsets exceed int32 range", "too_large", "fewer frames"),
+        ("RuntimeError: sol_attn: sequence too long for 16-bit block ids", "too_large", "Model Sparse Attention"),
+        ("RuntimeError: mat1 and mat2 shapes cannot be multiplied", "unknown", "different families"),
+    ],
+)
+def test_errors_of_a_current_comfyui(error, kind, words):
+    (finding,) = explain_log(stopped(error, IN_SAMPLER)).findings
+    assert finding.kind == kind and words in finding.remedy and "Not about" not in finding.reason
+
+
+def test_a_fallback_that_a_node_mentions_as_it_loads_is_no_finding():
+    line = "[VideoPack] flash_attn is not there, falling back to sdpa\n"
+    assert kinds_in(line + START) == [] and kinds_in(f"{START}got prompt\n{line}") == [("fallback", "fallback")]
+
+
+def test_powershell_5_changes_no_answer(cli):
+    def explained(name):
+        return cli("doctor", "--explain", FAULTS / name, "--json")["findings"]
+
+    assert explained("powershell5.log") == explained("powershell5_plain.log")
+    assert [finding["kind"] for finding in explained("powershell5_wrapped.log")] == ["unsupported_card"]
+    assert "mixes two encodings" in cli("doctor", "--explain", FAULTS / "appended_utf16.log", status=2)
+
+
+@pytest.mark.parametrize("wrap", [textwrap.wrap, lambda line, width: re.findall(f".{{1,{width}}}", line)])
+@pytest.mark.parametrize("width", [80, 119])
+def test_wrapped_lines_are_joined(wrap, width):
+    block = "At line:1 char:1\n+ python main.py 2>&1 > log.txt\n+ ~~~\n    + CategoryInfo : x\n    + FullyQualifiedErrorId : N\n"
+    first, *lines = EVERYTHING.splitlines()
+    log = f"python.exe : {first}\n{block} \n" + "\n".join(part for line in lines for part in wrap(line, width))
+    assert kinds_in(log) == kinds_in(EVERYTHING)

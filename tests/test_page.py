@@ -13,7 +13,19 @@ from attnbench.views.answer_lines import page_answers
 from attnbench.workloads.models import MODELS
 from attnbench.workloads.suites import standard_cases
 from browser import CHROMIUM, chromium
-from support import COMMITTED, RELEASED, ROOT, SHARED, UNREADABLE, made_up_result, old_result, ranked, save
+from support import (
+    COMMITTED,
+    H100,
+    RELEASED,
+    ROOT,
+    SHARED,
+    UNREADABLE,
+    made_up_result,
+    needs_shared,
+    old_result,
+    ranked,
+    save,
+)
 
 pytestmark = pytest.mark.skipif(
     not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium on the PATH, or in ATTNBENCH_CHROMIUM"
@@ -137,7 +149,7 @@ def test_a_file_with_the_answers_of_an_earlier_version_can_be_dropped(open_page,
     answered = json.loads(with_answers(two_cards[1], "answered.json").read_text())
     answered["answers"]["notes"] = ["A note on the whole file."]
     for holder in (answered["answers"], *answered["answers"]["models"]):
-        for key in ("score", "sentences", "steps", "details", "interpolated"):
+        for key in ("with_node", "score", "sentences", "steps", "details", "interpolated"):
             holder.pop(key, None)
     page = open_page(two_cards[0])
     drop(page, save(two_cards[1], answered))
@@ -148,12 +160,13 @@ def test_a_file_with_the_answers_of_an_earlier_version_can_be_dropped(open_page,
 def test_the_page_gives_the_answer_of_advise(open_page, advise):
     file = RELEASED / "results" / "h200-141.json"
     page = open_page(file)
+    page.select_option("#my-card", label="H200 141 GB")
     for model in map(MODELS.get, ("ltx-2.3", "wan2.2", "minimax-h3")):
         answer, options = advise(file, model.id)
         page.select_option("#my-model", model.name)
         is_default = answer["best"] == answer["baseline"]
         expect(page.locator("#answer")).to_contain_text(
-            "Keep ComfyUI's" if is_default else options[answer["best"]]["how"]
+            "no flag does better" if is_default else options[answer["best"]]["how"]
         )
     expect(page.locator("#answer .warn").first).to_contain_text("add --comfyui 0.33")
 
@@ -180,7 +193,7 @@ def test_the_first_screen_says_what_to_set_for_wan_on_an_h200(open_page, viewpor
 
 def test_one_card_is_one_entry_with_its_runs_in_words(open_page):
     page = open_page(*COMMITTED)
-    assert sorted(card_names(page)) == ["H100 80GB HBM3 80 GB", "H200 141 GB"]
+    assert sorted(card_names(page)) == ["H100 80GB HBM3", "H200 141 GB"]
     assert sorted(page.locator("#heat tbody th").all_text_contents()) == sorted(card_names(page))
     assert page.locator("#my-model option").all_text_contents() == [model.name for model in MODELS.values()]
     card = page.locator("#ranking .card", has_text="H200")
@@ -304,7 +317,7 @@ def test_every_failed_cell_can_be_read_on_a_phone(open_page, two_cards):
 
 
 def test_the_page_links_to_scripts_that_are_near(open_page, two_cards, tmp_path):
-    assert open_page(*two_cards).locator("a").count() == 0
+    assert open_page(*two_cards).get_by_role("link").count() == 0
     (tmp_path / "bench_windows.py").touch()
     expect(open_page(*two_cards).get_by_role("link")).to_have_attribute("href", "bench_windows.py")
 
@@ -384,3 +397,104 @@ def test_it_fits_a_phone(open_page, two_cards, scheme, paper):
         360,
         paper,
     ]
+
+
+def test_no_card_is_presumed_and_an_absent_one_is_told_what_to_type(open_page, tmp_path):
+    (tmp_path / "bench_windows.py").touch()
+    page = open_page(*COMMITTED)
+    answer = page.locator("#answer")
+    assert page.input_value("#my-card") == ""
+    expect(answer).not_to_contain_text("SageAttention")
+    expect(page.locator("#every-model")).to_be_hidden()
+    page.select_option("#my-card", label="My card is not here")
+    for words in ("does not carry over", "python.exe -s bench_windows.py", "python3 bench_linux.py"):
+        expect(answer).to_contain_text(words)
+    expect(answer.get_by_role("link")).to_have_attribute("href", "bench_windows.py")
+
+
+@pytest.mark.parametrize(("status", "words"), [("crashed", "crashed"), ("wrong", "was wrong")])
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_only_your_file_speaks_for_your_card(open_page, tmp_path, status, words, is_finished):
+    mine = json.loads(H100.read_text()) | {"complete": is_finished}
+    del mine["answers"]
+    for row in mine["configs"]:
+        row["sa2"] = {"status": status, "error": "x"}
+    path = save(tmp_path / "mine.json", mine)
+    page = open_page(H100)
+    drop(page, with_answers(path, path.name) if is_finished else path)
+    expect(page.locator("#answer")).to_contain_text(f"In mine.json, SageAttention 2 {words} on 52 rows")
+    assert "--use-sage-attention" not in page.locator(".board").inner_text()
+    page.get_by_role("button", name="Remove mine.json").press("Enter")
+    expect(page.locator("#files")).to_be_focused()
+    assert page.input_value("#my-card") == ""
+
+
+def test_failures_in_runs_that_are_not_shown_are_counted(open_page):
+    page = open_page(ROOT / "results", ROOT / "results" / "special" / "h200-141_stress.json")
+    expect(page.locator("#ranking")).to_contain_text("9 failed results")
+    page.select_option("#my-card", label="H200 141 GB")
+    expect(page.locator("#answer")).to_contain_text("9 results failed in this card's other runs")
+    page.locator("#problems").get_by_role("button", name="Show them").click()
+    expect(page.locator("#problems")).to_contain_text("crashed")
+
+
+@pytest.mark.parametrize("is_dropped", [True, False])
+def test_old_files_show_their_true_origin_and_the_comparison_first(open_page, tmp_path, is_dropped):
+    old = save(tmp_path / "old.json", old_result())
+    page = open_page(H100 if is_dropped else old)
+    if is_dropped:
+        drop(page, old)
+    page.select_option("#my-card", "NVIDIA GeForce RTX 4090 24 GB")
+    page.select_option("#model", "Flux.1-Dev (Kontext, Krea)")
+    for place in ("header", "#bars", "#scaling"):
+        words = " ".join(page.locator(f"{place} :is(p, text)").all_text_contents())
+        assert "does not check that a kernel's output is right" in words and "Measured and checked" not in words
+    assert "No answer" not in page.locator("#every-model").text_content()
+
+
+def test_a_chart_marks_comfyuis_default_or_says_that_it_is_absent(open_page):
+    page = open_page(H100)
+    page.select_option("#model", "Wan2.2")
+    expect(page.locator("#bars").get_by_text("ms (ComfyUI's default)")).to_have_count(1)
+    page.locator(".filter summary", has_text="Kernels").click()
+    page.get_by_role("checkbox", name="PyTorch's flash kernel").click()
+    expect(page.locator("#bars")).to_contain_text("ComfyUI's default, PyTorch's flash kernel, is filtered out")
+
+
+def test_the_page_leads_with_the_node_and_keeps_the_cautions_of_advise(open_page):
+    page = open_page(H100)
+    page.select_option("#my-card", label="H100 80GB HBM3")
+    for model, words in (("SDXL-1.0", "figures are rough"), ("Z-Image (Turbo)", "Use the node Attention Auto")):
+        page.select_option("#my-model", model)
+        expect(page.locator("#answer")).to_contain_text(words)
+    page.select_option("#my-model", "SD 1.5")
+    expect(page.locator("#answer")).to_contain_text("Run advise on that card")
+    expect(page.locator("#answer .setting")).to_have_count(0)
+
+
+def test_a_finished_file_of_an_earlier_version_is_not_called_unfinished(open_page):
+    page = open_page(H100)
+    drop(page, ROOT / "results" / "special" / "h100-80gb-hbm3-80_comfyui.json")
+    expect(page.locator("#answer")).to_contain_text("an earlier attnbench worked out")
+    expect(page.locator("#answer")).not_to_contain_text("unfinished")
+
+
+@needs_shared
+def test_a_saved_answer_that_passed_over_a_noisy_kernel_is_left_out(open_page):
+    page = open_page(H100)
+    drop(page, SHARED / "faults" / "h100-one-noisy-cell.json")
+    expect(page.locator("#answer")).to_contain_text("a quicker kernel had unsteady times")
+    expect(page.locator("#answer")).not_to_contain_text("Kitchen")
+
+
+def test_messages_cover_nothing_and_each_picture_has_its_own_name(open_page, two_cards):
+    page, names = open_page(two_cards[0]), set()
+    drop(page, two_cards[1])
+    messages, board = (page.locator(place).bounding_box() for place in ("#messages", ".board"))
+    assert messages["y"] + messages["height"] <= board["y"]
+    for control, value in (("#model", "SDXL-1.0"), ("#model", "Wan2.2"), ("#metric", "tflops")):
+        page.select_option(control, value)
+        with page.expect_download() as download:
+            page.get_by_text("Save as a picture").first.click()
+        names.add(download.value.suggested_filename)
+    assert len(names) == 3

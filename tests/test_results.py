@@ -120,13 +120,13 @@ def test_old_times_compare_with_a_mark_and_old_sa3_never_meets_a_whole_call(cli,
     assert "sa1" in load_results(save(tmp_path / "v1.json", old_result(sageattention="1.0.6")))["configs"][0]
 
 
-def test_best_is_never_wrong_or_noisy(cli, tmp_path):
+def test_best_is_never_wrong_and_may_be_noisy(cli, tmp_path):
     result = made_up_result({"sdpa": 100, "a": 900, "b": 800, "c": 200}, standard_cases()[:2])
     result["configs"][0]["a"] = {"status": "wrong", "error": "x"}
     for row in result["configs"]:
         row["b"]["warnings"] = ["noisy"]
     best = cli("compare", save(tmp_path / "a.json", result), "--format", "json")["files"][0]["best"]
-    assert best == {"SDXL-1.0": {"backend": "c", "gain": pytest.approx(2), "rows": 2}}
+    assert best == {"SDXL-1.0": {"backend": "b", "gain": pytest.approx(8), "rows": 2}}
 
 
 def test_best_weighs_a_models_calls_by_their_time(cli, tmp_path):

@@ -9,7 +9,7 @@ from attnbench.analysis.score import SCORE_ROWS
 from attnbench.workloads.case import call_key
 from attnbench.workloads.layout import input_bytes, output_bytes
 from attnbench.workloads.suites import standard_cases
-from support import COMMITTED, RELEASED, ROOT, made_up_result, old_result, save
+from support import COMMITTED, RELEASED, ROOT, made_up_result, old_result, on_pretend_card, run_tool, save
 
 WAN_720P = 40  # its place among the standard rows
 
@@ -74,7 +74,7 @@ def test_the_block_renders_as_a_table_with_the_answers_of_advise(cli, advise):
 def test_a_shared_name_stays_text_and_an_old_file_says_what_it_is(cli, tmp_path):
     file = save(tmp_path / "a.json", made_up_result({"sdpa": 100}, gpu="<b>A|B</b> **x**\n/home/maria/"))
     html = rendered(cli("share", file))
-    assert "<strong>&lt;b&gt;A|B&lt;/b&gt; **x** ~/ 24 GB</strong>" in html and html.count("<th>") == 4
+    assert "<strong>&lt;b&gt;A|B&lt;/b&gt; **x** &lt;path&gt; 24 GB</strong>" in html and html.count("<th>") == 4
     assert "No score: the old tool checked no output" in cli("share", save(file, old_result()))
     assert "one result file" in cli("share", ROOT / "results", status=2)
 
@@ -100,7 +100,7 @@ def run(sage=200, version="2.1.0", gpu="Card A", sdpa=100):
 def test_verdicts_on_one_card(verdict):
     assert verdict(run(), run(202)) == "No change."
     assert verdict(run(), run(224, "2.2.0")) == (
-        "In b.json, after the change from sageattention 2.1.0 to 2.2.0, SageAttention 2 is 12% quicker."
+        "In b.json, SageAttention 2 is 12% quicker. The files differ in sageattention (2.1.0, then 2.2.0)."
     )
     assert verdict(run(), run(80)) == "In b.json, SageAttention 2 is 2.5 times as slow."
     assert verdict(run(), run(), run(100 / 0.6)).startswith("Of 2 files, 1 differs from a.json. In c.json")
@@ -154,8 +154,9 @@ def test_advise_answers_once_for_each_card_of_a_folder(cli, advise, tmp_path):
     assert "Drop --step-seconds" in cli("advise", "wan2.2", "--from", tmp_path, "--step-seconds", 3, status=2)
 
 
-def test_a_run_ends_by_saying_how_to_share_it(cli):
-    out = cli("--shape", "1x1x64x64:fp32", "--backends", "sdpa", "--iters", 2)
+def test_a_run_on_a_card_ends_by_saying_how_to_share_it(tmp_path):
+    arguments = ("--shape", "1x1x64x64:fp32", "--backends", "sdpa", "--iters", 2)
+    out = run_tool(*arguments, **on_pretend_card(tmp_path, (8, 9))).stdout
     assert " share " in out.splitlines()[-3] and "Nothing is uploaded" in out.splitlines()[-2]
     form = (ROOT / ".github" / "ISSUE_TEMPLATE" / "add-my-card.yml").read_text()
     assert re.search('issue form "(.*)"', out)[1] == re.match("name: (.*)", form)[1]

@@ -60,7 +60,7 @@ def test_advice_gives_their_time_for_long_calls_and_never_recommends_them(advise
     assert answer["best"] == "sa2" and list(options)[-1] == "ck_sol" and not options["ck_sol"]["selectable"]
     assert options["ck_sol"]["attention_s"] < options["sa2"]["attention_s"] and options["ck_sol"]["density"] == 0.1
     assert "ck_sla" not in answer["untested"] and "ck_sol" not in advise(result, "flux1")[1]
-    dense, _, sparse = cli("advise", "wan2.2", "--from", save(tmp_path / "card.json", result)).partition(
+    dense, _, sparse = cli("advise", "wan2.2", "--from", save(tmp_path / "card.json", result), "--verbose").partition(
         "Sparse kernels,"
     )
     assert "ck_sol" not in dense and "Attention Auto" in sparse and "not checked" in sparse

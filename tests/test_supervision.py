@@ -270,3 +270,32 @@ def test_names_are_claimed_without_hard_links(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "link", unsupported)
     paths = [store.create_file(tmp_path / "a.json", data) for data in (b"1", b"2")]
     assert [(path.name, path.read_bytes()) for path in paths] == [("a.json", b"1"), ("a_2.json", b"2")]
+
+
+def unfinish(path):
+    document = json.loads(path.read_text())
+    del document["configs"][0]["sdpa"]
+    save(path, document | {"complete": False})
+
+
+def test_resume_takes_the_file_of_this_command(tmp_path):
+    def run(shape, *options):
+        return run_tool(
+            "--shape", shape, "--iters", 2, "--backends", "sdpa", "--out", "a.json", *options, cwd=tmp_path
+        ).stdout
+
+    run("1x1x64x32")
+    assert "so this is a new run" in run("1x1x96x32", "--resume")
+    assert "a.json is complete already" in run("1x1x64x32", "--resume")
+    for name in ("a.json", "a_2.json"):
+        unfinish(tmp_path / name)
+    assert "Resuming a.json" in run("1x1x64x32", "--resume") and "Resuming a_2.json" in run("1x1x96x32", "--resume")
+    assert len(list(tmp_path.glob("*.json"))) == 2
+
+
+def test_an_import_that_hangs_obeys_the_timeout_and_shows_life(tmp_path):
+    (tmp_path / "stuck.py").write_text("import time\ntime.sleep(600)\n")
+    done = run_tool(*TWO_ROWS, "--kernel", "mine=stuck.py:attend", "--timeout", 3, cwd=tmp_path)
+    state = only_result(tmp_path)["backends"]["mine"]
+    assert "Still importing mine. It gets 3 s" in done.stderr
+    assert state["state"] == "broken" and "within 3 s" in state["reason"] and "raise --timeout" in state["remedy"]

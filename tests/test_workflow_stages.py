@@ -336,7 +336,9 @@ def test_the_header_wins_over_the_name(read, comfyui_with):
 
 def test_a_checkpoint_that_names_its_own_kernel(cli, saved, comfyui_with):
     def advice(**tensors):
-        return " ".join(cli("advise", saved(two_experts()), "--from", H100, *comfyui_with(WAN, **tensors)).split())
+        return " ".join(
+            cli("advise", saved(two_experts()), "--from", H100, "--verbose", *comfyui_with(WAN, **tensors)).split()
+        )
 
     config = numpy.frombuffer(b'{"attention": "comfy_kitchen_int8"}', numpy.uint8)
     out = advice(**{"blocks.0.self_attn.comfy_attention.config": config})
@@ -348,7 +350,7 @@ def test_a_checkpoint_that_names_its_own_kernel(cli, saved, comfyui_with):
 def test_what_was_read_comes_before_the_answer(cli, saved):
     workflow = patched("PathchSageAttentionKJ", sage_attention="auto")
     workflow["cache"], workflow["patch"]["inputs"]["model"] = node("TeaCache", model=["model", 0]), ["cache", 0]
-    out = " ".join(cli("advise", saved(workflow), "--from", H100).split())
+    out = " ".join(cli("advise", saved(workflow), "--from", H100, "--verbose").split())
     parts = (
         "KSampler (node sampler): flux1, 1024x768, 20 steps, CFG 1",
         "Attention node: PathchSageAttentionKJ (node patch), set to auto",

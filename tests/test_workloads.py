@@ -170,3 +170,20 @@ def test_lost_characters_are_reported(tmp_path, capsys, encoding, is_lost):
     (tmp_path / "cases.csv").write_text("label,heads,seq,head_dim\n\u0416\u0443\u043a,8,64,64", encoding)
     (case,) = read_case_file(tmp_path / "cases.csv")
     assert (case.label != "\u0416\u0443\u043a") == ("Save it as UTF-8" in capsys.readouterr().err) == is_lost
+
+
+@pytest.mark.parametrize(
+    ("text", "lengths"),
+    [
+        *((text, None) for text in ("1,024 2,048", "1,500", "1.024 2.048", "1 024", "128,256,512")),
+        *((text, (128, 256, 512)) for text in ("128 256 512", "128, 256, 512", "[128,256,512]", "128+256+512")),
+        ("1024,2048", (1024, 2048)),
+    ],
+)
+def test_lengths_that_may_hold_thousands_are_refused(tmp_path, text, lengths):
+    (path := tmp_path / "lengths.csv").write_text(f"heads;head_dim;lengths\n8;64;{text}\n")
+    if lengths:
+        assert read_case_file(path)[0].lengths == lengths
+    else:
+        with pytest.raises(ValueError, match=r"line 2: lengths .* write"):
+            read_case_file(path)

@@ -21,6 +21,7 @@ from .shell import typed_arguments
 from .text import one_line, os_reason
 from .views.console import prepare_streams, say
 from .workloads.case import DTYPE_BYTES
+from .workloads.models import model_named
 from .workloads.suites import SUITES
 
 _COMMANDS = {
@@ -65,6 +66,15 @@ def _name_list(text: str) -> list[str]:
     return names
 
 
+def _model_list(text: str) -> list[str]:
+    """Spaces part names only where each word is one, since "Wan 2.2" is a single name."""
+    names = []
+    for part in filter(None, map(str.strip, text.split(","))):
+        is_list = not model_named(part) and all(map(model_named, part.split()))
+        names += part.split() if is_list else [part]
+    return names or _name_list("")
+
+
 def _device_name(text: str) -> str:
     name = text.strip().lower().removeprefix("cuda:")
     if name != "cpu" and not (name.isascii() and name.isdigit() and len(name) < 5):
@@ -101,9 +111,9 @@ def _add_device_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--backends", type=_name_list, action="extend", metavar="A,B", help="only these; classic: the old tool's")
     add("--kernel", action="append", default=[], metavar="NAME=MODULE:FUNCTION", help="add your own f(q, k, v) -> out")
-    add("--precision", type=_precision, metavar="exact|8bit|4bit", help="the limits for --kernel (default: 4bit)")
+    add("--precision", type=_precision, metavar="exact|8bit|4bit", help="the limits for --kernel (default: 8bit)")
     add("--device", type=_device_name, metavar="cpu|N", help="default: the first GPU, else the CPU")
-    add("--timeout", type=_above_zero, metavar="S", help="the longest that one call may take")
+    add("--timeout", type=_above_zero, metavar="S", help="the longest that one call, or a kernel's import, may take")
     add("--max-vram", type=_above_zero, metavar="GIB", help="act as a card with this much memory")
     _add_comfyui_option(parser, "the one on this machine, else the newest known")
 
@@ -114,12 +124,13 @@ def _add_measuring_options(parser: argparse.ArgumentParser) -> None:
     add("--iters", type=_whole_from(1), metavar="N", help="samples for each cell (default: until it is steady)")
     add("--replay", action="append", default=[], metavar="FILE", help="a capture from ComfyUI, or the old logger's log")
     add("--out", metavar="PATH", help="a file or a folder; a taken name gets a numbered sibling")
+    add("--verbose", action="store_true", help="also show every kernel and launcher, and how the answer was worked out")
     _add_device_options(parser)
 
 
 def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--models", type=_name_list, action="extend", metavar="A,B", help="only these models' rows")
+    add("--models", type=_model_list, action="extend", metavar="A,B", help="only these models' rows")
     add("--shape", action="append", default=[], metavar="BxHxSxD[:fp16|bf16]", help="this shape instead of the table")
     add("--suite", metavar="NAME", help=", ".join(SUITES))
     _add_dtype_option(parser, "for --suite comfyui; ")
@@ -197,6 +208,7 @@ def build_parser(command: str) -> argparse.ArgumentParser:
     if command == "compare":
         add("--format", choices=("table", "md", "csv", "json"), type=str.lower, default="table")
         add("--cells", action="store_true", help="list every kernel by model, and every cell's verdict")
+        add("--gate", action="store_true", help="exit status 1 if a kernel of the first file now fails, or is slower")
     if command == "report":
         add("-o", "--output", "--out", default="report.html", metavar="PAGE.html", help="default: report.html")
     return parser

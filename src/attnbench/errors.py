@@ -1,6 +1,7 @@
 """Errors that reach the user as a message and an exit status."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -18,6 +19,9 @@ class CannotMeasureError(RuntimeError):
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
     choices = list(known)
-    close = difflib.get_close_matches(name.lower(), choices, n=1, cutoff=0.5)
+    # Another number is another version, and no slip of the finger.
+    digits = re.findall("[0-9]", name)
+    alike = [choice for choice in choices if re.findall("[0-9]", choice)[: len(digits)] == digits]
+    close = difflib.get_close_matches(name.lower(), alike, n=1, cutoff=0.5)
     hint = f" Did you mean {close[0]}?" if close else ""
     return InputError(f"unknown {kind} {name[:60]!r}.{hint} Choose from: {', '.join(choices)}")

@@ -4,7 +4,7 @@ import hashlib
 import sys
 from pathlib import Path
 
-VERSION = "1.1.0"
+VERSION = "1.2.0"
 STANDALONE = False  # True in the generated scripts
 
 

@@ -20,6 +20,10 @@ class Answer:
     rows: list[Row]
     advice: Advice | None  # None where the rows are too far from the model's real calls
 
+    @property
+    def is_given(self) -> bool:
+        return self.advice is not None and (self.advice.best is not None or self.advice.nothing_fits)
+
 
 @functools.cache
 def _usual_generation(model_id: str, dtype: str) -> Generation:

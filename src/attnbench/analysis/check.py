@@ -6,10 +6,11 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
+from ..privacy import has_home_folder, without_personal_details
 from ..results.cells import CELL_WARNINGS, Cell, FailedCell
 from ..results.ranking import ranking_of
 from ..results.result import MethodRecord, Result
-from ..text import JsonDict, has_home_folder, without_personal_details
+from ..text import JsonDict
 from ..workloads.case import Case
 from .damage import damage_in
 
@@ -80,7 +81,7 @@ def _personal_details(value: Any, where: str) -> Iterator[str]:
     elif isinstance(value, str):
         is_free_text = where.endswith((".error.", ".reason."))
         if has_home_folder(value) or (is_free_text and without_personal_details(value) != value):
-            yield f"{where[:-1]} holds a home folder, a user name or a host name"
+            yield f"{where[:-1]} holds a home folder or another path, a user name or a host name"
 
 
 def check_result(document: JsonDict, result: Result) -> tuple[list[str], list[str]]:

@@ -2,9 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import get_args
+from typing import Literal, get_args
 
 from ..backends.record import Precision, Switch, refusal
 from ..backends.registry import BACKENDS, SPARSE_KEYS
@@ -24,19 +24,23 @@ from ..policy.settings import half_dtypes, model_dtype
 from ..policy.version import ComfyUI
 from ..results.cells import Cell, CheckedCell, FailedCell, TimedCell
 from ..results.result import Result, Row
+from ..text import JsonDict
 from ..workloads.case import Case
 from ..workloads.generation import Generation
 from ..workloads.models import Model
 from .baseline import measured_defaults, rows_under
+from .contest import Contest, Way
 from .damage import damage_in
 from .estimate import Estimator, NoAnswerError
+from .node_plan import node_plan
 from .options import Option, StageLoad, add_up, guessed_pace, stage_load
 from .score import score_of
+from .ties import Ties
 
-# A lead is a tie below these shares: of attention's time, of the launch time where that sets the pace, of a step.
 _TIE_OF_ATTENTION = {"measured": 0.03, "interpolated": 0.08, "cpu": 0.15}
-_TIE_OF_LAUNCH = 0.25
-_TIE_OF_STEP = 0.01
+
+# What a step's gain is worth. It rests on 16-bit weights that fit the card, unless the user's own s/it is known.
+StepGain = Literal["expected", "at_most", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,9 @@ class Advice:
     options: list[Option]  # the quickest first
     sparse: list[Option]  # never among them
     baseline: Option  # the default, or the kernel that stands in for it
-    best: Option | None
+    best: Option | None  # without our node
+    with_node: Option | None  # under Attention Auto, where that beats `best`
+    contest: Contest
     switches: dict[str, Switch]  # of the backends, tested or not, that this ComfyUI would run for this workload
     untested: list[str]
     interpolated: list[Case]
@@ -60,6 +66,33 @@ class Advice:
     @property
     def keeps_baseline(self) -> bool:
         return self.best is not None and self.best.backend == self.baseline.backend
+
+    @property
+    def lead(self) -> Option | None:
+        return self.with_node or self.best
+
+    def node_facts(self) -> JsonDict | None:
+        return {"backend": self.with_node.backend, "step_gain": self.with_node.step_gain} if self.with_node else None
+
+    @property
+    def follows_given_step(self) -> bool:
+        """False too where attention alone would take longer than the step that was given."""
+        given_s = (self.step_seconds or 0.0) * self.generation.steps
+        return self.baseline.attention_s is not None and given_s > self.baseline.attention_s
+
+    @property
+    def step_gain_is(self) -> StepGain:
+        if self.total_s is None:
+            return "unknown"
+        if self.result.is_old:  # its SDPA may be slower than ComfyUI's default
+            return "at_most"
+        if self.follows_given_step:
+            return "expected"
+        if self.generation.weights == "gguf":  # unpacking them only adds to the rest of a step
+            return "at_most"
+        weights_mib = max(stage.weights_mib for stage in self.generation.stages)
+        are_too_large = self.room_mib is not None and weights_mib > self.room_mib
+        return "unknown" if are_too_large or self.generation.weights == "quantised" else "expected"
 
     @property
     def nothing_fits(self) -> bool:
@@ -83,40 +116,6 @@ def _effort(key: str, switch: Switch | None) -> tuple[int, int]:
     backend = BACKENDS[key]
     steps = 3 if not switch.flag else 1 if backend.package.comes_with_comfyui else 2
     return steps, get_args(Precision).index(backend.precision)
-
-
-def _is_tie(option: Option, quickest: Option, share: float, rest_s: float) -> bool:
-    assert option.attention_s is not None and quickest.attention_s is not None
-    launches = (one.launch_s or 0.0 for one in (option, quickest) if one.host_sets_pace)
-    margins = (
-        share * option.attention_s,
-        option.error_s + quickest.error_s,
-        _TIE_OF_LAUNCH * min(launches, default=0.0),
-        _TIE_OF_STEP * (option.attention_s + rest_s),
-    )
-    return option.attention_s - quickest.attention_s <= max(margins)
-
-
-def simplest_of_quickest(
-    options: Sequence[Option], effort: Callable[[Option], tuple[int, ...]], share: float, rest_s: float = 0.0
-) -> Option:
-    """Of those that tie with the quickest, the one of least effort. A lead under `share` is a tie."""
-    by_time = sorted(options, key=lambda option: option.attention_s or 0.0)
-    return min((option for option in by_time if _is_tie(option, by_time[0], share, rest_s)), key=effort)
-
-
-def _choose(
-    options: Sequence[Option], baseline: Option, switches: dict[str, Switch], share: float, rest_s: float
-) -> Option | None:
-    def effort(option: Option) -> tuple[int, int]:
-        return _effort(option.backend, None if option is baseline else switches[option.backend])
-
-    def simplest(among: list[Option]) -> Option | None:
-        return simplest_of_quickest(among, effort, share, rest_s) if among else None
-
-    usable = [option for option in options if option.status == "ok" and option.selectable and option.fits is not False]
-    steady = simplest([option for option in usable if option.steady or option is baseline])
-    return simplest(usable) if steady is None or steady is baseline else steady
 
 
 class Chooser:
@@ -154,7 +153,7 @@ class Chooser:
             )
         recorded = self._estimator.rows_for(generation.cases)
         defaults = _heaviest(recorded).defaults
-        rows = [Row(row.case, measured_defaults(row), row.skip, row.cells) for row in recorded]
+        rows = [dataclasses.replace(row, defaults=measured_defaults(row)) for row in recorded]
         remaining = iter(rows)
         loads = [stage_load(s, [next(remaining) for _ in s.cases], self._pace) for s in generation.stages]
         settings = self._settings(_heaviest(rows).defaults)
@@ -181,7 +180,18 @@ class Chooser:
         sparse = [o for o in by_time if o.backend in SPARSE_KEYS and any(map(can_be_sparse, generation.cases))]
         interpolated = [case for case in generation.cases if not self._estimator.has_measured(case)]
         share = _TIE_OF_ATTENTION["cpu" if self._card.kind == "cpu" else "interpolated" if interpolated else "measured"]
-        best = _choose(options, baseline, switches, share, rest_s)
+        routes[baseline.backend] = [Route(row.defaults.kernel) for row in rows]
+        usable = [
+            Way(o, routes[o.backend], _effort(o.backend, None if o is baseline else switches[o.backend]))
+            for o in options
+            if o.status == "ok" and o.selectable and o.fits is not False
+        ]
+        node = None
+        if baseline.status == "ok" and baseline.how == DEFAULT_SETTING and self._node_can_serve(generation):
+            node = node_plan(loads, self._room_mib, rest_s)
+            node = dataclasses.replace(node, option=self._with_gains(node.option, baseline, rest_s))
+        contest = Contest(rows, usable, node, Ties(share, rest_s))
+        best, with_node = (way.option if way else None for way in (contest.best(), contest.leading_node()))
         # Without the default's time, only a lead over a kernel that stands in for it is a recommendation.
         if baseline.status == "untested" or (best is baseline and baseline.backend != defaults.kernel):
             best = None
@@ -194,6 +204,8 @@ class Chooser:
             sparse,
             baseline,
             best,
+            with_node,
+            contest,
             switches,
             self._untested(options),
             interpolated,
@@ -202,6 +214,11 @@ class Chooser:
             self._card_mib,
             self._room_mib,
         )
+
+    def _node_can_serve(self, generation: Generation) -> bool:
+        """Where a checkpoint names its own kernel, what the node would gain over that is not known."""
+        has_own_kernels = generation.checkpoint_kernels and self.comfyui.checkpoints_may_choose
+        return self._card.kind != "cpu" and not (generation.is_compiled or has_own_kernels)
 
     def _captured_step_seconds(self, generation: Generation, baseline: Option, others: list[Option]) -> float | None:
         """As it would be with the default. It holds only on the same card, and for a kernel that we know."""
@@ -302,10 +319,16 @@ def with_probes(
     advice: Advice, large_values: Mapping[str, CheckedCell | FailedCell], predicted_mib: dict[str, float]
 ) -> Advice:
     """Add what only a machine at hand can tell. It does not change the choice."""
-    probed = {}
-    for option in advice.options:
+
+    def probed(option: Option) -> Option:
         key = option.backend
         stressed = _with_stress(option, [large_values[key]] if key in large_values else [])
-        probed[key] = dataclasses.replace(stressed, predicted_vram_mib=predicted_mib.get(key))
-    best = advice.best and probed[advice.best.backend]
-    return dataclasses.replace(advice, options=[*probed.values()], baseline=probed[advice.baseline.backend], best=best)
+        return dataclasses.replace(stressed, predicted_vram_mib=predicted_mib.get(key))
+
+    return dataclasses.replace(
+        advice,
+        options=list(map(probed, advice.options)),
+        baseline=probed(advice.baseline),
+        best=advice.best and probed(advice.best),
+        with_node=advice.with_node and probed(advice.with_node),
+    )

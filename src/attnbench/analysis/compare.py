@@ -92,9 +92,9 @@ def cell_changes(reference: Result, run: Result) -> Iterator[tuple[Row, str, Cel
 
 def _fastest_cells(*rows: Row) -> list[Cell | None]:
     """Each row's, picked by the clock that will compare them."""
-    steady = [[cell for cell in row.timed().values() if cell.is_steady and not cell.density] for row in rows]
-    clock = next(name for name in _SAME_WITHIN if all(getattr(cell, name) for cells in steady for cell in cells))
-    return [min(cells, key=operator.attrgetter(clock), default=None) for cells in steady]
+    dense = [[cell for cell in row.timed().values() if not cell.density] for row in rows]
+    clock = next(name for name in _SAME_WITHIN if all(getattr(cell, name) for cells in dense for cell in cells))
+    return [min(cells, key=operator.attrgetter(clock), default=None) for cells in dense]
 
 
 def _ratio_entries(reference: Result, run: Result) -> Iterator[tuple[bool, JsonDict]]:
@@ -152,7 +152,8 @@ def _answer_entries(name: str, answers: Sequence[Answer]) -> Iterator[JsonDict]:
         if model and advice:
             best = advice.best
             yield {"file": name, "model": model, "backend": best and best.backend, "how": best and best.how} | {
-                "step_gain": best and best.step_gain
+                "step_gain": best and best.step_gain,
+                "with_node": advice.node_facts(),
             }
 
 

@@ -8,7 +8,7 @@ import operator
 import statistics
 from collections.abc import Sequence
 
-from ..backends.record import refusal
+from ..backends.record import is_trusted_with, refusal
 from ..backends.registry import BACKENDS
 from ..errors import InputError
 from ..policy.attention import DEFAULT_CANDIDATES
@@ -41,8 +41,16 @@ def _interpolate(points: Sequence[tuple[float, float]], x: float, power_below: f
     if index == len(points):
         return below[1] * x / below[0]
     above = points[index]
-    share = math.log(x / below[0]) / math.log(above[0] / below[0])
+    share = _weights([below[0], above[0]], x)[1]
     return float(below[1] * (above[1] / below[1]) ** share)
+
+
+def _weights(places: Sequence[float], x: float) -> list[float]:
+    """How much each of one or two neighbours counts in `_interpolate`."""
+    if len(places) == 1:
+        return [1.0]
+    share = math.log(x / places[0]) / math.log(places[1] / places[0])
+    return [1 - share, share]
 
 
 def _copies_of(case: Case) -> tuple[str, bool]:
@@ -51,8 +59,17 @@ def _copies_of(case: Case) -> tuple[str, bool]:
 
 
 @functools.lru_cache(maxsize=1024)  # every file is asked about the same calls
-def _refusals(case: Case) -> dict[str, str | None]:
-    return {key: refusal(backend, case) for key, backend in BACKENDS.items()}
+def _known_cells(case: Case) -> dict[str, FailedCell | None]:
+    """For the kernels of which other rows say nothing here. None where it would have to be tried."""
+    cells: dict[str, FailedCell | None] = {}
+    for key, backend in BACKENDS.items():
+        if reason := refusal(backend, case):
+            cells[key] = FailedCell("unsupported", reason)
+        elif fault := backend.known_fault(case):
+            cells[key] = FailedCell(fault.status, fault.reason)
+        elif not (is_trusted_with(backend, case) or key in DEFAULT_CANDIDATES):
+            cells[key] = None
+    return cells
 
 
 def _is_plain(case: Case) -> bool:
@@ -64,10 +81,12 @@ class _Curve:
 
     def __init__(self, key: str, rows: Sequence[Row], dtype: str) -> None:
         self._key = key
-        known = [(row.case, row.cells[key]) for row in rows if key in row.cells]
-        self._failed = [(case, cell) for case, cell in known if isinstance(cell, FailedCell)]
-        timed = [(case, cell) for case, cell in known if isinstance(cell, TimedCell) and not cell.kernel_only]
-        self._times = sorted((_work(case, key), cell.card_ms) for case, cell in timed)
+        self._failed = [(row.case, cell) for row in rows if isinstance(cell := row.cells.get(key), FailedCell)]
+        found = ((row, row.cells.get(key)) for row in rows)
+        known = [(row, cell) for row, cell in found if isinstance(cell, TimedCell) and not cell.kernel_only]
+        self._points = sorted(known, key=lambda point: _work(point[0].case, key))
+        self._times = [(_work(row.case, key), cell.card_ms) for row, cell in self._points]
+        timed = [(row.case, cell) for row, cell in known]
         # Rounding depends on the dtype; launching costs about the same at every size.
         same_dtype = [(case, cell) for case, cell in timed if case.dtype == dtype] or timed
         self._cells = sorted(((_work(case, key), cell) for case, cell in same_dtype), key=operator.itemgetter(0))
@@ -78,6 +97,11 @@ class _Curve:
                 point = case.tokens * case.head_dim, cell.extra_vram_mib
                 bisect.insort(self._memory.setdefault(_copies_of(case), []), point)
                 bisect.insort(self._memory.setdefault(None, []), point)  # for a layout that no row has
+
+    def neighbours(self, case: Case) -> list[tuple[Row, TimedCell]]:
+        """The one or two points that give this call its time."""
+        index = bisect.bisect(self._times, (_work(case, self._key), math.inf))
+        return self._points[max(0, index - 1) : index + 1]
 
     def cell_for(self, case: Case, is_minor: bool) -> Cell | None:
         for other, cell in self._failed:
@@ -93,15 +117,19 @@ class _Curve:
         card_ms = _interpolate(self._times, work, 0.5)  # a small call leaves part of the card idle
         index = bisect.bisect(self._cells, work, key=operator.itemgetter(0))
         _, nearest = min(self._cells[max(0, index - 1) : index + 1], key=lambda point: abs(math.log(point[0] / work)))
+        around = self.neighbours(case)
+        weights = _weights([_work(row.case, self._key) for row, _ in around], work)
+        weighted = [(weight, cell) for weight, (_, cell) in zip(weights, around, strict=True)]
         memory = self._memory.get(_copies_of(case)) or self._memory.get(None)
         return TimedCell(
             median_ms=card_ms,
-            rank_error=nearest.rank_error,
+            rank_error=sum(weight * cell.ranking.error for weight, cell in weighted),
             gpu_ms=nearest.gpu_ms and card_ms,
             launch_ms=self._launch_ms,
             noise=nearest.noise,
             rel_l2=nearest.rel_l2,
-            warnings=nearest.warnings,
+            warnings=tuple({name for weight, cell in weighted if weight > _MINOR_SHARE for name in cell.warnings}),
+            ran=nearest.ran,
             extra_vram_mib=_interpolate(memory, case.tokens * case.head_dim, 1.0) if memory else None,
         )
 
@@ -130,10 +158,11 @@ class Estimator:
 
     def _row_for(self, case: Case, is_minor: bool) -> Row:
         call = call_key(case)
-        row = self._measured.get(call) or self._estimated.get((call, is_minor))
-        if row is None:
-            row = self._estimated[call, is_minor] = self._estimate_row(case, is_minor)
-        return Row(case, row.defaults, row.skip, row.cells)
+        if row := self._measured.get(call):
+            return dataclasses.replace(row, case=case, sources={key: [row] for key in row.cells})
+        if (call, is_minor) not in self._estimated:
+            self._estimated[call, is_minor] = self._estimate_row(case, is_minor)
+        return dataclasses.replace(self._estimated[call, is_minor], case=case)
 
     def _like_rows(self, case: Case, masked: bool, is_minor: bool) -> list[Row]:
         dtypes = self._half_dtypes if case.dtype in self._half_dtypes else {case.dtype}
@@ -153,17 +182,19 @@ class Estimator:
             rows, keys = self._like_rows(case, False, is_minor), [key for key in keys if key in DEFAULT_CANDIDATES]
         curves = self._curves_through(rows, keys, case.dtype)
         cells: dict[str, Cell] = {}
-        refused = _refusals(case)
+        known, is_near = _known_cells(case), False
         for key in self._keys:
-            if reason := refused.get(key):
-                cells[key] = FailedCell("unsupported", reason)
-            elif key in curves and (cell := curves[key].cell_for(case, is_minor)):
+            cell = curves[key].cell_for(case, is_minor) if key in curves else None
+            is_near |= cell is not None and cell.status in ("ok", "oom")
+            # Bare SDPA has the faults of the kernel that it takes.
+            inner = cell.ran if cell and key not in known and cell.ran in known else key
+            if cell := known.get(inner, cell):
                 cells[key] = cell
-        if not any(cell.status in ("ok", "oom") for cell in cells.values()):
+        if not is_near:
             raise NoAnswerError(
                 f"{self._name} has no {case.dtype} row near {case.shape_text} ({case.label}), and advise does not "
-                "extrapolate that far. Choose a size closer to that file's rows, use a file from --suite comfyui, "
-                "or run advise on that card."
+                "extrapolate that far. Run advise on that card without --from, or choose a size closer to its rows."
             )
         nearest = min(rows, key=lambda row: abs(math.log(row.case.flops / case.flops)))
-        return Row(case, nearest.defaults, cells=cells)
+        sources = {key: [row for row, _ in curve.neighbours(case)] for key, curve in curves.items()}
+        return Row(case, nearest.defaults, cells=cells, sources=sources)

@@ -34,6 +34,7 @@ class Option:
     launch_s: float | None = None
     noise_s: float = 0.0
     error_s: float = 0.0  # half the width of card_s's 95% interval
+    doubt_s: float = 0.0  # the same, widened by its cells' warnings
     host_sets_pace: bool = False
     steady: bool = True
     extra_vram_mib: float | None = None
@@ -56,6 +57,7 @@ class StageLoad:
     card_s: float
     host_s: float
     calls_per_launch: int
+    routing_ms: float = 0.0  # what a node adds to each launch
 
     @property
     def rest_s(self) -> float:
@@ -78,7 +80,7 @@ def stage_load(stage: Stage, rows: list[Row], pace: Pace | None) -> StageLoad:
     return StageLoad(rows, card_s, host_s, stage.calls_per_launch)
 
 
-def _needs_mib(key: str, row: Row, cell: TimedCell) -> float:
+def needed_mib(key: str, row: Row, cell: TimedCell) -> float:
     outputs = BACKENDS[key].memory_in_outputs if key in BACKENDS else 1.0
     extra_mib = outputs * output_bytes(row.case) / MIB if cell.extra_vram_mib is None else cell.extra_vram_mib
     return input_bytes(row.case) / MIB + extra_mib
@@ -106,14 +108,14 @@ def add_up(key: str, how: str, loads: Sequence[StageLoad], routes: Sequence[Rout
     for load in loads:
         calls = [(row.case.calls, cell) for row, cell in itertools.islice(remaining, len(load.rows))]
         card = sum(count * cell.card_ms for count, cell in calls) / 1000
-        host = sum(count * cell.host_ms for count, cell in calls) / 1000 / load.calls_per_launch
+        host = sum(count * (cell.host_ms + load.routing_ms) for count, cell in calls) / 1000 / load.calls_per_launch
         # The host launches ahead while the card works, so a step takes the longer of the two.
         added = max(card + (load.card_s - load.rest_s), host + (load.host_s - load.rest_s))
         attention_s, card_s, launch_s = attention_s + added, card_s + card, launch_s + host
         if host + load.host_s > card + load.card_s:
             host_paced_s += added
     unsteady_s = sum(row.case.calls * cell.card_ms for row, cell in timed if not cell.is_steady) / 1000
-    needs_mib = max(_needs_mib(backend, row, cell) for (row, backend), cell in zip(served, cells, strict=True))
+    needs_mib = max(needed_mib(backend, row, cell) for (row, backend), cell in zip(served, cells, strict=True))
     warnings = {warning for cell in cells for warning in cell.warnings} & {"noisy", "gpu_busy", "throttled"}
     return Option(
         key,
@@ -124,6 +126,7 @@ def add_up(key: str, how: str, loads: Sequence[StageLoad], routes: Sequence[Rout
         launch_s=launch_s,
         noise_s=sum(row.case.calls * cell.card_ms * (cell.noise or 0.0) for row, cell in timed) / 1000,
         error_s=sum(row.case.calls * cell.card_ms * cell.ranking.error for row, cell in timed) / 1000,
+        doubt_s=sum(row.case.calls * cell.card_ms * cell.doubt for row, cell in timed) / 1000,
         host_sets_pace=host_paced_s > _ROUGH_ABOVE * attention_s,
         steady=unsteady_s <= _ROUGH_ABOVE * card_s,
         extra_vram_mib=max((cell.extra_vram_mib for cell in cells if cell.extra_vram_mib is not None), default=None),

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..results.cells import FAILED_STATUSES, TimedCell
+from ..results.cells import TimedCell
 from ..results.result import Result, Row
 from ..workloads.case import Case, call_key
 
@@ -47,8 +47,7 @@ def score_of(result: Result) -> Score | None:
     rows = [by_call[call_key(case)] for case in SCORE_ROWS if call_key(case) in by_call]
     if result.is_old or not result.complete or len(rows) < len(SCORE_ROWS):
         return None
-    usual = (row for row in result.rows if row.case.inputs == "normal")
-    failed = {key for row in usual for key, cell in row.cells.items() if cell.status in FAILED_STATUSES}
+    failed = result.failed_keys
     # ComfyUI picks its default, and the kernel behind its flag for PyTorch, call by call.
     settings = [[row.defaults.kernel for row in rows], [row.defaults.sdpa for row in rows]]
     settings += [[key] * len(rows) for key in _SCORED_KERNELS]

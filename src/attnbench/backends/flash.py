@@ -97,13 +97,16 @@ FLASH_BACKENDS = (
         key="fa4",
         title="FlashAttention 4",
         package=Package(
-            "FlashAttention 4", ("flash_attn",), ("flash-attn-4",), "python -m pip install --pre flash-attn-4"
+            "FlashAttention 4",
+            ("flash_attn",),
+            ("flash-attn-4",),
+            'python -m pip install --pre "flash-attn-4[cu13]", or without [cu13] beside a torch for CUDA 12',
         ),
         precision="exact",
         load=_load_fa4,
         bind=_bind_flash,
         needs="NVIDIA RTX 30 or newer",
         runs_on=lambda card: card.capability >= (8, 0),
-        limits=dataclasses.replace(_FLASH_LIMITS, own_value_dim=True),
+        limits=dataclasses.replace(_FLASH_LIMITS, own_value_dim=True, backward_from=(9, 0)),
     ),
 )

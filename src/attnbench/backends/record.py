@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ..text import JsonDict
 from ..workloads.case import Case
+from ..workloads.layout import has_long_offsets
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,6 +26,7 @@ class UnsupportedError(Exception):
 
 NOT_IN_THIS_BUILD = "the installed build has no code of this kernel for this card, which is usual"
 Precision = Literal["exact", "8-bit", "4-bit"]
+DEFAULT_PRECISION: Precision = "8-bit"  # for a kernel of the user's own. The 4-bit limits would pass 20% of noise
 Version = tuple[int, ...]
 
 
@@ -97,8 +99,20 @@ class Limits:
     packed: bool = False
     own_value_dim: bool = False
     backward: bool = False
+    backward_from: tuple[int, int] = (0, 0)  # the compute capability that its backward pass needs
     own_scale: bool = True
     cross: bool = True  # keys of another length than the queries
+
+
+@dataclass(frozen=True)
+class FailureSeen:
+    status: Literal["wrong", "crashed"]
+    reason: str
+
+
+def long_offset_fault(case: Case) -> FailureSeen | None:
+    reason = "it is known to crash or be wrong on a call this large (past 2^31 elements)"
+    return FailureSeen("crashed", reason) if has_long_offsets(case) else None
 
 
 @dataclass(frozen=True)
@@ -164,6 +178,8 @@ class Backend:
     replaced_by: str = ""  # the key of a later version, which cannot be installed beside it
     density: float | None = None  # for a sparse kernel: the share of key blocks that it keeps of random inputs
     takes_long_offsets: bool = False  # known to be right past 2^31 elements
+    # How it fails on a call that it accepts, where that has been seen. docs/accuracy.md lists these faults.
+    known_fault: Callable[[Case], FailureSeen | None] = lambda case: None
     may_change_inputs: bool = False
     may_call_sdpa: bool = False
     may_conflict: bool = False  # if its import fails beside others, it is tried in a worker of its own
@@ -181,11 +197,12 @@ class LoadedKernel:
         return self.backend.bind(self.module, case, self.style)
 
 
-def refusal(backend: Backend, case: Case) -> str | None:
+def refusal(backend: Backend, case: Case, card: Card | None = None) -> str | None:
     """Why this backend cannot serve this case, where that is known beforehand."""
     limits = backend.limits
     reasons = (
         (case.backward and not limits.backward, "has no backward pass"),
+        (case.backward and card and card.capability < limits.backward_from, "has no backward pass for this card"),
         (case.dtype == "fp32" and not limits.fp32, "takes fp16 and bf16 only"),
         (case.head_dim > limits.max_head_dim, f"takes head dims up to {limits.max_head_dim}"),
         (limits.head_dims and case.head_dim not in limits.head_dims, f"takes head dims {limits.head_dims} only"),
@@ -198,6 +215,11 @@ def refusal(backend: Backend, case: Case) -> str | None:
         (case.value_dim != case.head_dim and not limits.own_value_dim, "needs equal query and value head dims"),
     )
     return next((f"{backend.title} {reason}" for applies, reason in reasons if applies), None)
+
+
+def is_trusted_with(backend: Backend, case: Case) -> bool:
+    """Whether it may get this call without having been checked on it."""
+    return backend.known_fault(case) is None and (backend.takes_long_offsets or not has_long_offsets(case))
 
 
 def card_refusal(backend: Backend, card: Card) -> str | None:

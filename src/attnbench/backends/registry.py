@@ -6,7 +6,7 @@ from ..errors import InputError, unknown_name
 from ..workloads.case import CASE_FIELDS
 from .flash import FLASH_BACKENDS
 from .kitchen import KITCHEN_BACKENDS
-from .record import Backend, Precision
+from .record import DEFAULT_PRECISION, Backend, Precision
 from .sage import SAGE_BACKENDS
 from .sdpa import SDPA_BACKENDS
 from .user import user_backend
@@ -23,7 +23,7 @@ SPARSE_KEYS = tuple(key for key, backend in BACKENDS.items() if backend.density)
 ROW_KEYS = (*CASE_FIELDS, "skip", "baseline", "comfy_sdpa")
 
 
-def with_user_kernels(kernel_specs: Sequence[str], precision: Precision = "4-bit") -> dict[str, Backend]:
+def with_user_kernels(kernel_specs: Sequence[str], precision: Precision = DEFAULT_PRECISION) -> dict[str, Backend]:
     backends = dict(BACKENDS)
     for spec in kernel_specs:
         backend = user_backend(spec, precision)

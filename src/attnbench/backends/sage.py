@@ -21,6 +21,7 @@ from .record import (
     BoundKernel,
     CallStyle,
     Card,
+    FailureSeen,
     Limits,
     Node,
     NotInstalledError,
@@ -30,6 +31,7 @@ from .record import (
     UnsupportedError,
     bind_packed,
     given_scale,
+    long_offset_fault,
     token_major,
 )
 
@@ -197,6 +199,24 @@ def _bind_sage(entry: str, mode: JsonDict, package: Any, case: Case, style: Call
     return BoundKernel(attend, watch_dispatch=functools.partial(_watch_sage_dispatch, function))
 
 
+def _sage2_fp16_fault(case: Case) -> FailureSeen | None:
+    if case.key_len < 64:
+        return FailureSeen("wrong", "it is known to give NaN with fewer than 64 keys")
+    return long_offset_fault(case)
+
+
+def _sage1_fault(case: Case) -> FailureSeen | None:
+    """It pads the keys to a multiple of 64. Beyond a twentieth, that shrinks its output by more than 3%."""
+    if -case.key_len % 64 > case.key_len / 20:
+        return FailureSeen("wrong", f"it is known to be wrong with {case.key_len} keys, since it counts their padding")
+    return None
+
+
+def _sage3_block_mean_fault(case: Case) -> FailureSeen | None:
+    reason = "it is known to crash on a call this large, whose correction buffer passes 2^31 elements"
+    return FailureSeen("crashed", reason) if _sage3_correction_elements(case) >= 2**31 else None
+
+
 def _sage2(key: str, title: str, entry: str, switch: Switch, **mode: str) -> Backend:
     extension, oldest, needs = {
         _SAGE_FP8: ("_qattn_sm89", (8, 9), "NVIDIA RTX 40 or newer"),
@@ -224,6 +244,7 @@ def _sage2(key: str, title: str, entry: str, switch: Switch, **mode: str) -> Bac
         switch=switch,
         other_switch=other_switches.get(key),
         memory_in_outputs=4.5,
+        known_fault=_sage2_fp16_fault if entry == _SAGE_FP16 else long_offset_fault,
     )
 
 
@@ -240,12 +261,16 @@ def _sage3_kernel_only(case: Case, per_block_mean: bool, operands: Operands) -> 
     )
 
 
+def _sage3_correction_elements(case: Case) -> int:
+    query_blocks, key_blocks = -(-case.seq // 128), -(-case.key_len // 128)
+    return case.batch * case.heads * query_blocks * key_blocks * 128
+
+
 def _sage3_correction_bytes(case: Case, copies: bool) -> int:
     """While `delta_s` goes from 16 to 32 bits. That is the peak only from about 50,000 tokens."""
-    query_blocks, key_blocks = -(-case.seq // 128), -(-case.key_len // 128)
     is_padded = case.seq % 128 or case.key_len % 128
     held = (3 if copies else 0) + (3 if is_padded else 1)  # of q, k and v
-    return 6 * case.batch * case.heads * query_blocks * key_blocks * 128 + held * output_bytes(case)
+    return 6 * _sage3_correction_elements(case) + held * output_bytes(case)
 
 
 def _bind_sage3(mode: JsonDict, copies_nhd: bool, package: Any, case: Case, style: CallStyle) -> BoundKernel:
@@ -278,6 +303,7 @@ def _sage3(key: str, title: str, switch: Switch, **mode: bool) -> Backend:
         limits=Limits(head_dims=(64, 128), gqa=False, own_scale=False),
         switch=switch,
         memory_in_outputs=5.0,
+        known_fault=_sage3_block_mean_fault if mode.get("per_block_mean", True) else lambda case: None,
         may_change_inputs=True,
         may_conflict=True,
     )
@@ -303,6 +329,7 @@ SAGE_BACKENDS = (
         switch=_SAGE_FLAG,
         memory_in_outputs=3.0,
         replaced_by="sa2",
+        known_fault=_sage1_fault,
         may_change_inputs=True,
     ),
     # No node selects ComfyUI's own wrapper, but this setting runs the same kernel.

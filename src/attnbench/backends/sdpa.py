@@ -22,6 +22,7 @@ from .record import (
     Switch,
     core_node,
     given_scale,
+    long_offset_fault,
     token_major,
 )
 
@@ -114,7 +115,9 @@ def _held_sdpa(kernel: str, title: str, needs: str, runs_on: Callable[[Card], bo
         return BoundKernel(attend, lambda operands: key)
 
     backend = Backend(key, title, _TORCH, "exact", _load_sdpa, bind, needs, runs_on, _SDPA_LIMITS, may_call_sdpa=True)
-    return dataclasses.replace(backend, takes_long_offsets=kernel != "efficient")
+    if kernel == "efficient":
+        return dataclasses.replace(backend, known_fault=long_offset_fault)
+    return dataclasses.replace(backend, takes_long_offsets=True)
 
 
 SDPA_BACKENDS = (

@@ -16,6 +16,7 @@ from typing import Any
 from ..errors import InputError
 from ..workloads.case import Case
 from .record import (
+    DEFAULT_PRECISION,
     Backend,
     BoundKernel,
     CallStyle,
@@ -110,8 +111,7 @@ def kernel_fingerprint(spec: str, source: str) -> str:
     return f"{name}={Path(module).name.removesuffix('.py')}:{function} {hashlib.sha256(code).hexdigest()[:12]}"
 
 
-def user_backend(spec: str, precision: Precision = "4-bit") -> Backend:
-    """Where its precision is not known, the coarsest honest kernel must pass."""
+def user_backend(spec: str, precision: Precision = DEFAULT_PRECISION) -> Backend:
     name, module, function = _parts_of(spec)
     return Backend(
         key=name,

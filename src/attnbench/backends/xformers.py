@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ..workloads.case import Case
-from .record import Backend, BoundKernel, CallStyle, Card, Limits, Operands, Package, token_major
+from .record import Backend, BoundKernel, CallStyle, Card, Limits, Operands, Package, UnsupportedError, token_major
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -17,6 +17,8 @@ def _load_xformers(card: Card) -> Any:
     package, ops = importlib.import_module("xformers"), importlib.import_module("xformers.ops")
     if not getattr(package, "_has_cpp_library", True):
         hidden_error = getattr(getattr(package, "_cpp_lib", None), "_cpp_library_load_exception", "")
+        if hidden_error is None:
+            raise UnsupportedError("this xformers is pure Python, as it is from 0.0.36, and ComfyUI does not use that")
         raise ImportError(f"xFormers can't load C++/CUDA extensions: {hidden_error}")
     return ops
 

@@ -1,6 +1,7 @@
 """`advise`: which setting to use for a workload, and what it saves."""
 
 import argparse
+import contextlib
 import dataclasses
 import sys
 import time
@@ -15,11 +16,11 @@ from ..errors import CannotMeasureError, InputError
 from ..measure.messages import Prediction
 from ..measure.method import Budget, Method
 from ..policy.attention import DEFAULT_CANDIDATES, can_be_sparse
-from ..policy.installation import choose_comfyui
+from ..policy.installation import choose_comfyui, local_edition
 from ..results.naming import result_file_name
 from ..results.reader import expand_result_paths, read_result
 from ..results.result import Result
-from ..results.store import ResultStore, ensure_writable, parse_destination
+from ..results.store import Destination, ResultStore, ensure_writable, parse_destination, write_failure
 from ..run.forecast import Forecast
 from ..run.plan import Plan, cpu_seconds
 from ..run.runner import new_result, pending_events, record_event, require_a_backend
@@ -37,6 +38,7 @@ from ..workloads.generation import Generation, Stage, plan_generation
 from ..workloads.models import Model
 from ..workloads.replay import read_replay
 from ..workloads.suites import large_value_case
+from .measuring import settle_doubts
 from .options import refuse_options, setup_from, show_system
 from .share import read_choosers
 from .workload import WORKLOAD_OPTIONS, is_workflow, model_workload, no_answer_for, workflow_reading
@@ -76,7 +78,7 @@ def _replay_question(args: argparse.Namespace) -> tuple[_Question, tuple[str, ..
 
 def _saved_report(chooser: Chooser, args: argparse.Namespace, question: _Question) -> AdviceReport:
     advice = chooser.advise(question(chooser.dtype_of), args.step_seconds)
-    notes = list(advice.generation.notes)
+    notes = []
     if not any(row.case.inputs == "large-v" for row in chooser.result.rows):
         notes.append("That file has no large-value stress rows: run doctor on your own machine for that test.")
     return AdviceReport(advice, chooser.result.name, notes)
@@ -88,17 +90,20 @@ def _from_file(args: argparse.Namespace, question: _Question) -> AdviceReport:
 
 
 def _card_advice(card: str, runs: Sequence[Chooser], args: argparse.Namespace, question: _Question) -> CardAdvice:
-    """From the first of its runs that can answer."""
-    found = []
+    """From the first of its runs that can answer, unless that would recommend what an earlier one saw fail."""
+    found: list[CardAdvice] = []
+    failed: set[str] = set()
     for chooser in runs:
         try:
             report = _saved_report(chooser, args, question)
         except NoAnswerError as error:
             found.append(CardAdvice(card, None, str(error)))
-            continue
-        if report.advice.best or report.advice.nothing_fits:
-            return CardAdvice(card, report)
-        found.append(CardAdvice(card, report))
+        else:
+            found.append(CardAdvice(card, report))
+            chosen = {option.backend for option in (report.advice.best, report.advice.with_node) if option}
+            if (chosen or report.advice.nothing_fits) and (len(found) == 1 or not chosen & failed):
+                return found[-1]
+        failed |= chooser.result.failed_keys
     return found[0]
 
 
@@ -111,7 +116,7 @@ def _answer_for_each_card(args: argparse.Namespace, question: _Question, read: J
     if args.json:
         say_json({"cards": [card.as_json() for card in cards], **read})
     else:
-        say(cards_advice_lines(cards))
+        say(cards_advice_lines(cards, "unknown" if args.verbose else local_edition(args.comfyui)))
     return 0
 
 
@@ -125,7 +130,7 @@ def _refuse_slow_cpu(generation: Generation, supervisor: Supervisor) -> None:
         )
 
 
-def _measure_plan(plan: Plan, method: Method, supervisor: Supervisor) -> Result:
+def _measure_plan(plan: Plan, method: Method, supervisor: Supervisor, advise: Callable[[Result], Advice]) -> Result:
     began = time.monotonic()
     result = new_result(plan, method, supervisor)
     progress = Progress(Forecast(result.rows, method), result.pending_cells(), sys.stderr)
@@ -133,8 +138,21 @@ def _measure_plan(plan: Plan, method: Method, supervisor: Supervisor) -> Result:
         record_event(result, event)
         progress.show(event)
     result.complete, result.name = True, "this measurement"
+    with contextlib.suppress(CannotMeasureError):  # the answer then says that it is in doubt
+        settle_doubts(result, advise(result).contest.doubtful_cells(), method, supervisor, sys.stderr)
     result.method.elapsed_s = round(time.monotonic() - began, 1)
     return result
+
+
+def _save_measurement(result: Result, destination: Destination) -> Path:
+    result.page_answers = page_answers(Chooser(result))
+    wanted = destination.path(result_file_name(result.env["gpu"], result.env["total_mib"]))
+    try:
+        return ResultStore(result, wanted, exists=False).path
+    except OSError as error:
+        raise CannotMeasureError(
+            f"the answer stands, but {wanted} could not be saved. {write_failure(error)}"
+        ) from None
 
 
 def _probed(advice: Advice, supervisor: Supervisor) -> Advice:
@@ -148,7 +166,10 @@ def _probed(advice: Advice, supervisor: Supervisor) -> Advice:
     return with_probes(advice, supervisor.check(stress, supervisor.working).cells, predicted_mib)
 
 
-def _measured(args: argparse.Namespace, question: _Question, tensor_files: tuple[str, ...]) -> AdviceReport:
+def _measured(
+    args: argparse.Namespace, question: _Question, tensor_files: tuple[str, ...]
+) -> tuple[AdviceReport, CannotMeasureError | None]:
+    """With what went wrong after the times were in, which must not cost the answer."""
     keys = select_backends(args.backends and [*args.backends, *DEFAULT_CANDIDATES], args.kernel)
     destination = parse_destination(args.out)
     if args.out:
@@ -163,16 +184,24 @@ def _measured(args: argparse.Namespace, question: _Question, tensor_files: tuple
         require_a_backend(supervisor)
         if supervisor.env["device"] == "cpu":
             _refuse_slow_cpu(generation, supervisor)
-        result = _measure_plan(Plan(generation.cases, dtype=args.dtype), method, supervisor)
-        notes = list(generation.notes)
-        if args.out:
-            result.page_answers = page_answers(Chooser(result))
-            wanted = destination.path(result_file_name(result.env["gpu"], result.env["total_mib"]))
-            notes.append(f"Saved {ResultStore(result, wanted, exists=False).path}")
-        advice = _probed(Chooser(result, supervisor.setup.comfyui).advise(generation, args.step_seconds), supervisor)
-    if any(cell.accuracy_on for row in result.rows for cell in row.cells.values()):
-        notes.append("Accuracy was judged on the captured tensors.")
-    return AdviceReport(advice, "", notes)
+
+        def advise(result: Result) -> Advice:
+            return Chooser(result, supervisor.setup.comfyui).advise(generation, args.step_seconds)
+
+        result = _measure_plan(Plan(generation.cases, dtype=args.dtype), method, supervisor, advise)
+        advice, saved, failure = advise(result), [], None
+        try:
+            saved = [f"Saved {_save_measurement(result, destination)}"] if args.out else []
+        except CannotMeasureError as error:
+            failure = error
+        try:
+            advice = _probed(advice, supervisor)
+        except CannotMeasureError as error:
+            failure = failure or CannotMeasureError(f"the test on large values could not run: {error}")
+    on_captured = any(cell.accuracy_on for row in result.rows for cell in row.cells.values())
+    return AdviceReport(
+        advice, "", ["Accuracy was judged on the captured tensors."] if on_captured else [], saved
+    ), failure
 
 
 def _answer_question(
@@ -182,11 +211,16 @@ def _answer_question(
         refuse_options(args, "kernel precision backends out device warmup iters timeout", "--from measures nothing")
         if any(is_in_folder for _, is_in_folder in expand_result_paths([args.source])):
             return _answer_for_each_card(args, question, read or {})
-    report = _measured(args, question, tensor_files) if args.source is None else _from_file(args, question)
+    if args.source is None:
+        report, failure = _measured(args, question, tensor_files)
+    else:
+        report, failure = _from_file(args, question), None
     if args.json:
         say_json(report.as_json() | (read or {}))
     else:
-        say(report.lines())
+        say(report.verbose_lines() if args.verbose else report.short_lines(local_edition(args.comfyui)))
+    if failure:
+        raise failure
     return 0 if any(option.status == "ok" for option in report.advice.options) else 1
 
 
@@ -203,8 +237,11 @@ def _advise_on_workflow(args: argparse.Namespace) -> int:
     reading = workflow_reading(args, args.steps, args.cfg)
     if args.dry_run:
         return _show_reading(reading, args.json)
-    gap = [""] if reading.missing or args.source is None else []
-    say(reading_lines(reading) + gap, sys.stderr if args.json else sys.stdout)
+    if args.verbose or reading.missing:
+        gap = [""] if reading.missing or args.source is None else []
+        say(reading_lines(reading) + gap, sys.stderr if args.json else sys.stdout)
+    elif args.source is None:  # so that a misreading can be stopped before the wait
+        say([*reading_lines(reading), ""], sys.stderr)
     if reading.missing:
         raise no_answer_for(reading)
 

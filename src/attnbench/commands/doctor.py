@@ -19,15 +19,17 @@ from ..errors import CannotMeasureError
 from ..identity import VERSION
 from ..policy.attention import DEFAULT_SETTING, Defaults, default_is_sub_quadratic, setting_for, starting_defaults
 from ..policy.installation import comfy_python, which_python_to_use
+from ..privacy import names_a_person, shareable
 from ..results.cells import CheckedCell, FailedCell
 from ..run.sensors import unused_card_notice
 from ..run.supervisor import Supervisor, torch_is_installed
 from ..shell import own_command, python_to_type
-from ..text import JsonDict, read_text_file, shareable, without_personal_details
+from ..text import JsonDict, read_text_file
+from ..views.cautions import SUB_QUADRATIC_CAVEAT, large_value_fault
 from ..views.console import say, say_json, wrapped
 from ..views.doctor_text import diagnosis_lines, kernel_lines, log_lines
 from ..views.run_summary import environment_lines
-from ..views.wording import SUB_QUADRATIC_CAVEAT, comfyui_text, large_value_fault
+from ..views.wording import comfyui_text
 from ..workloads.case import Case
 from ..workloads.suites import large_value_case
 from .options import setup_from, system_notices
@@ -47,9 +49,12 @@ def _explain(args: argparse.Namespace) -> int:
 
 def _private_path(path: str) -> str:
     """A command must run, and must not name its user. From the current folder a path often does both."""
-    if without_personal_details(path) == path or Path(path).drive != Path.cwd().drive:
+    here, home = Path.cwd(), Path(os.path.expanduser("~"))
+    if not (names_a_person(path) or (Path(path).is_relative_to(here) and here != here.parent)):
         return path
-    return os.path.join(".", os.path.relpath(path))
+    forms = [os.path.join(".", os.path.relpath(path))] if Path(path).drive == here.drive else []
+    forms += [os.path.join("~", os.path.relpath(path, home))] if Path(path).is_relative_to(home) else []
+    return next((form for form in forms if not names_a_person(form)), shareable(path))
 
 
 def _this_python() -> JsonDict:
@@ -104,18 +109,18 @@ def _diagnosis(report: dict[str, JsonDict], supervisor: Supervisor) -> Diagnosis
     diagnosis = diagnose(report, unloadable, system, env["triton"], own_command(_private_path))
     step = None
     if comfy_python():
-        step = f"This Python is not ComfyUI's, so install nothing in it. {which_python_to_use()} doctor"
+        step = f"This Python is not ComfyUI's, so install nothing in it. {which_python_to_use(_private_path)} doctor"
     elif not system.maker and supervisor.setup.device is None:
         step = unused_card_notice(env["torch"], env["cuda_rt"])
-    return dataclasses.replace(diagnosis, next_step=without_personal_details(step or diagnosis.next_step))
+    return dataclasses.replace(diagnosis, next_step=step or diagnosis.next_step)
 
 
 def _notices(supervisor: Supervisor) -> list[str]:
-    notices = system_notices(supervisor)
+    notices = system_notices(supervisor, _private_path)
     defaults = starting_defaults(supervisor.card, supervisor.xformers_works)
     if default_is_sub_quadratic(supervisor.card, supervisor.env, defaults):
         notices.append(SUB_QUADRATIC_CAVEAT)
-    return [shareable(notice) for notice in notices]
+    return notices
 
 
 def doctor_command(args: argparse.Namespace) -> int:
@@ -130,19 +135,19 @@ def doctor_command(args: argparse.Namespace) -> int:
             diagnosis, notices = _diagnosis(report, supervisor), _notices(supervisor)
         except CannotMeasureError as error:
             state = "broken" if torch_is_installed() else "missing"
-            failed = {"state": state, "version": None, "reason": "torch does not work here", "remedy": shareable(error)}
+            cause, command, _ = str(error).partition(which_python_to_use())
+            remedy = f"{shareable(cause)} {command and which_python_to_use(_private_path)}".strip()
+            failed = {"state": state, "version": None, "reason": "torch does not work here", "remedy": remedy}
             report, notices = dict.fromkeys(keys, failed), []
-            diagnosis = Diagnosis([], ["PyTorch"], [], shareable(error), [])
-    for entry in report.values():
-        entry["remedy"] = entry["remedy"] and without_personal_details(entry["remedy"])
+            diagnosis = Diagnosis([], ["PyTorch"], [], remedy, [])
     env = supervisor.env or {"python": platform.python_version(), "platform": platform.platform()}
     if args.json:
-        summary, python = dataclasses.asdict(diagnosis), shareable(sys.executable)
+        summary, python = dataclasses.asdict(diagnosis), _private_path(sys.executable)
         say_json({"summary": summary, "env": env, "python": python, "notices": notices, "backends": report})
     else:
         system = environment_lines(env) if supervisor.env else [f"  Python  {env['python']} on {env['platform']}"]
-        lines = [*system, f"  Run by  {sys.executable}", f"  For     {comfyui_text(setup.comfyui)}"]
+        lines = [*system, f"  Run by  {_private_path(sys.executable)}", f"  For     {comfyui_text(setup.comfyui)}"]
         lines += [line for notice in notices for line in wrapped(f"Note: {notice}")]
-        machine = without_personal_details("\n".join(["", "This machine", *lines]))
+        machine = "\n".join(["", "This machine", *lines])
         say([f"attnbench {VERSION} doctor", "", *diagnosis_lines(diagnosis), machine, *kernel_lines(report, diagnosis)])
     return 0 if supervisor.env else 1

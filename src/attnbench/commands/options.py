@@ -1,8 +1,10 @@
 """What the commands make of their shared options."""
 
 import argparse
+from collections.abc import Callable
 from typing import TextIO
 
+from ..backends.record import DEFAULT_PRECISION
 from ..errors import InputError
 from ..identity import VERSION
 from ..measure.messages import Setup
@@ -18,7 +20,7 @@ def setup_from(args: argparse.Namespace) -> Setup:
     if not args.kernel:
         refuse_options(args, "precision", "--precision is for your own --kernel; each built-in kernel has its own")
     comfyui, kernels = choose_comfyui(args.comfyui), tuple(args.kernel)
-    return Setup(comfyui, args.device, kernels, args.max_vram, args.timeout, args.precision or "4-bit")
+    return Setup(comfyui, args.device, kernels, args.max_vram, args.timeout, args.precision or DEFAULT_PRECISION)
 
 
 def refuse_options(args: argparse.Namespace, names: str, reason: str) -> None:
@@ -28,14 +30,14 @@ def refuse_options(args: argparse.Namespace, names: str, reason: str) -> None:
         raise InputError(f"{reason}. Drop {', '.join(given)}.")
 
 
-def system_notices(supervisor: Supervisor) -> list[str]:
+def system_notices(supervisor: Supervisor, written: Callable[[str], str] = str) -> list[str]:
     env, notices = supervisor.env, []
     if maker := env.get("unmeasured_gpu"):
         notices.append(unmeasured_gpu_text(maker))
     elif env["device"] == "cpu" and supervisor.setup.device is None:
         notices.append(unused_card_notice(env["torch"], env["cuda_rt"]) or "No GPU was found.")
     if comfy_python():
-        notices.append(f"This Python is not ComfyUI's, so it may have other kernels. {which_python_to_use()}")
+        notices.append(f"This Python is not ComfyUI's, so it may have other kernels. {which_python_to_use(written)}")
     if supervisor.monitor.was_busy_at_start:
         notices.append(
             f"Another program is using the card ({supervisor.monitor.idle_load:.0f}% load). Close it for true times."

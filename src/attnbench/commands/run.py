@@ -2,25 +2,30 @@
 
 import argparse
 import dataclasses
+import functools
 import itertools
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
+from ..analysis.answers import answers_of
 from ..analysis.chooser import Chooser
 from ..backends.registry import BACKENDS, CLASSIC_KEYS, select_backends
 from ..errors import CannotMeasureError, InputError
 from ..measure.messages import Disturbed, Finished
 from ..measure.method import Method
+from ..policy.installation import local_edition
 from ..results.cells import CheckedCell
 from ..results.naming import result_file_name
 from ..results.reader import read_result
-from ..results.result import Result
+from ..results.result import Result, Row
 from ..results.store import ResultStore, ensure_writable, parse_destination, sole_writer_of, write_failure
 from ..run.forecast import Forecast
 from ..run.plan import Plan, Selection, make_plan
 from ..run.resume import find_resumable, require_same_machine, require_same_request
 from ..run.runner import careful_events, new_result, pending_events, record_event, require_a_backend
+from ..run.second_look import unsteady_rivals
 from ..run.supervisor import Supervisor
 from ..shell import own_command, quote_path
 from ..text import one_line
@@ -36,6 +41,7 @@ from ..views.run_summary import (
     summary_lines,
 )
 from ..views.wording import score_sentence
+from .measuring import settle_doubts
 from .options import setup_from, show_system
 
 
@@ -76,6 +82,14 @@ def _passes(result: Result, method: Method) -> list[list[str]]:
     return [keys for keys in (classic, others) if result.pending_cells(keys)] or [result.working]
 
 
+def _doubtful_cells(result: Result, method: Method) -> Iterator[tuple[Row, str]]:
+    for answer in answers_of(Chooser(dataclasses.replace(result, complete=True)), every_model=True):
+        if answer.advice and (answer.model or answer.rows[0].case.calls):
+            yield from answer.advice.contest.doubtful_cells()
+        elif not (answer.model or method.has_counts):
+            yield from itertools.chain.from_iterable(map(unsteady_rivals, answer.rows))
+
+
 def _fill_store(store: ResultStore, method: Method, supervisor: Supervisor, began: float, resumed: bool) -> None:
     result = store.result
     earlier_s, forecast, passes = result.method.elapsed_s or 0.0, Forecast(result.rows, method), _passes(result, method)
@@ -87,7 +101,7 @@ def _fill_store(store: ResultStore, method: Method, supervisor: Supervisor, bega
     if method.has_counts:
         forecast.probe(supervisor)
         say(fixed_count_lines([(keys, forecast.seconds_for(result.pending_cells(keys))) for keys in passes]))
-    say("Measuring; times are the card's ms for one call.")
+    say(f"Measuring; times are the {'CPU' if result.card.kind == 'cpu' else 'card'}'s ms for one call.")
     try:
         for keys in passes:
             progress = Progress(forecast, result.pending_cells(keys), sys.stdout)
@@ -106,12 +120,29 @@ def _fill_store(store: ResultStore, method: Method, supervisor: Supervisor, bega
             result.in_flight = None
             save()
         raise
+    for row in settle_doubts(result, _doubtful_cells(result, method), method, supervisor, sys.stdout):
+        save(row)
     result.complete = True
     result.page_answers = page_answers(Chooser(result))
     save()
 
 
-def _measure_into(store: ResultStore, method: Method, supervisor: Supervisor, began: float, resumed: bool) -> int:
+def _show_summary(args: argparse.Namespace, store: ResultStore, supervisor: Supervisor) -> None:
+    result, path = store.result, quote_path(store.path.resolve())
+    chooser = Chooser(result, supervisor.setup.comfyui)
+    say([*summary_lines(chooser, local_edition(args.comfyui), args.verbose), ""])
+    if chooser.score:
+        say(wrapped(score_sentence(chooser)))
+    say(one_line(f"For a page with charts: {own_command()} report {path} -o report.html"))
+    if result.has_a_time and result.card.kind != "cpu":
+        say(one_line(f"To share it, paste what this prints: {own_command()} share {path}"))
+        say(wrapped('Or attach the file to the project\'s issue form "Add my card". Nothing is uploaded for you.'))
+
+
+def _measure_into(
+    args: argparse.Namespace, store: ResultStore, method: Method, supervisor: Supervisor, began: float, resumed: bool
+) -> int:
+    result = store.result
     go_on = f"{store.path} holds the finished cells; add --resume to the same command to go on."
     try:
         _fill_store(store, method, supervisor, began, resumed)
@@ -121,41 +152,45 @@ def _measure_into(store: ResultStore, method: Method, supervisor: Supervisor, be
     except CannotMeasureError as error:
         raise CannotMeasureError(f"{error} {go_on}") from None
     except OSError as error:
+        if result.complete:  # only the last save failed
+            _show_summary(args, store, supervisor)
         raise CannotMeasureError(f"the file could not be saved. {write_failure(error)} {go_on}") from None
-    result, path = store.result, store.path.resolve()
-    chooser = Chooser(result, supervisor.setup.comfyui)
-    say([*summary_lines(chooser), ""])
-    if chooser.score:
-        say(wrapped(score_sentence(chooser)))
-    say(one_line(f"For a page with charts: {own_command()} report {quote_path(path)} -o report.html"))
-    if result.has_a_time:
-        say(one_line(f"To share it, paste what this prints: {own_command()} share {quote_path(path)}"))
-        say(wrapped('Or attach the file to the project\'s issue form "Add my card". Nothing is uploaded for you.'))
-    say(one_line(f"Done in {duration(result.method.elapsed_s or 0.0)}. Saved {path}"))
+    _show_summary(args, store, supervisor)
+    say(one_line(f"Done in {duration(result.method.elapsed_s or 0.0)}. Saved {store.path.resolve()}"))
     if not result.has_a_time:
         say("attnbench: no cell could be measured; the reasons are above.", sys.stderr)
     return 0 if result.has_a_time else 1
 
 
+def _require_same_command(
+    args: argparse.Namespace, plan: Plan, supervisor: Supervisor, path: Path, result: Result
+) -> None:
+    """A bare --resume goes on with any rows, but only the standard ones count as finished for it."""
+    cases = plan.cases
+    if not (_selection_from(args).is_given or result.complete):
+        cases = [row.case for row in result.rows]
+        if any(case.samples for case in cases):
+            raise InputError(f"cannot resume {path}: it replays saved tensors. Give the same --replay again.")
+    require_same_request(path, result, cases, {"warmup": args.warmup, "iters": args.iters, "seed": args.seed})
+    if args.max_vram != result.method.max_vram_gib:
+        raise InputError(f"cannot resume {path}: its --max-vram is {result.method.max_vram_gib}. Give the same.")
+    require_same_machine(path, result, supervisor, _resumed_keys(args, result, supervisor))
+
+
+def _resumed_keys(args: argparse.Namespace, result: Result, supervisor: Supervisor) -> list[str]:
+    return [key for key in supervisor.states if args.backends or key in result.backends or key not in BACKENDS]
+
+
 def _resume(args: argparse.Namespace, path: Path, plan: Plan, supervisor: Supervisor, began: float) -> int:
-    result = read_result(path)
+    result = read_result(path)  # again, now that no other run can write it
     if result.complete:
         say(one_line(f"{path} is complete already. Run without --resume for a new file."))
         return 0
-    if not _selection_from(args).is_given:
-        plan = Plan([row.case for row in result.rows])
-        if any(case.samples for case in plan.cases):
-            raise InputError(f"cannot resume {path}: it replays saved tensors. Give the same --replay again.")
+    supervisor.keep_only(_resumed_keys(args, result, supervisor))
     saved = result.method
-    require_same_request(path, result, plan.cases, {"warmup": args.warmup, "iters": args.iters, "seed": args.seed})
-    if args.max_vram != saved.max_vram_gib:
-        raise InputError(f"cannot resume {path}: its --max-vram is {saved.max_vram_gib}. Give the same.")
-    if args.backends is None:
-        supervisor.keep_only([key for key in supervisor.states if key in result.backends or key not in BACKENDS])
-    require_same_machine(path, result, supervisor)
     method = Method(saved.warmup, saved.iters, saved.seed or 0, tensor_files=plan.tensor_files)
     say(one_line(f"Resuming {path}"))
-    return _measure_into(ResultStore(result, path, exists=True), method, supervisor, began, resumed=True)
+    return _measure_into(args, ResultStore(result, path, exists=True), method, supervisor, began, resumed=True)
 
 
 def run_command(args: argparse.Namespace) -> int:
@@ -180,10 +215,10 @@ def run_command(args: argparse.Namespace) -> int:
             return _profile_once(plan, method, supervisor)
         wanted = destination.path(result_file_name(supervisor.env["gpu"], supervisor.env["total_mib"]))
         if args.resume:
-            if found := find_resumable(wanted):
+            if found := find_resumable(wanted, functools.partial(_require_same_command, args, plan, supervisor)):
                 with sole_writer_of(found):
                     return _resume(args, found, plan, supervisor, began)
-            say(one_line(f"There is no {wanted} to resume, so this is a new run."))
+            say(one_line(f"This command left no {wanted} to resume, so this is a new run."))
         store = ResultStore(new_result(plan, method, supervisor), wanted, exists=False)
         with sole_writer_of(store.path):
-            return _measure_into(store, method, supervisor, began, resumed=False)
+            return _measure_into(args, store, method, supervisor, began, resumed=False)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ..analysis.check import check_result
 from ..analysis.chooser import Chooser
+from ..analysis.gate import Gated, gated_cells
 from ..errors import InputError
 from ..policy.installation import choose_comfyui
 from ..results.reader import InvalidResultError, expand_result_paths, read_both_forms, read_results
@@ -16,10 +17,12 @@ from ..results.store import replace_file, write_failure
 from ..text import one_line
 from ..views.comparison import comparison_csv, comparison_json, comparison_markdown, comparison_table
 from ..views.console import say, write_text
-from ..views.report import report_page, script_links_for
+from ..views.report import PAGE_MARK, report_page, script_links_for
 from ..views.share_text import share_lines
+from ..views.verdict_text import gate_lines
 
 _FAULTS_SHOWN = 20
+_HEAD_BYTES = 200
 
 
 def read_choosers(paths: Sequence[str], args: argparse.Namespace, max_vram_gib: float | None = None) -> list[Chooser]:
@@ -50,8 +53,25 @@ def share_command(args: argparse.Namespace) -> int:
     return 0
 
 
+def _gates(choosers: Sequence[Chooser]) -> dict[str, list[Gated]]:
+    """For each file after the first. A gate that has nothing to judge must not pass."""
+    if len(choosers) < 2:
+        raise InputError("--gate needs two files: the reference, and then the new run.")
+    if damaged := next((chooser for chooser in choosers if chooser.damage), None):
+        raise InputError(f"--gate cannot judge {damaged.result.name}, which was edited or damaged. Run again.")
+    old, *others = (chooser.result for chooser in choosers)
+    gates = {new.name: list(gated_cells(old, new)) for new in others}
+    if empty := next((name for name, cells in gates.items() if not cells), None):
+        raise InputError(
+            f"--gate has nothing to judge: no kernel that is ok in {old.name} has that row in {empty}. "
+            "Run both with the same rows and kernels."
+        )
+    return gates
+
+
 def compare_command(args: argparse.Namespace) -> int:
     choosers = read_choosers(args.files, args)
+    gates = _gates(choosers) if args.gate else {}
     if args.format != "table":
         _write_utf8()
     if args.format == "csv":
@@ -62,7 +82,20 @@ def compare_command(args: argparse.Namespace) -> int:
         pieces = (comparison_markdown if args.format == "md" else comparison_table)(choosers, args.cells)
     for piece in pieces:
         write_text(piece)
-    return 0
+    for name, cells in gates.items():
+        say(map(one_line, gate_lines(name, cells)), sys.stdout if args.format == "table" else sys.stderr)
+    return int(any(cell.fault for cells in gates.values() for cell in cells))
+
+
+def _require_no_other_file(page: Path) -> None:
+    if not page.is_file():
+        return
+    with page.open("rb") as file:
+        start = file.read(_HEAD_BYTES)
+    if start and PAGE_MARK.encode() not in start:
+        raise InputError(
+            f"{page} exists, and is not a page that report wrote. Name another file with -o, or delete it."
+        )
 
 
 def report_command(args: argparse.Namespace) -> int:
@@ -71,6 +104,7 @@ def report_command(args: argparse.Namespace) -> int:
         raise InputError(f"-o {page}: the page's name must end in .html, so that no result is overwritten.")
     choosers = read_choosers(args.files, args)
     try:
+        _require_no_other_file(page)
         page.parent.mkdir(parents=True, exist_ok=True)
         replace_file(page, report_page(choosers, script_links_for(page)).encode("utf-8"))
     except OSError as error:

@@ -7,17 +7,22 @@ from dataclasses import dataclass
 
 from ..backends.record import Backend
 from ..backends.registry import BACKENDS
+from ..privacy import shareable
 from ..results.cells import FailedCell
 from ..results.result import BackendState
-from ..text import one_line, shareable
+from ..text import one_line
 from .install import headers_remedy, sage_remedy, triton_remedy
 from .rules import RULES, Rule, Scene
 from .suspects import suspect_of
-from .system import System
+from .system import System, major_minor
 
 UNKNOWN_REMEDY = "This error is unknown to attnbench. Search for its text, or report it with the output of doctor."
 NOTHING_TO_REPAIR = "Nothing to do: reinstalling will not help, and ComfyUI works without it."
 _PYTHON_WARNING = re.compile(r"^.*:\d+: \w*Warning: .*\n(?:  .*)?", re.MULTILINE)
+_FP16_MODE = (
+    "On RTX 30 or 40, if another mode of SageAttention ran, try its fp16 CUDA mode: sageattn_qk_int8_pv_fp16_cuda in "
+    "the node Patch Sage Attention KJ."
+)
 _NO_ATTENTION_SETTING = (
     "Start ComfyUI with --use-pytorch-cross-attention in place of any other attention flag, and bypass any attention "
     "node."
@@ -66,28 +71,24 @@ def _cache_remedy(system: System) -> str:
 
 
 def _rule_out_remedy(scene: Scene) -> str:
+    """For a fault that can show far from its cause. Empty unless the log points to attention, or a kernel was on."""
     if scene.suspect:
         return scene.suspect.turn_off
-    if scene.active and scene.active.name == "pytorch":
-        return f"To rule attention out: {scene.active.turn_off}"
-    if scene.active:
+    if scene.active and (scene.in_attention or scene.active.name not in ("pytorch", "xformers")):
         return f"{scene.active.title} was on. To rule it out: {scene.active.turn_off}"
-    return f"To rule attention out: {_NO_ATTENTION_SETTING}"
+    return _NO_ATTENTION_SETTING if scene.in_attention else ""
 
 
 def words_for(scene: Scene) -> dict[str, str]:
     system, suspect = scene.system, scene.suspect
     in_use = suspect or scene.active
-    fp16_mode = ""
-    has_fp16_mode = system.maker != "AMD" and (system.arch[:2] in ("", "8.") or not system.windows)
-    if in_use and in_use.name == "sage" and has_fp16_mode and system.arch != "7.5":
-        fp16_mode = (
-            "If another mode of SageAttention ran, try its fp16 CUDA mode: sageattn_qk_int8_pv_fp16_cuda in the node "
-            "Patch Sage Attention KJ."
-        )
+    is_sage, arch = in_use is not None and in_use.name == "sage" and system.maker != "AMD", major_minor(system.arch)
+    fp16_mode = _FP16_MODE if is_sage and arch[:1] in ((), (8,)) else ""  # on later cards that mode can abort
     compiler = headers_remedy(system)
     if system.windows is not False:
         compiler += f" On Windows, a current triton-windows brings its own compiler. {triton_remedy(system)}"
+    may_lack_fp8 = is_sage and major_minor(system.cuda) < (12, 8) and not () < arch < (8, 9)
+    rule_out = _rule_out_remedy(scene)
     fatal_flag = "ComfyUI does not start with a flag whose package is missing."
     return {
         "fatal_flag": fatal_flag if suspect and suspect.flag else "",
@@ -97,11 +98,16 @@ def words_for(scene: Scene) -> dict[str, str]:
         "maker": system.maker,
         "kernel": suspect.title if suspect else "The kernel",
         "binary": f"This build of {suspect.title}" if suspect else "The binary",
-        "blame": "" if suspect else "The log points to no kernel, so the cause may not be attention.",
+        "blame": ""
+        if suspect or scene.in_attention
+        else "The log points to no kernel, so the cause may not be attention.",
         "turn_off": in_use.turn_off if in_use else _NO_ATTENTION_SETTING,
-        "rule_out": _rule_out_remedy(scene),
+        "rule_out": rule_out,
+        "rule_out_first": rule_out and f"{rule_out} If it stays:",
+        "no_xformers": system.pip("uninstall xformers"),
         "fp16_mode": fp16_mode,
-        "fp8_needs": "Its fp8 modes need a torch and a wheel for CUDA 12.8 or newer." if fp16_mode else "",
+        "safe_fp16_mode": fp16_mode if arch else "",
+        "fp8_needs": "Its fp8 modes need a torch and a wheel for CUDA 12.8 or newer." if may_lack_fp8 else "",
         "install": _install_remedy(scene),
         "reinstall": _reinstall_remedy(scene),
         "upgrade": system.pip(f"install --upgrade --no-deps {scene.package or 'bitsandbytes'}"),

@@ -2,7 +2,7 @@
 
 from .system import System, major_minor
 
-TABLES_DATE = "July 2026"
+TABLES_DATE = "December 2026"
 TRITON_PAGE = "https://github.com/triton-lang/triton-windows"
 SAGE_WHEELS_PAGE = "https://github.com/woct0rdho/SageAttention/releases"
 SAGE_SOURCE = "https://github.com/thu-ml/SageAttention"
@@ -19,10 +19,12 @@ _TRITON_FOR_TORCH: dict[tuple[int, ...], str] = {
     (2, 11): "3.6",
     (2, 12): "3.7",
     (2, 13): "3.7",
+    (2, 14): "3.8",
 }
 _LAST_TRITON_FOR_TURING = "3.2"
 _NEWEST_PYTHON_FOR_TRITON = {"3.1": (3, 12), "3.2": (3, 13), "3.3": (3, 13), "3.4": (3, 13)}
 # By torch and CUDA's major version: the release, and the tags in the wheel's name. CUDA's minor version may differ.
+# The last two serve every later torch.
 _SAGE_WHEELS: dict[tuple[int, ...], tuple[str, str]] = {
     (2, 5, 12): ("post3", "cu124torch2.5.1.post3-cp39"),
     (2, 6, 12): ("post3", "cu126torch2.6.0.post3-cp39"),
@@ -91,7 +93,7 @@ def triton_remedy(system: System) -> str:
 def _sage_wheel_remedy(system: System) -> str:
     torch = major_minor(system.torch)
     wheel = _SAGE_WHEELS.get((*min(torch, (2, 10)), *major_minor(system.cuda)[:1]))
-    if wheel is None or torch not in _TRITON_FOR_TORCH:
+    if wheel is None:
         return f"Install SageAttention 2 from {system.wheel}. {_not_in_tables(system, SAGE_WHEELS_PAGE)}"
     url = f"{SAGE_WHEELS_PAGE}/download/v2.2.0-windows.{wheel[0]}/sageattention-2.2.0+{wheel[1]}-abi3-win_amd64.whl"
     return f"Install SageAttention 2 from {system.wheel}: " + system.pip(f"install --force-reinstall --no-deps {url}")

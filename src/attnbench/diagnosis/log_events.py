@@ -4,16 +4,14 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
+from .log_text import plain_log
+
 _MOST_MESSAGE_LINES = 60
 _MOST_FRAME_LINES = 40
 _MOST_KEPT = 5000
 _ZEROS = str.maketrans("123456789", "000000000")
 _NUMBER = re.compile(r"\d+")
 
-# A pasted log may have lost the escape character of its colours.
-_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\u2190?\[[0-9;]{1,12}m")
-_PROGRESS_BAR = re.compile(r"%\|[^|\n]{0,400}\|[^\[\n]{0,40}\[[^\]\n]{0,80}\]")
-_REPORT_STAMP = re.compile(r"20\d\d-\d\d-\d\dT[\d:.]{8,15} - ?")  # ComfyUI's error report has them inside lines too
 _LINE = re.compile(r"[^\r\n]{6,4000}")
 _PREFIX = re.compile(
     r"(?:\[?20\d\d-\d\d-\d\d[ T][\d:.,]{5,18}Z?\]?(?: -| \|)? ?|\[?\d\d:\d\d:[\d.]{2,9}\]? ?|> "
@@ -27,10 +25,13 @@ _EXCEPTION = (
 )
 # The window that ComfyUI shows for an error holds a node's name, and then the bare message.
 _ERROR_WINDOW = re.compile(r"\A\s*[^\s:=]{3,80}[\r\n]+(?=[^\r\n]{6,400}\s{0,40}\Z)")
+_CRASH_FRAME = re.compile(r'", line \d+ in ')  # Python lists a crash's stack from the inside out
+_SAMPLING_FRAME = re.compile(r'(?:samplers?|sampling|model_base)\.py"|[\\/]ldm[\\/]|, in (?:\w*sampl|predict_)')
+_IN_A_PROMPT = re.compile(r'\bexecution\.py", line \d+, in (?!<module>)')
 _EXCEPTION_NAME = re.compile(r"^[\w.]+: ")
 _ROLE = re.compile(
     r'(?P<frame>File "[^"]*", line \d)'
-    r"|(?P<ignored>(?:frame )?#\d+:? |[\^~]+$|\.\.\.<\d)"
+    r"|(?P<ignored>(?:frame )?#\d+:? |[\^~]+$|\.\.\.<\d|Extension modules: )"
     r"|(?P<traceback>Traceback \(most recent)"
     r"|(?P<chain>During handling of the above|The above exception was)"
     r"|(?P<type>(?:- )?\**Exception Type:\** *)"
@@ -44,7 +45,8 @@ _ROLE = re.compile(
     r"|(?P<node>Using sage attention mode: |Patching comfy attention to use|Using flash attention \d"
     r"|Applying .{1,40} Sage Attention Patch)"
     r"|(?P<prompt>got prompt)"
-    r"|(?P<running>Prompt executed in|Starting server|To see the GUI|Import times for|[\d.]+ seconds\b|## (?!Stack))"
+    r"|(?P<done>Prompt executed in)"
+    r"|(?P<running>Starting server|To see the GUI|Import times for|[\d.]+ seconds\b|## (?!Stack))"
     rf"|(?P<exception>(?={_EXCEPTION}))"
 )
 # These two read a line in lower case.
@@ -52,15 +54,19 @@ _SOUNDS_BAD = re.compile(
     r"error|exception|fa(?:il|ult|tal)|killed|is lost|can(?:'t|not) (?:load|find|import)|no module n"
     r"|must be installed|is unavailable"
     r"|invalid value|not compatible|out of memory|core dumped|no matching dist|attention instead|exit(?:ed with)? code"
+    r"|f[ae]ll(?:s|ing)?[ -]?back|disabling it"
 )
 _NOTICE = re.compile(
     r"found comfy_kitchen backend|matching triton is not|error caught was|might be asynchronously|enable device-side"
     r"|search for `|retrying with tiled|trying again|trying slower|got an oom|oomed|memory_summary|num_ooms"
     r"|cuda ooms|not compiled with (?:flash|memory)|failed to find (?:msvc|windows sdk|cuda)"
 )
+_GIVES_WAY = re.compile(r"(?:attention|attn|\bsage|sparse).{0,200}f[ae]ll(?:s|ing)?[ -]?back(?:$| to|[:.,])")
+_HANDLED = "disabling it"
 
 # A loose line only sounds bad, and counts if a rule knows it. A logged one has the level ERROR.
-Gravity = Literal["loose", "logged", "error", "stopped", "fallback"]
+# A fall-back is ComfyUI's, for one call; a node that gives way says so in its own words. A probe may fail.
+Gravity = Literal["loose", "logged", "error", "stopped", "fallback", "gave way", "probe"]
 
 
 @dataclass(slots=True)
@@ -75,6 +81,8 @@ class LogEvent:
     prompt: int = 0  # the number of the prompt that it was in then
     default_line: str = ""  # of the start that it was in
     was_outlived: bool = False  # ComfyUI went on starting
+    has_traceback_line: bool = False  # so its stack is there from the start
+    was_sampling: bool = False  # by any of its frames, kept or not
 
     @property
     def what_it_stopped(self) -> str:
@@ -93,11 +101,18 @@ class ParsedLog:
 
 
 def _normalised(log: str) -> str:
-    text = _COLOURS.sub("", log).replace("\xa0", " ").replace("\u2018", "'").replace("\u2019", "'")
-    text = _REPORT_STAMP.sub("\n", _PROGRESS_BAR.sub("\n", text))
+    text = plain_log(log)
     window = _ERROR_WINDOW.match(text)
     is_bare_message = window and not _ROLE.match(text, window.end())
     return f"Exception Message: {text[window.end() :]}" if window and is_bare_message else text
+
+
+def _gravity_of(lower: str, is_error_level: bool) -> Gravity:
+    if "pytorch attention instead" in lower:
+        return "fallback"
+    if _HANDLED in lower:
+        return "probe"
+    return "gave way" if _GIVES_WAY.search(lower) else "logged" if is_error_level else "loose"
 
 
 class _EventReader:
@@ -105,6 +120,7 @@ class _EventReader:
         self.events: dict[tuple[bool, str], LogEvent] = {}
         self.default_line = self.node_line = ""
         self._open: LogEvent | None = None
+        self._last: LogEvent | None = None  # unless ComfyUI has gone on since
         self._previous = self._type_name = ""  # the role of the last line; the report's "Exception Type"
         self._expects_more = self._is_notice = self._in_prompt = False
         self._at_start: list[LogEvent] = []
@@ -116,8 +132,17 @@ class _EventReader:
 
     def close(self) -> None:
         event, self._open = self._open, None
-        if event is None or not event.heads or self._is_notice:
+        if event is None or self._is_notice or not (event.heads or event.frames):
             return
+        if event.gravity == "error" and any(map(_IN_A_PROMPT.search, event.frames)):
+            event.gravity = "stopped"  # its banner was not pasted
+        last, self._last = self._last, event
+        if not event.heads and last and last.gravity in ("loose", "error") and not last.frames:
+            # An error's window has the message first, and then its stack.
+            last.frames, last.was_sampling, last.gravity = event.frames, event.was_sampling, event.gravity
+            return
+        if not event.heads:
+            event.heads, event.details = [""], []
         is_fallback = event.gravity == "fallback"
         message = event.heads[0 if is_fallback else -1] or " ".join(event.details[:1])
         message = _NUMBER.sub("", _EXCEPTION_NAME.sub("", message, 1)[:200])
@@ -131,9 +156,10 @@ class _EventReader:
         if first is not event:
             first.count += 1
             if event.gravity == "stopped" or (first.gravity in ("loose", "logged") and event.gravity == "error"):
-                event.frames = event.frames or first.frames
+                if not event.frames:
+                    event.frames, event.was_sampling = first.frames, first.was_sampling
                 self.events[is_fallback, message] = event
-        elif not self._in_prompt and event.gravity in ("loose", "logged", "error"):
+        elif not self._in_prompt and event.gravity not in ("stopped", "fallback"):
             self._at_start.append(event)
 
     def _begin(self, gravity: Gravity, head: str | None = None) -> LogEvent:
@@ -147,24 +173,30 @@ class _EventReader:
 
     def _add_frame_line(self, line: str) -> None:
         assert self._open
-        self._open.frames.append(line)
-        del self._open.frames[1:-_MOST_FRAME_LINES]
+        frames = self._open.frames
+        frames.insert(0 if _CRASH_FRAME.search(line) else len(frames), line)
+        del frames[1:-_MOST_FRAME_LINES]
+        self._open.was_sampling |= line.startswith("File") and _SAMPLING_FRAME.search(line) is not None
 
     def _note_progress(self, role: str, line: str) -> None:
         self.close()
+        self._last = None
         if role == "default":
             self.default_line, self.node_line, self._in_prompt = line, "", False
         elif role == "node":
             self.node_line = line
         elif role == "prompt":
             self._in_prompt, self._prompt = True, self._prompt + 1
+        elif role == "done":  # the log began inside a prompt
+            self._in_prompt, self._at_start = True, []
         while self._at_start and not line.startswith("##"):
             self._at_start.pop().was_outlived = True
 
     def _read_other(self, line: str, is_indented: bool, is_error_level: bool) -> str:
         """A line of no fixed form. Returns its role."""
         event = self._open
-        if event and (self._previous == "frame" or (self._previous == "source" and is_indented)):
+        has_source = event and event.frames and not _CRASH_FRAME.search(event.frames[0])
+        if has_source and (self._previous == "frame" or (self._previous == "source" and is_indented)):
             self._add_frame_line(line)
             return "source"
         lower = line.lower()
@@ -176,8 +208,7 @@ class _EventReader:
         if event and is_unfinished and len(event.details) < _MOST_MESSAGE_LINES:
             (event.heads if "pytorch attention" in lower else event.details).append(line)
         elif sounds_bad and not (self._awaits_traceback() or self._expects_more):
-            is_fallback = "pytorch attention instead" in lower
-            self._begin("fallback" if is_fallback else "logged" if is_error_level else "loose", line)
+            self._begin(_gravity_of(lower, is_error_level), line)
         elif event and len(event.details) < _MOST_MESSAGE_LINES:
             event.details.append(line)
         else:
@@ -205,6 +236,8 @@ class _EventReader:
                 self._begin("error")
             if role == "frame":
                 self._add_frame_line(line)
+            elif self._open:
+                self._open.has_traceback_line = True
         elif role == "exception":
             if event and (in_frames or self._expects_more or self._awaits_traceback()):
                 event.heads = [*event.heads[:8], line]

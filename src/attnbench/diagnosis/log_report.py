@@ -4,29 +4,35 @@ import dataclasses
 import re
 from dataclasses import dataclass
 
-from ..text import count_text, shareable
+from ..privacy import shareable
+from ..text import count_text
 from .explain import UNKNOWN_REMEDY, Finding, match_rule, words_for
 from .log_events import LogEvent, ParsedLog, parse_log
+from .log_origin import is_in_attention, is_shown_elsewhere, owners_of, suspect_of_event
 from .rules import RULES, Rule, Scene
-from .suspects import SUSPECTS_BY_NAME, Suspect, suspect_in
+from .suspects import SUSPECTS_BY_NAME, Suspect
 from .system import System
 
 MOST_EVENTS = 300
 _MOST_UNKNOWN = 10
-_OWNER_IN_FRAME = re.compile(r'File "[^"]*?(?:(?:site|dist)-packages|(custom_nodes))[\\/]+(\w[\w.-]*)')
-_COMFYUI_FRAME = re.compile(r'File "[^"]*(?:[\\/]comfy(?:_\w+)?[\\/][^"]*|\b(?:execution|nodes|main|server))\.py')
-_ABOUT_ATTENTION = re.compile(
-    r"(?<![\w.-])(?:attention|attn)\b(?![.-]\w)|att(?:ention|n)\w*\(\)|unsupported head_?dim|head_?dim should be",
-    re.IGNORECASE,
-)
-_FAILED_IMPORT = re.compile(r"\b[Ii]mport|No module named")
-_NAMED_IN_MESSAGE = re.compile(r"while importing (\w+)|(?:site|dist)-packages[\\/]+(\w+)")
+_NAMES_NO_KERNEL = "An error that names no attention kernel"
 _OWN_LIBRARIES = ("torch", "triton", "libtriton", "_C")
 # In a line that raises nothing, these only say what is not on offer.
 _NOTICE_KINDS = ("not_installed", "missing_triton", "missing_dependency", "unsupported_input", "sage_version_1")
 _IS_NO_NOTICE = re.compile(
     r"must be installed first|Kitchen attention is unavailable|^(?:ERROR: |No module named|Can't import|cannot import)"
 )
+_USUAL_CAUSES = {
+    r"size mismatch|cannot be multiplied|must match the size|Sizes of tensors must|to have \d+ channels": (
+        "Sizes do not fit, most often because the model, text encoder, VAE or a LoRA are of different families."
+    ),
+    r"deserializing header|PytorchStreamReader|invalid load key": "A model's file is damaged: download it again.",
+    r"torch\._(?:dynamo|inductor)": "It came up in torch.compile, so try with that node bypassed.",
+    r"unexpected keyword|positional argument|cannot import name|module '[\w.]+' has no attribute": (
+        "Two packages are probably of different ages: update ComfyUI, its requirements and its custom nodes."
+    ),
+}
+_OLD_TORCH = re.compile(r"You need pytorch with cu130|PYTORCH CUDA VERSION BELOW 13")
 _ACTIVE_BY_WORD = {
     "sageattn3": "sage3",
     "sage": "sage",
@@ -57,31 +63,11 @@ def _title_of(name: str) -> str:
     return SUSPECTS_BY_NAME[name].title if name in SUSPECTS_BY_NAME else own_code
 
 
-def _owners(event: LogEvent) -> list[str]:
-    """Of its frames, the innermost first."""
-    owners = []
-    for frame in reversed(event.frames):
-        if found := _OWNER_IN_FRAME.match(frame):
-            owners.append(f"the custom node {found[2]}" if found[1] else found[2].removesuffix(".py"))
-        elif _COMFYUI_FRAME.match(frame):
-            owners.append("ComfyUI")
-    if event.pack:
-        owners.append(f"the custom node {event.pack}")
-    if not owners and (named := _NAMED_IN_MESSAGE.search("\n".join(event.heads))):
-        owners.append(named[1] or named[2])
-    return list(dict.fromkeys(owners))
-
-
-def _suspect_of_event(event: LogEvent) -> Suspect | None:
-    """The frames outrank the message, since xformers and torch raise FlashAttention's errors as their own."""
-    text, frames = "\n".join(event.heads), event.frames[::-1]
-    places = (text, *frames) if _FAILED_IMPORT.search(text) else (*frames, text)
-    return next(filter(None, map(suspect_in, places)), None)
-
-
 def _is_by_a_node(event: LogEvent, suspect: Suspect) -> bool:
     """ComfyUI names its attention before it loads a node pack or runs a prompt."""
     by_default = _named_in(event.default_line) if event.pack or event.gravity == "stopped" else None
+    if not event.default_line and suspect.flag and "No module named" in event.heads[-1]:
+        return any(owner.startswith("the custom") for owner in owners_of(event)[:1])  # with the flag it would not start
     if by_default in (None, suspect.name):
         return False
     return bool(suspect.flag) or (suspect.name, by_default) == ("xformers", "pytorch")  # a VAE uses it beside a flag
@@ -96,16 +82,17 @@ def _without_its_flag(suspect: Suspect) -> Suspect:
 
 
 def _scene_of(event: LogEvent, scene: Scene) -> Scene:
-    text, suspect = "\n".join(event.heads), _suspect_of_event(event)
+    text, suspect = "\n".join(event.heads), suspect_of_event(event)
     is_by_a_node = suspect is not None and _is_by_a_node(event, suspect)
     if suspect and is_by_a_node:
         suspect = _without_its_flag(suspect)
     system = scene.system
     if not system.maker and re.search(r"\bHIP\b|hipError|HSA_|fault by GPU node", text):
         system = dataclasses.replace(system, maker="AMD")
-    package = next(iter(_owners(event)), "")
+    package = next(iter(owners_of(event)), "")
     is_installable = re.fullmatch(r"[a-z]\w*", package) and package not in _OWN_LIBRARIES
-    return Scene(system, suspect, scene.active, package if is_installable else "", is_by_a_node)
+    package = package if is_installable else ""
+    return Scene(system, suspect, scene.active, package, is_by_a_node, is_in_attention(event), scene.plans_memory)
 
 
 def _known_fault(event: LogEvent, scene: Scene) -> tuple[Rule, Finding] | None:
@@ -120,44 +107,43 @@ def _known_fault(event: LogEvent, scene: Scene) -> tuple[Rule, Finding] | None:
 
 def _is_about_attention(event: LogEvent, scene: Scene, rule: Rule | None) -> bool | None:
     """None where the log does not say."""
-    if scene.suspect or (rule and rule.scope == "attention"):
+    if scene.suspect or scene.in_attention or (rule and rule.scope == "attention"):
         return True
-    innermost = next((frame for frame in reversed(event.frames) if frame.startswith("File")), "")
-    is_in_attention = re.search(r", in \w*att(?:ention|n)", innermost)
-    if not event.pack and (is_in_attention or _ABOUT_ATTENTION.search("\n".join(event.heads))):
-        return True
-    owners = _owners(event)
-    if rule and rule.scope == "any package" and owners and owners[0] in _OWN_LIBRARIES:
-        return True
-    if owners[:1] == ["triton"]:  # it may have been compiling an attention kernel
-        return None
-    is_elsewhere = owners or event.frames or event.was_outlived or (event.gravity == "logged" and not rule)
-    is_plainly_other = event.heads[0].startswith("Failed to validate") or (rule and rule.kind == "missing_dependency")
-    return False if is_elsewhere or is_plainly_other else None
+    owners = owners_of(event)
+    if rule and rule.scope == "any package" and owners:
+        return owners[0] in _OWN_LIBRARIES
+    is_elsewhere = is_shown_elsewhere(event) or (rule and rule.kind == "missing_dependency")
+    return False if is_elsewhere else None
 
 
 def _first_words(event: LogEvent) -> str:
     head = event.heads[-1]
-    return shareable(" ".join([head, *event.details[:2]]) if not head or head.endswith(":") else head[:800], 400)
+    words = " ".join([head, *event.details[:2]]) if not head or head.endswith(":") else head[:800]
+    return shareable(words or next((frame for frame in reversed(event.frames) if frame.startswith("File")), ""), 400)
+
+
+def _general_remedy(event: LogEvent) -> str:
+    """By the kind of error, and by whose it is."""
+    text = "\n".join(event.heads)
+    remedy = next((remedy for pattern, remedy in _USUAL_CAUSES.items() if re.search(pattern, text)), "")
+    if pack := next((owner for owner in owners_of(event)[:2] if owner.startswith("the custom")), ""):
+        remedy += f" Update or repair {pack} in ComfyUI's Manager, or report the error to its authors."
+    return remedy.strip()
 
 
 def _unexplained(event: LogEvent, scene: Scene, kind: str, is_about_attention: bool | None) -> Finding:
-    text, owners = _first_words(event), _owners(event)
+    text, owners, remedy = _first_words(event), owners_of(event), _general_remedy(event)
     origin = f" It came from {', called by '.join(owners[:2])}." if owners else ""
     if is_about_attention is False:
-        pack = next((owner for owner in owners[:2] if owner.startswith("the custom")), "")
-        remedy = (
-            "Check that node's inputs and files. If they are right, update ComfyUI and search for the error's text."
-        )
-        if pack:
-            remedy = f"Update or repair {pack} in ComfyUI's Manager, or report the error to its authors."
-        return Finding(
-            kind, "unrelated", shareable(f"Not about attention: {text.rstrip('.')}.{origin}"), shareable(remedy), text
-        )
-    if scene.suspect:
-        origin += f" It points to {scene.suspect.title}."
-    remedy = f"{words_for(scene)['rule_out']} {UNKNOWN_REMEDY}"
-    return Finding("unknown", "unknown", shareable(f"Unknown error: {text.rstrip('.')}.{origin}"), remedy, text)
+        remedy = remedy or "Check that node's inputs and files. Then update ComfyUI, and search for the error's text."
+        return Finding(kind, "unrelated", f"Not about attention: {text.rstrip('.')}.{origin}", remedy, text)
+    reason, last_resort = f"Unknown error: {text.rstrip('.')}.{origin}", UNKNOWN_REMEDY
+    if not any(event.heads) and not event.details:
+        reason, last_resort = f"A stack without its error.{origin}", "Give the lines that follow it too."
+    if is_about_attention:
+        reason += f" It points to {scene.suspect.title if scene.suspect else 'attention'}."
+        remedy = f"{words_for(scene)['rule_out']} {remedy}"
+    return Finding("unknown", "unknown", reason, f"{remedy} {last_resort}".strip(), text)
 
 
 def _error_finding(event: LogEvent, scene: Scene) -> tuple[Rule | None, Finding] | None:
@@ -168,8 +154,16 @@ def _error_finding(event: LogEvent, scene: Scene) -> tuple[Rule | None, Finding]
     if (event.gravity == "loose" and is_notice) or was_optional or event.heads[-1].startswith("KeyboardInterrupt"):
         return None
     is_about_attention = _is_about_attention(event, scene, rule)
+    is_passing = event.was_outlived or event.gravity in ("loose", "logged")
     if event.gravity == "loose" and rule and rule.scope != "attention" and is_about_attention is False:
         return None
+    if event.gravity == "loose" and event.was_outlived and not is_about_attention:
+        return None
+    if is_about_attention is None and is_passing and (rule is None or event.was_outlived):
+        text = _first_words(event)
+        return None, Finding(
+            "unknown", "unrelated", f"{_NAMES_NO_KERNEL}: {text}", _general_remedy(event) or UNKNOWN_REMEDY, text
+        )
     if rule is None or finding is None or is_about_attention is False:
         return None, _unexplained(event, scene, rule.kind if rule else "unknown", is_about_attention)
     if rule.scope == "a kernel" and not is_about_attention:
@@ -192,8 +186,8 @@ def _fallback_findings(event: LogEvent, scene: Scene) -> list[tuple[Rule | None,
     cause = _known_fault(event, scene)
     if cause and cause[0].kind == "unsupported_input":
         remedy = (
-            "It cannot take those calls. That is harmless, and any other calls still use it. Leave it on, and compare "
-            "ComfyUI's s/it with and without it."
+            "It cannot take those calls on this card, so they run as they would without it. Any other calls still "
+            "use it. Compare ComfyUI's s/it with and without it, and keep the quicker."
         )
         return [(None, Finding("fallback", "fallback", reason, remedy, evidence))]
     remedy = "Fix the fault above: until then those calls gain nothing."
@@ -202,14 +196,32 @@ def _fallback_findings(event: LogEvent, scene: Scene) -> list[tuple[Rule | None,
     return [*filter(None, [cause]), (None, Finding("fallback", "fallback", reason, remedy, evidence))]
 
 
+def _gave_way_findings(event: LogEvent, scene: Scene) -> list[tuple[Rule | None, Finding]]:
+    """While they load, node packs say which kernels they can do without."""
+    if event.was_outlived:
+        return []
+    evidence = _first_words(event)
+    reason = "A node says that it fell back to another attention, so the one that it is set to gains nothing there."
+    remedy = "The line gives the node's reason. Update that node, and compare ComfyUI's s/it with and without it."
+    if "override" in evidence:
+        remedy = "Another node's attention override is in its way. Bypass the other nodes that set attention."
+    return [
+        *filter(None, [_known_fault(event, scene)]),
+        (None, Finding("fallback", "fallback", reason, remedy, evidence)),
+    ]
+
+
 def _folded(unrelated: list[Finding]) -> list[Finding]:
     if not unrelated:
         return []
-    count = "1 other error is" if len(unrelated) == 1 else f"{len(unrelated)} other errors are"
     examples = "; ".join(finding.evidence[:80] for finding in unrelated[:3]) + ("; ..." if unrelated[3:] else "")
     kind = unrelated[0].kind if len(unrelated) == 1 else "unrelated"
-    reason = unrelated[0].reason if len(unrelated) == 1 else f"{count} not about attention: {examples}"
-    return [Finding(kind, "unrelated", reason, "Nothing to do for attention.", unrelated[0].evidence)]
+    reason = (
+        unrelated[0].reason
+        if len(unrelated) == 1
+        else f"{len(unrelated)} other errors name no attention kernel: {examples}"
+    )
+    return [Finding(kind, "unrelated", reason, "Nothing here calls for a change of attention.", unrelated[0].evidence)]
 
 
 def _importance(event: LogEvent) -> tuple[int, int]:
@@ -231,6 +243,8 @@ def _findings_of(scenes: list[tuple[LogEvent, Scene]]) -> list[Finding]:
     for event, scene in scenes:
         if event.gravity == "fallback":
             found += [(event, *pair) for pair in _fallback_findings(event, scene)]
+        elif event.gravity == "gave way":
+            found += [(event, *pair) for pair in _gave_way_findings(event, scene)]
         elif explained := _error_finding(event, scene):
             found.append((event, *explained))
     kept: dict[tuple[str, str], Finding] = {}
@@ -270,11 +284,29 @@ def _silent_node_notes(scenes: list[tuple[LogEvent, Scene]], active: str | None)
     return [f"A node also asked for {title}." for title in dict.fromkeys(titles)]
 
 
+def _start_notes(log: ParsedLog, system: System) -> list[str]:
+    probes = [shareable(event.heads[0], 200) for event in log.events if event.gravity == "probe"]
+    notes = [
+        f"A start-up test failed, and ComfyUI went on without that part, which is harmless: {line}"
+        for line in probes[:3]
+    ]
+    has_cuda_13 = system.maker in ("NVIDIA", "") and not system.arch.startswith("6.")
+    if has_cuda_13 and _OLD_TORCH.search(log.text):
+        notes.append(
+            "ComfyUI warns that this torch is too old for comfy-kitchen's CUDA kernels, so quantised weights run "
+            "slowly. On RTX 20 or newer, install a torch for CUDA 13 (cu130) from https://pytorch.org, and then the "
+            "SageAttention that goes with it, if you use that."
+        )
+    return notes
+
+
 def explain_log(text: str) -> LogReport:
     log = parse_log(text)
     by_default, by_node = _named_in(log.default_line), _named_in(log.node_line)
     active = by_node or by_default
-    events = sorted(log.events, key=_importance)
+    events = sorted((event for event in log.events if event.gravity != "probe"), key=_importance)
+    if any(event.what_it_stopped and any(event.heads) for event in events):
+        events = [event for event in events if any(event.heads) or event.details]  # a report repeats a stack bare
     if any("' is unavailable" in event.heads[0] for event in events if event.gravity == "fallback"):
         active = by_node = "pytorch"
         log.node_line = "its own choice was not available"
@@ -282,9 +314,10 @@ def explain_log(text: str) -> LogReport:
     if len(events) > MOST_EVENTS:
         likely = re.compile("att(?:ention|n)|triton|xformers|CUDA|HIP", re.IGNORECASE)
         events.sort(key=lambda event: (event.gravity != "stopped", not likely.search(event.heads[-1][:200])))
-    scene = Scene(System.from_log(log.text), active=SUSPECTS_BY_NAME.get(active or ""))
+    system, plans_memory = System.from_log(log.text), "model compiler graph breaks" in log.text
+    scene = Scene(system, active=SUSPECTS_BY_NAME.get(active or ""), plans_memory=plans_memory)
     scenes = [(event, _scene_of(event, scene)) for event in events[:MOST_EVENTS]]
-    notes = _attention_notes(log, by_default, by_node) + _silent_node_notes(scenes, active)
+    notes = _attention_notes(log, by_default, by_node) + _silent_node_notes(scenes, active) + _start_notes(log, system)
     fallbacks = sum(e.count for e in events if e.gravity == "fallback" and "' is unavailable" not in e.heads[0])
     if fallbacks:
         notes.append(f"Calls that fell back to PyTorch's attention: {fallbacks}.")

@@ -17,6 +17,8 @@ class Scene:
     active: Suspect | None = None  # the kernel that was turned on
     package: str = ""  # that raised it
     is_by_a_node: bool = False  # the suspect is not what ComfyUI was started with
+    in_attention: bool = False  # its stack or its words are attention's, even if they name no kernel
+    plans_memory: bool = False  # ComfyUI's memory compiler was on
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,12 @@ _CRASH = (
     r"|worker ended with|Exception Code: 0x|core dumped|\b3221225477\b|-1073741819\b"
 )
 _NO_CUDA = r"Torch not compiled with CUDA"
-_NOT_PROVEN = "The log points to no kernel, so the cause may not be attention."
+_NOT_FINITE = r"invalid value encountered in cast|holds NaN or infinite|contains? (?:\(near\) )?NaN|NaNs? detected"
+_WRONG = r"wrong (?:output|gradient of \w):"
+_NO_MEMORY = (
+    r"out of memory|OutOfMemory|\bMemoryError|can't allocate memory|not enough memory|bad_alloc"
+    r"|ALLOC_FAILED|Allocation on device|WinError 1455|os error 1455"
+)
 
 # The first match wins, so a cause stands above its symptoms. Windows translates the end of its messages:
 # those patterns rest on Python's own prefix, an error number or a file name.
@@ -67,12 +74,51 @@ RULES = (
         "Close ComfyUI and other programs that use the card, and run again.",
     ),
     Rule(
+        "memory_compiler",
+        "broken",
+        r"aimdo memory compile error",
+        "ComfyUI's memory compiler cannot replay this model's allocations. A node that patches the model, for "
+        "attention or anything else, can cause that.",
+        "Start ComfyUI with --disable-comfy-compiler. Then update ComfyUI and the nodes that patch the model.",
+    ),
+    Rule(
         "out_of_memory",
         "oom",
-        r"out of memory|OutOfMemory|\bMemoryError|can't allocate memory|not enough memory|bad_alloc"
-        r"|ALLOC_FAILED|Allocation on device|WinError 1455|os error 1455",
+        _NO_MEMORY,
+        "It ran out of memory.",
+        "Close other programs, or use a smaller size or fewer frames. If it fitted before an update, or only a node "
+        "for attention brings this on, start ComfyUI with --disable-comfy-compiler.",
+        when=lambda scene: scene.plans_memory,
+    ),
+    Rule(
+        "out_of_memory",
+        "oom",
+        _NO_MEMORY,
         "It ran out of memory.",
         "Close other programs, or use a smaller size or fewer frames. attnbench's --dry-run shows each kernel's need.",
+    ),
+    Rule(
+        "outdated_requirements",
+        "broken",
+        r"(?:module|from|No module named) '(comfy_(?:kitchen|aimdo))[\w.]*'",
+        "The package {name} is missing, or does not go with this ComfyUI.",
+        "Update ComfyUI's requirements: for portable, run update\\update_comfyui.bat. Otherwise, with ComfyUI's "
+        "Python and in its folder: `python -m pip install -r requirements.txt`",
+    ),
+    Rule(
+        "other_flash",
+        "broken",
+        r"Requires Flash-Attention version",
+        "xformers refuses the version of flash-attn that is installed, and so does whatever imports it.",
+        "Update xformers, or uninstall it, since ComfyUI works without it: {no_xformers}",
+    ),
+    Rule(
+        "too_large",
+        "unsupported",
+        r"exceeds? (?:the )?int32|too long for 16-bit|canUse32BitIndexMath|must fit into 32-bit",
+        "{kernel} cannot take a call this large.",
+        "Use fewer frames or a smaller size. Or, for this size: {turn_off}",
+        "a kernel",
     ),
     Rule(
         "bad_flag",
@@ -258,8 +304,9 @@ RULES = (
         "no_code_for_card",
         "broken",
         r"no kernel image is available|invalid device function|hipErrorNoBinaryForGpu|device kernel image is invalid",
-        "torch, or a package that it calls, holds no code for this card. " + _NOT_PROVEN,
-        "{rule_out} If it stays, install a torch that lists this card, from https://pytorch.org.",
+        "torch, or a package that it calls, holds no code for this card. {blame}",
+        "{rule_out_first} Install a torch that lists this card, from https://pytorch.org: GTX 10 needs a build for "
+        "CUDA 12.6 or earlier (cu126), and RTX 50 one for CUDA 12.8 or later.",
     ),
     Rule(
         "sage_version_1",
@@ -342,7 +389,7 @@ RULES = (
         "crashed",
         _CUDA_FAULT,
         "{kernel} caused a CUDA fault, which ends all GPU work in its process.",
-        "{fp16_mode} {fp8_needs} To go on without it: {turn_off}",
+        "{safe_fp16_mode} {fp8_needs} If only long videos fail, use fewer frames. To go on without it: {turn_off}",
         causes=("out_of_memory", "no_code_for_card"),
         when=lambda scene: scene.suspect is not None,
     ),
@@ -350,8 +397,8 @@ RULES = (
         "cuda_fault",
         "crashed",
         _CUDA_FAULT,
-        "A CUDA fault ended all GPU work. " + _NOT_PROVEN,
-        "Restart ComfyUI. {rule_out} If it stays, try --disable-pinned-memory, then --disable-cuda-malloc. "
+        "A CUDA fault ended all GPU work. {blame}",
+        "Restart ComfyUI. {rule_out_first} Try --disable-pinned-memory, then --disable-cuda-malloc. "
         "With the variable CUDA_LAUNCH_BLOCKING=1, the log shows the true place.",
         causes=("out_of_memory", "no_code_for_card"),
     ),
@@ -365,6 +412,20 @@ RULES = (
         "{kernel} does not support this card.",
         "Reinstalling the same build will not help. {turn_off}",
         "any package",
+    ),
+    Rule(
+        "unsupported_card",
+        "unsupported",
+        r"local variable 'q_int8'",
+        "A node's own SageAttention code has no branch for this card: it knows only certain NVIDIA cards.",
+        "Bypass that node, such as a Mem Eff Sage Attention Patch. On an NVIDIA card, updating its pack may help.",
+    ),
+    Rule(
+        "unsupported_input",
+        "unsupported",
+        r"\b(?:sage_(?:sdpa|attn|prepare)\w*|quant_\w+_int8|sol_attn\w*): ",
+        "comfy-kitchen's attention refuses this call.",
+        "Update ComfyUI and its requirements, since a newer comfy-kitchen takes more calls. Until then: {turn_off}",
     ),
     Rule(
         "unsupported_input",
@@ -391,7 +452,7 @@ RULES = (
         "process_crash",
         "crashed",
         _CRASH,
-        "The process crashed, often from an earlier CUDA fault or a lack of memory. " + _NOT_PROVEN,
+        "The process crashed, often from an earlier CUDA fault or a lack of memory. {blame}",
         "{rule_out} With the variable CUDA_LAUNCH_BLOCKING=1, the log shows a CUDA fault at its true place.",
         causes=("cuda_fault", "triton_compile", "other_triton", "unsupported_card"),
     ),
@@ -405,17 +466,41 @@ RULES = (
     Rule(
         "black_output",
         "wrong",
-        r"invalid value encountered in cast|holds NaN or infinite",
-        "The output holds NaN or infinite values, which become black frames. {blame}",
-        "{fp16_mode} {rule_out}",
+        _NOT_FINITE,
+        "The output holds NaN or infinite values, which become black frames.",
+        "{fp16_mode} {turn_off}",
+        when=lambda scene: scene.suspect is not None,
+    ),
+    Rule(
+        "black_output",
+        "wrong",
+        _NOT_FINITE,
+        "The output holds NaN or infinite values, which become black frames, or sound that cannot be saved. {blame}",
+        "{fp16_mode} {rule_out_first} Drop --fast and any flag that forces fp16, and try other weights of the model.",
     ),
     Rule(
         "wrong_output",
         "wrong",
-        r"wrong (?:output|gradient of \w):",
+        _WRONG,
+        "It runs, but its output is wrong.",
+        "Compare its output with that of PyTorch's attention on this shape.",
+        "a kernel",
+        when=lambda scene: scene.suspect is not None and not scene.suspect.distribution,  # the user's own
+    ),
+    Rule(
+        "wrong_output",
+        "wrong",
+        _WRONG,
         "It runs, but its output is wrong.",
         "Do not use it for this shape. If every shape is wrong, rebuild it from current source, or install {wheel}.",
         "a kernel",
+    ),
+    Rule(
+        "timeout",
+        "broken",
+        r"while importing it, no answer within",
+        "Its import hung, or took longer than the limit.",
+        "If it compiles as it loads, raise --timeout. If it hangs, delete any lock file that an earlier build left.",
     ),
     Rule(
         "timeout",

@@ -17,7 +17,25 @@ class Suspect:
 
 
 _OWN_WORD = r"(?<![\w-])"
+# The first match wins: sparse kernels and comfy-kitchen's have SageAttention in their names.
 SUSPECTS = (
+    Suspect(
+        "sparse",
+        "Sparse attention",
+        "",
+        r"(?<![a-z])(?:sol[_-]?att(?:ention|n)|sparse[ _]?(?:sage)?att(?:ention|n)|spas_sage|sparge|radial[ _]att)",
+        "",
+        "Bypass the node for sparse attention, such as Model Sparse Attention, or set it to a dense mode.",
+    ),
+    Suspect(
+        "comfy_kitchen",
+        "Comfy Kitchen attention",
+        "comfy-kitchen",
+        r"kitchen attention|attention_comfy_kitchen|int8_attention|comfy_kitchen[\\/.]\w*attention"
+        r"|sage_sdpa|\bsage_attn: |quant_(?:qk_per_thread|v)_int8",
+        "--use-ck-attention",
+        'Remove --use-ck-attention, and set any ModelAttentionBackend node to "pytorch attention".',
+    ),
     Suspect(
         "sage3",
         "SageAttention 3",
@@ -30,7 +48,7 @@ SUSPECTS = (
         "sage",
         "SageAttention",
         "sageattention",
-        rf"{_OWN_WORD}(?:sage ?attention(?![\w-])|_?sageattn|attention_sage|_qattn|_fused\b|SM\d+ kernel)",
+        rf"{_OWN_WORD}(?:sage ?attention(?![\w-])|_?sageattn|attention_sage|_qattn|_fused\b|SM\d+ kernel|q_int8\b)",
         "--use-sage-attention",
         "Remove --use-sage-attention from ComfyUI's command line, and bypass any Sage node (or set its mode to sdpa).",
     ),
@@ -49,14 +67,6 @@ SUSPECTS = (
         rf"{_OWN_WORD}(?:flash[ _-]?att(?:ention|n)|attention_flash|flash_fwd)",
         "--use-flash-attention",
         "Remove --use-flash-attention from ComfyUI's command line, and set any node's attention to sdpa.",
-    ),
-    Suspect(
-        "comfy_kitchen",
-        "Comfy Kitchen attention",
-        "comfy-kitchen",
-        r"kitchen attention|attention_comfy_kitchen|int8_attention|comfy_kitchen[\\/.]\w*attention",
-        "--use-ck-attention",
-        'Remove --use-ck-attention, and set any ModelAttentionBackend node to "pytorch attention".',
     ),
     Suspect(
         "pytorch",

@@ -62,6 +62,7 @@ class System:
     def from_log(log: str) -> "System":
         """A pasted log may come from another machine, so only its own lines count."""
         torch = _last(r"orch [Vv]ersion:\*{0,2} (\d[\w.+]{0,40})", log)
+        torch = torch or _last(r"\ntorch(?: +|==)(\d[\w.+]{0,40})", log)  # from pip's list
         cuda = re.search(r"\+cu(\d+)(\d)", torch)
         device = _last(r"Device: ((?:cuda|xpu|mps)[^\n]{0,100})", log)
         windows: bool | None = None

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from ..backends.record import Precision
+from ..backends.record import DEFAULT_PRECISION, Precision
 from ..policy.version import ComfyUI
 from ..results.cells import CheckedCell, FailedCell, TimedCell
 from ..results.result import BackendState, Pace
@@ -23,7 +23,7 @@ class Setup:
     kernels: tuple[str, ...] = ()
     max_vram: float | None = None
     timeout_s: float | None = None
-    precision: Precision = "4-bit"  # of the user's kernels
+    precision: Precision = DEFAULT_PRECISION  # of the user's kernels
 
 
 @dataclass(frozen=True)

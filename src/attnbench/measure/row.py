@@ -149,7 +149,7 @@ class RowMeasurement:
 
     def _admit(self, kernel: LoadedKernel) -> None:
         case, predictor, free = self._case, self._bench.predictor, self._free_bytes
-        if reason := refusal(kernel.backend, case):
+        if reason := refusal(kernel.backend, case, self._device.card):
             raise UnsupportedError(reason)
         inputs = input_bytes(case)
         needle_bytes = output_bytes(case) // SMALLEST_TILE  # their answers stay on the card during a call

@@ -86,7 +86,7 @@ def _serve_load(bench: Bench, backend: Backend) -> None:
 
 
 def _predict(bench: Bench, kernel: LoadedKernel, case: Case, free_bytes: int) -> Prediction | FailedCell:
-    if reason := refusal(kernel.backend, case):
+    if reason := refusal(kernel.backend, case, bench.device.card):
         return FailedCell("unsupported", reason)
     try:
         return Prediction(bench.predictor.predict(kernel, case, free_bytes), free_bytes)

@@ -22,7 +22,7 @@ FLAG_FUNCTIONS = {
     "attention_comfy_kitchen_int8": ("ck_int8",),
 }
 _ORDER_APPLIES_FROM = 131072  # elements of q
-_AMD_WITH_SDPA = r"gfx(90a|942|950|110[01]|115[01])"
+_AMD_WITH_SDPA = r"gfx(90a|942|950|110[01]|11[57][01])"
 _AMD_WITH_SDPA_FROM_ROCM_7 = r"gfx120[01]"
 
 

@@ -2,10 +2,12 @@
 
 import configparser
 import contextlib
+import glob
 import json
 import os
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from ..errors import InputError
@@ -53,7 +55,9 @@ def _desktop_folders() -> list[Path]:
         installs = json.loads(_text_if_any(_app_data("APPDATA") / "Comfy Desktop" / "installations.json"))
         folders = [Path(install["installPath"]) for install in installs if install.get("installPath")]
     local = _app_data("LOCALAPPDATA")
-    folders += sorted((local / "Comfy-Desktop" / "ComfyUI-Installs").glob("*"))
+    installs_folder = local / "Comfy-Desktop" / "ComfyUI-Installs"
+    # Unlike Path.glob, this passes over a folder that cannot be read.
+    folders += map(Path, sorted(glob.glob(os.path.join(glob.escape(str(installs_folder)), "*"))))
     return folders + [local / "Programs" / name for name in ("ComfyUI", "@comfyorgcomfyui-electron")]
 
 
@@ -104,6 +108,13 @@ def choose_comfyui(given: str | None, windows: bool = sys.platform == "win32") -
     )
 
 
+def local_edition(given: str | None) -> Edition:
+    """How ComfyUI is started on this machine, or most likely is."""
+    if folder := comfyui_folder(given):
+        return _edition_of(folder.absolute())
+    return "portable" if choose_comfyui(given).windows else "manual"
+
+
 def comfyui_folder(given: str | None) -> Path | None:
     """The folder that was given, else that of the ComfyUI on this machine."""
     return (_comfyui_in(Path(os.path.expanduser(given))) if given else None) or _installed_folder()
@@ -121,10 +132,11 @@ def comfy_python() -> Path | None:
     return None if not found or any(python.parent.resolve() == running for python in found) else found[0]
 
 
-def which_python_to_use() -> str:
-    script = quote_path(own_path()) if STANDALONE else "bench_linux.py"
+def which_python_to_use(written: Callable[[str], str] = str) -> str:
+    """`written` may give a path another form."""
+    script = quote_path(written(str(own_path()))) if STANDALONE else "bench_linux.py"
     if python := comfy_python():
-        return f"Run it with ComfyUI's Python: {program_to_type(python)} -s {script}"
+        return f"Run it with ComfyUI's Python: {program_to_type(written(str(python)))} -s {script}"
     return (
         "Run it with the Python that ComfyUI uses: python_embeded\\python.exe -s bench_windows.py for the portable "
         "build, or the python in ComfyUI's venv. To use this Python, install torch in it: https://pytorch.org"

@@ -15,7 +15,7 @@ _NO_ASYNC_ALLOCATOR = (
 )
 _FP16_ON_WINDOWS_ONLY = r"10[5-8]0|titan x|p[3-6][02]00|p100|p[46]"
 _FP16_IS_BROKEN = r"16[356]0|T(500|550|600|1000|1200|2000)|MX[45]50|CMP 30HX"
-_AMD_WITHOUT_BF16 = r"gfx(103[015]|101[012]|90[06]|803)"
+_AMD_WITHOUT_BF16 = r"gfx(103[0-6]|101[012]|90[06]|803)"
 
 
 def comfy_environment(current: Mapping[str, str], torch_version: str, card_names: Sequence[str]) -> dict[str, str]:

@@ -16,7 +16,8 @@ Count = int  # zero or more
 
 FAILED_STATUSES: tuple[Failure, ...] = ("wrong", "crashed", "timeout")  # the kernel is at fault
 CELL_STATUSES = ("ok", "unsupported", "oom", *FAILED_STATUSES)
-UNSTEADY_WARNINGS: tuple[CellWarning, ...] = ("noisy", "gpu_busy")
+# With one of these, a time may be off by this share, whatever its own blocks show.
+UNSTEADY_WARNINGS: dict[CellWarning, float] = {"noisy": 0.06, "gpu_busy": 0.5}
 CELL_WARNINGS: dict[CellWarning, str] = {
     "noisy": "the times varied by more than 3%; close other programs and run again",
     "throttled": "heat or the power limit cut the card's clock hard; a cooler card is faster",
@@ -73,6 +74,11 @@ class TimedCell:
     def ranking(self) -> Ranking:
         """Older files have only a standard error."""
         return Ranking(self.card_ms, 2 * (self.noise or 0.0) if self.rank_error is None else self.rank_error)
+
+    @property
+    def doubt(self) -> float:
+        """Its error, widened by its warnings."""
+        return max([self.ranking.error, *(UNSTEADY_WARNINGS.get(warning, 0.0) for warning in self.warnings)])
 
     @property
     def host_ms(self) -> float:

@@ -94,12 +94,10 @@ def expand_result_paths(arguments: Sequence[str]) -> Iterator[tuple[Path, bool]]
 def read_results(arguments: Sequence[str]) -> tuple[list[Result], list[str]]:
     """The results, and a message for each file in a folder that could not be read."""
     paths = list(expand_result_paths(arguments))
-    names = collections.Counter(path.name for path, _ in paths)
     uses: collections.Counter[str] = collections.Counter()
     results, problems = [], []
     for path, in_folder in paths:
-        # Never the whole path: these names end up on shared pages.
-        name = path.name if names[path.name] == 1 or not path.parent.name else f"{path.parent.name}/{path.name}"
+        name = path.name  # never its folder, which may be named after its user: these names end up on shared pages
         uses[name] += 1
         gc.freeze()  # the results read so far all stay, and each collection would walk them again
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from ..policy.attention import Defaults
 from ..policy.version import ComfyUI, parse_version
 from ..text import JsonDict
 from ..workloads.case import Case, label_group
-from .cells import Amount, Cell, Count, Time, TimedCell
+from .cells import FAILED_STATUSES, Amount, Cell, Count, Time, TimedCell
 
 RESULT_FORMAT = 1
 State = Literal["ok", "missing", "broken", "unsupported"]
@@ -63,6 +64,7 @@ class Row:
     defaults: Defaults = field(default_factory=Defaults)
     skip: str = ""
     cells: dict[str, Cell] = field(default_factory=dict)
+    sources: dict[str, list[Row]] = field(default_factory=dict)  # of an estimate: the rows that each cell comes from
 
     @property
     def group(self) -> str:
@@ -73,18 +75,14 @@ class Row:
         return {key: cell for key, cell in self.cells.items() if isinstance(cell, TimedCell) and not cell.kernel_only}
 
     def leaders(self) -> list[str]:
-        """The quickest dense cell, steady if any is, and then those that tie with it."""
+        """The quickest dense cell, and then those that tie with it."""
         timed = {key: cell for key, cell in self.timed().items() if not cell.density}
-        keys = sorted([key for key in timed if timed[key].is_steady] or timed, key=lambda key: timed[key].card_ms)
+        keys = sorted(timed, key=lambda key: timed[key].card_ms)
         return [key for key in keys if timed[key].ranking.ties_with(timed[keys[0]].ranking)]
 
     def fastest(self) -> str | None:
         """The default on a tie."""
         return min(self.leaders(), key=lambda key: key != self.defaults.kernel, default=None)
-
-    def fastest_steady(self) -> str | None:
-        key = self.fastest()
-        return key if key and self.timed()[key].is_steady else None
 
 
 @dataclass
@@ -107,8 +105,9 @@ class Result:
 
     @property
     def card_title(self) -> str:
-        size = self.env.get("vram_gb")
-        return f"{self.env.get('gpu') or 'unknown card'}" + (f" {size} GB" if size else "")
+        name, size = str(self.env.get("gpu") or "unknown card"), self.env.get("vram_gb")
+        is_in_name = str(size) in re.findall(r"([0-9]+) ?GB", name)
+        return f"{name} {size} GB" if size and not is_in_name else name
 
     @property
     def card_mib(self) -> float | None:
@@ -132,6 +131,12 @@ class Result:
     def backend_keys(self) -> list[str]:
         """Those that have a cell."""
         return list(dict.fromkeys(key for row in self.rows for key in row.cells))
+
+    @property
+    def failed_keys(self) -> set[str]:
+        """Those that were at fault on an ordinary input."""
+        usual = (row for row in self.rows if row.case.inputs == "normal")
+        return {key for row in usual for key, cell in row.cells.items() if cell.status in FAILED_STATUSES}
 
     @property
     def has_a_time(self) -> bool:

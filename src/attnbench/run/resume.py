@@ -2,6 +2,7 @@
 
 import glob
 import re
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from ..errors import InputError
@@ -30,23 +31,31 @@ _MACHINE_KEYS = (
 _START_AGAIN = "Run without --resume for a new file; this one is kept."
 
 
-def find_resumable(wanted: Path) -> Path | None:
-    """The newest unfinished file among this name and its siblings, else the newest finished one."""
+def find_resumable(wanted: Path, require_same: Callable[[Path, Result], None]) -> Path | None:
+    """The newest file of this command among this name and its siblings, an unfinished one first.
+
+    `require_same` refuses another command's file. With only such an unfinished one, an option was probably forgotten.
+    """
     siblings = wanted.parent.glob(f"{glob.escape(wanted.stem)}_*")
     numbered = re.compile(rf"{re.escape(wanted.stem)}_[0-9]+{re.escape(wanted.suffix)}")
     paths = [path for path in (wanted, *(s for s in siblings if numbered.fullmatch(s.name))) if path.is_file()]
-    finished, unreadable = None, None
+    finished, refusal, unreadable = None, None, None
     for path in sorted(paths, key=lambda path: path.stat().st_mtime, reverse=True):
         try:
             result = read_result(path)
         except InputError as error:
-            unreadable = error
+            unreadable = InputError(f"cannot resume: {error} {_START_AGAIN}")
+            continue
+        try:
+            require_same(path, result)
+        except InputError as error:
+            refusal = refusal or (None if result.complete else error)
             continue
         if not result.complete:
             return path
         finished = finished or path
-    if unreadable:
-        raise InputError(f"cannot resume: {unreadable} {_START_AGAIN}")
+    if obstacle := unreadable or (None if finished else refusal):
+        raise obstacle
     return finished
 
 
@@ -61,7 +70,8 @@ def require_same_request(path: Path, result: Result, cases: list[Case], settings
         raise InputError(f"cannot resume {path}: its iters is damaged. {_START_AGAIN}")
 
 
-def require_same_machine(path: Path, result: Result, supervisor: Supervisor) -> None:
+def require_same_machine(path: Path, result: Result, supervisor: Supervisor, keys: Collection[str]) -> None:
+    """`keys` are the backends that would be measured."""
     changes = {name: (result.env.get(name), supervisor.env.get(name)) for name in _MACHINE_KEYS}
     changes["attnbench"] = (result.tool.get("version"), VERSION)
     saved, here = result.comfyui, supervisor.setup.comfyui
@@ -75,7 +85,7 @@ def require_same_machine(path: Path, result: Result, supervisor: Supervisor) -> 
             raise InputError(f"cannot resume {path}: it also measures {key}. Give the same --kernel and --backends.")
         changes[key] = (f"ok {result.backends[key].version}", f"{now.state} {now.version}")
     for key in supervisor.working:
-        if key not in result.working:
+        if key in keys and key not in result.working:
             changes[key] = ("not measured", "present")
     if result.method.kernels:  # each with a hash of its source file
         changes["--kernel"] = (", ".join(result.method.kernels), ", ".join(supervisor.own_kernels))

@@ -8,6 +8,7 @@ import itertools
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import TracebackType
@@ -43,9 +44,10 @@ from ..measure.method import Budget, Method
 from ..policy.attention import Defaults, starting_defaults
 from ..policy.installation import which_python_to_use
 from ..policy.settings import comfy_environment, model_dtype, spills_when_full
+from ..privacy import shareable
 from ..results.cells import CheckedCell, FailedCell, TimedCell
 from ..results.result import BackendState, Pace, Row
-from ..text import JsonDict, shareable
+from ..text import JsonDict
 from ..workloads.case import Case
 from ..workloads.models import Model
 from .monitor import Monitor
@@ -54,6 +56,8 @@ from .sensors import ask_nvidia_smi
 from .setbacks import Setbacks
 
 START_LIMIT_S = 600.0  # starting a worker, or importing one kernel
+_LEAST_LIBRARY_LIMIT_S = 30.0  # a short --timeout must not make a sound library look broken
+_SIGN_OF_LIFE_S = 10.0
 _FULL_WITHIN_MIB = 256
 _SLOWEST_FLOPS_PER_S = {"cpu": 2e9, "cuda": 1e12, "hip": 1e12}
 
@@ -86,6 +90,11 @@ def _jobs_for(rows: Sequence[Row], todo: list[tuple[int, str]]) -> tuple[Job, ..
     return tuple(jobs)
 
 
+def _share_an_import(key: str, other: str) -> bool:
+    modules = [BACKENDS[one].package.modules[:1] if one in BACKENDS else () for one in (key, other)]
+    return key == other or (bool(modules[0]) and modules[0] == modules[1])
+
+
 @dataclasses.dataclass(frozen=True)
 class Checked:
     cells: dict[str, CheckedCell | FailedCell]
@@ -107,6 +116,7 @@ class Supervisor:
         self._loaded: list[str] | None = None
         self._setbacks = Setbacks()
         self._import_logs: dict[str, str] = {}  # of imports that killed a worker
+        self._due_notice: tuple[float, str] | None = None  # when to say that an import is slow
 
     def __enter__(self) -> "Supervisor":
         return self
@@ -144,7 +154,7 @@ class Supervisor:
         self.stop_worker()  # only one worker holds the card's memory at a time
         if not torch_is_installed():
             raise CannotMeasureError(f"this Python ({sys.executable}) has no torch. {which_python_to_use()}")
-        worker = self._worker = WorkerProcess(_worker_variables(), self.while_waiting)
+        worker = self._worker = WorkerProcess(_worker_variables(), self._wait)
         try:
             for message in worker.request(self.setup, lambda doing: START_LIMIT_S):
                 if isinstance(message, Ready):
@@ -174,6 +184,21 @@ class Supervisor:
             raise WorkerLostError("crashed", f"a fresh worker no longer finds the {self.env['gpu']}")
         self.monitor.own_pids.add(ready.pid)
 
+    def _wait(self) -> None:
+        self.while_waiting()
+        if self._due_notice and time.monotonic() > self._due_notice[0]:
+            print(self._due_notice[1], file=sys.stderr, flush=True)
+            self._due_notice = None
+
+    def _begin_import(self, doing: Doing) -> float:
+        """Returns its limit."""
+        if doing.key is None:
+            return START_LIMIT_S
+        limit_s = max(self.setup.timeout_s or START_LIMIT_S, _LEAST_LIBRARY_LIMIT_S if doing.key in BACKENDS else 0.0)
+        notice = f"Still importing {doing.key}. It gets {limit_s:g} s; --timeout changes that."
+        self._due_notice = time.monotonic() + min(_SIGN_OF_LIFE_S, limit_s / 2), notice
+        return limit_s
+
     def _load(self, keys: Sequence[str]) -> dict[str, BackendState]:
         """Load these backends in a fresh worker, and in another without any that kills it."""
         states: dict[str, BackendState] = {}
@@ -182,16 +207,22 @@ class Supervisor:
             worker = self._start_worker()
             wanted = tuple(key for key in keys if key not in fatal)
             try:
-                for message in worker.request(Load(wanted), lambda doing: START_LIMIT_S):
+                for message in worker.request(Load(wanted), self._begin_import):
                     if isinstance(message, Loaded):
                         states[message.key], self.sources[message.key] = message.state, message.source
             except WorkerLostError as lost:
-                fatal.append(worker.doing.key or wanted[0])
-                states[fatal[-1]] = BackendState("broken", None, f"while importing it, {lost}")
-                self._import_logs[fatal[-1]] = worker.log_of(None, fatal[-1])
+                culprit = worker.doing.key or wanted[0]
+                # The other modes of a package that hangs would each wait as long.
+                kin = [key for key in wanted[wanted.index(culprit) :] if _share_an_import(key, culprit)]
+                for key in kin if lost.status == "timeout" else [culprit]:
+                    fatal.append(key)
+                    states[key] = BackendState("broken", None, f"while importing it, {lost}")
+                    self._import_logs[key] = worker.log_of(None, culprit)
             else:
                 self._loaded = [key for key in wanted if states[key].state == "ok"]
                 return states
+            finally:
+                self._due_notice = None
 
     def survey(self, keys: Sequence[str]) -> None:
         """Find the device and each backend's state."""

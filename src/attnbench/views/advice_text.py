@@ -1,4 +1,4 @@
-"""What `advise` prints: the answer, what to do, and then the figures."""
+"""What `advise` prints: a short answer, or all that is known."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,90 +6,137 @@ from collections.abc import Sequence
 from ..analysis.chooser import Advice
 from ..analysis.options import Option
 from ..policy.attention import FLAG_FUNCTIONS
-from ..text import JsonDict, one_line
-from .console import figure, text_table, wrapped
-from .wording import (
+from ..policy.version import Edition
+from ..text import JsonDict, count_text, one_line
+from ..workflows.reading import PROMPTS_ARE_NOT_READ
+from .brevity import fitted, word_count
+from .cautions import (
     SPARSE_CAVEAT,
     WEIGHTS_CHANGE_IT,
     accuracy_sentence,
+    assumes_plain_weights,
     caveats,
-    comfyui_text,
-    how_to_turn_on,
-    kernel_title,
-    memory_sentences,
-    recommendation,
-    step_sentence,
+    doubt_sentences,
+    failure_warnings,
+    has_usual_accuracy,
+    memory_need,
+    memory_warnings,
+    recommended,
     stress_warnings,
     untested_sentences,
     workflow_caveats,
 )
+from .console import figure, text_table, wrapped
+from .turning_on import all_steps, ignored_flag_sentence, lead_steps
+from .wording import answer_sentences, comfyui_text, kernel_title
+
+MOST_WORDS = 150
+_LAST_LINE_WORDS = 8
+_LARGE_SHARE_OF_CARD = 0.25
+
+
+def _paragraph(sentences: Sequence[str], indent: str = "") -> list[str]:
+    lines = [line for sentence in sentences if sentence for line in wrapped(sentence, indent)]
+    return ["", *lines] if lines else []
 
 
 @dataclasses.dataclass(frozen=True)
 class AdviceReport:
     advice: Advice
     source: str  # the file's name; empty if it was measured here
-    notes: Sequence[str]
+    notes: Sequence[str] = ()  # on how it was worked out
+    saved: Sequence[str] = ()  # where the measurement was saved
 
     @property
     def title(self) -> str:
         where = f", from {self.source}" if self.source else ""
         return f"{self.advice.generation.title}, on {self.advice.result.card_title}{where}"
 
-    def step_prediction(self) -> tuple[float | None, str]:
-        """The new s/it, and the sentence about it."""
-        advice, given = self.advice, self.advice.step_seconds
-        attention_s, best, steps = advice.baseline.attention_s, advice.best, advice.generation.steps
+    def _step_after(self, option: Option | None) -> float | None:
+        advice = self.advice
+        if not (advice.step_seconds and advice.follows_given_step) or option is None or option.saved_s is None:
+            return None
+        return advice.step_seconds - option.saved_s / advice.generation.steps
+
+    def _step_prediction(self) -> str:
+        advice, given, steps = self.advice, self.advice.step_seconds, self.advice.generation.steps
+        attention_s, after = advice.baseline.attention_s, self._step_after(advice.lead)
         if given is None:
-            return None, WEIGHTS_CHANGE_IT if advice.total_s and not advice.keeps_baseline else ""
-        if attention_s is None or best is None or best.saved_s is None or not steps:
-            return None, "Without the default's time and the number of steps, s/it cannot be predicted."
-        if attention_s / steps > given:
-            return None, (
-                f"But the default's attention alone takes {figure(attention_s / steps)} s a step, more than the "
-                f"{given:g} s/it given. Check the size, frames and CFG, and give s/it (not it/s) with no flag."
-            )
-        after = given - best.saved_s / steps
-        sentence = f"Expect {given:g} s/it to become {figure(after)} s/it."
-        if advice.keeps_baseline:
+            return ""
+        if attention_s is None or advice.lead is None or not steps:
+            return "Without the default's time and the number of steps, s/it cannot be predicted."
+        if after is None:
+            alone = f"attention alone takes {figure(attention_s / steps)} s a step, more than the {given:g} s/it given"
+            if advice.result.is_old:
+                return f"No s/it can be predicted: with the old tool's SDPA, {alone}."
+            return f"But the default's {alone}. Check the size, frames and CFG, and give s/it (not it/s) with no flag."
+        at_best = " at best" if advice.with_node or advice.result.is_old else ""
+        sentence = f"Expect {given:g} s/it to become {figure(after)} s/it{at_best}."
+        if not recommended(advice):
             sentence = f"With the default, expect {figure(after)} s/it."
         if seen := advice.generation.seen:
             flag = " with its flag" if seen.attention in FLAG_FUNCTIONS else ""
             sentence = f"The capture ran at {figure(seen.step_seconds)} s/it{flag}. {sentence}"
-        return after, sentence
+        return sentence
+
+    def _caveats(self) -> list[str]:
+        return [*caveats(self.advice), *workflow_caveats(self.advice)]
+
+    def _cautions(self) -> list[str]:
+        """Those that apply to this answer, the gravest first."""
+        advice, chosen = self.advice, recommended(self.advice)
+        cautions = [*failure_warnings(advice), *stress_warnings(chosen), *memory_warnings(advice)]
+        cautions += [accuracy_sentence(option) for option in chosen[:1] if not has_usual_accuracy(option)]
+        cautions += doubt_sentences(advice)
+        cautions += [note for note in advice.generation.notes if not note.startswith(PROMPTS_ARE_NOT_READ)]
+        if assumes_plain_weights(advice):
+            cautions.append("That gain assumes unquantised weights that fit the card.")
+        if advice.generation.weights == "quantised" and not advice.with_node:
+            cautions.append(ignored_flag_sentence(advice))
+        cautions += [*untested_sentences(advice, only_8_bit=True), *memory_need(advice, _LARGE_SHARE_OF_CARD)]
+        return list(filter(None, cautions))
+
+    def short_lines(self, edition: Edition) -> list[str]:
+        title, answer = one_line(self.title, 300), [*answer_sentences(self.advice), self._step_prediction()]
+        steps, before = lead_steps(self.advice, not self.source, edition), self._caveats()
+        room = MOST_WORDS - _LAST_LINE_WORDS - word_count([title, *answer, *steps, *self.saved])
+        shown = fitted([*before, *self._cautions()], room)
+        more = f"{count_text(shown.count(''), 'more caution')}, and" if "" in shown else "the details, and"
+        return [
+            *["", title, *_paragraph([*shown[: len(before)], *answer]), *_paragraph(steps)],
+            *_paragraph([*shown[len(before) :], *self.saved, f"--verbose shows {more} every kernel."]),
+        ]
 
     def _answer(self) -> list[str]:
-        sentences = [*caveats(self.advice), *workflow_caveats(self.advice)]
-        sentences += [recommendation(self.advice), step_sentence(self.advice)]
-        return list(filter(None, sentences))
+        return [*self._caveats(), *answer_sentences(self.advice), *doubt_sentences(self.advice)]
 
     def _details(self) -> list[str]:
-        advice, best = self.advice, self.advice.best
-        sentences = [*stress_warnings(advice), self.step_prediction()[1]]
-        if best and not best.steady:
-            sentences.append("Its times were not steady. Close other programs, and measure again to be sure.")
-        if best and not advice.keeps_baseline:
-            sentences.append(accuracy_sentence(best))
-        return list(filter(None, [*sentences, *memory_sentences(advice), *untested_sentences(advice)]))
+        advice = self.advice
+        sentences = [*failure_warnings(advice), *stress_warnings(advice.options), self._step_prediction()]
+        sentences += [WEIGHTS_CHANGE_IT] if assumes_plain_weights(advice) else []
+        sentences += map(accuracy_sentence, recommended(advice)[:1])
+        sentences += [*memory_need(advice), *memory_warnings(advice), *untested_sentences(advice)]
+        return list(filter(None, sentences))
 
     def _closing_notes(self) -> list[str]:
-        notes = [f"This answer is for {comfyui_text(self.advice.comfyui)}.", *self.notes]
+        notes = [f"This answer is for {comfyui_text(self.advice.comfyui)}.", *self.advice.generation.notes, *self.notes]
         if shapes := ", ".join(dict.fromkeys(case.shape_text for case in self.advice.interpolated)):
             notes.append(f"Interpolated from that file's other rows, not measured or checked at this shape: {shapes}.")
-        return notes
+        return [*notes, *self.saved]
 
-    def lines(self) -> list[str]:
-        def paragraph(sentences: Sequence[str], indent: str = "") -> list[str]:
-            return ["", *(line for sentence in sentences for line in wrapped(sentence, indent))] if sentences else []
-
-        remarks = [f"{option.backend}: {'; '.join(option.notes)}" for option in self.advice.options if option.notes]
+    def verbose_lines(self) -> list[str]:
+        advice = self.advice
+        remarks = [f"{option.backend}: {'; '.join(option.notes)}" for option in advice.options if option.notes]
+        options = [*filter(None, [advice.with_node]), *advice.options]
+        if advice.step_gain_is != "expected":
+            options = [dataclasses.replace(option, step_gain=None) for option in options]
         return [
-            *["", one_line(self.title), *paragraph(self._answer())],
-            *paragraph(how_to_turn_on(self.advice, is_installed=not self.source)),
-            *paragraph(self._details()),
-            *["", *_option_table(self.advice.options), *paragraph(remarks, "  ")[1:]],
-            *_sparse_option_lines(self.advice.sparse),
-            *paragraph(self._closing_notes()),
+            *["", one_line(self.title), *_paragraph(self._answer())],
+            *_paragraph(all_steps(advice, is_installed=not self.source)),
+            *_paragraph(self._details()),
+            *["", *_option_table(options), *_paragraph(remarks, "  ")[1:]],
+            *_sparse_option_lines(advice.sparse),
+            *_paragraph(self._closing_notes()),
         ]
 
     def as_json(self) -> JsonDict:
@@ -99,9 +146,11 @@ class AdviceReport:
             "comfyui": advice.comfyui.facts(),
             "baseline": advice.baseline.backend,
             "best": advice.best and advice.best.backend,
+            "with_node": advice.node_facts(),
             "advice": " ".join(self._answer()),
-            "instructions": how_to_turn_on(advice, is_installed=not self.source),
-            "predicted_step_s": self.step_prediction()[0],
+            "instructions": all_steps(advice, is_installed=not self.source),
+            "predicted_step_s": self._step_after(advice.best),
+            "step_gain_is": advice.step_gain_is,
             "options": [dataclasses.asdict(option) for option in advice.options + advice.sparse],
             "untested": advice.untested,
             "notes": self._details() + ([SPARSE_CAVEAT] if advice.sparse else []) + self._closing_notes(),

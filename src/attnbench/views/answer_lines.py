@@ -5,99 +5,147 @@ from collections.abc import Sequence
 
 from ..analysis.answers import Answer, answers_of
 from ..analysis.chooser import Advice, Chooser
-from ..text import JsonDict
-from .console import text_table, wrapped
-from .wording import (
+from ..analysis.options import Option
+from ..policy.version import Edition
+from ..text import JsonDict, count_text
+from .cautions import (
     WEIGHTS_CHANGE_IT,
     accuracy_sentence,
+    assumes_plain_weights,
     caveats,
-    choice_title,
-    comfyui_text,
-    gain_text,
-    how_to_turn_on,
+    doubt_sentences,
+    failure_warnings,
     memory_warnings,
-    reasons_to_keep,
-    slower_settings,
+    recommended,
     stress_warnings,
     untested_sentences,
 )
+from .console import text_table, wrapped
+from .turning_on import all_steps, node_steps, setting_steps
+from .wording import (
+    AUTO_TITLE,
+    choice_title,
+    comfyui_text,
+    gain_text,
+    kernel_title,
+    reasons_to_keep,
+    slower_settings,
+    without_node_sentence,
+)
 
 ANSWER_HEADER = ["model", "use", "expect", "setting"]
+_MODELS_NAMED = 3
 
 
-def answer_cells(answer: Answer) -> list[str]:
-    """Under ANSWER_HEADER."""
-    advice = answer.advice
-    if advice and advice.nothing_fits:
-        return [answer.group, choice_title(advice), "too large for this card", "-"]
-    if advice is None or advice.best is None:
-        hint = f"run advise {answer.model} on that card" if answer.model else "-"
-        return [answer.group, choice_title(advice), "-", hint]
-    if advice.keeps_baseline:
-        gain = slower_settings(advice) or "no tested setting does better"
-    else:
-        gain = gain_text(advice, advice.best)
-    if not advice.best.steady:
-        gain = "unsteady times" if advice.keeps_baseline else f"{gain} (unsteady times)"
-    return [answer.group, choice_title(advice), gain, advice.best.how]
+def _gain_cell(advice: Advice, lead: Option) -> str:
+    is_unsteady = not lead.steady or advice.contest.is_in_doubt()
+    if recommended(advice):
+        return gain_text(advice, lead) + (" (unsteady times)" if is_unsteady else "")
+    return "unsteady times" if is_unsteady else slower_settings(advice) or "no tested setting does better"
 
 
-def shared_notes(answers: Sequence[Answer]) -> tuple[list[str], list[str]]:
-    """What to read before these answers, and after them."""
-    advices = [answer.advice for answer in answers if answer.advice]
-    before = [line for advice in advices for line in caveats(advice)]
-    after = [line for advice in advices for line in (*stress_warnings(advice), *untested_sentences(advice))]
-    if any(advice.total_s and advice.best and not advice.keeps_baseline for advice in advices):
+def advice_cells(advice: Advice) -> list[str]:
+    """What to use, what to expect, and the setting."""
+    if advice.best is None or advice.lead is None:
+        return [choice_title(advice), "too large for this card" if advice.nothing_fits else "-", "-"]
+    second = f", or else {advice.best.how}" if advice.with_node and not advice.keeps_baseline else ""
+    return [choice_title(advice), _gain_cell(advice, advice.lead), advice.lead.how + second]
+
+
+def answer_rows(answers: Sequence[Answer]) -> list[list[str]]:
+    """Under ANSWER_HEADER, for those that say what to do."""
+    return [[answer.group, *advice_cells(answer.advice)] for answer in answers if answer.advice and answer.is_given]
+
+
+def why_no_advice(advice: Advice | None) -> str:
+    if advice is None:
+        return "the rows are too far from the real calls. Run advise on that card"
+    if advice.baseline.status == "untested" or advice.has_stand_in:
+        return f"ComfyUI's default, {advice.defaults.kernel}, was not measured. Run again without --backends"
+    return "no setting that ComfyUI offers worked"
+
+
+def unanswered_sentences(answers: Sequence[Answer]) -> list[str]:
+    groups: dict[str, list[str]] = {}
+    for answer in answers:
+        if not answer.is_given:
+            groups.setdefault(why_no_advice(answer.advice), []).append(answer.group)
+    return [
+        f"No advice for {', '.join(names) if len(names) <= _MODELS_NAMED else count_text(len(names), 'model')}: {why}."
+        for why, names in groups.items()
+    ]
+
+
+def shared_notes(answers: Sequence[Answer], verbose: bool = False) -> tuple[list[str], list[str]]:
+    """What to read before the table of these answers, and after it."""
+    given = {answer.group: answer.advice for answer in answers if answer.advice and answer.is_given}
+    before = [line for advice in given.values() for line in caveats(advice)]
+    after = unanswered_sentences(answers)
+    failures: dict[str, list[str]] = {}
+    for group, advice in given.items():
+        for line in failure_warnings(advice):
+            failures.setdefault(line, []).append(group)
+    after += [f"{', '.join(groups)}: {line}" for line, groups in failures.items()]
+    for advice in given.values():
+        after += [*stress_warnings(advice.options), *untested_sentences(advice, only_8_bit=not verbose)]
+    if any(map(assumes_plain_weights, given.values())):
         after.append(WEIGHTS_CHANGE_IT)
     return list(dict.fromkeys(before)), list(dict.fromkeys(after))
 
 
-def turning_on_lines(advices: Sequence[Advice], is_installed: bool) -> list[str]:
-    """Once for each kernel that is recommended."""
-    chosen = {
-        advice.best.backend: (advice, advice.best) for advice in advices if advice.best and not advice.keeps_baseline
-    }
+def turning_on_lines(advices: Sequence[Advice], is_installed: bool, edition: Edition) -> list[str]:
+    """Once for the node, and once for each kernel that is recommended."""
+    steps: dict[str, list[str]] = {}
+    for advice in advices:
+        if advice.with_node:
+            steps[AUTO_TITLE] = sorted({*steps.get(AUTO_TITLE, ()), *node_steps(advice, is_installed)}, reverse=True)
+        if advice.best and not advice.keeps_baseline:
+            own = [*setting_steps(advice, is_installed, edition), accuracy_sentence(advice.best)]
+            steps[kernel_title(advice.best.backend)] = own
     lines = []
-    for advice, best in chosen.values():
-        steps = [*how_to_turn_on(advice, is_installed), accuracy_sentence(best)]
-        lines += ["", *wrapped(f"To turn on {choice_title(advice)}")]
-        lines += [line for step in steps for line in wrapped(step, "  ")]
+    for title, own in steps.items():
+        lines += ["", *wrapped(f"To turn on {title}"), *(line for step in own for line in wrapped(step, "  "))]
     return lines
 
 
-def run_answer_lines(chooser: Chooser, answers: Sequence[Answer]) -> list[str]:
-    before, after = shared_notes(answers)
+def run_answer_lines(chooser: Chooser, answers: Sequence[Answer], edition: Edition, verbose: bool) -> list[str]:
+    before, after = shared_notes(answers, verbose)
     lines = [line for caveat in before for line in wrapped(caveat)]
-    lines += wrapped(f"What to use, for {comfyui_text(chooser.comfyui)}")
-    lines += text_table([ANSWER_HEADER, *map(answer_cells, answers)])
-    lines += turning_on_lines([answer.advice for answer in answers if answer.advice], is_installed=True)
-    if any(answer.model for answer in answers):
-        after.append("Each model is at its usual size, which `shapes` lists. For your own size, use `advise`.")
-    return ["", *lines, "", *(line for note in after for line in wrapped(note))]
+    if rows := answer_rows(answers):
+        lines += wrapped(f"What to use, for {comfyui_text(chooser.comfyui)}")
+        lines += text_table([ANSWER_HEADER, *rows])
+        advices = [answer.advice for answer in answers if answer.advice]
+        lines += [*turning_on_lines(advices, True, "unknown" if verbose else edition), ""]
+        if any(answer.model for answer in answers):
+            after.append("Each model is at its usual size, which `shapes` lists. For your own size, use `advise`.")
+    return ["", *lines, *(line for note in after for line in wrapped(note))]
 
 
 def _page_answer(answer: Answer, sentences: dict[str, int]) -> JsonDict:
     """Most models share their sentences, so `steps` and `details` are places in `sentences`."""
     advice = answer.advice
-    _, title, gain, how = answer_cells(answer)
-    notes: list[str] = []
+    title, gain, how = advice_cells(advice) if advice else ("no answer", "-", "-")
+    notes = [] if answer.is_given else [f"No advice: {why_no_advice(advice)}."]
     steps: list[str] = []
     details: list[str] = []
     if advice:
-        notes = [reasons_to_keep(advice)] if advice.keeps_baseline else []
-        notes += memory_warnings(advice) + stress_warnings(advice)
-        steps, details = how_to_turn_on(advice, is_installed=False), untested_sentences(advice)
-    if advice and advice.best and not advice.keeps_baseline:
-        details = [accuracy_sentence(advice.best), *([WEIGHTS_CHANGE_IT] if advice.total_s else []), *details]
+        chosen = recommended(advice)
+        notes += [reasons_to_keep(advice)] if advice.keeps_baseline and not chosen else []
+        notes += [without_node_sentence(advice), *failure_warnings(advice), *memory_warnings(advice)]
+        notes += stress_warnings(advice.options) + doubt_sentences(advice)
+        steps = all_steps(advice, is_installed=False)
+        details = [*map(accuracy_sentence, chosen[:1]), *([WEIGHTS_CHANGE_IT] if assumes_plain_weights(advice) else [])]
+        details += untested_sentences(advice)
     return {
         "group": answer.group,
         "model": answer.model or None,
         "workload": advice and advice.generation.title,
         "backend": advice and advice.best and advice.best.backend,
+        "with_node": advice and advice.node_facts(),
         "title": title,
         "gain": gain,
-        "how": how,
-        "notes": notes,
+        "how": advice.lead.how if advice and advice.lead else how,
+        "notes": list(filter(None, notes)),
         "interpolated": bool(advice and advice.interpolated),
         "steps": [sentences.setdefault(text, len(sentences)) for text in steps],
         "details": [sentences.setdefault(text, len(sentences)) for text in details],
@@ -118,5 +166,5 @@ def page_answers(chooser: Chooser) -> JsonDict:
         "caveats": list(dict.fromkeys(caveat_lines)),
         "models": models,
         "sentences": list(sentences),
-        "fastest": [row.fastest_steady() for row in chooser.rows],
+        "fastest": [row.fastest() for row in chooser.rows],
     }

@@ -3,12 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..analysis.answers import Answer
+from ..policy.version import Edition
 from ..text import JsonDict
 from .advice_text import AdviceReport
-from .answer_lines import answer_cells, turning_on_lines
+from .answer_lines import advice_cells, turning_on_lines
+from .cautions import (
+    WEIGHTS_CHANGE_IT,
+    assumes_plain_weights,
+    caveats,
+    failure_warnings,
+    memory_warnings,
+    stress_warnings,
+    workflow_caveats,
+)
 from .console import text_table, wrapped
-from .wording import WEIGHTS_CHANGE_IT, caveats, comfyui_name, memory_warnings, stress_warnings, workflow_caveats
+from .wording import comfyui_name
 
 
 @dataclass(frozen=True)
@@ -27,16 +36,16 @@ class CardAdvice:
             return [self.card, "no answer", "-", "-", "-"]
         advice = self.report.advice
         source = f"{self.report.source}, for {comfyui_name(advice.comfyui)}"
-        return [*answer_cells(Answer(self.card, "", [], advice)), source]
+        return [self.card, *advice_cells(advice), source]
 
     def remarks(self) -> list[str]:
         if self.report is None:
             return [self.reason]
         advice = self.report.advice
-        return [*caveats(advice), *stress_warnings(advice), *memory_warnings(advice)]
+        return [*caveats(advice), *failure_warnings(advice), *stress_warnings(advice.options), *memory_warnings(advice)]
 
 
-def cards_advice_lines(cards: Sequence[CardAdvice]) -> list[str]:
+def cards_advice_lines(cards: Sequence[CardAdvice], edition: Edition) -> list[str]:
     def paragraph(sentences: Sequence[str]) -> list[str]:
         return ["", *(line for one in dict.fromkeys(sentences) for line in wrapped(one))] if sentences else []
 
@@ -44,12 +53,14 @@ def cards_advice_lines(cards: Sequence[CardAdvice]) -> list[str]:
     notes = [note for advice in advices for note in advice.generation.notes]
     if any(advice.interpolated for advice in advices):
         notes.append("Some times are interpolated from a file's other rows.")
+    if any(map(assumes_plain_weights, advices)):
+        notes.append(WEIGHTS_CHANGE_IT)
     return [
         *paragraph([advice.generation.title for advice in advices[:1]]),
         *paragraph([line for advice in advices for line in workflow_caveats(advice)]),
         "",
         *text_table([["card", "use", "expect", "setting", "from"], *(card.row() for card in cards)]),
         *paragraph([f"{card.card}: {remark}" for card in cards for remark in card.remarks()]),
-        *turning_on_lines(advices, is_installed=False),
-        *paragraph([*notes, WEIGHTS_CHANGE_IT, "For one card's whole answer, give its file to --from."]),
+        *turning_on_lines(advices, False, edition),
+        *paragraph([*notes, "For one card's whole answer, give its file to --from."]),
     ]

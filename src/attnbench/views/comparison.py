@@ -11,10 +11,11 @@ from typing import NamedTuple
 from ..analysis.answers import Answer, answers_of
 from ..analysis.chooser import Chooser
 from ..analysis.compare import OLD_FILE_NOTE, cell_changes, compare_results
+from ..privacy import shareable
 from ..results.cells import Cell, FailedCell
 from ..results.result import Result
 from ..text import JsonDict, one_line
-from .answer_lines import ANSWER_HEADER, answer_cells, shared_notes
+from .answer_lines import ANSWER_HEADER, answer_rows, shared_notes
 from .console import figure, text_table, wrapped
 from .markdown import markdown_table, markdown_text
 from .verdict_text import file_verdicts, overall_verdict
@@ -44,7 +45,7 @@ def _spreadsheet_text(value: str) -> str:
 def _csv_figures(cell: Cell) -> tuple[list[float | None], list[str], str]:
     """Its figures, its marks and its error."""
     if isinstance(cell, FailedCell):
-        return [None] * 6, [], cell.error
+        return [None] * 6, [], shareable(cell.error)
     marks = [*cell.warnings, *(mark for mark in ("unchecked", "kernel_only") if getattr(cell, mark))]
     if cell.density:
         marks.append("sparse")
@@ -110,16 +111,22 @@ def _answer_sections(
         name = chooser.result.name
         if chooser.damage:
             yield _Section(f"{name} is damaged, so no advice is given from it", notes=[chooser.damage])
+        elif chooser.result.card.kind == "cpu":
+            yield _Section(f"{name} was measured on a CPU, so it gives no advice for a graphics card")
         elif own:
-            heading, table = f"What to use from {name}, for {comfyui_text(chooser.comfyui)}", [*map(answer_cells, own)]
+            heading, table = f"What to use from {name}, for {comfyui_text(chooser.comfyui)}", answer_rows(own)
             caveats, notes = shared_notes(own)
-            new_notes = [note for note in notes if note not in said or note.startswith("Warning")]
+            new_notes = [
+                note
+                for note in notes
+                if note not in said or note.startswith(("Warning", "No advice")) or "Do not" in note
+            ]
             said.update(notes)
             settings = {model: (use, setting) for model, use, _, setting in table}
-            if first and settings.keys() == first.settings.keys():
+            if first and table and settings.keys() == first.settings.keys():
                 table = [line for line in table if settings[line[0]] != first.settings[line[0]]]
                 heading += f": the same settings as from {first.file_name}{', except these' if table else ''}"
-            elif not (first or every_cell):
+            elif table and not (first or every_cell):
                 first = _Advised(name, settings)
             yield _Section(heading, [ANSWER_HEADER, *table] if table else (), caveats, new_notes)
 

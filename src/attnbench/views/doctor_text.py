@@ -6,8 +6,8 @@ from ..text import JsonDict
 from .console import with_commands, wrapped
 
 _NOTHING_RECOGNISED = (
-    "attnbench recognises no attention fault in this log. Some faults print nothing: for black frames or noise, "
-    "run doctor without --explain, then --suite stress."
+    "Whether attention has a fault is unknown: no line of this log matches one that attnbench knows. Some faults print "
+    "nothing: for black frames or noise, run doctor without --explain, then --suite stress."
 )
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from ..analysis.cards import by_standing
 from ..analysis.chooser import Chooser
 from ..backends.registry import BACKENDS
+from ..privacy import shareable
 from ..results.cells import (
     CELL_STATUSES,
     CELL_WARNINGS,
@@ -31,6 +32,7 @@ from ..workloads.models import MODELS
 from .answer_lines import page_answers
 from .assets import PAGE_SCRIPTS, PAGE_STYLE, PAGE_TEMPLATE
 
+PAGE_MARK = "<!-- Written by attnbench report. -->"  # in the template
 _METHOD_SHOWN = ("iters", "comfyui", "comfyui_version", "max_vram_gib", "date", "elapsed_s")
 _SCRIPT_NAMES = ("bench_windows.py", "bench_linux.py")
 
@@ -39,6 +41,7 @@ def _shared_rules() -> JsonDict:
     """The page's reader works from the same tables as ours."""
     return {
         "kernels": {key: backend.title for key, backend in BACKENDS.items()},
+        "flagKernels": [key for key, backend in BACKENDS.items() if backend.switch and backend.switch.flag],
         "models": [model.name for model in MODELS.values()],
         "standardRows": len(CONFIGS),
         "format": RESULT_FORMAT,
@@ -50,7 +53,7 @@ def _shared_rules() -> JsonDict:
         "figures": [name for name, kind, _ in RECORD_FIELDS[TimedCell] if kind == "Amount"],
         "statuses": CELL_STATUSES,
         "failed": FAILED_STATUSES,
-        "unsteady": UNSTEADY_WARNINGS,
+        "unsteady": list(UNSTEADY_WARNINGS),
         "warnings": CELL_WARNINGS,
         "callDefaults": OPTIONAL_CALL_DEFAULTS,
         "dtypes": list(DTYPE_BYTES),
@@ -64,7 +67,7 @@ def _shared_rules() -> JsonDict:
 def _packed_cell(key: str, cell: Cell) -> list[object]:
     """The order that unpackCell in reader.js reads."""
     if isinstance(cell, FailedCell):
-        return [key, cell.status, cell.error]
+        return [key, cell.status, shareable(cell.error)]
     figures = (
         cell.median_ms,
         cell.gpu_ms,
@@ -84,7 +87,7 @@ def _packed_run(chooser: Chooser, standing: int) -> JsonDict:
         | {"cells": [_packed_cell(key, cell) for key, cell in row.cells.items()]}
         for row in chooser.rows
     ]
-    backends = [[key, s.state, s.version, s.reason] for key, s in run.backends.items()]
+    backends = [[key, s.state, s.version, s.reason and shareable(s.reason)] for key, s in run.backends.items()]
     return {
         "name": run.name,
         "env": run.env,

@@ -7,9 +7,13 @@ from pathlib import Path
 from ..analysis.answers import answers_of
 from ..analysis.baseline import measured_defaults
 from ..analysis.chooser import Chooser
+from ..backends.record import DEFAULT_PRECISION
+from ..backends.registry import BACKENDS
+from ..measure.limits import ACCURACY_LIMITS
 from ..measure.messages import Prediction
 from ..policy.attention import default_is_sub_quadratic
 from ..policy.settings import half_dtypes
+from ..policy.version import Edition
 from ..results.cells import CELL_WARNINGS, CellWarning, FailedCell
 from ..results.result import BackendState, Result, Row
 from ..text import JsonDict, one_line
@@ -17,19 +21,22 @@ from ..units import MIB
 from ..workloads.case import Case
 from ..workloads.layout import input_bytes
 from .answer_lines import run_answer_lines
+from .cautions import SPARSE_CAVEAT, SUB_QUADRATIC_CAVEAT
 from .console import duration, figure, text_table, wrapped
-from .wording import SPARSE_CAVEAT, SUB_QUADRATIC_CAVEAT
 
 
 def environment_lines(env: JsonDict) -> list[str]:
     def known(name: str) -> object:
         return env.get(name) or "n/a"
 
+    python = ("Python", f"{env['python']} on {env['platform']}")
+    if env["device"] == "cpu":
+        return text_table([("Device", f"{env['gpu']}, {env['total_mib']} MiB"), python, ("torch", env["torch"])])
     runtime = f"ROCm {env['hip']}" if env.get("hip") else f"CUDA {env['cuda_rt']}, cuDNN {known('cudnn')}"
     return text_table(
         [
             ("Device", f"{env['gpu']}, {env['total_mib']} MiB, {env['compute_cap']}, driver {known('driver')}"),
-            ("Python", f"{env['python']} on {env['platform']}"),
+            python,
             ("torch", f"{env['torch']}, {runtime}, Triton {env['triton']}"),
         ]
     )
@@ -91,12 +98,19 @@ def _row_table(groups: dict[str, list[Row]], result: Result) -> list[str]:
     )
     over = ", ".join(dict.fromkeys(key for row in every_row if (key := measured_defaults(row).kernel) in row.cells))
     footer = f"Speed-ups are of attention alone, over ComfyUI's default here: {over}."
-    if left_out:
+    if result.card.kind == "cpu" and not left_out:
+        footer = f"Speed-ups are of attention alone, over {over}, on this CPU."
+    elif left_out:
         gains = f"Speed-ups are over {over} instead" if over else "There are no speed-ups without it"
         footer = f"--backends left out ComfyUI's default here, {left_out}. {gains}."
     elif default_is_sub_quadratic(result.card, result.env, every_row[0].defaults):
         footer = f"Speed-ups are of attention alone, over {over}. {SUB_QUADRATIC_CAVEAT}"
     return ["", *text_table(table, right=(1, 3, 4, 5), indent=""), *wrapped(footer, "", "")]
+
+
+def _passes_as_4_bit(cell: FailedCell, result: Result) -> bool:
+    is_within = cell.rel_l2 is not None and cell.rel_l2 <= ACCURACY_LIMITS["4-bit"].rel_l2
+    return cell.status == "wrong" and is_within and result.method.precision == DEFAULT_PRECISION
 
 
 def failure_lines(result: Result) -> list[str]:
@@ -110,6 +124,8 @@ def failure_lines(result: Result) -> list[str]:
         label, first = cells[0]
         where = label if len(cells) == 1 else f"{len(cells)} rows, such as {label}"
         remedy = "" if status == "unsupported" else first.remedy
+        if key not in BACKENDS and _passes_as_4_bit(first, result):
+            remedy += " If it is a 4-bit kernel, give --precision 4bit."
         lines += wrapped(f"{key}: {status} on {where}: {first.error.rstrip('.')}. {remedy}", "  ")
     return ["", "Cells without a time", *lines] if lines else []
 
@@ -154,23 +170,28 @@ def _stress_lines(result: Result) -> list[str]:
     return ["", "Stress inputs, by kernel", *lines] if lines else []
 
 
-def summary_lines(chooser: Chooser) -> list[str]:
+def summary_lines(chooser: Chooser, edition: Edition, verbose: bool) -> list[str]:
     """The answers come last, where the terminal stops."""
     result, answers = chooser.result, answers_of(chooser)
     lines = _stress_lines(result) + failure_lines(result) + _warning_lines(result) + _sparse_lines(result)
     if skipped := [row.skip for row in result.rows if row.skip]:
         lines += ["", *wrapped(f"{len(skipped)} of {len(result.rows)} rows were {one_line(skipped[0])}.", "", "")]
-    own = {a.group: a.rows for a in answers if not (a.model and a.advice and (a.advice.best or a.advice.nothing_fits))}
+    on_cpu = result.card.kind == "cpu"
+    own = {a.group: a.rows for a in answers if on_cpu or not (a.model and a.is_given)}
     usable = ("fp32", *half_dtypes(result.card, chooser.comfyui.windows))
-    if unused := {a.group: a.rows[0].case.dtype for a in answers if a.model and a.rows[0].case.dtype not in usable}:
+    unused = {a.group: a.rows[0].case.dtype for a in answers if a.model and a.rows[0].case.dtype not in usable}
+    if unused := {} if on_cpu else unused:
         dtypes = " or ".join(sorted(set(unused.values())))
         note = f"ComfyUI does not compute in {dtypes} on this card, so such rows are saved but give no advice."
         lines += ["", *wrapped(note, "", "")]
     if own := {group: rows for group, rows in own.items() if group not in unused}:
         lines += _row_table(own, result)
     # Bare shapes are no model: only rows with counts make a generation.
-    if of_models := [answer for answer in answers if answer.model or answer.rows[0].case.calls]:
-        lines += run_answer_lines(chooser, of_models)
+    of_models = [answer for answer in answers if answer.model or answer.rows[0].case.calls]
+    if of_models and on_cpu:
+        lines += ["", "A CPU's times do not tell what to set in ComfyUI. For that, run this on a graphics card."]
+    elif of_models:
+        lines += run_answer_lines(chooser, of_models, edition, verbose)
     return lines
 
 

@@ -2,8 +2,10 @@
 
 from ..analysis.answers import Answer, answers_of
 from ..analysis.chooser import Chooser
-from ..text import shareable
-from .answer_lines import ANSWER_HEADER, answer_cells, shared_notes
+from ..privacy import shareable
+from .answer_lines import ANSWER_HEADER, answer_rows
+from .brevity import sentences_of
+from .cautions import caveats
 from .markdown import markdown_table, markdown_text
 from .wording import comfyui_name, score_sentence
 
@@ -38,12 +40,13 @@ def share_lines(chooser: Chooser) -> list[str]:
 
     answers = _main_answers(chooser)
     # What to run next is for the file's owner, and means nothing to a reader.
-    caveats = [caveat.partition(". ")[0].rstrip(".") + "." for caveat in shared_notes(answers)[0]]
-    rows = [[shareable(cell, 200) for cell in answer_cells(answer)] for answer in answers]
+    firsts = [sentences_of(line)[0] for one in answers if one.advice for line in caveats(one.advice)]
+    table = [] if chooser.result.card.kind == "cpu" else answer_rows(answers)
+    rows = [[shareable(cell, 200) for cell in row] for row in table]
     return [
         f"**{safe(chooser.result.card_title.strip())}**. {safe(score_sentence(chooser))}",
         "",
         *([*markdown_table([ANSWER_HEADER, *rows]), ""] if rows else []),
         safe(_versions(chooser)),
-        *(["", safe(" ".join(caveats))] if caveats else []),
+        *(["", safe(" ".join(dict.fromkeys(firsts)))] if firsts else []),
     ]

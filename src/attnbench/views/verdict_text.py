@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from ..analysis.cards import runs_by_card
 from ..analysis.chooser import Chooser
 from ..analysis.compare import paired_rows
+from ..analysis.gate import Gated
 from ..results.cells import FAILED_STATUSES
 from ..results.result import Result
 from ..text import JsonDict, count_text
@@ -14,6 +15,7 @@ from .wording import kernel_title, score_sentence
 
 _SAME_SPEED = 0.03
 _NAMED_AT_MOST = 3
+_FAULTS_LISTED = 20
 _SOFTWARE = ("sageattention", "torch", "triton", "cudnn", "driver")
 
 
@@ -60,18 +62,19 @@ def _same_card_verdict(reference: Result, run: Result, summary: Sequence[JsonDic
         else:
             doubtful = True
     software = [
-        f"{name} {values[0]} to {values[1]}"
+        f"{name} ({values[0]}, then {values[1]})"
         for name, values in differences.items()
         if (name in _SOFTWARE or name.endswith(" version")) and all(value not in (None, "n/a") for value in values)
     ]
-    after = f" after the change from {', '.join(software[:_NAMED_AT_MOST])}" if software else ""
+    # What else differs is not known, so no difference is named as the cause.
+    differ = f" The files differ in {', '.join(software[:_NAMED_AT_MOST])}." if software else ""
     if changes:
-        return f"In {run.name},{after and after + ','} {_listed(changes)}."
+        return f"In {run.name}, {_listed(changes)}.{differ}"
     if not summary:
         return f"No verdict: no row has a time in both {reference.name} and {run.name}."
     if doubtful:
-        return f"No clear change{after}: some times moved, but on few rows or by no more than their noise."
-    return f"No change{after}" + (f", apart from {count_text(odd_cells, 'single result')}." if odd_cells else ".")
+        return f"No clear change: some times moved, but on few rows or by no more than their noise.{differ}"
+    return "No change" + (f", apart from {count_text(odd_cells, 'single result')}." if odd_cells else ".") + differ
 
 
 def _card_verdict(reference: Chooser, other: Chooser, fastest: JsonDict | None) -> str:
@@ -129,3 +132,16 @@ def overall_verdict(choosers: Sequence[Chooser], verdicts: Sequence[str]) -> str
         differ = "differs" if len(changed) == 1 else "differ"
         return f"Of {len(verdicts)} files, {len(changed)} {differ} from {choosers[0].result.name}. {changed[0]}"
     return f"No clear change from {choosers[0].result.name} in any of the {len(verdicts)} other files."
+
+
+def gate_lines(name: str, cells: Sequence[Gated]) -> list[str]:
+    faults = [f"  {cell.key} on {cell.label}: {cell.fault}" for cell in cells if cell.fault]
+    if not faults:
+        judged = f"{count_text(len(cells), 'cell')} of {', '.join(dict.fromkeys(cell.key for cell in cells))}"
+        return [f"Gate passed: in {name}, none of {judged} fails or is surely slower."]
+    more = [f"  and {len(faults) - _FAULTS_LISTED} more"] if len(faults) > _FAULTS_LISTED else []
+    return [
+        f"Gate failed: {len(faults)} of {count_text(len(cells), 'cell')} in {name}.",
+        *faults[:_FAULTS_LISTED],
+        *more,
+    ]

@@ -1,11 +1,13 @@
 """Which model a checkpoint holds, by its header or else by its name."""
 
+import dataclasses
 import importlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
+from ..workloads.generation import Weights
 from ..workloads.models import MODELS, Model
 
 # The first that matches counts. Names are in lower case, with _ for all punctuation.
@@ -91,6 +93,14 @@ class Checkpoint:
     model: Model | None = None
     by_header: bool = False
     kernels: tuple[str, ...] | None = None  # that it names for its own layers; None if its header was not read
+    is_quantised: bool = False  # by its header
+
+
+def weights_by_name(file_name: str) -> Weights:
+    name = PureWindowsPath(file_name[-300:]).name.lower()
+    if name.endswith(".gguf"):
+        return "gguf"
+    return "quantised" if re.search(r"fp[48]|int[48]|nf4|e4m3|e5m2|w[48]a\d", name) else "16-bit"
 
 
 def model_by_name(file_name: str) -> Model | None:
@@ -117,15 +127,17 @@ def models_by_header(tensors: Mapping[str, Sequence[int]]) -> list[str] | None:
     return [] if related else None
 
 
-def _read_header(path: Path) -> tuple[dict[str, list[int]], tuple[str, ...]]:
-    """The tensors' shapes, and the kernels that it names."""
+def _read_header(path: Path) -> tuple[dict[str, list[int]], Checkpoint]:
+    """The tensors' shapes, and all that it says but its model."""
     with importlib.import_module("safetensors").safe_open(path, "numpy") as file:
         names = file.keys()
         shapes = {name: file.get_slice(name).get_shape() for name in names}
+        dtypes = {file.get_slice(name).get_dtype() for name in names if name.endswith(".weight")}
         configs = [name for name in names if name.endswith(_OWN_KERNEL_KEY)]
         text = b" ".join(file.get_slice(name)[: min(1000, shapes[name][0])].tobytes() for name in configs)
     kernels = dict.fromkeys(name.decode() for name in re.findall(rb'"attention":\s*"(\w{1,40})"', text))
-    return shapes, tuple(kernels or ["a kernel of its own"] if configs else [])
+    own_kernels = tuple(kernels or ["a kernel of its own"] if configs else [])
+    return shapes, Checkpoint(kernels=own_kernels, is_quantised=bool(dtypes - {"F16", "BF16", "F32", "F64"}))
 
 
 def identify_checkpoint(file_name: str, path: Path | None) -> Checkpoint:
@@ -133,12 +145,11 @@ def identify_checkpoint(file_name: str, path: Path | None) -> Checkpoint:
     if path is None:
         return Checkpoint(named)
     try:
-        shapes, kernels = _read_header(path)
+        shapes, header = _read_header(path)
     except Exception:  # GGUF, a pickle, half a download, or no such library
         return Checkpoint(named)
     ids = models_by_header(shapes)
     if ids is None:
-        return Checkpoint(named, kernels=kernels)
-    if named and named.id in ids:
-        return Checkpoint(named, True, kernels)
-    return Checkpoint(MODELS[ids[0]] if ids else None, True, kernels)
+        return dataclasses.replace(header, model=named)
+    model = named if named and named.id in ids else MODELS[ids[0]] if ids else None
+    return dataclasses.replace(header, model=model, by_header=True)

@@ -10,7 +10,7 @@ MODEL_RULES = RuleBook()
 
 # Patches that leave the attention calls, and the number of passes, as they are.
 _NEUTRAL_PATCH = re.compile(
-    r"(?i:.*lora.*)|ModelSampling.*|ModelMerge.*|TorchCompileModel.*|FreeU.*|.*ChunkFeedForward|AttentionCapture"
+    r"(?i:.*lora.*)|ModelSampling.*|ModelMerge.*|FreeU.*|.*ChunkFeedForward|AttentionCapture"
     r"|CFGNorm|CFGZeroStar|RescaleCFG|RenormCFG|APG|TCFG|FreSca|Mahiro|Epsilon Scaling|TemporalScoreRescaling"
     r"|Video(Linear|Triangle)CFGGuidance|LatentApplyOperationCFG|DifferentialDiffusion|ModelNoiseScale|ScaleROPE"
     r"|MiniMaxH3SigmaShift|UNet\w+AttentionMultiply|ModelPatchTorchSettings|PatchModelPatcherOrder|SelectModelDevice"
@@ -28,16 +28,18 @@ def _with_kernel_node(chain: ModelChain, inputs: NodeInputs, setting: object = N
     return dataclasses.replace(chain, kernel_nodes=joined(chain.kernel_nodes, (text,)))
 
 
-@MODEL_RULES.rule("UNETLoader UnetLoaderGGUF UnetLoaderGGUFAdvanced", "unet_name")
+@MODEL_RULES.rule("UNETLoader", "unet_name weight_dtype")
+@MODEL_RULES.rule("UnetLoaderGGUF UnetLoaderGGUFAdvanced", "unet_name")
 @MODEL_RULES.rule("CheckpointLoaderSimple ImageOnlyCheckpointLoader unCLIPCheckpointLoader", "ckpt_name")
 @MODEL_RULES.rule("CheckpointLoader", "_ ckpt_name")
 @MODEL_RULES.rule("LoaderGGUF LoaderGGUFAdvanced", "gguf_name")
-@MODEL_RULES.rule("CheckpointLoaderKJ", "ckpt_name _ _ _ sage_attention")
-@MODEL_RULES.rule("DiffusionModelLoaderKJ", "model_name _ _ _ sage_attention")
+@MODEL_RULES.rule("CheckpointLoaderKJ", "ckpt_name weight_dtype _ _ sage_attention")
+@MODEL_RULES.rule("DiffusionModelLoaderKJ", "model_name weight_dtype _ _ sage_attention")
 def _loader(inputs: NodeInputs) -> Outputs:
     names = filter(inputs.has, ("unet_name", "ckpt_name", "gguf_name", "model_name"))
     file_name = inputs.of(next(names, "file name"), str)
-    chain = ModelChain(file_name, inputs.world.checkpoint(file_name))
+    is_cast = str(inputs.values.get("weight_dtype")).startswith("fp8")
+    chain = ModelChain(file_name, inputs.world.checkpoint(file_name), is_cast=is_cast)
     # A checkpoint's other outputs need only be there.
     return [_with_kernel_node(chain, inputs, inputs.values.get("sage_attention", "disabled")), "CLIP", "VAE", "other"]
 
@@ -68,6 +70,8 @@ def _patched(inputs: NodeInputs) -> ModelChain:
         return with_gap(_with_kernel_node(chain, inputs), gap)
     if _KERNEL_PATCH.search(kind):
         return _with_kernel_node(chain, inputs)
+    if kind.startswith("TorchCompileModel"):
+        return dataclasses.replace(chain, is_compiled=True)
     return chain if _NEUTRAL_PATCH.fullmatch(kind) else with_gap(chain, not_modelled(inputs.label))
 
 

@@ -18,6 +18,7 @@ from ..workloads.generation import (
     stages_of,
     text_tokens_with,
     usual_refs,
+    workload_text,
 )
 from ..workloads.models import Model
 from .graph import Graph
@@ -30,6 +31,7 @@ from .source import read_graph
 from .values import Conditioning, Schedule, Unread
 
 MAX_SAMPLERS = 64
+PROMPTS_ARE_NOT_READ = "Prompts are not read"
 USE_THE_NODES = (
     "The nodes Attention Auto and Attention Capture work from the calls that ComfyUI really makes, for any workflow. "
     "To get them, copy this script into ComfyUI's custom_nodes folder and restart ComfyUI."
@@ -122,7 +124,11 @@ class WorkflowReading:
     def generation(self, dtype_of: Callable[[Model], str]) -> Generation:
         passes = [one for stage in self.stages for one in stage.passes]
         steps = sum(stage.settings.steps for stage in self.stages if isinstance(stage.settings.steps, int))
-        models = " and ".join(dict.fromkeys(f"{one.model.id} in {dtype_of(one.model)}" for one in passes))
+        kinds = (f"{one.model.id}, {workload_text(one.workload)}, {dtype_of(one.model)}" for one in passes)
+        first, *others = dict.fromkeys(kinds)
+        models = first + (f", and {count_text(len(others), 'more stage')}" if others else "")
+        chains = [stage.settings.sampling.guider.chain for stage in self.stages]
+        weights = {chain.weights for chain in chains}
         return Generation(
             f"{self.name}: {models}, {count_text(steps, 'step')}",
             stages_of(passes, dtype_of),
@@ -131,6 +137,8 @@ class WorkflowReading:
             warnings=tuple(self.gaps),
             kernel_nodes=self.kernel_nodes,
             checkpoint_kernels=self.checkpoint_kernels,
+            weights="quantised" if "quantised" in weights else "gguf" if "gguf" in weights else "16-bit",
+            is_compiled=any(chain.is_compiled for chain in chains),
         )
 
 
@@ -259,7 +267,7 @@ def read_workflow(path: Path, options: Overrides, comfyui: Path | None = None) -
     lengths = " or ".join(dict.fromkeys(str(stage.workloads[0].text) for stage in reading.stages if stage.workloads))
     if lengths and options.text is None:
         reading.notes.append(
-            f"Prompts are not read: the text is taken as {lengths} tokens. --text-tokens changes that."
+            f"{PROMPTS_ARE_NOT_READ}: the text is taken as {lengths} tokens. --text-tokens changes that."
         )
     reading.gaps, reading.notes = list(dict.fromkeys(reading.gaps)), list(dict.fromkeys(reading.notes))
     return reading

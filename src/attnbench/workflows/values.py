@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from ..workloads.formulas import Size
+from ..workloads.generation import Weights
 from ..workloads.models import Model
-from .checkpoints import Checkpoint
+from .checkpoints import Checkpoint, weights_by_name
 
 MEGAPIXEL_AREA = 1024 * 1024  # as ComfyUI's nodes count it
 _Known = TypeVar("_Known")
@@ -93,6 +94,13 @@ class ModelChain:
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     kernel_nodes: tuple[str, ...] = ()
     gaps: tuple[str, ...] = ()
+    is_cast: bool = False  # its loader converts the weights to 8 bits
+    is_compiled: bool = False
+
+    @property
+    def weights(self) -> Weights:
+        named = weights_by_name(self.file_name) if isinstance(self.file_name, str) else "16-bit"
+        return "quantised" if named == "16-bit" and (self.is_cast or self.checkpoint.is_quantised) else named
 
 
 _Gapped = TypeVar("_Gapped", Extent, Conditioning, ModelChain)

@@ -43,7 +43,8 @@ def _column_name(text: str) -> str:
 def _whole_number(name: str, value: object) -> int:
     text = str(value).strip()
     if re.fullmatch(r"[0-9]{1,3}([.,][0-9]{3})+", text):
-        raise InputError(f"{name} is {text!r}, which may be thousands or a fraction; write it without separators")
+        remedy = "write it without separators" + (", and put spaces between lengths" if name == "lengths" else "")
+        raise InputError(f"{name} is {text!r}, which may be thousands or a fraction; {remedy}")
     match = re.fullmatch(r"\+?([0-9]{1,12}|[0-9]{1,3}(?:[\s'][0-9]{3}){1,3})(?:[.,]0+)?", text)
     number = int(re.sub(r"\D", "", match[1])) if match else 0
     if not number:
@@ -51,13 +52,23 @@ def _whole_number(name: str, value: object) -> int:
     return number
 
 
+def _listed_lengths(text: str) -> list[str]:
+    """A comma that may mark thousands stays in its number, which is then refused. In brackets it parts a list."""
+    lengths: list[str] = []
+    for part in re.split(r"[ \t\r\n;+|]+|,\s+", text.strip("[], ")):
+        may_be_thousands = re.fullmatch(r"[0-9]{1,3}(,[0-9]{3})+", part) and not text.startswith("[")
+        lengths += [part] if may_be_thousands else part.split(",")
+    if padded := next((length for length in lengths if re.fullmatch("0[0-9]+", length)), None):
+        raise InputError(f"lengths holds {padded[:40]!r}, which looks like the end of a number; write 1024 2048")
+    return list(filter(None, lengths)) or [text]
+
+
 def _field_value(name: str, value: Any) -> Any:
     word = str(value).strip().lower()
     if name in _NUMBER_COLUMNS:
         return _whole_number(name, value)
     if name == "lengths":
-        parts = value if isinstance(value, list) else re.split(r"[\s,;+|]+", word.strip("[] "))
-        return [_whole_number(name, part) for part in parts]
+        return [_whole_number(name, part) for part in (value if isinstance(value, list) else _listed_lengths(word))]
     if name == "causal":
         if word not in _YES + _NO:
             raise InputError(f"causal is {word[:40]!r}; write true or false")

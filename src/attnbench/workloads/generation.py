@@ -4,9 +4,11 @@ import dataclasses
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from ..errors import InputError
 from ..text import count_text
+from ..units import MIB
 from .case import Case, checked_case
 from .formulas import ModelCall, Size, Workload
 from .models import MEGAPIXEL, Model
@@ -15,6 +17,9 @@ MAX_SIDE = 16384  # ComfyUI's limit, for pixels and for frames
 MAX_SECONDS = 1000
 MAX_BATCH = 4096
 MAX_REFS = 64
+
+# How a checkpoint stores them. They are taken to be 16-bit unless a workflow says otherwise.
+Weights = Literal["16-bit", "gguf", "quantised"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,7 @@ class Stage:
     other_flops: float = 0.0  # 0 where the model's size is not known
     other_operations: int = 0
     calls_per_launch: int = 1
+    weights_mib: float = 0.0  # the least that its model takes in 16 bits
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,8 @@ class Generation:
     warnings: tuple[str, ...] = ()  # what is left out of it
     kernel_nodes: tuple[str, ...] = ()  # in its workflow; they choose the kernel, whatever the flag
     checkpoint_kernels: tuple[str, ...] | None = None  # that its checkpoints name; None if a header was not read
+    weights: Weights = "16-bit"
+    is_compiled: bool = False
 
     @property
     def cases(self) -> list[Case]:
@@ -231,7 +239,8 @@ def _stage(passes: Passes, dtype: str) -> Stage:
     whole_passes = sum(case.calls for case in cases) / own_calls
     together = passes.per_step if model.batches_cfg else 1
     flops = 2e9 * model.bulk.billion_weights * workload.batch * max(case.seq for case in cases)
-    return Stage(cases, flops * whole_passes, int(model.bulk.operations * whole_passes) // together, together)
+    operations = int(model.bulk.operations * whole_passes) // together
+    return Stage(cases, flops * whole_passes, operations, together, 2e9 * model.bulk.billion_weights / MIB)
 
 
 def stages_of(all_passes: Sequence[Passes], dtype_of: Callable[[Model], str]) -> list[Stage]:

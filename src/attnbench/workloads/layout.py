@@ -50,6 +50,11 @@ def place_inputs(case: Case) -> tuple[list[int], list[Placement]]:
     return sizes, placements
 
 
+def has_long_offsets(case: Case) -> bool:
+    """Whether one of its buffers is too large for the 32-bit offsets that many kernels use."""
+    return max(*place_inputs(case)[0], case.batch * case.heads * case.seq * case.value_dim) >= 2**31
+
+
 def has_overlap(case: Case) -> bool:
     """Whether a captured view holds one element twice, as an expanded one does. It cannot be written."""
     for place in place_inputs(case)[1]:

@@ -168,7 +168,7 @@ ALIASES = {
     "sd1 stable-diffusion-1.5": MODELS["sd15"],
     "pony illustrious noobai sdxl-1.0": MODELS["sdxl"],
     "sd3.5": MODELS["sd35-large"],
-    "flux flux-dev flux1-dev flux-krea flux-fill": MODELS["flux1"],
+    "flux flux-dev flux1-dev flux-krea flux1-krea flux-fill flux1-fill": MODELS["flux1"],
     "flux-kontext flux1-kontext kontext": _variant("flux1", refs=1),
     "flux-schnell flux1-schnell": dataclasses.replace(MODELS["flux1"], steps=4),
     "flux2-dev": MODELS["flux2"],
@@ -188,15 +188,21 @@ ALIASES = {
 }
 
 
-def _bare(name: str) -> str:
-    return re.sub(r"[\s._-]", "", name.lower())
+# Parts of an official name that change no call. A start image counts only where an alias says so.
+_IDLE_WORDS = ("", r"t2v|ti2v|a?14b|dev|[0-9]{3}p|diffusers", r"[it]2v|ti2v|a?14b|dev|[0-9]{3}p|diffusers")
 
 
-_BY_BARE_NAME = {_bare(name): model for names, model in (MODELS | ALIASES).items() for name in names.split()}
+def _bare(name: str, idle_words: str = "") -> str:
+    words = re.split(r"[\s._()\[\]-]+", name.lower())
+    return "".join(word for word in words if not re.fullmatch(idle_words, word))
+
+
+_BY_BARE_NAME = {_bare(model.name): model for model in MODELS.values()}
+_BY_BARE_NAME |= {_bare(name): model for names, model in (MODELS | ALIASES).items() for name in names.split()}
 
 
 def model_named(name: str) -> Model | None:
-    return _BY_BARE_NAME.get(_bare(name))
+    return next(filter(None, (_BY_BARE_NAME.get(_bare(name, idle)) for idle in _IDLE_WORDS)), None)
 
 
 def find_model(name: str) -> Model:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING
 
-from ...backends.record import Attend, Backend, BoundKernel, CallStyle, LoadedKernel, refusal
+from ...backends.record import Attend, Backend, BoundKernel, CallStyle, LoadedKernel, is_trusted_with, refusal
 from ...backends.registry import BACKENDS
 from ...policy.attention import FLAG_FUNCTIONS, can_be_sparse
-from ...workloads.layout import input_bytes, output_bytes, place_inputs
+from ...workloads.layout import has_long_offsets, input_bytes, output_bytes
 from ..describe import KNOWN_ARGUMENTS, AttentionCall
 from ..host import comfy_module
 from ..interception import ATTENTION_MODULE, AttentionFunction
@@ -52,10 +52,8 @@ class Site:
             case = dataclasses.replace(case, low_precision=False)
         self.case, self._machine, self._quality = case, machine, quality
         self._proofs = machine.proofs_in(case.dtype)
-        output_elements = case.batch * case.heads * case.seq * case.value_dim
-        self._has_long_offsets = max(*place_inputs(case)[0], output_elements) >= 2**31
         function_name = getattr(function, "__name__", "")
-        self.name = f"{kind_name(case)} {self._has_long_offsets} {can_be_sparse(case)} {function_name}"
+        self.name = f"{kind_name(case)} {has_long_offsets(case)} {can_be_sparse(case)} {function_name}"
         self.flag = _flag_backend(function)
         self.functions = {COMFY_EXACT: comfy_module(ATTENTION_MODULE).attention_pytorch if self.flag else function}
         self.backends = {COMFY_EXACT: dataclasses.replace(BACKENDS["sdpa"], key=COMFY_EXACT)}
@@ -74,7 +72,7 @@ class Site:
         return (
             quality_allows(self._quality, backend)
             and (backend.precision == "exact" or self.case.low_precision)
-            and (backend.takes_long_offsets or not self._has_long_offsets)
+            and is_trusted_with(backend, self.case)
             and (not backend.density or can_be_sparse(self.case))
         )
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import get_args
 
-from ...analysis.chooser import simplest_of_quickest
+from ...analysis.node_plan import ROUTING_MS, TIE_OF_CALL
 from ...analysis.options import Option
+from ...analysis.ties import Ties
 from ...backends.record import Precision, UnsupportedError
 from ...measure.accuracy import Judge
 from ...measure.stopping import Standing, standings_of
@@ -23,9 +24,7 @@ from .proof import QUICK_METHOD
 from .tuning import COMFY_EXACT, COMFY_FLAG, CallKind
 
 _REFERENCE_ROOM = 192 * MIB
-_ROUTING_MS = 0.04  # the host's time to hand a call to a kernel of ours
 _FAR_BEHIND = 1.5  # in its proof, a kernel as exact that works on this call
-_TIE_OF_CALL = 0.03
 
 
 class LeftAloneError(Exception):
@@ -47,7 +46,7 @@ class KindTrials:
         self._try(COMFY_EXACT)
         if COMFY_EXACT not in self._cells:
             raise LeftAloneError(f"ComfyUI's own result for them could not be checked ({kind.left_out[COMFY_EXACT]})")
-        is_tiny = self._cells[COMFY_EXACT].card_ms < _ROUTING_MS and self._machine.device.is_gpu
+        is_tiny = self._cells[COMFY_EXACT].card_ms < ROUTING_MS and self._machine.device.is_gpu
         for key in site.backends:
             if key == COMFY_FLAG or not (key == COMFY_EXACT or is_tiny or self._is_far_behind(key)):
                 self._try(key)
@@ -75,11 +74,11 @@ class KindTrials:
 
     def _cost_ms(self, key: str) -> float:
         cell = self._cells[key]
-        return max(cell.card_ms, cell.host_ms + (0.0 if key == COMFY_EXACT else _ROUTING_MS))
+        return max(cell.card_ms, cell.host_ms + (0.0 if key == COMFY_EXACT else ROUTING_MS))
 
     def _choose(self, keys: list[str]) -> str:
         options = [Option(key, "", "ok", self._cost_ms(key)) for key in keys]
-        return simplest_of_quickest(options, lambda option: self._coarseness(option.backend), _TIE_OF_CALL).backend
+        return Ties(TIE_OF_CALL).simplest_of_quickest(options, lambda option: self._coarseness(option.backend)).backend
 
     def _try(self, key: str) -> None:
         raise_if_cancelled()

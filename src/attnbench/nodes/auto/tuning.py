@@ -6,8 +6,8 @@ import math
 import statistics
 from dataclasses import dataclass, field
 
-from ...analysis.chooser import simplest_of_quickest
 from ...analysis.options import Option
+from ...analysis.ties import Ties
 from ...results.ranking import Ranking, ranking_of
 from ...text import JsonDict
 from ...workloads.case import Case
@@ -97,7 +97,7 @@ class Tuning:
             Option(plan, "", "ok", time.ms, error_s=doubt * time.ms if plan == "before" else 0.0)
             for plan, time in timed.items()
         ]
-        return simplest_of_quickest(options, lambda option: (PLANS.index(option.backend),), _TIE_OF_PASS).backend
+        return Ties(_TIE_OF_PASS).simplest_of_quickest(options, lambda option: (PLANS.index(option.backend),)).backend
 
     def plans_to_time(self) -> list[str]:
         """The one with the fewest passes first. A plan gets more while it ties with the quickest."""

@@ -16,9 +16,9 @@ function cellSpeedup(reference, cell) {
 
 // Each row's, picked by the clock that will compare them.
 function fastestCells(rows, isAllowed) {
-  const steady = rows.map((row) => [...row.cells].filter(([key, cell]) => isAllowed(key) && isSteady(cell)).map(([, cell]) => cell));
-  const clock = commonClock(steady.flat());
-  return steady.map((cells) => cells.reduce((best, cell) => (cell[clock] < best[clock] ? cell : best), cells[0]));
+  const ranked = rows.map((row) => [...row.cells].filter(([key, cell]) => isAllowed(key) && isRanked(cell)).map(([, cell]) => cell));
+  const clock = commonClock(ranked.flat());
+  return ranked.map((cells) => cells.reduce((best, cell) => (cell[clock] < best[clock] ? cell : best), cells[0]));
 }
 
 // The ratios by the reference's model. `pick` takes the two cells to compare from two rows.

@@ -3,14 +3,16 @@
 let addedCount = 0;
 
 function drawOwnFiles() {
-  const remove = (run) => () => {
+  const remove = (run, place) => () => {
     runs.splice(runs.indexOf(run), 1);
     hidden.runs.delete(run.name);
     byId("messages").replaceChildren();
-    drawEverything();
+    drawEverything(byId("my-card").value === run.card ? "" : undefined); // another's run must not take its place
+    const left = byId("own-files").querySelectorAll("button");
+    (left[Math.min(place, left.length - 1)] ?? byId("files")).focus();
   };
-  byId("own-files").replaceChildren(...runsByCard().filter((run) => run.isOwn).map((run) =>
-    element("li", {}, `${run.name} `, element("button", { onclick: remove(run), ariaLabel: `Remove ${run.name}` }, "Remove"))));
+  byId("own-files").replaceChildren(...runsByCard().filter((run) => run.isOwn).map((run, place) =>
+    element("li", {}, `${run.name} `, element("button", { onclick: remove(run, place), ariaLabel: `Remove ${run.name}` }, "Remove"))));
 }
 
 function drawEverything(chosenCard) {
@@ -44,11 +46,7 @@ async function addFiles(files) {
   }
   drawEverything(chosenCard);
   byId("messages").replaceChildren(...messages);
-}
-
-function linkScripts() {
-  const links = Object.entries(RULES.scripts).map(([name, href]) => element("a", { href, download: name }, name));
-  if (links.length) byId("scripts").replaceChildren(...links.flatMap((link, index) => (index ? [" or ", link] : [link])));
+  byId("messages").scrollIntoView({ block: "nearest" });
 }
 
 byId("files").onchange = async ({ target }) => {
@@ -67,7 +65,7 @@ for (const id of ["model", "row", "metric"]) byId(id).onchange = drawCharts;
 for (const button of document.querySelectorAll("[data-save]")) {
   button.onclick = () => {
     if (button.dataset.save === "bars") drawAllBars();
-    savePicture(byId(button.dataset.save).firstChild, button.dataset.save);
+    savePicture(byId(button.dataset.save).firstChild);
   };
 }
 matchMedia("(prefers-color-scheme: dark)").onchange = drawCharts;
@@ -79,8 +77,6 @@ addEventListener("resize", () => {
 fillSelect("metric", [...METRICS].map(([name, [title]]) => [name, title]));
 byId("my-card").onchange = drawChoice;
 byId("my-model").onchange = () => drawBoard();
-byId("close-messages").onclick = () => byId("messages").replaceChildren();
-linkScripts();
 groupByCard();
 hidden.runs = new Set(runs.filter((run) => !run.speaksForCard).map((run) => run.name));
 drawEverything();

@@ -1,17 +1,20 @@
 // The first screen: the answer for one card and model, and the cards by their score.
 
 const FIRST_MODEL = "Wan2.2";
+const ABSENT_CARD = "not here";
+const FAILURE_WORDS = { wrong: "was wrong", crashed: "crashed", timeout: "hung" };
 const HOW_TO_GET_ANSWERS = "holds times only. To learn what to set, give it to the script's report or advise command.";
 
 const hasText = (text) => Boolean(text) && text !== "-";
 const paragraph = (className, ...children) => element("p", { className }, ...children);
 const keepsDefault = (answer) => answer?.title === "the default";
 const settingCode = (answer) => (answer?.backend && !keepsDefault(answer) ? element("code", {}, String(answer.how)) : null);
-const choiceOf = (answer) => (answer?.backend ? capitalised(String(answer.title)) : "No answer");
+const choiceOf = (answer) => (answer?.backend ? capitalised(String(answer.title)) : answer ? "No answer" : "Times only");
 const sentencesAt = (run, places) => (Array.isArray(places) ? places.map((place) => String(run.answers.sentences?.[place] ?? "")) : []);
 
 function headlineOf(answer) {
   if (!answer?.backend) return hasText(answer?.gain) ? `This is ${answer.gain}` : "No answer for this model on this card";
+  if (answer.with_node) return `Use the node ${answer.title}`;
   return keepsDefault(answer) ? "Keep ComfyUI's default" : `Use ${answer.title}`;
 }
 
@@ -22,14 +25,15 @@ function stepItem(text) {
     ...rest.split(/(--[\w-]+)/).map((part, index) => (index % 2 ? element("code", {}, part) : part)));
 }
 
-function answerParts(run, answer) {
+function answerParts(run, answer, failures) {
   const steps = sentencesAt(run, answer.steps);
   const details = [...sentencesAt(run, answer.details), ...(Array.isArray(run.answers.notes) ? run.answers.notes : [])];
   const how = answer.interpolated ? "Worked out from other sizes in" : "Measured in";
   return [
     answer.backend && !keepsDefault(answer) ? paragraph("gain", capitalised(String(answer.gain))) : null,
-    ...answer.notes.map((note) => paragraph(String(note).startsWith("Warning") ? "warn" : "", capitalised(String(note).replace(/\.?$/, ".")))),
-    hasText(answer.how) && !keepsDefault(answer) ? paragraph("setting", element("code", {}, String(answer.how))) : null,
+    ...answer.notes.map((note) => paragraph(/^(Warning|Do not)/.test(note) ? "warn" : "", capitalised(String(note).replace(/\.?$/, ".")))),
+    settingCode(answer) && !answer.with_node ? paragraph("setting", settingCode(answer)) : null,
+    ...failures,
     steps.length ? element("ul", { className: "steps" }, ...steps.map(stepItem)) : null,
     element("details", {},
       element("summary", {}, answer.workload ? `For ${answer.workload}` : "Where this comes from"),
@@ -38,16 +42,45 @@ function answerParts(run, answer) {
   ];
 }
 
-function drawAnswer(card, model) {
+// Those of the runs that speak for the card are named. Other runs' are counted, since they may be of other builds.
+function failureParts(card, run) {
+  const named = card.isOwn ? card.speakers : [run ?? card.runs[0]];
+  const others = card.isOwn ? 0 : failureCount(card.runs.filter((one) => !named.includes(one)));
+  const words = ({ key, status, count }) => `${kernelTitle(key)} ${FAILURE_WORDS[status]} on ${countOf(count, "row")}`;
+  return [
+    ...named.filter((one) => failuresOf(one).length).map((one) => paragraph("warn", `In ${one.name}, ${failuresOf(one).map(words).join("; ")}.`)),
+    others ? paragraph("faint", `${countOf(others, "result")} failed in this card's other runs. `, failuresButton(card.runs)) : null,
+  ];
+}
+
+function cardAnswerParts(card, model) {
   const { run, answer } = answerFor(card, model);
-  const mute = card.runs.filter((one) => one.isOwn && !one.answers);
-  const whyNone = card.runs.some((one) => one.answers) ? "None of its runs has this model's sizes. Run the script's advise command on that card." : "";
-  byId("answer").replaceChildren(...[
+  const mute = card.speakers.filter((one) => !one.answers);
+  const whyNone = mute.length < card.speakers.length ? "None of its runs can answer for this model. Run the script's advise command on that card. " : "";
+  const failures = failureParts(card, run);
+  const toFigures = element("button", { className: "plain", onclick: () => byId("figures").scrollIntoView() }, "Compare its times");
+  return [
     ...mute.map((one) => paragraph("warn", `${one.name} ${HOW_TO_GET_ANSWERS}`)),
     ...(run ?? card.runs[0]).answers?.caveats.map((caveat) => paragraph("warn", String(caveat))) ?? [],
     element("h3", {}, headlineOf(answer)),
-    ...(answer ? answerParts(run, answer) : [paragraph("faint", whyNone)]),
-  ].filter(Boolean));
+    ...(answer ? answerParts(run, answer, failures) : [...failures, paragraph("faint", whyNone, toFigures)]),
+  ];
+}
+
+function measuringParts(isAbsent) {
+  const script = (name) => (RULES.scripts[name] ? element("a", { href: RULES.scripts[name], download: name }, name) : name);
+  const command = (text) => paragraph("setting", element("code", {}, text));
+  const source = Object.keys(RULES.scripts).length ? "" : " from the attnbench repository";
+  return [
+    element("h3", {}, isAbsent ? "Measure your card" : "Choose your card"),
+    paragraph("", `An answer does not carry over from one card to another. ${isAbsent ? "To get" : "If yours is not listed, get"} your own:`),
+    element("ul", { className: "steps" },
+      element("li", {}, "Download ", script("bench_windows.py"), " or ", script("bench_linux.py"), `${source}. It installs nothing.`),
+      element("li", {}, element("b", {}, "ComfyUI portable:"), " put it beside the folder python_embeded, and type there",
+        command(".\\python_embeded\\python.exe -s bench_windows.py")),
+      element("li", {}, element("b", {}, "Otherwise,"), " with the Python that ComfyUI uses", command("python3 bench_linux.py")),
+      element("li", {}, "It prints what to set. Drop the file that it writes on this page, to compare. Nothing is uploaded.")),
+  ];
 }
 
 function runItem(run) {
@@ -85,6 +118,7 @@ function cardRow(card, model, best) {
   };
   const list = element("ul", { className: "runs" });
   const ontoggle = () => list.replaceChildren(...card.runs.map(runItem));
+  const failures = failureCount(card.runs);
   const gain = keepsDefault(answer) ? null : answer?.gain;
   const line = element("tr", {},
     element("td", { className: "rank" }, String(card.rank ?? "")),
@@ -94,7 +128,8 @@ function cardRow(card, model, best) {
       settingCode(answer),
       hasText(gain) ? element("small", {}, String(gain)) : null,
       run?.answers.caveats.length ? element("small", { className: "warn" }, "Take care: choose this card to read why") : null));
-  const beneath = element("details", { ontoggle }, element("summary", {}, `${countOf(card.runs.length, "run")}: ${card.runs[0].conditions.slice(0, 2).join(", ")}${card.runs.length > 1 ? ", and others" : ""}`), list);
+  const beneath = element("details", { ontoggle }, element("summary", {}, `${countOf(card.runs.length, "run")}: ${card.runs[0].conditions.slice(0, 2).join(", ")}${card.runs.length > 1 ? ", and others" : ""}`,
+    failures ? element("span", { className: "warn" }, `; ${countOf(failures, "failed result")}`) : null), list);
   const body = element("tbody", { className: "card" }, line, element("tr", {}, element("td", {}), element("td", { colSpan: 3 }, beneath)));
   body.dataset.card = card.id;
   return body;
@@ -108,25 +143,33 @@ function drawRanking() {
 }
 
 function drawEveryModel(card) {
-  byId("every-model-title").textContent = `Every model on the ${card.name}`;
-  const lines = [...byId("my-model").options].map(({ value: model }) => {
-    const { run, answer } = answerFor(card, model);
-    const care = run?.answers.caveats.length ? element("small", { className: "warn" }, " Take care: choose this model to read why") : null;
+  const models = [...byId("my-model").options].map(({ value }) => value);
+  const given = card ? models.map((model) => ({ model, ...answerFor(card, model) })).filter(({ answer }) => isGiven(answer)) : [];
+  const lines = given.map(({ model, run, answer }) => {
+    const care = run.answers.caveats.length ? element("small", { className: "warn" }, " Take care: choose this model to read why") : null;
     return element("tr", {}, element("th", { scope: "row" }, model), element("td", {}, `${choiceOf(answer)} `, settingCode(answer)),
-      element("td", {}, hasText(answer?.gain) ? String(answer.gain) : null, care));
+      element("td", {}, hasText(answer.gain) ? String(answer.gain) : null, care));
   });
+  const others = models.length - given.length;
+  if (others && lines.length) lines.push(element("tr", {}, element("td", { colSpan: 3, className: "faint" }, `For ${countOf(others, "other model")}, run advise on that card.`)));
+  byId("every-model-section").hidden = !lines.length;
+  byId("every-model-title").textContent = card ? `Every model on the ${card.name}` : "";
   byId("every-model").replaceChildren(headRow("Model", "Use", "Expect"), element("tbody", {}, ...lines));
 }
 
 function drawChoice() {
-  const card = cards.find((one) => one.id === byId("my-card").value);
-  drawAnswer(card, byId("my-model").value);
+  const chosen = byId("my-card").value;
+  const card = cards.find((one) => one.id === chosen);
+  const parts = card ? cardAnswerParts(card, byId("my-model").value) : measuringParts(chosen === ABSENT_CARD);
+  byId("answer").replaceChildren(...parts.filter(Boolean));
   drawEveryModel(card);
-  for (const body of byId("ranking").tBodies) body.classList.toggle("chosen", body.dataset.card === card.id);
+  for (const body of byId("ranking").tBodies) body.classList.toggle("chosen", body.dataset.card === chosen);
 }
 
 function drawBoard(chosenCard) {
-  fillSelect("my-card", cards.map((card) => [card.id, card.name + (card.isOwn ? " (yours)" : "")]), chosenCard);
+  const listed = cards.map((card) => [card.id, card.name + (card.isOwn ? " (yours)" : "")]);
+  fillSelect("my-card", [["", "Choose your card"], [ABSENT_CARD, "My card is not here"], ...listed], chosenCard);
+  byId("origin").textContent = originOf(runs);
   fillSelect("my-model", modelsWithAnswers().map((model) => [model, model]), byId("my-model").value || FIRST_MODEL);
   drawRanking();
   drawChoice();

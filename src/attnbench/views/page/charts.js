@@ -65,17 +65,17 @@ class Chart {
     this.add("text", { x: free[0], y: free[1], "font-size": 10 }, text);
   }
 
-  finish() {
+  finish(origin) {
     this.y += 4;
-    this.paragraph("Measured by attnbench. Attention is only part of a step.", { fill: this.faint, "font-size": 11 });
+    this.paragraph(`${origin} Attention is only part of a step.`, { fill: this.faint, "font-size": 11 });
     const height = this.y + 2 * MARGIN;
     return this.set(this.svg, { height, viewBox: `${-MARGIN} ${-MARGIN} ${this.width + 2 * MARGIN} ${height}` });
   }
 }
 
-// groups: [{ name, note, bars: [{ name, style, value, note, detail, remark }] }]
+// groups: [{ name, note, bars: [{ name, mark, style, value, note, detail, remark }] }]
 // The axis spans all of them, though only the first `count` are drawn.
-function barChart(width, title, format, groups, count) {
+function barChart(width, title, format, groups, count, origin) {
   const chart = new Chart(width, title);
   const largest = groups.reduce((most, group) => Math.max(most, ...group.bars.map((bar) => bar.value ?? 0)), 0) || 1;
   const isNarrow = width < 560; // names then stand above their bars
@@ -86,20 +86,20 @@ function barChart(width, title, format, groups, count) {
     chart.paragraph(group.name, { fill: chart.faint, "font-weight": 600 });
     if (group.note) chart.paragraph(group.note, { fill: chart.warn });
     for (const bar of group.bars) {
-      if (isNarrow) chart.add("text", { x: 0, y: (chart.y += 22) }, clipped(bar.name, width));
+      if (isNarrow) chart.add("text", { x: 0, y: (chart.y += 22) }, clipped(`${bar.name} ${bar.mark}`.trim(), width));
       const y = (chart.y += isNarrow ? 16 : 19);
       const length = bar.value == null ? 0 : Math.max(1, (bar.value / largest) * span);
       if (!isNarrow) chart.add("text", { x: left - 6, y, "text-anchor": "end" }, clipped(bar.name, left - 6));
       if (length) {
         chart.add("rect", { x: left, y: y - 11, width: length, height: 14, fill: colourOf(bar.style), opacity: bar.note ? 0.4 : 1 });
       }
-      const text = [bar.value == null ? "" : format(bar.value), bar.note || bar.remark].filter(Boolean).join(" ");
+      const text = [bar.value == null ? "" : format(bar.value), !isNarrow && bar.mark, bar.note || bar.remark].filter(Boolean).join(" ");
       const full = bar.detail ? `${text}: ${bar.detail}` : text;
       const label = chart.add("text", { x: left + length + 4, y, fill: bar.note ? chart.warn : chart.ink }, clipped(full, width - left - length - 4));
       if (bar.detail) chart.add("title", {}, full, label);
     }
   }
-  return chart.finish();
+  return chart.finish(origin);
 }
 
 function logAxis(values, from, to) {
@@ -115,13 +115,13 @@ function logAxis(values, from, to) {
 }
 
 // series: [{ kernel, style, card, cardIndex, points: [{ x, y, hollow }] }]. Lines join points; without them, points get their card's number.
-function logChart(width, title, [xName, yName], series, joined, note) {
+function logChart(width, title, [xName, yName], series, joined, note, origin) {
   const chart = new Chart(width, title);
   const points = series.flatMap((one) => one.points);
   if (!points.length) {
     chart.paragraph("Nothing to draw for this choice.", { fill: chart.faint });
     chart.paragraph(note, { fill: chart.faint });
-    return chart.finish();
+    return chart.finish(origin);
   }
   chart.paragraph(yName, { fill: chart.faint });
   const [top, bottom] = [chart.y + 10, chart.y + 270];
@@ -168,10 +168,11 @@ function logChart(width, title, [xName, yName], series, joined, note) {
     chart.paragraph(joined || cards.size === 1 ? card : `${index + 1}: ${card}`, {}, joined ? 36 : 0);
   }
   chart.paragraph(note, { fill: chart.faint });
-  return chart.finish();
+  return chart.finish(origin);
 }
 
-async function savePicture(svg, name) {
+async function savePicture(svg) {
+  const name = svg.getAttribute("aria-label").toLowerCase().match(/[\p{L}\d]+/gu).join("-").slice(0, 200);
   const image = new Image();
   image.src = `data:image/svg+xml;charset=utf-8,${encodeURIComponent(new XMLSerializer().serializeToString(svg))}`;
   await image.decode();

@@ -83,23 +83,32 @@ function drawHeat() {
 const shownCells = (row) => [...(row?.cells ?? [])].filter(([key]) => showsKernel(key));
 const widthOf = (id) => Math.max(260, byId(id).parentNode.clientWidth - 16 - 2 * MARGIN);
 
+// So that no other kernel is taken for it.
+function absentDefault(run, row) {
+  if (run.old) return "ComfyUI's default was not measured: the old tool's SDPA can be far slower.";
+  if (row.cells.has(row.baseline) && showsKernel(row.baseline)) return "";
+  return `ComfyUI's default, ${kernelTitle(row.baseline)}, ${row.cells.has(row.baseline) ? "is filtered out" : "was not measured"}.`;
+}
+
 function drawBars(key, label) {
   const metric = byId("metric").value;
   const [title, format, valueOf] = METRICS.get(metric);
-  const groups = shownRuns().filter((run) => run.byKey.has(key)).map((run) => {
+  const charted = shownRuns().filter((run) => run.byKey.has(key));
+  const groups = charted.map((run) => {
     const row = run.byKey.get(key);
     const bars = shownCells(row).map(([name, cell]) => {
       const value = cell.status === "ok" ? valueOf(cell, row) : null;
       const [note, detail] = cellProblem(cell) ?? (value == null ? ["not known"] : []);
       const ties = metric !== "memory" && name !== row.fastest && isTie(cell, row.cells.get(row.fastest));
-      return { name: kernelTitle(name), style: kernelStyles.get(name), value, note, detail, remark: ties ? `(ties with ${kernelTitle(row.fastest)})` : "" };
+      const mark = name === row.baseline && !run.old ? "(ComfyUI's default)" : "";
+      return { name: kernelTitle(name), mark, style: kernelStyles.get(name), value, note, detail, remark: ties ? `(ties with ${kernelTitle(row.fastest)})` : "" };
     });
     const baseline = run.old ? "the old tool's SDPA, which is not ComfyUI's default" : `ComfyUI's default, ${kernelTitle(row.baseline)}`;
-    return { name: metric === "speedup" ? `${run.title}, against ${baseline}` : run.title, note: row.skip || (row.cells.size ? "" : "not measured yet"), bars };
+    return { name: metric === "speedup" ? `${run.title}, against ${baseline}` : run.title, note: row.skip || (row.cells.size ? absentDefault(run, row) : "not measured yet"), bars };
   });
   let drawn = 0;
   const draw = (count) => {
-    if (count > drawn) byId("bars").replaceChildren(barChart(widthOf("bars"), `${title}: ${label}`, format, groups, (drawn = count)));
+    if (count > drawn) byId("bars").replaceChildren(barChart(widthOf("bars"), `${title}: ${label}`, format, groups, (drawn = count), originOf(charted)));
   };
   drawAllBars = () => draw(groups.length);
   byId("bars").onscroll = () => isNearEnd(byId("bars")) && draw(Math.min(2 * drawn, groups.length));
@@ -111,7 +120,10 @@ function drawLogCharts(model, key, label) {
   const limit = candidates.length > CARDS_IN_LOG_CHARTS ? ` The first ${CARDS_IN_LOG_CHARTS} runs; filter to choose others.` : "";
   const lines = new Map();
   const dots = [];
-  candidates.slice(0, CARDS_IN_LOG_CHARTS).forEach((run, cardIndex) => {
+  const charted = candidates.slice(0, CARDS_IN_LOG_CHARTS);
+  const defaults = new Set(charted.filter((run) => !run.old).flatMap((run) => run.models.get(model).map((row) => kernelTitle(row.baseline))));
+  const usual = defaults.size ? `ComfyUI's default: ${[...defaults].join(" or ")}. ` : "";
+  charted.forEach((run, cardIndex) => {
     const seriesOf = (kernel) => ({ kernel: kernelTitle(kernel), style: kernelStyles.get(kernel), card: run.title, cardIndex, points: [] });
     for (const row of [...run.models.get(model)].sort((a, b) => a.seq - b.seq)) {
       for (const [kernel, cell] of shownCells(row).filter(([, found]) => isRanked(found))) {
@@ -127,10 +139,10 @@ function drawLogCharts(model, key, label) {
     }
   });
   byId("scaling").replaceChildren(
-    logChart(widthOf("scaling"), `Time of one attention call against tokens: ${groupTitle(model)}`, ["tokens", "ms"], [...lines.values()], true, `Hollow marks are noisy.${limit}`));
+    logChart(widthOf("scaling"), `Time of one attention call against tokens: ${groupTitle(model)}`, ["tokens", "ms"], [...lines.values()], true, `${usual}Hollow marks are noisy.${limit}`, originOf(charted)));
   byId("accuracy").replaceChildren(
     logChart(widthOf("accuracy"), `Accuracy against speed: ${label}`, ["speed of attention over ComfyUI's default; below 1 is slower", "relative error, %"], dots, false,
-      `Lower right is better. Old files have no accuracy.${limit}`));
+      `Lower right is better. Old files have no accuracy.${limit}`, originOf(charted)));
 }
 
 function drawCharts() {
@@ -147,6 +159,16 @@ function problemRow({ texts, labels }) {
     ? element("details", {}, element("summary", {}, `${first}, and ${others.length} more`), element("ul", {}, ...others.map((label) => element("li", {}, label))))
     : first;
   return element("tr", {}, element("th", { scope: "row" }, texts[0]), ...[texts[1], texts[2], texts[3], rows].map((cell) => element("td", {}, cell)));
+}
+
+function failuresButton(some) {
+  const show = () => {
+    for (const run of some) if (failuresOf(run).length) hidden.runs.delete(run.name);
+    fillFilters();
+    drawDetails();
+    byId("problems").parentNode.focus();
+  };
+  return element("button", { className: "plain", onclick: show }, "Show them");
 }
 
 function drawProblems(limit = PROBLEMS_SHOWN) {
@@ -166,10 +188,14 @@ function drawProblems(limit = PROBLEMS_SHOWN) {
   const isGrave = (group) => RULES.failed.includes(group.texts[2]);
   const lines = [...groups.values()].sort((a, b) => isGrave(b) - isGrave(a)).slice(0, limit).map(problemRow);
   const more = element("button", { onclick: () => drawProblems(Infinity) }, `Show ${groups.size - limit} more`);
-  const last = groups.size > limit ? more : groups.size ? null : "None.";
+  const unshown = runs.filter((run) => hidden.runs.has(run.name));
+  const count = failureCount(unshown);
+  const wide = (...children) => element("tr", {}, element("td", { colSpan: 5 }, ...children));
   byId("problems").replaceChildren(
     headRow("Card", "Kernel", "Status", "Reason", "Rows"),
-    element("tbody", {}, ...lines, last && element("tr", {}, element("td", { colSpan: 5 }, last))));
+    element("tbody", {},
+      count ? wide(element("span", { className: "warn" }, `${countOf(count, "result")} failed in runs that are not shown. `), failuresButton(unshown)) : null,
+      ...lines, groups.size > limit ? wide(more) : groups.size || count ? null : wide("None.")));
 }
 
 function drawDetails() {

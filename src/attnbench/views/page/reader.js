@@ -25,6 +25,12 @@ function callKey(row) {
   return JSON.stringify([DIMENSIONS.map((name) => row[name]), dtypeName(row), optional]);
 }
 
+function cardTitle({ gpu, vram_gb: size }) {
+  const name = String(gpu || "unknown card");
+  const isInName = [...name.matchAll(/(\d+) ?GB/g)].some(([, digits]) => digits === String(size));
+  return size && !isInName ? `${name} ${size} GB` : name;
+}
+
 function unpackRun(packed) {
   const repeats = new Map();
   const models = new Map();
@@ -43,8 +49,7 @@ function unpackRun(packed) {
     models.get(row.model).push(row);
     return row;
   });
-  const card = `${packed.env.gpu || "unknown card"}${packed.env.vram_gb ? ` ${packed.env.vram_gb} GB` : ""}`;
-  return { ...packed, card, rows, models, byKey: new Map(rows.map((row) => [row.key, row])) };
+  return { ...packed, card: cardTitle(packed.env), rows, models, byKey: new Map(rows.map((row) => [row.key, row])) };
 }
 
 // Equal for two copies of one run, whatever their names and encodings.
@@ -161,6 +166,18 @@ function savedAnswers({ answers }) {
   return isWhole ? answers : null;
 }
 
+// Before 1.2 the chooser passed over a kernel with unsteady times, and knew nothing of Attention Auto.
+function reviseEarlierAnswers({ answers, rows, complete }) {
+  const remedy = "For today's answers, give the file to the script's report or advise command.";
+  answers.caveats = [`Take care: an earlier attnbench worked out this file's answers. ${remedy}`,
+    ...answers.caveats.filter((caveat) => !(complete && String(caveat).includes("is unfinished")))];
+  const mayHaveWon = (row, chosen) => isRanked(chosen) && RULES.flagKernels.map((key) => row.cells.get(key))
+    .some((cell) => isRanked(cell) && !isSteady(cell) && cardMs(cell) < cardMs(chosen));
+  answers.models = answers.models.map((answer) => (rows.some((row) => mayHaveWon(row, row.cells.get(answer.backend)))
+    ? { group: answer.group, model: answer.model, gain: "-", notes: ["Its saved answer is left out, since a quicker kernel had unsteady times"] }
+    : answer));
+}
+
 async function readResultFile(file) {
   if (file.size > RULES.limitMib * 2 ** 20) throw new Error(`larger than the limit of ${RULES.limitMib} MiB.`);
   const data = parseResult(decodeText(await file.arrayBuffer()));
@@ -175,5 +192,7 @@ async function readResultFile(file) {
   });
   const backends = Object.entries(data.backends ?? {}).map(([key, state]) => [key, state.state, state.version, state.reason]);
   const env = old ? upgradeOldEnv(data.env ?? {}) : data.env ?? {};
-  return unpackRun({ name: file.name, env, method: data.method ?? {}, backends, old, complete: old || Boolean(data.complete), answers: savedAnswers(data), rows });
+  const run = unpackRun({ name: file.name, env, method: data.method ?? {}, backends, old, complete: old || Boolean(data.complete), answers: savedAnswers(data), rows });
+  if (run.answers?.models.some((answer) => !("with_node" in answer))) reviseEarlierAnswers(run);
+  return run;
 }

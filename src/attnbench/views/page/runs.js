@@ -42,7 +42,7 @@ function conditionsOf(run) {
   ].filter(Boolean).map(String);
 }
 
-// A card's first run speaks for it: the user's own, or else the one that Python put first.
+// The user's own runs speak for their card, and no others do. Without those, Python's order holds.
 function groupByCard() {
   const found = new Map();
   for (const run of [...runs].sort((a, b) => a.standing - b.standing)) {
@@ -52,7 +52,8 @@ function groupByCard() {
   cards = [...found.values()];
   for (const card of cards) {
     card.isOwn = card.runs[0].isOwn;
-    card.score = card.runs.map(scoreOf).find(Boolean);
+    card.speakers = card.runs.filter((run) => Boolean(run.isOwn) === Boolean(card.isOwn));
+    card.score = card.speakers.map(scoreOf).find(Boolean);
     for (const run of card.runs) {
       run.conditions ??= conditionsOf(run);
       run.speaksForCard = run === card.runs.find((other) => !other.isOwn);
@@ -68,10 +69,41 @@ function groupByCard() {
 
 const runsByCard = () => cards.flatMap((card) => card.runs);
 
-// From the first of its runs that can answer.
+// [{ key, status, count, isUsual }] for the kernels that were at fault. A stress input is not a usual one.
+function failuresOf(run) {
+  if (run.failures) return run.failures;
+  const found = new Map();
+  for (const row of run.rows) {
+    for (const [key, { status }] of row.cells) {
+      if (!RULES.failed.includes(status)) continue;
+      const id = `${key} ${status}`;
+      if (!found.has(id)) found.set(id, { key, status, count: 0, isUsual: false });
+      found.get(id).count++;
+      found.get(id).isUsual ||= (row.inputs ?? "normal") === "normal";
+    }
+  }
+  return (run.failures = [...found.values()]);
+}
+
+const failureCount = (some) => some.flatMap(failuresOf).reduce((sum, { count }) => sum + count, 0);
+const isGiven = (answer) => Boolean(answer && (answer.backend || answer.gain !== "-"));
+
+// From the first of its runs that can answer, unless that would recommend what an earlier one saw fail.
 function answerFor(card, model) {
-  const found = card.runs.flatMap((run) => (run.answers?.models ?? []).filter((answer) => answer.group === model).map((answer) => ({ run, answer })));
-  return found.find(({ answer }) => answer.backend || answer.gain !== "-") ?? found[0] ?? {};
+  const found = [];
+  const failed = new Set();
+  for (const run of card.speakers) {
+    const answer = run.answers?.models.find(({ group }) => group === model);
+    if (answer && !failed.has(answer.backend) && !failed.has(answer.with_node?.backend)) found.push({ run, answer });
+    for (const { key, isUsual } of failuresOf(run)) if (isUsual) failed.add(key);
+  }
+  return found.find(({ answer }) => isGiven(answer)) ?? found[0] ?? {};
+}
+
+function originOf(some) {
+  if (!some.some((run) => run.old)) return "Measured and checked by attnbench.";
+  const old = "the old tool, SageAttention-Benchmark-Viewer, which does not check that a kernel's output is right.";
+  return some.every((run) => run.old) ? `Unchecked: measured by ${old}` : `Runs marked unchecked are from ${old} attnbench measured and checked the others.`;
 }
 
 // The catalogue's models, then any captured ones. Bare shapes are no model.

@@ -1,0 +1,97 @@
+"""How to turn a recommended setting on."""
+
+from ..analysis.chooser import Advice
+from ..backends.record import Node
+from ..backends.registry import BACKENDS
+from ..policy.version import Edition
+from .wording import AUTO_TITLE, keeps_default
+
+_FLAG_PLACES: dict[Edition, str] = {
+    "portable": "Portable: open {bat} in Notepad, add {flag} to the end of the line with main.py, and restart.",
+    "desktop": "Desktop: add {flag} under Manage > Startup Args, and restart.",
+    "old desktop": 'Desktop: close it; add {keys} to "Comfy.Server.LaunchArgs" in user/default/comfy.settings.json.',
+    "manual": "Command line: python main.py {flag}",
+}
+
+
+def _node_text(node: Node) -> str:
+    owner = f"from the {node.pack} pack" if node.pack else "built into ComfyUI"
+    return f'the node "{node.name}" ({owner}) after the model\'s loader, with {node.setting}'
+
+
+def _flag_places(flag: str, advice: Advice, edition: Edition) -> list[str]:
+    editions: tuple[Edition, ...] = ("portable", "desktop", "manual") if edition == "unknown" else (edition,)
+    bat = "run_amd_gpu.bat" if advice.result.card.kind == "hip" else "run_nvidia_gpu.bat"
+    keys = ", ".join(f'"{word.removeprefix("--")}": ""' for word in flag.split())
+    return [_FLAG_PLACES[one].format(flag=flag, bat=bat, keys=keys) for one in editions]
+
+
+def _first_install(key: str, is_installed: bool) -> list[str]:
+    package = BACKENDS[key].package
+    if package.comes_with_comfyui or is_installed:
+        return []
+    return [f"First install {package.name} with ComfyUI's Python: attnbench's doctor says how."]
+
+
+def has_auto_node(advice: Advice) -> bool:
+    nodes = advice.generation.kernel_nodes
+    return bool(nodes) and all(node.startswith("AttentionAuto ") for node in nodes)
+
+
+def node_steps(advice: Advice, is_installed: bool) -> list[str]:
+    if advice.with_node is None:
+        return []
+    steps = _first_install(advice.with_node.backend, is_installed)
+    if not has_auto_node(advice):
+        steps.append(
+            f"Copy the attnbench script into ComfyUI/custom_nodes, restart ComfyUI, and put the node {AUTO_TITLE} "
+            "between the model and the sampler."
+        )
+    return steps
+
+
+def setting_steps(advice: Advice, is_installed: bool, edition: Edition) -> list[str]:
+    """For the best setting without our node. `is_installed` says that it was measured with this Python."""
+    key = advice.best.backend if advice.best else ""
+    if key not in BACKENDS or key not in advice.switches or keeps_default(advice):
+        return []
+    switch, lines = advice.switches[key], _first_install(key, is_installed)
+    node = switch.node if all(case.patchable for case in advice.generation.cases) else None
+    own_kernels = advice.generation.checkpoint_kernels and advice.comfyui.checkpoints_may_choose
+    if node and (own_kernels or not switch.flag):
+        return [*lines, f"Add {_node_text(node)}."]
+    if node and not node.pack:
+        lines.append(f"Simplest, with no restart: add {_node_text(node)}. Or use the flag:")
+    return lines + _flag_places(switch.flag, advice, edition)
+
+
+def lead_steps(advice: Advice, is_installed: bool, edition: Edition) -> list[str]:
+    return node_steps(advice, is_installed) if advice.with_node else setting_steps(advice, is_installed, edition)
+
+
+def ignored_flag_sentence(advice: Advice) -> str:
+    """Where a checkpoint's header was not read."""
+    switch = advice.switches.get(advice.best.backend) if advice.best and advice.best.backend in BACKENDS else None
+    is_unread = advice.comfyui.checkpoints_may_choose and advice.generation.checkpoint_kernels is None
+    if not (switch and switch.flag and is_unread) or keeps_default(advice):
+        return ""
+    node = switch.node if all(case.patchable for case in advice.generation.cases) else None
+    remedy = f" For those, add {_node_text(node)}." if node else ""
+    return f"Some checkpoints, such as certain int8 files, name their own kernel and ignore the flag.{remedy}"
+
+
+def all_steps(advice: Advice, is_installed: bool) -> list[str]:
+    """For the node and the setting, and for each launcher unless the user's own is known."""
+    setting = setting_steps(advice, is_installed, advice.comfyui.edition)
+    if setting and advice.best:
+        package = BACKENDS[advice.best.backend].package
+        if package.comes_with_comfyui or is_installed:
+            setting.insert(
+                0, f"{package.name} {'comes with ComfyUI' if package.comes_with_comfyui else 'is installed'}."
+            )
+        else:
+            setting[0] = f"First install {package.name} with ComfyUI's Python: {package.source}."
+        if advice.with_node:
+            setting.insert(0, "Or, without the node:")
+    steps = [*node_steps(advice, is_installed), *setting, ignored_flag_sentence(advice)]
+    return list(dict.fromkeys(filter(None, steps)))
