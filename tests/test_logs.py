@@ -415,7 +415,8 @@ def test_powershell_5_changes_no_answer(cli):
 @pytest.mark.parametrize("wrap", [textwrap.wrap, lambda line, width: re.findall(f".{{1,{width}}}", line)])
 @pytest.mark.parametrize("width", [80, 119])
 def test_wrapped_lines_are_joined(wrap, width):
-    block = "At line:1 char:1\n+ python main.py 2>&1 > log.txt\n+ ~~~\n    + CategoryInfo : x\n    + FullyQualifiedErrorId : N\n"
+    block = "At line:1 char:1\n+ python main.py 2>&1 > log.txt\n+ ~~~\n"
+    block += "    + CategoryInfo : x\n    + FullyQualifiedErrorId : N\n"
     first, *lines = EVERYTHING.splitlines()
     log = f"python.exe : {first}\n{block} \n" + "\n".join(part for line in lines for part in wrap(line, width))
     assert kinds_in(log) == kinds_in(EVERYTHING)

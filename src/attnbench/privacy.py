@@ -9,7 +9,7 @@ import re
 from .text import one_line
 
 # A letter of a name: also as a narrow code page escapes it, and with an apostrophe as in O'Brien.
-_LETTER = r"""(?:\\(?:u[0-9a-f]{4}|x[89a-f][0-9a-f])|\\*'(?<=\S')(?=\w)|[^\\/\s'"`:;|<>*?])"""
+_LETTER = r"""(?:\\(?:u[0-9a-f]{4}|x[89a-f][0-9a-f])|\\*'(?<=\S')(?=[.-]?\w)|[^\\/\s'"`:;|<>*?=])"""
 _WORD = rf"{_LETTER}{{1,255}}"
 _SLASH = r"[\\/]{1,4}"
 _FILE_END = r"\.(?:py[cdi]?|so(?:\.[0-9]+)*|dll|exe|lib|[ch](?:pp|uh?)?|whl|json|safetensors|gguf|ckpt|pth?|bin|txt)"
