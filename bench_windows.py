@@ -125,7 +125,7 @@ import threading
 import time
 import warnings
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from types import TracebackType
@@ -947,11 +947,6 @@ def _bind_kitchen(package: Any, case: Case, style: CallStyle) -> BoundKernel:
     )
 
 
-def _kitchen_fault(case: Case) -> FailureSeen | None:
-    is_too_long = case.heads * max(case.seq, case.key_len) * case.head_dim >= 2**31
-    return FailureSeen("crashed", "it is known to refuse a call this long") if is_too_long else None
-
-
 def _load_sparse_kitchen(card: Card) -> Any:
     package = importlib.import_module("comfy_kitchen")
     if not hasattr(package, "sol_attn"):
@@ -1001,7 +996,6 @@ KITCHEN_BACKENDS = (
         switch=Switch("--use-ck-attention", core_node("comfy kitchen attention"), since=(0, 32)),
         memory_in_outputs=3.0,
         takes_long_offsets=True,
-        known_fault=_kitchen_fault,
     ),
     # The defaults of ComfyUI's node. A tenth of a normal distribution lies above 1.3 deviations.
     _sparse_kitchen("ck_sol", "Comfy Kitchen sparse (Sol)", tau=1.3),
@@ -5132,7 +5126,8 @@ SUSPECTS = (
         "sage",
         "SageAttention",
         "sageattention",
-        rf"{_OWN_WORD}(?:sage ?attention(?![\w-])|_?sageattn|attention_sage|_qattn|_fused\b|SM\d+ kernel|q_int8\b)",
+        rf"{_OWN_WORD}(?:sage ?attention(?![\w-])|_?sageattn|attention_sage|_qattn|_fused\b|SM\d+ kernel|q_int8\b)"
+        r"|Input tensors must be in dtype of torch\.float16",
         "--use-sage-attention",
         "Remove --use-sage-attention from ComfyUI's command line, and bypass any Sage node (or set its mode to sdpa).",
     ),
@@ -5156,7 +5151,7 @@ SUSPECTS = (
         "pytorch",
         "PyTorch's attention (SDPA)",
         "torch",
-        r"scaled_dot_product|attention_pytorch|No available kernel|aotriton|cudnn_frontend",
+        r"scaled_dot_product|attention_pytorch|No available kernel|aotriton|cudnn[_ ]frontend",
         "",
         "Start ComfyUI with --use-split-cross-attention in place of any other attention flag.",
     ),
@@ -5502,8 +5497,15 @@ RULES = (
     Rule(
         "not_installed",
         "missing",
+        r"Comfy Kitchen attention is unavailable",
+        "This comfy-kitchen has no attention for this card, or cannot load it. ComfyUI does not start with its flag.",
+        "To go on without it: {turn_off} To get it: {install}",
+    ),
+    Rule(
+        "not_installed",
+        "missing",
         r"No module named '(?:sageattention|sageattn3|flash_attn|xformers)'|package must be installed first"
-        r"|flash_attn seems to be not installed|in your environment: flash_attn|Comfy Kitchen attention is unavailable",
+        r"|flash_attn seems to be not installed|in your environment: flash_attn",
         "{kernel} is not installed in this Python. {fatal_flag}",
         "To go on without it: {turn_off} To get it: {install}",
         when=lambda scene: bool(scene.suspect and scene.suspect.name),
@@ -5649,7 +5651,8 @@ RULES = (
         "wrong",
         _NOT_FINITE,
         "The output holds NaN or infinite values, which become black frames, or sound that cannot be saved. {blame}",
-        "{fp16_mode} {rule_out_first} Drop --fast and any flag that forces fp16, and try other weights of the model.",
+        "{fp16_mode} {rule_out_first} {if_sage_is_on} Drop --fast and any flag that forces fp16, and try other weights "
+        "of the model.",
     ),
     Rule(
         "wrong_output",
@@ -5732,7 +5735,11 @@ def _reinstall_remedy(scene: Scene) -> str:
         return "Update the card's driver, and install torch again as https://pytorch.org shows."
     if suspect and suspect.name in ("sage", "comfy_kitchen"):
         return _install_remedy(scene)
-    package = (suspect and suspect.distribution) or scene.package or "the package"
+    if suspect and suspect.name == "sparse":
+        return "Update ComfyUI, and the node pack that it comes from."
+    package = (suspect and suspect.distribution) or scene.package
+    if not package:
+        return f"Find the package that this file belongs to, and replace it with {system.wheel}."
     return f"Uninstall {package}, then install {system.wheel}; or delete its build folder and rebuild it from source."
 
 
@@ -5777,6 +5784,7 @@ def words_for(scene: Scene) -> dict[str, str]:
         "turn_off": in_use.turn_off if in_use else _NO_ATTENTION_SETTING,
         "rule_out": rule_out,
         "rule_out_first": rule_out and f"{rule_out} If it stays:",
+        "if_sage_is_on": "" if in_use else "If SageAttention is on, try without it first. Otherwise:",
         "no_xformers": system.pip("uninstall xformers"),
         "fp16_mode": fp16_mode,
         "safe_fp16_mode": fp16_mode if arch else "",
@@ -10979,7 +10987,7 @@ def stress_warnings(options: Sequence[Option]) -> list[str]:
     return [f"Warning: {key} failed the large-value stress input: {fault}." for key, fault in faults.items() if fault]
 
 
-def _why_untested(advice: Advice, key: str) -> str:
+def _why_untested(advice: Advice, key: str, is_brief: bool) -> str:
     state, package = advice.result.backends.get(key), BACKENDS[key].package
     if state and state.state == "broken":
         return "it is installed but does not load; doctor gives the remedy"
@@ -10991,20 +10999,20 @@ def _why_untested(advice: Advice, key: str) -> str:
     ):
         return "the run left it out"
     reason = "it is not installed" if state else "the run left it out"
-    return f"{reason}. To get it: {package.source}"
+    return f"{reason}. To get it: {'doctor says how' if is_brief else package.source}"
 
 
-def untested_sentences(advice: Advice, only_8_bit: bool = False) -> list[str]:
-    """Each package that could be turned on here, and of which nothing was tested. The 8-bit ones gain the most."""
+def untested_sentences(advice: Advice, is_brief: bool = False) -> list[str]:
+    """Each package that could be turned on here, and of which nothing was tested. In brief, only the 8-bit ones."""
     tested = {BACKENDS[o.backend].package for o in advice.options if o.status != "untested" and o.backend in BACKENDS}
     unranked = {option.backend: option.notes[0] for option in advice.options if option.status == "untested"}
     lines: dict[Package, str] = {}
     for key in advice.untested:
         backend = BACKENDS[key]
-        if only_8_bit and backend.precision != "8-bit":
+        if is_brief and backend.precision != "8-bit":
             continue
         if key in advice.switches and backend.package not in tested and backend.replaced_by not in advice.untested:
-            line = f"Not tested, but this card could run {backend.title}: {_why_untested(advice, key)}."
+            line = f"Not tested, but this card could run {backend.title}: {_why_untested(advice, key, is_brief)}."
             if key in unranked:
                 line = f"{backend.title} is not ranked: {unranked[key]}."
             lines.setdefault(backend.package, line)
@@ -11077,7 +11085,7 @@ class AdviceReport:
             cautions.append("That gain assumes unquantised weights that fit the card.")
         if advice.generation.weights == "quantised" and not advice.with_node:
             cautions.append(ignored_flag_sentence(advice))
-        cautions += [*untested_sentences(advice, only_8_bit=True), *memory_need(advice, _LARGE_SHARE_OF_CARD)]
+        cautions += [*untested_sentences(advice, is_brief=True), *memory_need(advice, _LARGE_SHARE_OF_CARD)]
         return list(filter(None, cautions))
 
     def short_lines(self, edition: Edition) -> list[str]:
@@ -11286,7 +11294,7 @@ def shared_notes(answers: Sequence[Answer], verbose: bool = False) -> tuple[list
             failures.setdefault(line, []).append(group)
     after += [f"{', '.join(groups)}: {line}" for line, groups in failures.items()]
     for advice in given.values():
-        after += [*stress_warnings(advice.options), *untested_sentences(advice, only_8_bit=not verbose)]
+        after += [*stress_warnings(advice.options), *untested_sentences(advice, is_brief=not verbose)]
     if any(map(assumes_plain_weights, given.values())):
         after.append(WEIGHTS_CHANGE_IT)
     return list(dict.fromkeys(before)), list(dict.fromkeys(after))
@@ -11500,7 +11508,7 @@ def unknown_lines(reading: WorkflowReading) -> list[str]:
 
 
 # ---- run/second_look.py ----
-# Measuring again the cells whose intervals could change an answer. It is done once, so that a run always ends.
+# Measuring again the cells whose intervals could change an answer.
 
 _PATIENCE = 4  # times a cell's usual limit of time
 
@@ -11520,16 +11528,21 @@ def _twins(row: Row, key: str) -> list[str]:
 
 
 def cells_to_repeat(
-    result: Result, doubtful: Iterable[tuple[Row, str]], method: Method, card_stays_busy: bool
+    result: Result,
+    doubtful: Iterable[tuple[Row, str]],
+    repeated: Container[tuple[int, str]],
+    method: Method,
+    card_stays_busy: bool,
 ) -> dict[int, list[str]]:
     """Those that another measurement can narrow. Fixed counts ask for no error bar."""
     numbers = {id(row.cells): number for number, row in enumerate(result.rows)}
     wanted: dict[int, set[str]] = {}
     for row, key in doubtful:
-        cell = row.timed()[key]
+        cell, number = row.timed()[key], numbers[id(row.cells)]
         is_wide = cell.ranking.error > method.budget.error_target and not method.has_counts
-        if (is_wide or not cell.is_steady) and not (card_stays_busy and "gpu_busy" in cell.warnings):
-            wanted.setdefault(numbers[id(row.cells)], set()).update(_twins(row, key))
+        is_futile = (number, key) in repeated or (card_stays_busy and "gpu_busy" in cell.warnings)
+        if (is_wide or not cell.is_steady) and not is_futile:
+            wanted.setdefault(number, set()).update(_twins(row, key))
     return {number: [key for key in result.rows[number].cells if key in wanted[number]] for number in sorted(wanted)}
 
 
@@ -11562,17 +11575,22 @@ def second_look_events(
 # What `run` and `advise` both do while they measure.
 
 def settle_doubts(
-    result: Result, doubtful: Iterable[tuple[Row, str]], method: Method, supervisor: Supervisor, stream: TextIO
-) -> list[int]:
-    """Returns the rows that were measured again."""
-    wanted = cells_to_repeat(result, doubtful, method, supervisor.monitor.was_busy_at_start)
-    if wanted:
-        times = count_text(sum(map(len, wanted.values())), "time")
-        say(f"Measuring {times} again, since noise could change an answer.", stream)
+    result: Result,
+    in_doubt: Callable[[], Iterable[tuple[Row, str]]],
+    method: Method,
+    supervisor: Supervisor,
+    stream: TextIO,
+) -> Iterator[int]:
+    """Yields each row that was measured again. A new time can put another cell in doubt, but none is repeated twice."""
+    repeated: set[tuple[int, str]] = set()
+    while wanted := cells_to_repeat(result, in_doubt(), repeated, method, supervisor.monitor.was_busy_at_start):
+        cells = {(row, key) for row, keys in wanted.items() for key in keys}
+        say(f"Measuring {count_text(len(cells), 'result')} again, since noise could change an answer.", stream)
         progress = Progress(Forecast(result.rows, method), wanted, stream)
         for event in second_look_events(result, wanted, method, supervisor):
             progress.show(event)
-    return list(wanted)
+        repeated |= cells
+        yield from wanted
 
 
 # ---- views/run_summary.py ----
@@ -12260,7 +12278,7 @@ def gate_lines(name: str, cells: Sequence[Gated]) -> list[str]:
     faults = [f"  {cell.key} on {cell.label}: {cell.fault}" for cell in cells if cell.fault]
     if not faults:
         judged = f"{count_text(len(cells), 'cell')} of {', '.join(dict.fromkeys(cell.key for cell in cells))}"
-        return [f"Gate passed: in {name}, none of {judged} fails or is surely slower."]
+        return [f"Gate passed: in {name}, nothing fails or is surely slower ({judged})."]
     more = [f"  and {len(faults) - _FAULTS_LISTED} more"] if len(faults) > _FAULTS_LISTED else []
     return [
         f"Gate failed: {len(faults)} of {count_text(len(cells), 'cell')} in {name}.",
@@ -14165,7 +14183,7 @@ def _measure_plan(plan: Plan, method: Method, supervisor: Supervisor, advise: Ca
         progress.show(event)
     result.complete, result.name = True, "this measurement"
     with contextlib.suppress(CannotMeasureError):  # the answer then says that it is in doubt
-        settle_doubts(result, advise(result).contest.doubtful_cells(), method, supervisor, sys.stderr)
+        list(settle_doubts(result, lambda: advise(result).contest.doubtful_cells(), method, supervisor, sys.stderr))
     result.method.elapsed_s = round(time.monotonic() - began, 1)
     return result
 
@@ -14722,7 +14740,8 @@ def _is_by_a_node(event: LogEvent, suspect: Suspect) -> bool:
     """ComfyUI names its attention before it loads a node pack or runs a prompt."""
     by_default = _named_in(event.default_line) if event.pack or event.gravity == "stopped" else None
     if not event.default_line and suspect.flag and "No module named" in event.heads[-1]:
-        return any(owner.startswith("the custom") for owner in owners_of(event)[:1])  # with the flag it would not start
+        # With the flag, ComfyUI would not have started.
+        return event.gravity == "stopped" or any(owner.startswith("the custom") for owner in owners_of(event)[:1])
     if by_default in (None, suspect.name):
         return False
     return bool(suspect.flag) or (suspect.name, by_default) == ("xformers", "pytorch")  # a VAE uses it beside a flag
@@ -14788,17 +14807,18 @@ def _general_remedy(event: LogEvent) -> str:
 
 def _unexplained(event: LogEvent, scene: Scene, kind: str, is_about_attention: bool | None) -> Finding:
     text, owners, remedy = _first_words(event), owners_of(event), _general_remedy(event)
+    owners = [*owners[:1], *(owner for owner in owners[1:] if owner not in _OWN_LIBRARIES)]
     origin = f" It came from {', called by '.join(owners[:2])}." if owners else ""
     if is_about_attention is False:
         remedy = remedy or "Check that node's inputs and files. Then update ComfyUI, and search for the error's text."
         return Finding(kind, "unrelated", f"Not about attention: {text.rstrip('.')}.{origin}", remedy, text)
     reason, last_resort = f"Unknown error: {text.rstrip('.')}.{origin}", UNKNOWN_REMEDY
     if not any(event.heads) and not event.details:
-        reason, last_resort = f"A stack without its error.{origin}", "Give the lines that follow it too."
+        reason, last_resort = f"A stack without its error.{origin}", "Give the lines round it too."
     if is_about_attention:
         reason += f" It points to {scene.suspect.title if scene.suspect else 'attention'}."
         remedy = f"{words_for(scene)['rule_out']} {remedy}"
-    return Finding("unknown", "unknown", reason, f"{remedy} {last_resort}".strip(), text)
+    return Finding("unknown", "unknown", reason, " ".join(f"{remedy} {last_resort}".split()), text)
 
 
 def _error_finding(event: LogEvent, scene: Scene) -> tuple[Rule | None, Finding] | None:
@@ -14945,6 +14965,8 @@ def _start_notes(log: ParsedLog, system: System) -> list[str]:
         f"A start-up test failed, and ComfyUI went on without that part, which is harmless: {line}"
         for line in probes[:3]
     ]
+    if "Torch was not compiled with flash attention" in log.text:
+        notes.append("torch's warning that it lacks flash attention is harmless: it takes another of its kernels.")
     has_cuda_13 = system.maker in ("NVIDIA", "") and not system.arch.startswith("6.")
     if has_cuda_13 and _OLD_TORCH.search(log.text):
         notes.append(
@@ -15389,7 +15411,7 @@ def _fill_store(store: ResultStore, method: Method, supervisor: Supervisor, bega
             result.in_flight = None
             save()
         raise
-    for row in settle_doubts(result, _doubtful_cells(result, method), method, supervisor, sys.stdout):
+    for row in settle_doubts(result, lambda: _doubtful_cells(result, method), method, supervisor, sys.stdout):
         save(row)
     result.complete = True
     result.page_answers = page_answers(Chooser(result))

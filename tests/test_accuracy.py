@@ -29,7 +29,7 @@ CASE = Case(1, 8, 1027, 64, dtype="bf16")
 
 def cells_of(case, *names):
     loaded = {"sdpa": SDPA} | {name: getattr(faulty_kernels, name) for name in names}
-    backends = {name: user_backend(f"{name}=m:f") for name in names}
+    backends = {name: user_backend(f"{name}=m:f", "4-bit") for name in names}  # the loosest limits
     return measure_row(None, CpuDevice(None), case, loaded, backends, iters=2).cells
 
 

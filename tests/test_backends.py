@@ -1,11 +1,13 @@
 """Each adapter against a stand-in with the library's signatures."""
 
+import importlib
 import shutil
+import types
 
 import pytest
 import torch
 
-from attnbench.backends.record import Card, card_refusal
+from attnbench.backends.record import Card, card_refusal, refusal
 from attnbench.backends.registry import BACKENDS, select_backends
 from attnbench.measure import row
 from attnbench.measure.device import CpuDevice
@@ -43,7 +45,7 @@ def checked(case, keys, comfyui=None):
         ({"scale": 0.5}, SAGE3),
         ({"mask": "window"}, [*(key for key in SAGE2 if "triton" not in key), *SAGE3, *FLASH]),
         ({"v_dim": 32}, [*SAGE2, *SAGE3, "ck_int8", "fa2"]),
-        ({"backward": True}, [*SAGE2, *SAGE3, "ck_int8"]),
+        ({"backward": True}, [*SAGE2, *SAGE3, "ck_int8", "fa4"]),  # the last, before capability 9.0
     ],
 )
 def test_each_backend_is_right_or_says_why_not(install, features, refused):
@@ -180,3 +182,17 @@ def test_a_mode_that_traps_on_every_row_is_given_up_after_a_few():
             tries += 1
             setbacks.note("sa2_fp8", case, FailedCell("crashed", "CUDA error: unspecified launch failure"))
     assert tries <= 7
+
+
+def test_flash_attention_4_has_a_backward_pass_from_capability_9():
+    case = Case(1, 4, 130, 64, backward=True)
+    assert refusal(BACKENDS["fa4"], case, HOPPER) is None and refusal(BACKENDS["fa4"], case, Card("cuda", (8, 9)))
+
+
+def test_an_xformers_of_pure_python_is_not_called_a_wrong_build(install, monkeypatch):
+    install("others")
+    package = importlib.import_module("xformers")
+    monkeypatch.setattr(package, "_has_cpp_library", False, raising=False)
+    monkeypatch.setattr(package, "_cpp_lib", types.SimpleNamespace(_cpp_library_load_exception=None), raising=False)
+    state, _ = load_backend(BACKENDS["xformers"], HOPPER)
+    assert state.state == "unsupported" and "pure Python" in state.reason

@@ -375,7 +375,8 @@ def test_a_crash_is_not_blamed_on_a_module_that_was_only_loaded():
         (START, "ZorkError: the grue ate it", [IN_SAMPLER, IN_ATTENTION], True),
         (START, "RuntimeError: CUDA error: misaligned address", [IN_SAMPLER, IN_LINEAR], True),
         (START.replace("sage", "pytorch"), "RuntimeError: CUDA error: misaligned address", [IN_LINEAR], False),
-        ("", "RuntimeWarning: invalid value encountered in cast", [], False),
+        (START.replace("sage", "pytorch"), "RuntimeWarning: invalid value encountered in cast", [], False),
+        ("", "RuntimeError: cuDNN Frontend error: No valid engine configs", [IN_SAMPLER], True),
     ],
 )
 def test_attention_is_ruled_out_only_where_the_log_points_there(start, error, frames, rules_out):

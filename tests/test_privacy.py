@@ -45,7 +45,7 @@ def test_a_path_keeps_only_its_end(text, clean):
 @given(
     st.sampled_from(["C:\\", "d:/", "\\\\", "/", "~/", "..\\", "//"]),
     st.lists(
-        st.from_regex(r"Zq[a-z\xe9]{0,4}['.,()&_-]?[a-z0-9]( (- )?Zq[a-z]{1,5}){0,2}", fullmatch=True),
+        st.from_regex(r"Zq[a-z\xe9]{0,4}['.,()&_-]?[xyz0-9]( (- )?Zq[a-z]{1,5}){0,2}", fullmatch=True),
         min_size=2,
         max_size=5,
     ),

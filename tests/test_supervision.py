@@ -65,7 +65,7 @@ def test_every_fault_becomes_a_cell_and_the_run_goes_on(tmp_path):
     row = result["configs"][0]
     assert {key: row[key]["status"] for key in expected} == expected and result["complete"]
     assert "SIGSEGV" in row["segfaults"]["error"] and row["cuda_fault"]["cause"] == "cuda_fault"
-    assert row["raises"]["error"] == "RuntimeError: odd fault in ~/x.py and ~\\y.py"
+    assert row["raises"]["error"] == "RuntimeError: odd fault in .../x.py and ...\\y.py"
     assert out.isascii() and "\x1b" not in out and "\r" not in out
     jsonschema.validate(result, json.loads((ROOT / "docs" / "result.schema.json").read_text()))
     run_tool("check", ".", cwd=tmp_path)

@@ -119,7 +119,7 @@ def test_a_run_and_the_command_that_it_prints(portable):
     (row,) = result["configs"]
     assert [row[key]["status"] for key in ("sdpa", "good", "violates_access")] == ["ok", "ok", "crashed"]
     assert "access violation" in row["violates_access"]["error"]
-    assert row["violates_access"]["error"].endswith("最后的话 in ~\\k.py")
+    assert row["violates_access"]["error"].endswith("最后的话 in ...\\k.py")
     assert row["raises"]["error"] == "RuntimeError: 找不到 ~\\x.py"
     assert portable.run("check", ".").startswith("ok")
     # A pipe under code page 1252 gets an escape where a console gets the letter.
@@ -177,7 +177,7 @@ def test_the_commands_that_need_no_torch(portable):
     log = "ImportError: DLL load failed while importing _fused: C:\\Users\\Иван\\a\r\n"
     (portable.folder / "log.txt").write_text(log, "utf-16")
     out = portable.run("doctor", "--explain", "log.txt")
-    assert out.startswith("broken") and "~\\a" in out and "u0418" not in out
+    assert out.startswith("broken") and "Users" not in out and "u0418" not in out
 
 
 def test_quoting_and_patterns(portable):

@@ -13,7 +13,6 @@ from .record import (
     BoundKernel,
     CallStyle,
     Card,
-    FailureSeen,
     Limits,
     NotInstalledError,
     Operands,
@@ -56,11 +55,6 @@ def _bind_kitchen(package: Any, case: Case, style: CallStyle) -> BoundKernel:
     return BoundKernel(
         lambda operands: function(operands.q, operands.k, operands.v, scale=scale, attn_mask=operands.mask)
     )
-
-
-def _kitchen_fault(case: Case) -> FailureSeen | None:
-    is_too_long = case.heads * max(case.seq, case.key_len) * case.head_dim >= 2**31
-    return FailureSeen("crashed", "it is known to refuse a call this long") if is_too_long else None
 
 
 def _load_sparse_kitchen(card: Card) -> Any:
@@ -112,7 +106,6 @@ KITCHEN_BACKENDS = (
         switch=Switch("--use-ck-attention", core_node("comfy kitchen attention"), since=(0, 32)),
         memory_in_outputs=3.0,
         takes_long_offsets=True,
-        known_fault=_kitchen_fault,
     ),
     # The defaults of ComfyUI's node. A tenth of a normal distribution lies above 1.3 deviations.
     _sparse_kitchen("ck_sol", "Comfy Kitchen sparse (Sol)", tau=1.3),

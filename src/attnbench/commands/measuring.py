@@ -1,6 +1,6 @@
 """What `run` and `advise` both do while they measure."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TextIO
 
 from ..measure.method import Method
@@ -14,14 +14,19 @@ from ..views.progress import Progress
 
 
 def settle_doubts(
-    result: Result, doubtful: Iterable[tuple[Row, str]], method: Method, supervisor: Supervisor, stream: TextIO
-) -> list[int]:
-    """Returns the rows that were measured again."""
-    wanted = cells_to_repeat(result, doubtful, method, supervisor.monitor.was_busy_at_start)
-    if wanted:
-        times = count_text(sum(map(len, wanted.values())), "time")
-        say(f"Measuring {times} again, since noise could change an answer.", stream)
+    result: Result,
+    in_doubt: Callable[[], Iterable[tuple[Row, str]]],
+    method: Method,
+    supervisor: Supervisor,
+    stream: TextIO,
+) -> Iterator[int]:
+    """Yields each row that was measured again. A new time can put another cell in doubt, but none is repeated twice."""
+    repeated: set[tuple[int, str]] = set()
+    while wanted := cells_to_repeat(result, in_doubt(), repeated, method, supervisor.monitor.was_busy_at_start):
+        cells = {(row, key) for row, keys in wanted.items() for key in keys}
+        say(f"Measuring {count_text(len(cells), 'result')} again, since noise could change an answer.", stream)
         progress = Progress(Forecast(result.rows, method), wanted, stream)
         for event in second_look_events(result, wanted, method, supervisor):
             progress.show(event)
-    return list(wanted)
+        repeated |= cells
+        yield from wanted

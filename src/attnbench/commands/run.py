@@ -120,7 +120,7 @@ def _fill_store(store: ResultStore, method: Method, supervisor: Supervisor, bega
             result.in_flight = None
             save()
         raise
-    for row in settle_doubts(result, _doubtful_cells(result, method), method, supervisor, sys.stdout):
+    for row in settle_doubts(result, lambda: _doubtful_cells(result, method), method, supervisor, sys.stdout):
         save(row)
     result.complete = True
     result.page_answers = page_answers(Chooser(result))

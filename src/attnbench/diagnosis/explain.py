@@ -59,7 +59,11 @@ def _reinstall_remedy(scene: Scene) -> str:
         return "Update the card's driver, and install torch again as https://pytorch.org shows."
     if suspect and suspect.name in ("sage", "comfy_kitchen"):
         return _install_remedy(scene)
-    package = (suspect and suspect.distribution) or scene.package or "the package"
+    if suspect and suspect.name == "sparse":
+        return "Update ComfyUI, and the node pack that it comes from."
+    package = (suspect and suspect.distribution) or scene.package
+    if not package:
+        return f"Find the package that this file belongs to, and replace it with {system.wheel}."
     return f"Uninstall {package}, then install {system.wheel}; or delete its build folder and rebuild it from source."
 
 
@@ -104,6 +108,7 @@ def words_for(scene: Scene) -> dict[str, str]:
         "turn_off": in_use.turn_off if in_use else _NO_ATTENTION_SETTING,
         "rule_out": rule_out,
         "rule_out_first": rule_out and f"{rule_out} If it stays:",
+        "if_sage_is_on": "" if in_use else "If SageAttention is on, try without it first. Otherwise:",
         "no_xformers": system.pip("uninstall xformers"),
         "fp16_mode": fp16_mode,
         "safe_fp16_mode": fp16_mode if arch else "",

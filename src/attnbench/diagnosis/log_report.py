@@ -67,7 +67,8 @@ def _is_by_a_node(event: LogEvent, suspect: Suspect) -> bool:
     """ComfyUI names its attention before it loads a node pack or runs a prompt."""
     by_default = _named_in(event.default_line) if event.pack or event.gravity == "stopped" else None
     if not event.default_line and suspect.flag and "No module named" in event.heads[-1]:
-        return any(owner.startswith("the custom") for owner in owners_of(event)[:1])  # with the flag it would not start
+        # With the flag, ComfyUI would not have started.
+        return event.gravity == "stopped" or any(owner.startswith("the custom") for owner in owners_of(event)[:1])
     if by_default in (None, suspect.name):
         return False
     return bool(suspect.flag) or (suspect.name, by_default) == ("xformers", "pytorch")  # a VAE uses it beside a flag
@@ -133,17 +134,18 @@ def _general_remedy(event: LogEvent) -> str:
 
 def _unexplained(event: LogEvent, scene: Scene, kind: str, is_about_attention: bool | None) -> Finding:
     text, owners, remedy = _first_words(event), owners_of(event), _general_remedy(event)
+    owners = [*owners[:1], *(owner for owner in owners[1:] if owner not in _OWN_LIBRARIES)]
     origin = f" It came from {', called by '.join(owners[:2])}." if owners else ""
     if is_about_attention is False:
         remedy = remedy or "Check that node's inputs and files. Then update ComfyUI, and search for the error's text."
         return Finding(kind, "unrelated", f"Not about attention: {text.rstrip('.')}.{origin}", remedy, text)
     reason, last_resort = f"Unknown error: {text.rstrip('.')}.{origin}", UNKNOWN_REMEDY
     if not any(event.heads) and not event.details:
-        reason, last_resort = f"A stack without its error.{origin}", "Give the lines that follow it too."
+        reason, last_resort = f"A stack without its error.{origin}", "Give the lines round it too."
     if is_about_attention:
         reason += f" It points to {scene.suspect.title if scene.suspect else 'attention'}."
         remedy = f"{words_for(scene)['rule_out']} {remedy}"
-    return Finding("unknown", "unknown", reason, f"{remedy} {last_resort}".strip(), text)
+    return Finding("unknown", "unknown", reason, " ".join(f"{remedy} {last_resort}".split()), text)
 
 
 def _error_finding(event: LogEvent, scene: Scene) -> tuple[Rule | None, Finding] | None:
@@ -290,6 +292,8 @@ def _start_notes(log: ParsedLog, system: System) -> list[str]:
         f"A start-up test failed, and ComfyUI went on without that part, which is harmless: {line}"
         for line in probes[:3]
     ]
+    if "Torch was not compiled with flash attention" in log.text:
+        notes.append("torch's warning that it lacks flash attention is harmless: it takes another of its kernels.")
     has_cuda_13 = system.maker in ("NVIDIA", "") and not system.arch.startswith("6.")
     if has_cuda_13 and _OLD_TORCH.search(log.text):
         notes.append(

@@ -329,8 +329,15 @@ RULES = (
     Rule(
         "not_installed",
         "missing",
+        r"Comfy Kitchen attention is unavailable",
+        "This comfy-kitchen has no attention for this card, or cannot load it. ComfyUI does not start with its flag.",
+        "To go on without it: {turn_off} To get it: {install}",
+    ),
+    Rule(
+        "not_installed",
+        "missing",
         r"No module named '(?:sageattention|sageattn3|flash_attn|xformers)'|package must be installed first"
-        r"|flash_attn seems to be not installed|in your environment: flash_attn|Comfy Kitchen attention is unavailable",
+        r"|flash_attn seems to be not installed|in your environment: flash_attn",
         "{kernel} is not installed in this Python. {fatal_flag}",
         "To go on without it: {turn_off} To get it: {install}",
         when=lambda scene: bool(scene.suspect and scene.suspect.name),
@@ -476,7 +483,8 @@ RULES = (
         "wrong",
         _NOT_FINITE,
         "The output holds NaN or infinite values, which become black frames, or sound that cannot be saved. {blame}",
-        "{fp16_mode} {rule_out_first} Drop --fast and any flag that forces fp16, and try other weights of the model.",
+        "{fp16_mode} {rule_out_first} {if_sage_is_on} Drop --fast and any flag that forces fp16, and try other weights "
+        "of the model.",
     ),
     Rule(
         "wrong_output",

@@ -48,7 +48,8 @@ SUSPECTS = (
         "sage",
         "SageAttention",
         "sageattention",
-        rf"{_OWN_WORD}(?:sage ?attention(?![\w-])|_?sageattn|attention_sage|_qattn|_fused\b|SM\d+ kernel|q_int8\b)",
+        rf"{_OWN_WORD}(?:sage ?attention(?![\w-])|_?sageattn|attention_sage|_qattn|_fused\b|SM\d+ kernel|q_int8\b)"
+        r"|Input tensors must be in dtype of torch\.float16",
         "--use-sage-attention",
         "Remove --use-sage-attention from ComfyUI's command line, and bypass any Sage node (or set its mode to sdpa).",
     ),
@@ -72,7 +73,7 @@ SUSPECTS = (
         "pytorch",
         "PyTorch's attention (SDPA)",
         "torch",
-        r"scaled_dot_product|attention_pytorch|No available kernel|aotriton|cudnn_frontend",
+        r"scaled_dot_product|attention_pytorch|No available kernel|aotriton|cudnn[_ ]frontend",
         "",
         "Start ComfyUI with --use-split-cross-attention in place of any other attention flag.",
     ),

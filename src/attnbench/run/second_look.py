@@ -1,8 +1,8 @@
-"""Measuring again the cells whose intervals could change an answer. It is done once, so that a run always ends."""
+"""Measuring again the cells whose intervals could change an answer."""
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from ..measure.messages import Event
 from ..measure.method import Method
@@ -29,16 +29,21 @@ def _twins(row: Row, key: str) -> list[str]:
 
 
 def cells_to_repeat(
-    result: Result, doubtful: Iterable[tuple[Row, str]], method: Method, card_stays_busy: bool
+    result: Result,
+    doubtful: Iterable[tuple[Row, str]],
+    repeated: Container[tuple[int, str]],
+    method: Method,
+    card_stays_busy: bool,
 ) -> dict[int, list[str]]:
     """Those that another measurement can narrow. Fixed counts ask for no error bar."""
     numbers = {id(row.cells): number for number, row in enumerate(result.rows)}
     wanted: dict[int, set[str]] = {}
     for row, key in doubtful:
-        cell = row.timed()[key]
+        cell, number = row.timed()[key], numbers[id(row.cells)]
         is_wide = cell.ranking.error > method.budget.error_target and not method.has_counts
-        if (is_wide or not cell.is_steady) and not (card_stays_busy and "gpu_busy" in cell.warnings):
-            wanted.setdefault(numbers[id(row.cells)], set()).update(_twins(row, key))
+        is_futile = (number, key) in repeated or (card_stays_busy and "gpu_busy" in cell.warnings)
+        if (is_wide or not cell.is_steady) and not is_futile:
+            wanted.setdefault(number, set()).update(_twins(row, key))
     return {number: [key for key in result.rows[number].cells if key in wanted[number]] for number in sorted(wanted)}
 
 

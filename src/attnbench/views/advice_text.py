@@ -93,7 +93,7 @@ class AdviceReport:
             cautions.append("That gain assumes unquantised weights that fit the card.")
         if advice.generation.weights == "quantised" and not advice.with_node:
             cautions.append(ignored_flag_sentence(advice))
-        cautions += [*untested_sentences(advice, only_8_bit=True), *memory_need(advice, _LARGE_SHARE_OF_CARD)]
+        cautions += [*untested_sentences(advice, is_brief=True), *memory_need(advice, _LARGE_SHARE_OF_CARD)]
         return list(filter(None, cautions))
 
     def short_lines(self, edition: Edition) -> list[str]:

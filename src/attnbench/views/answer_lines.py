@@ -87,7 +87,7 @@ def shared_notes(answers: Sequence[Answer], verbose: bool = False) -> tuple[list
             failures.setdefault(line, []).append(group)
     after += [f"{', '.join(groups)}: {line}" for line, groups in failures.items()]
     for advice in given.values():
-        after += [*stress_warnings(advice.options), *untested_sentences(advice, only_8_bit=not verbose)]
+        after += [*stress_warnings(advice.options), *untested_sentences(advice, is_brief=not verbose)]
     if any(map(assumes_plain_weights, given.values())):
         after.append(WEIGHTS_CHANGE_IT)
     return list(dict.fromkeys(before)), list(dict.fromkeys(after))

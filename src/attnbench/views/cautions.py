@@ -186,7 +186,7 @@ def stress_warnings(options: Sequence[Option]) -> list[str]:
     return [f"Warning: {key} failed the large-value stress input: {fault}." for key, fault in faults.items() if fault]
 
 
-def _why_untested(advice: Advice, key: str) -> str:
+def _why_untested(advice: Advice, key: str, is_brief: bool) -> str:
     state, package = advice.result.backends.get(key), BACKENDS[key].package
     if state and state.state == "broken":
         return "it is installed but does not load; doctor gives the remedy"
@@ -198,20 +198,20 @@ def _why_untested(advice: Advice, key: str) -> str:
     ):
         return "the run left it out"
     reason = "it is not installed" if state else "the run left it out"
-    return f"{reason}. To get it: {package.source}"
+    return f"{reason}. To get it: {'doctor says how' if is_brief else package.source}"
 
 
-def untested_sentences(advice: Advice, only_8_bit: bool = False) -> list[str]:
-    """Each package that could be turned on here, and of which nothing was tested. The 8-bit ones gain the most."""
+def untested_sentences(advice: Advice, is_brief: bool = False) -> list[str]:
+    """Each package that could be turned on here, and of which nothing was tested. In brief, only the 8-bit ones."""
     tested = {BACKENDS[o.backend].package for o in advice.options if o.status != "untested" and o.backend in BACKENDS}
     unranked = {option.backend: option.notes[0] for option in advice.options if option.status == "untested"}
     lines: dict[Package, str] = {}
     for key in advice.untested:
         backend = BACKENDS[key]
-        if only_8_bit and backend.precision != "8-bit":
+        if is_brief and backend.precision != "8-bit":
             continue
         if key in advice.switches and backend.package not in tested and backend.replaced_by not in advice.untested:
-            line = f"Not tested, but this card could run {backend.title}: {_why_untested(advice, key)}."
+            line = f"Not tested, but this card could run {backend.title}: {_why_untested(advice, key, is_brief)}."
             if key in unranked:
                 line = f"{backend.title} is not ranked: {unranked[key]}."
             lines.setdefault(backend.package, line)

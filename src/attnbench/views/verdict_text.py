@@ -138,7 +138,7 @@ def gate_lines(name: str, cells: Sequence[Gated]) -> list[str]:
     faults = [f"  {cell.key} on {cell.label}: {cell.fault}" for cell in cells if cell.fault]
     if not faults:
         judged = f"{count_text(len(cells), 'cell')} of {', '.join(dict.fromkeys(cell.key for cell in cells))}"
-        return [f"Gate passed: in {name}, none of {judged} fails or is surely slower."]
+        return [f"Gate passed: in {name}, nothing fails or is surely slower ({judged})."]
     more = [f"  and {len(faults) - _FAULTS_LISTED} more"] if len(faults) > _FAULTS_LISTED else []
     return [
         f"Gate failed: {len(faults)} of {count_text(len(cells), 'cell')} in {name}.",
