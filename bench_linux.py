@@ -190,7 +190,7 @@ def read_text_file(path: Path, limit_mib: int) -> str:
     if too_big or len(data) > limit_mib * MIB:
         raise InputError(f"{path}: larger than the limit of {limit_mib} MiB. Give a smaller file.")
     encoding = json.detect_encoding(data)
-    if (_UTF_8_LINE if "16" in encoding else _UTF_16_RUN).search(data):
+    if b"\0" in data and (_UTF_8_LINE if "16" in encoding else _UTF_16_RUN).search(data):
         raise InputError(
             f"{path}: it mixes two encodings, UTF-8 and UTF-16, as when PowerShell's >> adds to a file that another "
             "program began. Send the output to a new file with >, or paste the text into one."
@@ -2380,14 +2380,21 @@ class TimedCell:
         return self.rank_ms or self.gpu_ms or self.median_ms
 
     @property
-    def ranking(self) -> Ranking:
+    def error_share(self) -> float:
         """Older files have only a standard error."""
-        return Ranking(self.card_ms, 2 * (self.noise or 0.0) if self.rank_error is None else self.rank_error)
+        return 2 * (self.noise or 0.0) if self.rank_error is None else self.rank_error
+
+    @property
+    def ranking(self) -> Ranking:
+        return Ranking(self.card_ms, self.error_share)
 
     @property
     def doubt(self) -> float:
         """Its error, widened by its warnings."""
-        return max([self.ranking.error, *(UNSTEADY_WARNINGS.get(warning, 0.0) for warning in self.warnings)])
+        widest = self.error_share
+        for warning in self.warnings:
+            widest = max(widest, UNSTEADY_WARNINGS.get(warning, 0.0))
+        return widest
 
     @property
     def host_ms(self) -> float:
@@ -2401,7 +2408,7 @@ class TimedCell:
 
     @property
     def is_steady(self) -> bool:
-        return not any(warning in UNSTEADY_WARNINGS for warning in self.warnings)
+        return UNSTEADY_WARNINGS.keys().isdisjoint(self.warnings)
 
 
 @dataclass(frozen=True, slots=True)
@@ -2994,7 +3001,7 @@ def add_up(key: str, how: str, loads: Sequence[StageLoad], routes: Sequence[Rout
         card_s=card_s,
         launch_s=launch_s,
         noise_s=sum(row.case.calls * cell.card_ms * (cell.noise or 0.0) for row, cell in timed) / 1000,
-        error_s=sum(row.case.calls * cell.card_ms * cell.ranking.error for row, cell in timed) / 1000,
+        error_s=sum(row.case.calls * cell.card_ms * cell.error_share for row, cell in timed) / 1000,
         doubt_s=sum(row.case.calls * cell.card_ms * cell.doubt for row, cell in timed) / 1000,
         host_sets_pace=host_paced_s > _ROUGH_ABOVE * attention_s,
         steady=unsteady_s <= _ROUGH_ABOVE * card_s,
@@ -3064,6 +3071,7 @@ class Contest:
     node: Way | None  # Attention Auto
     ties: Ties
 
+    @functools.cached_property
     def best(self) -> Way | None:
         """Without our node."""
         ways = {way.option.backend: way for way in self.settings}
@@ -3072,12 +3080,13 @@ class Contest:
         options = [way.option for way in self.settings]
         return ways[self.ties.simplest_of_quickest(options, lambda option: ways[option.backend].effort).backend]
 
+    @functools.cached_property
     def leading_node(self) -> Way | None:
-        best = self.best()
+        best = self.best
         return self.node if self.node and best and self.ties.beats(self.node.option, best.option) else None
 
     def _close_pairs(self) -> Iterator[tuple[Way, Way]]:
-        best, node = self.best(), self.leading_node()
+        best, node = self.best, self.leading_node
         pairs: list[tuple[Way | None, Way | None]] = [(best, rival) for rival in self.settings]
         pairs += [(node, rival) for rival in self.settings] if node else [(best, self.node)]
         for own, rival in pairs:
@@ -3087,20 +3096,16 @@ class Contest:
     def _cells_behind(self, way: Way, other: Way) -> Iterator[tuple[Row, str]]:
         """Those from which most of the doubt in its time comes. A cell that both use moves both alike."""
         for row, route, others in zip(self.rows, way.routes, other.routes, strict=True):
-            cell = row.timed()[route.backend]
-            doubt_s = row.case.calls * cell.card_ms * cell.doubt / 1000
-            if route.backend != others.backend and doubt_s >= _SMALL_PART * way.option.doubt_s:
+            cell = row.cells[route.backend]
+            if route.backend == others.backend or not isinstance(cell, TimedCell):
+                continue
+            if row.case.calls * cell.card_ms * cell.doubt / 1000 >= _SMALL_PART * way.option.doubt_s:
                 yield from ((source, route.backend) for source in row.sources[route.backend])
 
     def doubtful_cells(self) -> list[tuple[Row, str]]:
         """The measured cells whose intervals could change the answer."""
         pairs = [pair for own, rival in self._close_pairs() for pair in ((own, rival), (rival, own))]
         return [cell for pair in pairs for cell in self._cells_behind(*pair)]
-
-    def is_in_doubt(self) -> bool:
-        if all(cell.is_steady for row in self.rows for cell in row.timed().values()):
-            return False  # as most are, and a report asks thousands of times
-        return any(not row.timed()[key].is_steady for row, key in self.doubtful_cells())
 
 
 # ---- measure/limits.py ----
@@ -3205,15 +3210,15 @@ def _interpolate(points: Sequence[tuple[float, float]], x: float, power_below: f
     if index == len(points):
         return below[1] * x / below[0]
     above = points[index]
-    share = _weights([below[0], above[0]], x)[1]
+    share = _weights([below, above], x)[1]
     return float(below[1] * (above[1] / below[1]) ** share)
 
 
-def _weights(places: Sequence[float], x: float) -> list[float]:
+def _weights(points: Sequence[tuple[float, float]], x: float) -> list[float]:
     """How much each of one or two neighbours counts in `_interpolate`."""
-    if len(places) == 1:
+    if len(points) == 1:
         return [1.0]
-    share = math.log(x / places[0]) / math.log(places[1] / places[0])
+    share = math.log(x / points[0][0]) / math.log(points[1][0] / points[0][0])
     return [1 - share, share]
 
 
@@ -3262,10 +3267,13 @@ class _Curve:
                 bisect.insort(self._memory.setdefault(_copies_of(case), []), point)
                 bisect.insort(self._memory.setdefault(None, []), point)  # for a layout that no row has
 
-    def neighbours(self, case: Case) -> list[tuple[Row, TimedCell]]:
-        """The one or two points that give this call its time."""
-        index = bisect.bisect(self._times, (_work(case, self._key), math.inf))
-        return self._points[max(0, index - 1) : index + 1]
+    def _around(self, work: float) -> slice:
+        """The one or two points that give that work its time."""
+        index = bisect.bisect(self._times, (work, math.inf))
+        return slice(max(0, index - 1), index + 1)
+
+    def rows_behind(self, case: Case) -> list[Row]:
+        return [row for row, _ in self._points[self._around(_work(case, self._key))]]
 
     def cell_for(self, case: Case, is_minor: bool) -> Cell | None:
         for other, cell in self._failed:
@@ -3281,18 +3289,20 @@ class _Curve:
         card_ms = _interpolate(self._times, work, 0.5)  # a small call leaves part of the card idle
         index = bisect.bisect(self._cells, work, key=operator.itemgetter(0))
         _, nearest = min(self._cells[max(0, index - 1) : index + 1], key=lambda point: abs(math.log(point[0] / work)))
-        around = self.neighbours(case)
-        weights = _weights([_work(row.case, self._key) for row, _ in around], work)
-        weighted = [(weight, cell) for weight, (_, cell) in zip(weights, around, strict=True)]
+        around = self._around(work)
+        error, warnings = 0.0, set[CellWarning]()
+        for weight, (_, source) in zip(_weights(self._times[around], work), self._points[around], strict=True):
+            error += weight * source.error_share
+            warnings.update(source.warnings if weight > _MINOR_SHARE else ())
         memory = self._memory.get(_copies_of(case)) or self._memory.get(None)
         return TimedCell(
             median_ms=card_ms,
-            rank_error=sum(weight * cell.ranking.error for weight, cell in weighted),
+            rank_error=error,
             gpu_ms=nearest.gpu_ms and card_ms,
             launch_ms=self._launch_ms,
             noise=nearest.noise,
             rel_l2=nearest.rel_l2,
-            warnings=tuple({name for weight, cell in weighted if weight > _MINOR_SHARE for name in cell.warnings}),
+            warnings=tuple(sorted(warnings)),
             ran=nearest.ran,
             extra_vram_mib=_interpolate(memory, case.tokens * case.head_dim, 1.0) if memory else None,
         )
@@ -3360,7 +3370,7 @@ class Estimator:
                 "extrapolate that far. Run advise on that card without --from, or choose a size closer to its rows."
             )
         nearest = min(rows, key=lambda row: abs(math.log(row.case.flops / case.flops)))
-        sources = {key: [row for row, _ in curve.neighbours(case)] for key, curve in curves.items()}
+        sources = {key: curve.rows_behind(case) for key, curve in curves.items()}
         return Row(case, nearest.defaults, cells=cells, sources=sources)
 
 
@@ -3373,37 +3383,39 @@ TIE_OF_CALL = 0.03
 _NODE_EFFORT = (5, 0)  # more than any setting of ComfyUI's own
 
 
-def _may_serve(key: str, row: Row, exact_only: bool) -> bool:
-    """The node holds SDPA to one kernel, and takes none of the user's own."""
-    backend = BACKENDS.get(key)
-    if backend is None or key == "sdpa" or backend.density or not is_trusted_with(backend, row.case):
-        return False
-    return backend.precision == "exact" or (backend.precision == "8-bit" and row.case.low_precision and not exact_only)
+@functools.lru_cache(maxsize=1024)  # every file is asked about the same calls
+def _coarseness_of_kernels(case: Case) -> dict[str, int]:
+    """Those that the node would try: 1 if exact, 2 if 8-bit. It holds SDPA to one kernel, and takes no user's own."""
+    levels = {"exact": 1, "8-bit": 2} if case.low_precision else {"exact": 1}
+    return {
+        key: levels[backend.precision]
+        for key, backend in BACKENDS.items()
+        if backend.precision in levels and key != "sdpa" and not backend.density and is_trusted_with(backend, case)
+    }
 
 
-def _kernel_for(row: Row, exact_only: bool, room_mib: float | None) -> str:
+def _kernels_for(row: Row, room_mib: float | None) -> tuple[str, str]:
+    """Among the exact ones, and among all."""
     timed, default = row.timed(), row.defaults.kernel
-    costs_ms = {default: max(timed[default].card_ms, timed[default].host_ms)}
+    coarseness, default_ms = _coarseness_of_kernels(row.case) | {default: 0}, timed[default].card_ms
+    options = [Option(default, "", "ok", max(default_ms, timed[default].host_ms))]
     for key, cell in timed.items():
-        fits = room_mib is None or needed_mib(key, row, cell) <= room_mib
-        if fits and cell.card_ms < timed[default].card_ms and _may_serve(key, row, exact_only):
-            costs_ms[key] = max(cell.card_ms, cell.host_ms + ROUTING_MS)
+        is_quicker = key in coarseness and cell.card_ms < default_ms
+        if is_quicker and (room_mib is None or needed_mib(key, row, cell) <= room_mib):
+            options.append(Option(key, "", "ok", max(cell.card_ms, cell.host_ms + ROUTING_MS)))
 
-    def coarseness(option: Option) -> tuple[int, ...]:
-        return option.backend != default, option.backend != default and BACKENDS[option.backend].precision != "exact"
+    def pick(some: Sequence[Option]) -> str:
+        return Ties(TIE_OF_CALL).simplest_of_quickest(some, lambda option: (coarseness[option.backend],)).backend
 
-    options = [Option(key, "", "ok", cost_ms) for key, cost_ms in costs_ms.items()]
-    return Ties(TIE_OF_CALL).simplest_of_quickest(options, coarseness).backend
+    return pick([option for option in options if coarseness[option.backend] < 2]), pick(options)
 
 
-def _plan(loads: Sequence[StageLoad], exact_only: bool, room_mib: float | None) -> Way:
-    rows = [row for load in loads for row in load.rows]
-    routes = [Route(_kernel_for(row, exact_only, room_mib)) for row in rows]
+def _plan(loads: Sequence[StageLoad], keys: Sequence[str], room_mib: float | None) -> Way:
     work: dict[str, float] = collections.defaultdict(float)
-    for row, route in zip(rows, routes, strict=True):
-        work[route.backend] += row.case.flops * row.case.calls
-    routed = [dataclasses.replace(load, routing_ms=ROUTING_MS) for load in loads]
-    return Way(add_up(max(work, key=work.__getitem__), AUTO_SETTING, routed, routes, room_mib), routes, _NODE_EFFORT)
+    for row, key in zip((row for load in loads for row in load.rows), keys, strict=True):
+        work[key] += row.case.flops * row.case.calls
+    routes = list(map(Route, keys))
+    return Way(add_up(max(work, key=work.__getitem__), AUTO_SETTING, loads, routes, room_mib), routes, _NODE_EFFORT)
 
 
 def node_plan(loads: Sequence[StageLoad], room_mib: float | None, rest_s: float) -> Way:
@@ -3411,7 +3423,12 @@ def node_plan(loads: Sequence[StageLoad], room_mib: float | None, rest_s: float)
 
     As in the node, 8-bit kernels must beat the best exact ones.
     """
-    exact, mixed = (_plan(loads, exact_only, room_mib) for exact_only in (True, False))
+    routed = [dataclasses.replace(load, routing_ms=ROUTING_MS) for load in loads]
+    exact_keys, mixed_keys = zip(*(_kernels_for(row, room_mib) for load in loads for row in load.rows), strict=True)
+    exact = _plan(routed, exact_keys, room_mib)
+    if mixed_keys == exact_keys:
+        return exact
+    mixed = _plan(routed, mixed_keys, room_mib)
     return mixed if Ties(0.0, rest_s).beats(mixed.option, exact.option) else exact
 
 
@@ -3491,7 +3508,7 @@ class Advice:
     baseline: Option  # the default, or the kernel that stands in for it
     best: Option | None  # without our node
     with_node: Option | None  # under Attention Auto, where that beats `best`
-    contest: Contest
+    doubtful_cells: list[tuple[Row, str]]  # measured ones, whose intervals could change the answer
     switches: dict[str, Switch]  # of the backends, tested or not, that this ComfyUI would run for this workload
     untested: list[str]
     interpolated: list[Case]
@@ -3507,6 +3524,11 @@ class Advice:
     @property
     def lead(self) -> Option | None:
         return self.with_node or self.best
+
+    @property
+    def is_in_doubt(self) -> bool:
+        cells = (row.cells[key] for row, key in self.doubtful_cells)
+        return any(isinstance(cell, TimedCell) and not cell.is_steady for cell in cells)
 
     def node_facts(self) -> JsonDict | None:
         return {"backend": self.with_node.backend, "step_gain": self.with_node.step_gain} if self.with_node else None
@@ -3590,7 +3612,7 @@ class Chooser:
             )
         recorded = self._estimator.rows_for(generation.cases)
         defaults = _heaviest(recorded).defaults
-        rows = [dataclasses.replace(row, defaults=measured_defaults(row)) for row in recorded]
+        rows = [Row(row.case, measured_defaults(row), row.skip, row.cells, row.sources) for row in recorded]
         remaining = iter(rows)
         loads = [stage_load(s, [next(remaining) for _ in s.cases], self._pace) for s in generation.stages]
         settings = self._settings(_heaviest(rows).defaults)
@@ -3628,7 +3650,7 @@ class Chooser:
             node = node_plan(loads, self._room_mib, rest_s)
             node = dataclasses.replace(node, option=self._with_gains(node.option, baseline, rest_s))
         contest = Contest(rows, usable, node, Ties(share, rest_s))
-        best, with_node = (way.option if way else None for way in (contest.best(), contest.leading_node()))
+        best, with_node = (way.option if way else None for way in (contest.best, contest.leading_node))
         # Without the default's time, only a lead over a kernel that stands in for it is a recommendation.
         if baseline.status == "untested" or (best is baseline and baseline.backend != defaults.kernel):
             best = None
@@ -3642,7 +3664,7 @@ class Chooser:
             baseline,
             best,
             with_node,
-            contest,
+            contest.doubtful_cells(),
             switches,
             self._untested(options),
             interpolated,
@@ -10871,10 +10893,8 @@ def workflow_caveats(advice: Advice) -> list[str]:
     if generation.warnings:
         lines.append(f"Take care: this answer is not whole. {' '.join(generation.warnings)} {USE_THE_NODES}")
     if has_auto_node(advice):
-        lines.append(
-            f"This workflow has {AUTO_TITLE}, which measures and chooses by itself: keep it, and it needs no flag. "
-            "Gains are over ComfyUI's default, so you have them already."
-        )
+        rest = "you have this gain already" if advice.with_node else "what follows is for use without it"
+        lines.append(f"This workflow has {AUTO_TITLE}, which chooses by itself and needs no flag: {rest}.")
     elif generation.kernel_nodes:
         lines.append(
             f"Take care: this workflow chooses its own kernel, with {'; '.join(generation.kernel_nodes)}. A node wins "
@@ -10907,7 +10927,7 @@ def doubt_sentences(advice: Advice) -> list[str]:
     if lead is None:
         return []
     lines, remedy = [], "Close other programs, and measure again to be sure."
-    if advice.contest.is_in_doubt():
+    if advice.is_in_doubt:
         lines.append(f"Some times were not steady, so another setting may be as quick. {remedy}")
     elif not (lead.steady and advice.baseline.steady):
         lines.append(f"Some times were not steady, so the figures are less sure than the choice. {remedy}")
@@ -11245,7 +11265,7 @@ _MODELS_NAMED = 3
 
 
 def _gain_cell(advice: Advice, lead: Option) -> str:
-    is_unsteady = not lead.steady or advice.contest.is_in_doubt()
+    is_unsteady = not lead.steady or advice.is_in_doubt
     if recommended(advice):
         return gain_text(advice, lead) + (" (unsteady times)" if is_unsteady else "")
     return "unsteady times" if is_unsteady else slower_settings(advice) or "no tested setting does better"
@@ -11307,11 +11327,12 @@ def turning_on_lines(advices: Sequence[Advice], is_installed: bool, edition: Edi
         if advice.with_node:
             steps[AUTO_TITLE] = sorted({*steps.get(AUTO_TITLE, ()), *node_steps(advice, is_installed)}, reverse=True)
         if advice.best and not advice.keeps_baseline:
-            own = [*setting_steps(advice, is_installed, edition), accuracy_sentence(advice.best)]
-            steps[kernel_title(advice.best.backend)] = own
+            accuracy = [] if has_usual_accuracy(advice.best) else [accuracy_sentence(advice.best)]
+            steps[kernel_title(advice.best.backend)] = setting_steps(advice, is_installed, edition) + accuracy
     lines = []
     for title, own in steps.items():
-        lines += ["", *wrapped(f"To turn on {title}"), *(line for step in own for line in wrapped(step, "  "))]
+        if own:
+            lines += ["", *wrapped(f"To turn on {title}"), *(line for step in own for line in wrapped(step, "  "))]
     return lines
 
 
@@ -11414,7 +11435,7 @@ def cards_advice_lines(cards: Sequence[CardAdvice], edition: Edition) -> list[st
     if any(advice.interpolated for advice in advices):
         notes.append("Some times are interpolated from a file's other rows.")
     if any(map(assumes_plain_weights, advices)):
-        notes.append(WEIGHTS_CHANGE_IT)
+        notes.append(sentences_of(WEIGHTS_CHANGE_IT)[0])
     return [
         *paragraph([advice.generation.title for advice in advices[:1]]),
         *paragraph([line for advice in advices for line in workflow_caveats(advice)]),
@@ -14183,7 +14204,7 @@ def _measure_plan(plan: Plan, method: Method, supervisor: Supervisor, advise: Ca
         progress.show(event)
     result.complete, result.name = True, "this measurement"
     with contextlib.suppress(CannotMeasureError):  # the answer then says that it is in doubt
-        list(settle_doubts(result, lambda: advise(result).contest.doubtful_cells(), method, supervisor, sys.stderr))
+        list(settle_doubts(result, lambda: advise(result).doubtful_cells, method, supervisor, sys.stderr))
     result.method.elapsed_s = round(time.monotonic() - began, 1)
     return result
 
@@ -15376,7 +15397,7 @@ def _passes(result: Result, method: Method) -> list[list[str]]:
 def _doubtful_cells(result: Result, method: Method) -> Iterator[tuple[Row, str]]:
     for answer in answers_of(Chooser(dataclasses.replace(result, complete=True)), every_model=True):
         if answer.advice and (answer.model or answer.rows[0].case.calls):
-            yield from answer.advice.contest.doubtful_cells()
+            yield from answer.advice.doubtful_cells
         elif not (answer.model or method.has_counts):
             yield from itertools.chain.from_iterable(map(unsteady_rivals, answer.rows))
 

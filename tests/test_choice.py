@@ -65,12 +65,10 @@ def test_noise_is_said_to_matter_only_where_it_could_change_the_answer(sage_rate
     card = wan_card(sdpa_flash=100, ck_int8=200, sa2=sage_rate)
     card["configs"][0]["sa2"]["warnings"] = ["noisy"]
     result = result_from_json(card, "card.json")
-    contest = Chooser(result).advise(WAN_GENERATION).contest
-    assert contest.is_in_doubt() == is_in_doubt
-    assert cells_to_repeat(result, contest.doubtful_cells(), (), Method(), False) == (
-        {0: ["sa2"]} if is_in_doubt else {}
-    )
-    assert cells_to_repeat(result, contest.doubtful_cells(), [(0, "sa2")], Method(), False) == {}
+    advice = Chooser(result).advise(WAN_GENERATION)
+    assert advice.is_in_doubt == is_in_doubt
+    assert cells_to_repeat(result, advice.doubtful_cells, (), Method(), False) == ({0: ["sa2"]} if is_in_doubt else {})
+    assert cells_to_repeat(result, advice.doubtful_cells, [(0, "sa2")], Method(), False) == {}
 
 
 def test_a_noisy_sdpa_still_beats_a_kernel_ten_times_as_slow(tmp_path):

@@ -396,3 +396,20 @@ def test_a_workflow_is_measured_and_its_prompt_is_not_saved(cli, saved, tmp_path
     assert {(row["batch"], row["head_dim"], row["sdpa"]["status"]) for row in result["configs"]} == {
         (2, head_dim, "ok") for head_dim in (40, 80, 160)
     }
+
+
+def test_a_workflow_that_has_attention_auto_is_not_told_to_add_or_bypass_it(cli, saved):
+    out = cli("advise", saved(patched("AttentionAuto", quality="balanced")), "--from", H100)
+    assert "This workflow has Attention Auto" in out and "custom_nodes" not in out and "bypass" not in out
+
+
+def test_a_compiled_model_is_not_sent_to_attention_auto(advise, saved):
+    assert advise(H100, saved(patched("ModelSamplingFlux")))[0]["with_node"]
+    assert advise(H100, saved(patched("TorchCompileModel")))[0]["with_node"] is None
+
+
+def test_a_workflow_with_many_cautions_still_gets_a_short_answer(cli, saved):
+    workflow = patched("PathchSageAttentionKJ", sage_attention="auto")
+    workflow["cache"], workflow["patch"]["inputs"]["model"] = node("TeaCache", model=["model", 0]), ["cache", 0]
+    out = cli("advise", saved(workflow), "--from", H100, "--max-vram", 6)
+    assert len(out.split()) <= 150 and "this answer is not whole" in out and "chooses its own kernel" in out

@@ -30,7 +30,7 @@ def read_text_file(path: Path, limit_mib: int) -> str:
     if too_big or len(data) > limit_mib * MIB:
         raise InputError(f"{path}: larger than the limit of {limit_mib} MiB. Give a smaller file.")
     encoding = json.detect_encoding(data)
-    if (_UTF_8_LINE if "16" in encoding else _UTF_16_RUN).search(data):
+    if b"\0" in data and (_UTF_8_LINE if "16" in encoding else _UTF_16_RUN).search(data):
         raise InputError(
             f"{path}: it mixes two encodings, UTF-8 and UTF-16, as when PowerShell's >> adds to a file that another "
             "program began. Send the output to a new file with >, or paste the text into one."

@@ -54,7 +54,7 @@ class Advice:
     baseline: Option  # the default, or the kernel that stands in for it
     best: Option | None  # without our node
     with_node: Option | None  # under Attention Auto, where that beats `best`
-    contest: Contest
+    doubtful_cells: list[tuple[Row, str]]  # measured ones, whose intervals could change the answer
     switches: dict[str, Switch]  # of the backends, tested or not, that this ComfyUI would run for this workload
     untested: list[str]
     interpolated: list[Case]
@@ -70,6 +70,11 @@ class Advice:
     @property
     def lead(self) -> Option | None:
         return self.with_node or self.best
+
+    @property
+    def is_in_doubt(self) -> bool:
+        cells = (row.cells[key] for row, key in self.doubtful_cells)
+        return any(isinstance(cell, TimedCell) and not cell.is_steady for cell in cells)
 
     def node_facts(self) -> JsonDict | None:
         return {"backend": self.with_node.backend, "step_gain": self.with_node.step_gain} if self.with_node else None
@@ -153,7 +158,7 @@ class Chooser:
             )
         recorded = self._estimator.rows_for(generation.cases)
         defaults = _heaviest(recorded).defaults
-        rows = [dataclasses.replace(row, defaults=measured_defaults(row)) for row in recorded]
+        rows = [Row(row.case, measured_defaults(row), row.skip, row.cells, row.sources) for row in recorded]
         remaining = iter(rows)
         loads = [stage_load(s, [next(remaining) for _ in s.cases], self._pace) for s in generation.stages]
         settings = self._settings(_heaviest(rows).defaults)
@@ -191,7 +196,7 @@ class Chooser:
             node = node_plan(loads, self._room_mib, rest_s)
             node = dataclasses.replace(node, option=self._with_gains(node.option, baseline, rest_s))
         contest = Contest(rows, usable, node, Ties(share, rest_s))
-        best, with_node = (way.option if way else None for way in (contest.best(), contest.leading_node()))
+        best, with_node = (way.option if way else None for way in (contest.best, contest.leading_node))
         # Without the default's time, only a lead over a kernel that stands in for it is a recommendation.
         if baseline.status == "untested" or (best is baseline and baseline.backend != defaults.kernel):
             best = None
@@ -205,7 +210,7 @@ class Chooser:
             baseline,
             best,
             with_node,
-            contest,
+            contest.doubtful_cells(),
             switches,
             self._untested(options),
             interpolated,

@@ -1,9 +1,11 @@
 """The ways to serve a generation: which one wins, and which measured cells leave that in doubt."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..policy.attention import Route
+from ..results.cells import TimedCell
 from ..results.result import Row
 from .options import Option
 from .ties import Ties
@@ -25,6 +27,7 @@ class Contest:
     node: Way | None  # Attention Auto
     ties: Ties
 
+    @functools.cached_property
     def best(self) -> Way | None:
         """Without our node."""
         ways = {way.option.backend: way for way in self.settings}
@@ -33,12 +36,13 @@ class Contest:
         options = [way.option for way in self.settings]
         return ways[self.ties.simplest_of_quickest(options, lambda option: ways[option.backend].effort).backend]
 
+    @functools.cached_property
     def leading_node(self) -> Way | None:
-        best = self.best()
+        best = self.best
         return self.node if self.node and best and self.ties.beats(self.node.option, best.option) else None
 
     def _close_pairs(self) -> Iterator[tuple[Way, Way]]:
-        best, node = self.best(), self.leading_node()
+        best, node = self.best, self.leading_node
         pairs: list[tuple[Way | None, Way | None]] = [(best, rival) for rival in self.settings]
         pairs += [(node, rival) for rival in self.settings] if node else [(best, self.node)]
         for own, rival in pairs:
@@ -48,17 +52,13 @@ class Contest:
     def _cells_behind(self, way: Way, other: Way) -> Iterator[tuple[Row, str]]:
         """Those from which most of the doubt in its time comes. A cell that both use moves both alike."""
         for row, route, others in zip(self.rows, way.routes, other.routes, strict=True):
-            cell = row.timed()[route.backend]
-            doubt_s = row.case.calls * cell.card_ms * cell.doubt / 1000
-            if route.backend != others.backend and doubt_s >= _SMALL_PART * way.option.doubt_s:
+            cell = row.cells[route.backend]
+            if route.backend == others.backend or not isinstance(cell, TimedCell):
+                continue
+            if row.case.calls * cell.card_ms * cell.doubt / 1000 >= _SMALL_PART * way.option.doubt_s:
                 yield from ((source, route.backend) for source in row.sources[route.backend])
 
     def doubtful_cells(self) -> list[tuple[Row, str]]:
         """The measured cells whose intervals could change the answer."""
         pairs = [pair for own, rival in self._close_pairs() for pair in ((own, rival), (rival, own))]
         return [cell for pair in pairs for cell in self._cells_behind(*pair)]
-
-    def is_in_doubt(self) -> bool:
-        if all(cell.is_steady for row in self.rows for cell in row.timed().values()):
-            return False  # as most are, and a report asks thousands of times
-        return any(not row.timed()[key].is_steady for row, key in self.doubtful_cells())

@@ -12,7 +12,7 @@ from ..backends.record import is_trusted_with, refusal
 from ..backends.registry import BACKENDS
 from ..errors import InputError
 from ..policy.attention import DEFAULT_CANDIDATES
-from ..results.cells import FAILED_STATUSES, Cell, FailedCell, TimedCell
+from ..results.cells import FAILED_STATUSES, Cell, CellWarning, FailedCell, TimedCell
 from ..results.result import Row
 from ..workloads.case import Case, call_key
 
@@ -41,15 +41,15 @@ def _interpolate(points: Sequence[tuple[float, float]], x: float, power_below: f
     if index == len(points):
         return below[1] * x / below[0]
     above = points[index]
-    share = _weights([below[0], above[0]], x)[1]
+    share = _weights([below, above], x)[1]
     return float(below[1] * (above[1] / below[1]) ** share)
 
 
-def _weights(places: Sequence[float], x: float) -> list[float]:
+def _weights(points: Sequence[tuple[float, float]], x: float) -> list[float]:
     """How much each of one or two neighbours counts in `_interpolate`."""
-    if len(places) == 1:
+    if len(points) == 1:
         return [1.0]
-    share = math.log(x / places[0]) / math.log(places[1] / places[0])
+    share = math.log(x / points[0][0]) / math.log(points[1][0] / points[0][0])
     return [1 - share, share]
 
 
@@ -98,10 +98,13 @@ class _Curve:
                 bisect.insort(self._memory.setdefault(_copies_of(case), []), point)
                 bisect.insort(self._memory.setdefault(None, []), point)  # for a layout that no row has
 
-    def neighbours(self, case: Case) -> list[tuple[Row, TimedCell]]:
-        """The one or two points that give this call its time."""
-        index = bisect.bisect(self._times, (_work(case, self._key), math.inf))
-        return self._points[max(0, index - 1) : index + 1]
+    def _around(self, work: float) -> slice:
+        """The one or two points that give that work its time."""
+        index = bisect.bisect(self._times, (work, math.inf))
+        return slice(max(0, index - 1), index + 1)
+
+    def rows_behind(self, case: Case) -> list[Row]:
+        return [row for row, _ in self._points[self._around(_work(case, self._key))]]
 
     def cell_for(self, case: Case, is_minor: bool) -> Cell | None:
         for other, cell in self._failed:
@@ -117,18 +120,20 @@ class _Curve:
         card_ms = _interpolate(self._times, work, 0.5)  # a small call leaves part of the card idle
         index = bisect.bisect(self._cells, work, key=operator.itemgetter(0))
         _, nearest = min(self._cells[max(0, index - 1) : index + 1], key=lambda point: abs(math.log(point[0] / work)))
-        around = self.neighbours(case)
-        weights = _weights([_work(row.case, self._key) for row, _ in around], work)
-        weighted = [(weight, cell) for weight, (_, cell) in zip(weights, around, strict=True)]
+        around = self._around(work)
+        error, warnings = 0.0, set[CellWarning]()
+        for weight, (_, source) in zip(_weights(self._times[around], work), self._points[around], strict=True):
+            error += weight * source.error_share
+            warnings.update(source.warnings if weight > _MINOR_SHARE else ())
         memory = self._memory.get(_copies_of(case)) or self._memory.get(None)
         return TimedCell(
             median_ms=card_ms,
-            rank_error=sum(weight * cell.ranking.error for weight, cell in weighted),
+            rank_error=error,
             gpu_ms=nearest.gpu_ms and card_ms,
             launch_ms=self._launch_ms,
             noise=nearest.noise,
             rel_l2=nearest.rel_l2,
-            warnings=tuple({name for weight, cell in weighted if weight > _MINOR_SHARE for name in cell.warnings}),
+            warnings=tuple(sorted(warnings)),
             ran=nearest.ran,
             extra_vram_mib=_interpolate(memory, case.tokens * case.head_dim, 1.0) if memory else None,
         )
@@ -196,5 +201,5 @@ class Estimator:
                 "extrapolate that far. Run advise on that card without --from, or choose a size closer to its rows."
             )
         nearest = min(rows, key=lambda row: abs(math.log(row.case.flops / case.flops)))
-        sources = {key: [row for row, _ in curve.neighbours(case)] for key, curve in curves.items()}
+        sources = {key: curve.rows_behind(case) for key, curve in curves.items()}
         return Row(case, nearest.defaults, cells=cells, sources=sources)

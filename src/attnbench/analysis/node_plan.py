@@ -2,12 +2,14 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 from ..backends.record import is_trusted_with
 from ..backends.registry import BACKENDS
 from ..policy.attention import Route
 from ..results.result import Row
+from ..workloads.case import Case
 from .contest import Way
 from .options import Option, StageLoad, add_up, needed_mib
 from .ties import Ties
@@ -18,37 +20,39 @@ TIE_OF_CALL = 0.03
 _NODE_EFFORT = (5, 0)  # more than any setting of ComfyUI's own
 
 
-def _may_serve(key: str, row: Row, exact_only: bool) -> bool:
-    """The node holds SDPA to one kernel, and takes none of the user's own."""
-    backend = BACKENDS.get(key)
-    if backend is None or key == "sdpa" or backend.density or not is_trusted_with(backend, row.case):
-        return False
-    return backend.precision == "exact" or (backend.precision == "8-bit" and row.case.low_precision and not exact_only)
+@functools.lru_cache(maxsize=1024)  # every file is asked about the same calls
+def _coarseness_of_kernels(case: Case) -> dict[str, int]:
+    """Those that the node would try: 1 if exact, 2 if 8-bit. It holds SDPA to one kernel, and takes no user's own."""
+    levels = {"exact": 1, "8-bit": 2} if case.low_precision else {"exact": 1}
+    return {
+        key: levels[backend.precision]
+        for key, backend in BACKENDS.items()
+        if backend.precision in levels and key != "sdpa" and not backend.density and is_trusted_with(backend, case)
+    }
 
 
-def _kernel_for(row: Row, exact_only: bool, room_mib: float | None) -> str:
+def _kernels_for(row: Row, room_mib: float | None) -> tuple[str, str]:
+    """Among the exact ones, and among all."""
     timed, default = row.timed(), row.defaults.kernel
-    costs_ms = {default: max(timed[default].card_ms, timed[default].host_ms)}
+    coarseness, default_ms = _coarseness_of_kernels(row.case) | {default: 0}, timed[default].card_ms
+    options = [Option(default, "", "ok", max(default_ms, timed[default].host_ms))]
     for key, cell in timed.items():
-        fits = room_mib is None or needed_mib(key, row, cell) <= room_mib
-        if fits and cell.card_ms < timed[default].card_ms and _may_serve(key, row, exact_only):
-            costs_ms[key] = max(cell.card_ms, cell.host_ms + ROUTING_MS)
+        is_quicker = key in coarseness and cell.card_ms < default_ms
+        if is_quicker and (room_mib is None or needed_mib(key, row, cell) <= room_mib):
+            options.append(Option(key, "", "ok", max(cell.card_ms, cell.host_ms + ROUTING_MS)))
 
-    def coarseness(option: Option) -> tuple[int, ...]:
-        return option.backend != default, option.backend != default and BACKENDS[option.backend].precision != "exact"
+    def pick(some: Sequence[Option]) -> str:
+        return Ties(TIE_OF_CALL).simplest_of_quickest(some, lambda option: (coarseness[option.backend],)).backend
 
-    options = [Option(key, "", "ok", cost_ms) for key, cost_ms in costs_ms.items()]
-    return Ties(TIE_OF_CALL).simplest_of_quickest(options, coarseness).backend
+    return pick([option for option in options if coarseness[option.backend] < 2]), pick(options)
 
 
-def _plan(loads: Sequence[StageLoad], exact_only: bool, room_mib: float | None) -> Way:
-    rows = [row for load in loads for row in load.rows]
-    routes = [Route(_kernel_for(row, exact_only, room_mib)) for row in rows]
+def _plan(loads: Sequence[StageLoad], keys: Sequence[str], room_mib: float | None) -> Way:
     work: dict[str, float] = collections.defaultdict(float)
-    for row, route in zip(rows, routes, strict=True):
-        work[route.backend] += row.case.flops * row.case.calls
-    routed = [dataclasses.replace(load, routing_ms=ROUTING_MS) for load in loads]
-    return Way(add_up(max(work, key=work.__getitem__), AUTO_SETTING, routed, routes, room_mib), routes, _NODE_EFFORT)
+    for row, key in zip((row for load in loads for row in load.rows), keys, strict=True):
+        work[key] += row.case.flops * row.case.calls
+    routes = list(map(Route, keys))
+    return Way(add_up(max(work, key=work.__getitem__), AUTO_SETTING, loads, routes, room_mib), routes, _NODE_EFFORT)
 
 
 def node_plan(loads: Sequence[StageLoad], room_mib: float | None, rest_s: float) -> Way:
@@ -56,5 +60,10 @@ def node_plan(loads: Sequence[StageLoad], room_mib: float | None, rest_s: float)
 
     As in the node, 8-bit kernels must beat the best exact ones.
     """
-    exact, mixed = (_plan(loads, exact_only, room_mib) for exact_only in (True, False))
+    routed = [dataclasses.replace(load, routing_ms=ROUTING_MS) for load in loads]
+    exact_keys, mixed_keys = zip(*(_kernels_for(row, room_mib) for load in loads for row in load.rows), strict=True)
+    exact = _plan(routed, exact_keys, room_mib)
+    if mixed_keys == exact_keys:
+        return exact
+    mixed = _plan(routed, mixed_keys, room_mib)
     return mixed if Ties(0.0, rest_s).beats(mixed.option, exact.option) else exact

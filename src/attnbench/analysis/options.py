@@ -125,7 +125,7 @@ def add_up(key: str, how: str, loads: Sequence[StageLoad], routes: Sequence[Rout
         card_s=card_s,
         launch_s=launch_s,
         noise_s=sum(row.case.calls * cell.card_ms * (cell.noise or 0.0) for row, cell in timed) / 1000,
-        error_s=sum(row.case.calls * cell.card_ms * cell.ranking.error for row, cell in timed) / 1000,
+        error_s=sum(row.case.calls * cell.card_ms * cell.error_share for row, cell in timed) / 1000,
         doubt_s=sum(row.case.calls * cell.card_ms * cell.doubt for row, cell in timed) / 1000,
         host_sets_pace=host_paced_s > _ROUGH_ABOVE * attention_s,
         steady=unsteady_s <= _ROUGH_ABOVE * card_s,

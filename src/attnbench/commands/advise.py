@@ -139,7 +139,7 @@ def _measure_plan(plan: Plan, method: Method, supervisor: Supervisor, advise: Ca
         progress.show(event)
     result.complete, result.name = True, "this measurement"
     with contextlib.suppress(CannotMeasureError):  # the answer then says that it is in doubt
-        list(settle_doubts(result, lambda: advise(result).contest.doubtful_cells(), method, supervisor, sys.stderr))
+        list(settle_doubts(result, lambda: advise(result).doubtful_cells, method, supervisor, sys.stderr))
     result.method.elapsed_s = round(time.monotonic() - began, 1)
     return result
 

@@ -71,14 +71,21 @@ class TimedCell:
         return self.rank_ms or self.gpu_ms or self.median_ms
 
     @property
-    def ranking(self) -> Ranking:
+    def error_share(self) -> float:
         """Older files have only a standard error."""
-        return Ranking(self.card_ms, 2 * (self.noise or 0.0) if self.rank_error is None else self.rank_error)
+        return 2 * (self.noise or 0.0) if self.rank_error is None else self.rank_error
+
+    @property
+    def ranking(self) -> Ranking:
+        return Ranking(self.card_ms, self.error_share)
 
     @property
     def doubt(self) -> float:
         """Its error, widened by its warnings."""
-        return max([self.ranking.error, *(UNSTEADY_WARNINGS.get(warning, 0.0) for warning in self.warnings)])
+        widest = self.error_share
+        for warning in self.warnings:
+            widest = max(widest, UNSTEADY_WARNINGS.get(warning, 0.0))
+        return widest
 
     @property
     def host_ms(self) -> float:
@@ -92,7 +99,7 @@ class TimedCell:
 
     @property
     def is_steady(self) -> bool:
-        return not any(warning in UNSTEADY_WARNINGS for warning in self.warnings)
+        return UNSTEADY_WARNINGS.keys().isdisjoint(self.warnings)
 
 
 @dataclass(frozen=True, slots=True)

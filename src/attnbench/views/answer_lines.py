@@ -15,6 +15,7 @@ from .cautions import (
     caveats,
     doubt_sentences,
     failure_warnings,
+    has_usual_accuracy,
     memory_warnings,
     recommended,
     stress_warnings,
@@ -38,7 +39,7 @@ _MODELS_NAMED = 3
 
 
 def _gain_cell(advice: Advice, lead: Option) -> str:
-    is_unsteady = not lead.steady or advice.contest.is_in_doubt()
+    is_unsteady = not lead.steady or advice.is_in_doubt
     if recommended(advice):
         return gain_text(advice, lead) + (" (unsteady times)" if is_unsteady else "")
     return "unsteady times" if is_unsteady else slower_settings(advice) or "no tested setting does better"
@@ -100,11 +101,12 @@ def turning_on_lines(advices: Sequence[Advice], is_installed: bool, edition: Edi
         if advice.with_node:
             steps[AUTO_TITLE] = sorted({*steps.get(AUTO_TITLE, ()), *node_steps(advice, is_installed)}, reverse=True)
         if advice.best and not advice.keeps_baseline:
-            own = [*setting_steps(advice, is_installed, edition), accuracy_sentence(advice.best)]
-            steps[kernel_title(advice.best.backend)] = own
+            accuracy = [] if has_usual_accuracy(advice.best) else [accuracy_sentence(advice.best)]
+            steps[kernel_title(advice.best.backend)] = setting_steps(advice, is_installed, edition) + accuracy
     lines = []
     for title, own in steps.items():
-        lines += ["", *wrapped(f"To turn on {title}"), *(line for step in own for line in wrapped(step, "  "))]
+        if own:
+            lines += ["", *wrapped(f"To turn on {title}"), *(line for step in own for line in wrapped(step, "  "))]
     return lines
 
 

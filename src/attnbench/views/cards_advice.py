@@ -7,6 +7,7 @@ from ..policy.version import Edition
 from ..text import JsonDict
 from .advice_text import AdviceReport
 from .answer_lines import advice_cells, turning_on_lines
+from .brevity import sentences_of
 from .cautions import (
     WEIGHTS_CHANGE_IT,
     assumes_plain_weights,
@@ -54,7 +55,7 @@ def cards_advice_lines(cards: Sequence[CardAdvice], edition: Edition) -> list[st
     if any(advice.interpolated for advice in advices):
         notes.append("Some times are interpolated from a file's other rows.")
     if any(map(assumes_plain_weights, advices)):
-        notes.append(WEIGHTS_CHANGE_IT)
+        notes.append(sentences_of(WEIGHTS_CHANGE_IT)[0])
     return [
         *paragraph([advice.generation.title for advice in advices[:1]]),
         *paragraph([line for advice in advices for line in workflow_caveats(advice)]),

@@ -70,10 +70,8 @@ def workflow_caveats(advice: Advice) -> list[str]:
     if generation.warnings:
         lines.append(f"Take care: this answer is not whole. {' '.join(generation.warnings)} {USE_THE_NODES}")
     if has_auto_node(advice):
-        lines.append(
-            f"This workflow has {AUTO_TITLE}, which measures and chooses by itself: keep it, and it needs no flag. "
-            "Gains are over ComfyUI's default, so you have them already."
-        )
+        rest = "you have this gain already" if advice.with_node else "what follows is for use without it"
+        lines.append(f"This workflow has {AUTO_TITLE}, which chooses by itself and needs no flag: {rest}.")
     elif generation.kernel_nodes:
         lines.append(
             f"Take care: this workflow chooses its own kernel, with {'; '.join(generation.kernel_nodes)}. A node wins "
@@ -106,7 +104,7 @@ def doubt_sentences(advice: Advice) -> list[str]:
     if lead is None:
         return []
     lines, remedy = [], "Close other programs, and measure again to be sure."
-    if advice.contest.is_in_doubt():
+    if advice.is_in_doubt:
         lines.append(f"Some times were not steady, so another setting may be as quick. {remedy}")
     elif not (lead.steady and advice.baseline.steady):
         lines.append(f"Some times were not steady, so the figures are less sure than the choice. {remedy}")
