@@ -421,3 +421,10 @@ def test_wrapped_lines_are_joined(wrap, width):
     first, *lines = EVERYTHING.splitlines()
     log = f"python.exe : {first}\n{block} \n" + "\n".join(part for line in lines for part in wrap(line, width))
     assert kinds_in(log) == kinds_in(EVERYTHING)
+
+
+def test_a_message_below_its_banner_points_to_its_kernel():
+    (finding,) = explain_log(
+        "Error occurred when executing KSampler:\n\ncuDNN Frontend error: s_kv is not supported"
+    ).findings
+    assert finding.kind == "unsupported_input" and "PyTorch's attention" in finding.reason

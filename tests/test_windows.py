@@ -120,7 +120,7 @@ def test_a_run_and_the_command_that_it_prints(portable):
     assert [row[key]["status"] for key in ("sdpa", "good", "violates_access")] == ["ok", "ok", "crashed"]
     assert "access violation" in row["violates_access"]["error"]
     assert row["violates_access"]["error"].endswith("最后的话 in ...\\k.py")
-    assert row["raises"]["error"] == "RuntimeError: 找不到 ~\\x.py"
+    assert row["raises"]["error"] == "RuntimeError: 找不到 ...\\x.py"
     assert portable.run("check", ".").startswith("ok")
     # A pipe under code page 1252 gets an escape where a console gets the letter.
     command = re.search("For a page with charts: (.*?)\r", out)[1].replace("\\u0416", "Ж")
