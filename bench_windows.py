@@ -3562,8 +3562,17 @@ class Advice:
         return self.baseline.backend != self.defaults.kernel
 
     @property
+    def lacks_default(self) -> bool:
+        return self.baseline.status == "untested" or self.has_stand_in
+
+    @property
     def default_is_sub_quadratic(self) -> bool:
         return default_is_sub_quadratic(self.result.card, self.result.env, self.defaults)
+
+
+def has_own_kernels(generation: Generation, comfyui: ComfyUI) -> bool:
+    """Whether its checkpoint names a kernel for some layers, and that ComfyUI obeys."""
+    return bool(generation.checkpoint_kernels) and comfyui.checkpoints_may_choose
 
 
 def _effort(key: str, switch: Switch | None) -> tuple[int, int]:
@@ -3625,7 +3634,8 @@ class Chooser:
             for key, (switch, _) in settings.items()
             if switch and any(route.backend == key for route in routes[key])
         }
-        baseline = self._baseline(rows, loads, defaults)
+        default_routes = [Route(row.defaults.kernel) for row in rows]
+        baseline = self._baseline(rows, loads, default_routes, defaults)
         others = [
             self._option(key, settings[key][1], loads, routes[key], key in switches)
             for key in self._keys
@@ -3639,7 +3649,7 @@ class Chooser:
         sparse = [o for o in by_time if o.backend in SPARSE_KEYS and any(map(can_be_sparse, generation.cases))]
         interpolated = [case for case in generation.cases if not self._estimator.has_measured(case)]
         share = _TIE_OF_ATTENTION["cpu" if self._card.kind == "cpu" else "interpolated" if interpolated else "measured"]
-        routes[baseline.backend] = [Route(row.defaults.kernel) for row in rows]
+        routes[baseline.backend] = default_routes
         usable = [
             Way(o, routes[o.backend], _effort(o.backend, None if o is baseline else switches[o.backend]))
             for o in options
@@ -3676,8 +3686,7 @@ class Chooser:
 
     def _node_can_serve(self, generation: Generation) -> bool:
         """Where a checkpoint names its own kernel, what the node would gain over that is not known."""
-        has_own_kernels = generation.checkpoint_kernels and self.comfyui.checkpoints_may_choose
-        return self._card.kind != "cpu" and not (generation.is_compiled or has_own_kernels)
+        return self._card.kind != "cpu" and not (generation.is_compiled or has_own_kernels(generation, self.comfyui))
 
     def _captured_step_seconds(self, generation: Generation, baseline: Option, others: list[Option]) -> float | None:
         """As it would be with the default. It holds only on the same card, and for a kernel that we know."""
@@ -3717,13 +3726,15 @@ class Chooser:
             }
         return self._known_settings[defaults]
 
-    def _baseline(self, rows: Sequence[Row], loads: Sequence[StageLoad], defaults: Defaults) -> Option:
+    def _baseline(
+        self, rows: Sequence[Row], loads: Sequence[StageLoad], routes: Sequence[Route], defaults: Defaults
+    ) -> Option:
         key, how = _heaviest(rows).defaults.kernel, DEFAULT_SETTING
         if default_is_sub_quadratic(self._card, self.result.env, defaults):
             how = PYTORCH_SWITCH.flag
         elif self.result.is_old or key != defaults.kernel:
             how = "no flag (ComfyUI's default itself was not measured)"
-        return add_up(key, how, loads, [Route(row.defaults.kernel) for row in rows], self._room_mib)
+        return add_up(key, how, loads, routes, self._room_mib)
 
     def _option(
         self, key: str, how: str, loads: Sequence[StageLoad], routes: Sequence[Route], selectable: bool
@@ -4200,9 +4211,10 @@ def choose_comfyui(given: str | None, windows: bool = sys.platform == "win32") -
 
 def local_edition(given: str | None) -> Edition:
     """How ComfyUI is started on this machine, or most likely is."""
-    if folder := comfyui_folder(given):
-        return _edition_of(folder.absolute())
-    return "portable" if choose_comfyui(given).windows else "manual"
+    comfyui = choose_comfyui(given if given and _comfyui_in(Path(os.path.expanduser(given))) else None)
+    if comfyui.edition != "unknown":
+        return comfyui.edition
+    return "portable" if comfyui.windows else "manual"
 
 
 def comfyui_folder(given: str | None) -> Path | None:
@@ -10489,6 +10501,12 @@ def wrapped(text: str, indent: str = "", hanging: str = "  ") -> list[str]:
     return textwrap.TextWrapper(LINE_WIDTH, indent, indent + hanging, **options).wrap(one_line(text))  # type: ignore[arg-type]
 
 
+def paragraph(sentences: Iterable[str], indent: str = "") -> list[str]:
+    """After an empty line; nothing at all if no sentence has any text."""
+    lines = [line for sentence in sentences if sentence for line in wrapped(sentence, indent)]
+    return ["", *lines] if lines else []
+
+
 def with_commands(text: str, indent: str = "") -> list[str]:
     """What stands between backticks gets a line of its own, unwrapped, so that it can be copied."""
     lines = []
@@ -10667,7 +10685,7 @@ def _recommendation(advice: Advice) -> str:
     if advice.nothing_fits:
         return "This is too large for the card, whatever the setting. Choose a smaller size or fewer frames."
     if lead is None:
-        if advice.baseline.status == "untested" or advice.has_stand_in:
+        if advice.lacks_default:
             return "No setting can be recommended without the default's time."
         return "No setting that ComfyUI offers works on these calls here."
     if advice.with_node:
@@ -10760,8 +10778,7 @@ def _flag_places(flag: str, advice: Advice, edition: Edition) -> list[str]:
     return [_FLAG_PLACES[one].format(flag=flag, bat=bat, keys=keys) for one in editions]
 
 
-def _first_install(key: str, is_installed: bool) -> list[str]:
-    package = BACKENDS[key].package
+def _first_install(package: Package, is_installed: bool) -> list[str]:
     if package.comes_with_comfyui or is_installed:
         return []
     return [f"First install {package.name} with ComfyUI's Python: attnbench's doctor says how."]
@@ -10775,7 +10792,7 @@ def has_auto_node(advice: Advice) -> bool:
 def node_steps(advice: Advice, is_installed: bool) -> list[str]:
     if advice.with_node is None:
         return []
-    steps = _first_install(advice.with_node.backend, is_installed)
+    steps = _first_install(BACKENDS[advice.with_node.backend].package, is_installed)
     if not has_auto_node(advice):
         steps.append(
             f"Copy the attnbench script into ComfyUI/custom_nodes, restart ComfyUI, and put the node {AUTO_TITLE} "
@@ -10784,19 +10801,32 @@ def node_steps(advice: Advice, is_installed: bool) -> list[str]:
     return steps
 
 
-def setting_steps(advice: Advice, is_installed: bool, edition: Edition) -> list[str]:
-    """For the best setting without our node. `is_installed` says that it was measured with this Python."""
+def _best_switch(advice: Advice) -> tuple[Package, Switch] | None:
+    """Of the best setting without our node, if there is one to turn on. Its node is left out where it does nothing."""
     key = advice.best.backend if advice.best else ""
     if key not in BACKENDS or key not in advice.switches or keeps_default(advice):
-        return []
-    switch, lines = advice.switches[key], _first_install(key, is_installed)
-    node = switch.node if all(case.patchable for case in advice.generation.cases) else None
-    own_kernels = advice.generation.checkpoint_kernels and advice.comfyui.checkpoints_may_choose
-    if node and (own_kernels or not switch.flag):
-        return [*lines, f"Add {_node_text(node)}."]
+        return None
+    switch = advice.switches[key]
+    if not all(case.patchable for case in advice.generation.cases):
+        switch = dataclasses.replace(switch, node=None)
+    return BACKENDS[key].package, switch
+
+
+def _switch_steps(switch: Switch, advice: Advice, edition: Edition) -> list[str]:
+    node, lines = switch.node, []
+    if node and (has_own_kernels(advice.generation, advice.comfyui) or not switch.flag):
+        return [f"Add {_node_text(node)}."]
     if node and not node.pack:
         lines.append(f"Simplest, with no restart: add {_node_text(node)}. Or use the flag:")
     return lines + _flag_places(switch.flag, advice, edition)
+
+
+def setting_steps(advice: Advice, is_installed: bool, edition: Edition) -> list[str]:
+    """For the best setting without our node. `is_installed` says that it was measured with this Python."""
+    if not (best := _best_switch(advice)):
+        return []
+    package, switch = best
+    return _first_install(package, is_installed) + _switch_steps(switch, advice, edition)
 
 
 def lead_steps(advice: Advice, is_installed: bool, edition: Edition) -> list[str]:
@@ -10805,30 +10835,30 @@ def lead_steps(advice: Advice, is_installed: bool, edition: Edition) -> list[str
 
 def ignored_flag_sentence(advice: Advice) -> str:
     """Where a checkpoint's header was not read."""
-    switch = advice.switches.get(advice.best.backend) if advice.best and advice.best.backend in BACKENDS else None
     is_unread = advice.comfyui.checkpoints_may_choose and advice.generation.checkpoint_kernels is None
-    if not (switch and switch.flag and is_unread) or keeps_default(advice):
+    _, switch = _best_switch(advice) or (None, None)
+    if not (switch and switch.flag and is_unread):
         return ""
-    node = switch.node if all(case.patchable for case in advice.generation.cases) else None
-    remedy = f" For those, add {_node_text(node)}." if node else ""
+    remedy = f" For those, add {_node_text(switch.node)}." if switch.node else ""
     return f"Some checkpoints, such as certain int8 files, name their own kernel and ignore the flag.{remedy}"
+
+
+def _package_sentence(package: Package, is_installed: bool) -> str:
+    if package.comes_with_comfyui:
+        return f"{package.name} comes with ComfyUI."
+    if is_installed:
+        return f"{package.name} is installed."
+    return f"First install {package.name} with ComfyUI's Python: {package.source}."
 
 
 def all_steps(advice: Advice, is_installed: bool) -> list[str]:
     """For the node and the setting, and for each launcher unless the user's own is known."""
-    setting = setting_steps(advice, is_installed, advice.comfyui.edition)
-    if setting and advice.best:
-        package = BACKENDS[advice.best.backend].package
-        if package.comes_with_comfyui or is_installed:
-            setting.insert(
-                0, f"{package.name} {'comes with ComfyUI' if package.comes_with_comfyui else 'is installed'}."
-            )
-        else:
-            setting[0] = f"First install {package.name} with ComfyUI's Python: {package.source}."
-        if advice.with_node:
-            setting.insert(0, "Or, without the node:")
-    steps = [*node_steps(advice, is_installed), *setting, ignored_flag_sentence(advice)]
-    return list(dict.fromkeys(filter(None, steps)))
+    steps = node_steps(advice, is_installed)
+    if best := _best_switch(advice):
+        package, switch = best
+        steps += ["Or, without the node:"] if advice.with_node else []
+        steps += [_package_sentence(package, is_installed), *_switch_steps(switch, advice, advice.comfyui.edition)]
+    return list(filter(None, [*steps, ignored_flag_sentence(advice)]))
 
 
 # ---- views/cautions.py ----
@@ -10863,7 +10893,7 @@ def caveats(advice: Advice) -> list[str]:
             "large. Its SDPA can be far slower than ComfyUI's default. Run attnbench on that card to be sure."
         ]
     lines = []
-    if advice.baseline.status == "untested" or advice.has_stand_in:
+    if advice.lacks_default:
         left_out = f"ComfyUI's default here, {default} ({kernel_title(default)}), was not measured"
         gains = (
             f"Gains are over {stand_in} instead, and may differ in ComfyUI"
@@ -10901,11 +10931,12 @@ def workflow_caveats(advice: Advice) -> list[str]:
             "over any flag, so a flag does nothing until that node is bypassed. Gains are over ComfyUI's default, and "
             "not over that node."
         )
-    elif generation.checkpoint_kernels and advice.comfyui.checkpoints_may_choose:
+    elif has_own_kernels(generation, advice.comfyui):
+        kernels = ", ".join(generation.checkpoint_kernels or ())
         lines.append(
-            f"Take care: the checkpoint names its own kernel ({', '.join(generation.checkpoint_kernels)}) for some "
-            "layers. No flag changes those; only a node does. Gains are over ComfyUI's default for other checkpoints, "
-            "so you may have most of the gain already."
+            f"Take care: the checkpoint names its own kernel ({kernels}) for some layers. No flag changes those; only "
+            "a node does. Gains are over ComfyUI's default for other checkpoints, so you may have most of the gain "
+            "already."
         )
     return lines
 
@@ -10917,7 +10948,8 @@ def recommended(advice: Advice) -> list[Option]:
 
 def failure_warnings(advice: Advice) -> list[str]:
     """A flag holds for every model, so a user may have one of these on already."""
-    lines = [f"Warning: ComfyUI's default fails here: {why}." for why in [failure_reason(advice.baseline)] if why]
+    of_default = failure_reason(advice.baseline)
+    lines = [f"Warning: ComfyUI's default fails here: {of_default}."] if of_default else []
     failed = ((kernel_title(option.backend), failure_reason(option)) for option in rival_settings(advice))
     return lines + [f"Do not use {title} for this: {why}." for title, why in failed if why]
 
@@ -11047,11 +11079,6 @@ _LAST_LINE_WORDS = 8
 _LARGE_SHARE_OF_CARD = 0.25
 
 
-def _paragraph(sentences: Sequence[str], indent: str = "") -> list[str]:
-    lines = [line for sentence in sentences if sentence for line in wrapped(sentence, indent)]
-    return ["", *lines] if lines else []
-
-
 @dataclasses.dataclass(frozen=True)
 class AdviceReport:
     advice: Advice
@@ -11115,8 +11142,8 @@ class AdviceReport:
         shown = fitted([*before, *self._cautions()], room)
         more = f"{count_text(shown.count(''), 'more caution')}, and" if "" in shown else "the details, and"
         return [
-            *["", title, *_paragraph([*shown[: len(before)], *answer]), *_paragraph(steps)],
-            *_paragraph([*shown[len(before) :], *self.saved, f"--verbose shows {more} every kernel."]),
+            *["", title, *paragraph([*shown[: len(before)], *answer]), *paragraph(steps)],
+            *paragraph([*shown[len(before) :], *self.saved, f"--verbose shows {more} every kernel."]),
         ]
 
     def _answer(self) -> list[str]:
@@ -11143,12 +11170,12 @@ class AdviceReport:
         if advice.step_gain_is != "expected":
             options = [dataclasses.replace(option, step_gain=None) for option in options]
         return [
-            *["", one_line(self.title), *_paragraph(self._answer())],
-            *_paragraph(all_steps(advice, is_installed=not self.source)),
-            *_paragraph(self._details()),
-            *["", *_option_table(options), *_paragraph(remarks, "  ")[1:]],
+            *["", one_line(self.title), *paragraph(self._answer())],
+            *paragraph(all_steps(advice, is_installed=not self.source)),
+            *paragraph(self._details()),
+            *["", *_option_table(options), *paragraph(remarks, "  ")[1:]],
             *_sparse_option_lines(advice.sparse),
-            *_paragraph(self._closing_notes()),
+            *paragraph(self._closing_notes()),
         ]
 
     def as_json(self) -> JsonDict:
@@ -11203,6 +11230,11 @@ class Answer:
     model: str  # the catalogue's id, if the advice is that of `advise MODEL`
     rows: list[Row]
     advice: Advice | None  # None where the rows are too far from the model's real calls
+
+    @property
+    def is_of_a_model(self) -> bool:
+        """Bare shapes are no model: only rows with counts make a generation."""
+        return bool(self.model or self.rows[0].case.calls)
 
     @property
     def is_given(self) -> bool:
@@ -11287,7 +11319,7 @@ def answer_rows(answers: Sequence[Answer]) -> list[list[str]]:
 def why_no_advice(advice: Advice | None) -> str:
     if advice is None:
         return "the rows are too far from the real calls. Run advise on that card"
-    if advice.baseline.status == "untested" or advice.has_stand_in:
+    if advice.lacks_default:
         return f"ComfyUI's default, {advice.defaults.kernel}, was not measured. Run again without --backends"
     return "no setting that ComfyUI offers worked"
 
@@ -11324,7 +11356,7 @@ def turning_on_lines(advices: Sequence[Advice], is_installed: bool, edition: Edi
     """Once for the node, and once for each kernel that is recommended."""
     steps: dict[str, list[str]] = {}
     for advice in advices:
-        if advice.with_node:
+        if advice.with_node:  # the reverse order puts each "First install" before "Copy"
             steps[AUTO_TITLE] = sorted({*steps.get(AUTO_TITLE, ()), *node_steps(advice, is_installed)}, reverse=True)
         if advice.best and not advice.keeps_baseline:
             accuracy = [] if has_usual_accuracy(advice.best) else [accuracy_sentence(advice.best)]
@@ -11352,7 +11384,7 @@ def run_answer_lines(chooser: Chooser, answers: Sequence[Answer], edition: Editi
 def _page_answer(answer: Answer, sentences: dict[str, int]) -> JsonDict:
     """Most models share their sentences, so `steps` and `details` are places in `sentences`."""
     advice = answer.advice
-    title, gain, how = advice_cells(advice) if advice else ("no answer", "-", "-")
+    title, gain, _ = advice_cells(advice) if advice else ("no answer", "-", "-")
     notes = [] if answer.is_given else [f"No advice: {why_no_advice(advice)}."]
     steps: list[str] = []
     details: list[str] = []
@@ -11372,7 +11404,7 @@ def _page_answer(answer: Answer, sentences: dict[str, int]) -> JsonDict:
         "with_node": advice and advice.node_facts(),
         "title": title,
         "gain": gain,
-        "how": advice.lead.how if advice and advice.lead else how,
+        "how": advice.lead.how if advice and advice.lead else "-",
         "notes": list(filter(None, notes)),
         "interpolated": bool(advice and advice.interpolated),
         "steps": [sentences.setdefault(text, len(sentences)) for text in steps],
@@ -11427,9 +11459,6 @@ class CardAdvice:
 
 
 def cards_advice_lines(cards: Sequence[CardAdvice], edition: Edition) -> list[str]:
-    def paragraph(sentences: Sequence[str]) -> list[str]:
-        return ["", *(line for one in dict.fromkeys(sentences) for line in wrapped(one))] if sentences else []
-
     advices = [card.report.advice for card in cards if card.report]
     notes = [note for advice in advices for note in advice.generation.notes]
     if any(advice.interpolated for advice in advices):
@@ -11438,12 +11467,12 @@ def cards_advice_lines(cards: Sequence[CardAdvice], edition: Edition) -> list[st
         notes.append(sentences_of(WEIGHTS_CHANGE_IT)[0])
     return [
         *paragraph([advice.generation.title for advice in advices[:1]]),
-        *paragraph([line for advice in advices for line in workflow_caveats(advice)]),
+        *paragraph(dict.fromkeys(line for advice in advices for line in workflow_caveats(advice))),
         "",
         *text_table([["card", "use", "expect", "setting", "from"], *(card.row() for card in cards)]),
-        *paragraph([f"{card.card}: {remark}" for card in cards for remark in card.remarks()]),
+        *paragraph(dict.fromkeys(f"{card.card}: {remark}" for card in cards for remark in card.remarks())),
         *turning_on_lines(advices, False, edition),
-        *paragraph([*notes, "For one card's whole answer, give its file to --from."]),
+        *paragraph([*dict.fromkeys(notes), "For one card's whole answer, give its file to --from."]),
     ]
 
 
@@ -11560,7 +11589,7 @@ def cells_to_repeat(
     wanted: dict[int, set[str]] = {}
     for row, key in doubtful:
         cell, number = row.timed()[key], numbers[id(row.cells)]
-        is_wide = cell.ranking.error > method.budget.error_target and not method.has_counts
+        is_wide = cell.error_share > method.budget.error_target and not method.has_counts
         is_futile = (number, key) in repeated or (card_stays_busy and "gpu_busy" in cell.warnings)
         if (is_wide or not cell.is_steady) and not is_futile:
             wanted.setdefault(number, set()).update(_twins(row, key))
@@ -11675,7 +11704,7 @@ def _row_summary(row: Row) -> list[str]:
     gain = f"{default.card_ms / best.card_ms:.2f}x" if default else "-"
     ties = [key for key in row.leaders() if (timed[key].same_as or key) != (best.same_as or fastest)]
     marks = ", ".join([*(f"ties with {key}" for key in ties if not timed[key].same_as), *best.warnings, *failures])
-    figures = [figure(best.card_ms), f"{best.ranking.error:.1%}", gain]
+    figures = [figure(best.card_ms), f"{best.error_share:.1%}", gain]
     return [f"  {name}", figure(default.card_ms if default else None), fastest, *figures, marks]
 
 
@@ -11778,8 +11807,7 @@ def summary_lines(chooser: Chooser, edition: Edition, verbose: bool) -> list[str
         lines += ["", *wrapped(note, "", "")]
     if own := {group: rows for group, rows in own.items() if group not in unused}:
         lines += _row_table(own, result)
-    # Bare shapes are no model: only rows with counts make a generation.
-    of_models = [answer for answer in answers if answer.model or answer.rows[0].case.calls]
+    of_models = [answer for answer in answers if answer.is_of_a_model]
     if of_models and on_cpu:
         lines += ["", "A CPU's times do not tell what to set in ComfyUI. For that, run this on a graphics card."]
     elif of_models:
@@ -11994,7 +12022,7 @@ def compare_cells(reference: Cell | None, cell: Cell | None) -> Change | None:
     basis = next(name for name in _SAME_WITHIN if getattr(reference, name) and getattr(cell, name))
     speedup = getattr(reference, basis) / getattr(cell, basis)
     if basis == "rank_ms":
-        doubt = reference.ranking.error + cell.ranking.error
+        doubt = reference.error_share + cell.error_share
     else:
         # A single sample says nothing of its noise; assume plenty.
         doubt = 2 * math.hypot(*(0.1 if one.noise is None else one.noise for one in (reference, cell)))
@@ -13930,7 +13958,7 @@ def _versions(chooser: Chooser) -> str:
 
 
 def _main_answers(chooser: Chooser) -> list[Answer]:
-    answers = [one for one in answers_of(chooser, every_model=True) if one.model or one.rows[0].case.calls]
+    answers = [one for one in answers_of(chooser, every_model=True) if one.is_of_a_model]
     main = [one for model in _MAIN_MODELS for one in answers if one.model == model and one.advice]
     return (main or answers)[: len(_MAIN_MODELS)]
 
@@ -14166,7 +14194,7 @@ def _card_advice(card: str, runs: Sequence[Chooser], args: argparse.Namespace, q
         else:
             found.append(CardAdvice(card, report))
             chosen = {option.backend for option in (report.advice.best, report.advice.with_node) if option}
-            if (chosen or report.advice.nothing_fits) and (len(found) == 1 or not chosen & failed):
+            if (chosen or report.advice.nothing_fits) and not chosen & failed:
                 return found[-1]
         failed |= chooser.result.failed_keys
     return found[0]
@@ -14517,7 +14545,7 @@ class _EventReader:
         elif not event.heads[0] and event.details:  # its banner stands on a line of its own
             event.heads[0] = event.details.pop(0)
         is_fallback = event.gravity == "fallback"
-        message = event.heads[0 if is_fallback else -1] or " ".join(event.details[:1])
+        message = event.heads[0 if is_fallback else -1]
         message = _NUMBER.sub("", _EXCEPTION_NAME.sub("", message, 1)[:200])
         if len(self.events) >= _MOST_KEPT and event.gravity != "stopped" and (is_fallback, message) not in self.events:
             return
@@ -14798,7 +14826,7 @@ def _known_fault(event: LogEvent, scene: Scene) -> tuple[Rule, Finding] | None:
     found = match_rule(heads, scene)
     if found:
         return match_rule(details, scene, (rule for rule in RULES if rule.kind in found[0].causes)) or found
-    is_open = event.gravity == "fallback" or not event.heads[-1] or event.heads[-1].endswith(":")
+    is_open = event.gravity == "fallback" or event.heads[-1].endswith(":")
     return match_rule(details, scene) if is_open and event.gravity != "loose" else None
 
 
@@ -14815,7 +14843,7 @@ def _is_about_attention(event: LogEvent, scene: Scene, rule: Rule | None) -> boo
 
 def _first_words(event: LogEvent) -> str:
     head = event.heads[-1]
-    words = " ".join([head, *event.details[:2]]) if not head or head.endswith(":") else head[:800]
+    words = " ".join([head, *event.details[:2]]) if head.endswith(":") else head[:800]
     return shareable(words or next((frame for frame in reversed(event.frames) if frame.startswith("File")), ""), 400)
 
 
@@ -14836,7 +14864,7 @@ def _unexplained(event: LogEvent, scene: Scene, kind: str, is_about_attention: b
         remedy = remedy or "Check that node's inputs and files. Then update ComfyUI, and search for the error's text."
         return Finding(kind, "unrelated", f"Not about attention: {text.rstrip('.')}.{origin}", remedy, text)
     reason, last_resort = f"Unknown error: {text.rstrip('.')}.{origin}", UNKNOWN_REMEDY
-    if not any(event.heads) and not event.details:
+    if not any(event.heads):
         reason, last_resort = f"A stack without its error.{origin}", "Give the lines round it too."
     if is_about_attention:
         reason += f" It points to {scene.suspect.title if scene.suspect else 'attention'}."
@@ -15006,7 +15034,7 @@ def explain_log(text: str) -> LogReport:
     active = by_node or by_default
     events = sorted((event for event in log.events if event.gravity != "probe"), key=_importance)
     if any(event.what_it_stopped and any(event.heads) for event in events):
-        events = [event for event in events if any(event.heads) or event.details]  # a report repeats a stack bare
+        events = [event for event in events if any(event.heads)]  # a report repeats a stack bare
     if any("' is unavailable" in event.heads[0] for event in events if event.gravity == "fallback"):
         active = by_node = "pytorch"
         log.node_line = "its own choice was not available"
@@ -15398,7 +15426,7 @@ def _passes(result: Result, method: Method) -> list[list[str]]:
 
 def _doubtful_cells(result: Result, method: Method) -> Iterator[tuple[Row, str]]:
     for answer in answers_of(Chooser(dataclasses.replace(result, complete=True)), every_model=True):
-        if answer.advice and (answer.model or answer.rows[0].case.calls):
+        if answer.advice and answer.is_of_a_model:
             yield from answer.advice.doubtful_cells
         elif not (answer.model or method.has_counts):
             yield from itertools.chain.from_iterable(map(unsteady_rivals, answer.rows))

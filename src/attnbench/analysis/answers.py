@@ -21,6 +21,11 @@ class Answer:
     advice: Advice | None  # None where the rows are too far from the model's real calls
 
     @property
+    def is_of_a_model(self) -> bool:
+        """Bare shapes are no model: only rows with counts make a generation."""
+        return bool(self.model or self.rows[0].case.calls)
+
+    @property
     def is_given(self) -> bool:
         return self.advice is not None and (self.advice.best is not None or self.advice.nothing_fits)
 

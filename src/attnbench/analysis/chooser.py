@@ -108,8 +108,17 @@ class Advice:
         return self.baseline.backend != self.defaults.kernel
 
     @property
+    def lacks_default(self) -> bool:
+        return self.baseline.status == "untested" or self.has_stand_in
+
+    @property
     def default_is_sub_quadratic(self) -> bool:
         return default_is_sub_quadratic(self.result.card, self.result.env, self.defaults)
+
+
+def has_own_kernels(generation: Generation, comfyui: ComfyUI) -> bool:
+    """Whether its checkpoint names a kernel for some layers, and that ComfyUI obeys."""
+    return bool(generation.checkpoint_kernels) and comfyui.checkpoints_may_choose
 
 
 def _effort(key: str, switch: Switch | None) -> tuple[int, int]:
@@ -171,7 +180,8 @@ class Chooser:
             for key, (switch, _) in settings.items()
             if switch and any(route.backend == key for route in routes[key])
         }
-        baseline = self._baseline(rows, loads, defaults)
+        default_routes = [Route(row.defaults.kernel) for row in rows]
+        baseline = self._baseline(rows, loads, default_routes, defaults)
         others = [
             self._option(key, settings[key][1], loads, routes[key], key in switches)
             for key in self._keys
@@ -185,7 +195,7 @@ class Chooser:
         sparse = [o for o in by_time if o.backend in SPARSE_KEYS and any(map(can_be_sparse, generation.cases))]
         interpolated = [case for case in generation.cases if not self._estimator.has_measured(case)]
         share = _TIE_OF_ATTENTION["cpu" if self._card.kind == "cpu" else "interpolated" if interpolated else "measured"]
-        routes[baseline.backend] = [Route(row.defaults.kernel) for row in rows]
+        routes[baseline.backend] = default_routes
         usable = [
             Way(o, routes[o.backend], _effort(o.backend, None if o is baseline else switches[o.backend]))
             for o in options
@@ -222,8 +232,7 @@ class Chooser:
 
     def _node_can_serve(self, generation: Generation) -> bool:
         """Where a checkpoint names its own kernel, what the node would gain over that is not known."""
-        has_own_kernels = generation.checkpoint_kernels and self.comfyui.checkpoints_may_choose
-        return self._card.kind != "cpu" and not (generation.is_compiled or has_own_kernels)
+        return self._card.kind != "cpu" and not (generation.is_compiled or has_own_kernels(generation, self.comfyui))
 
     def _captured_step_seconds(self, generation: Generation, baseline: Option, others: list[Option]) -> float | None:
         """As it would be with the default. It holds only on the same card, and for a kernel that we know."""
@@ -263,13 +272,15 @@ class Chooser:
             }
         return self._known_settings[defaults]
 
-    def _baseline(self, rows: Sequence[Row], loads: Sequence[StageLoad], defaults: Defaults) -> Option:
+    def _baseline(
+        self, rows: Sequence[Row], loads: Sequence[StageLoad], routes: Sequence[Route], defaults: Defaults
+    ) -> Option:
         key, how = _heaviest(rows).defaults.kernel, DEFAULT_SETTING
         if default_is_sub_quadratic(self._card, self.result.env, defaults):
             how = PYTORCH_SWITCH.flag
         elif self.result.is_old or key != defaults.kernel:
             how = "no flag (ComfyUI's default itself was not measured)"
-        return add_up(key, how, loads, [Route(row.defaults.kernel) for row in rows], self._room_mib)
+        return add_up(key, how, loads, routes, self._room_mib)
 
     def _option(
         self, key: str, how: str, loads: Sequence[StageLoad], routes: Sequence[Route], selectable: bool

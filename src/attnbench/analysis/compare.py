@@ -55,7 +55,7 @@ def compare_cells(reference: Cell | None, cell: Cell | None) -> Change | None:
     basis = next(name for name in _SAME_WITHIN if getattr(reference, name) and getattr(cell, name))
     speedup = getattr(reference, basis) / getattr(cell, basis)
     if basis == "rank_ms":
-        doubt = reference.ranking.error + cell.ranking.error
+        doubt = reference.error_share + cell.error_share
     else:
         # A single sample says nothing of its noise; assume plenty.
         doubt = 2 * math.hypot(*(0.1 if one.noise is None else one.noise for one in (reference, cell)))

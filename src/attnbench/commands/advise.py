@@ -101,7 +101,7 @@ def _card_advice(card: str, runs: Sequence[Chooser], args: argparse.Namespace, q
         else:
             found.append(CardAdvice(card, report))
             chosen = {option.backend for option in (report.advice.best, report.advice.with_node) if option}
-            if (chosen or report.advice.nothing_fits) and (len(found) == 1 or not chosen & failed):
+            if (chosen or report.advice.nothing_fits) and not chosen & failed:
                 return found[-1]
         failed |= chooser.result.failed_keys
     return found[0]

@@ -84,7 +84,7 @@ def _passes(result: Result, method: Method) -> list[list[str]]:
 
 def _doubtful_cells(result: Result, method: Method) -> Iterator[tuple[Row, str]]:
     for answer in answers_of(Chooser(dataclasses.replace(result, complete=True)), every_model=True):
-        if answer.advice and (answer.model or answer.rows[0].case.calls):
+        if answer.advice and answer.is_of_a_model:
             yield from answer.advice.doubtful_cells
         elif not (answer.model or method.has_counts):
             yield from itertools.chain.from_iterable(map(unsteady_rivals, answer.rows))

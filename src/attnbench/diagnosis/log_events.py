@@ -146,7 +146,7 @@ class _EventReader:
         elif not event.heads[0] and event.details:  # its banner stands on a line of its own
             event.heads[0] = event.details.pop(0)
         is_fallback = event.gravity == "fallback"
-        message = event.heads[0 if is_fallback else -1] or " ".join(event.details[:1])
+        message = event.heads[0 if is_fallback else -1]
         message = _NUMBER.sub("", _EXCEPTION_NAME.sub("", message, 1)[:200])
         if len(self.events) >= _MOST_KEPT and event.gravity != "stopped" and (is_fallback, message) not in self.events:
             return

@@ -102,7 +102,7 @@ def _known_fault(event: LogEvent, scene: Scene) -> tuple[Rule, Finding] | None:
     found = match_rule(heads, scene)
     if found:
         return match_rule(details, scene, (rule for rule in RULES if rule.kind in found[0].causes)) or found
-    is_open = event.gravity == "fallback" or not event.heads[-1] or event.heads[-1].endswith(":")
+    is_open = event.gravity == "fallback" or event.heads[-1].endswith(":")
     return match_rule(details, scene) if is_open and event.gravity != "loose" else None
 
 
@@ -119,7 +119,7 @@ def _is_about_attention(event: LogEvent, scene: Scene, rule: Rule | None) -> boo
 
 def _first_words(event: LogEvent) -> str:
     head = event.heads[-1]
-    words = " ".join([head, *event.details[:2]]) if not head or head.endswith(":") else head[:800]
+    words = " ".join([head, *event.details[:2]]) if head.endswith(":") else head[:800]
     return shareable(words or next((frame for frame in reversed(event.frames) if frame.startswith("File")), ""), 400)
 
 
@@ -140,7 +140,7 @@ def _unexplained(event: LogEvent, scene: Scene, kind: str, is_about_attention: b
         remedy = remedy or "Check that node's inputs and files. Then update ComfyUI, and search for the error's text."
         return Finding(kind, "unrelated", f"Not about attention: {text.rstrip('.')}.{origin}", remedy, text)
     reason, last_resort = f"Unknown error: {text.rstrip('.')}.{origin}", UNKNOWN_REMEDY
-    if not any(event.heads) and not event.details:
+    if not any(event.heads):
         reason, last_resort = f"A stack without its error.{origin}", "Give the lines round it too."
     if is_about_attention:
         reason += f" It points to {scene.suspect.title if scene.suspect else 'attention'}."
@@ -310,7 +310,7 @@ def explain_log(text: str) -> LogReport:
     active = by_node or by_default
     events = sorted((event for event in log.events if event.gravity != "probe"), key=_importance)
     if any(event.what_it_stopped and any(event.heads) for event in events):
-        events = [event for event in events if any(event.heads) or event.details]  # a report repeats a stack bare
+        events = [event for event in events if any(event.heads)]  # a report repeats a stack bare
     if any("' is unavailable" in event.heads[0] for event in events if event.gravity == "fallback"):
         active = by_node = "pytorch"
         log.node_line = "its own choice was not available"

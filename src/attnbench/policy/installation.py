@@ -110,9 +110,10 @@ def choose_comfyui(given: str | None, windows: bool = sys.platform == "win32") -
 
 def local_edition(given: str | None) -> Edition:
     """How ComfyUI is started on this machine, or most likely is."""
-    if folder := comfyui_folder(given):
-        return _edition_of(folder.absolute())
-    return "portable" if choose_comfyui(given).windows else "manual"
+    comfyui = choose_comfyui(given if given and _comfyui_in(Path(os.path.expanduser(given))) else None)
+    if comfyui.edition != "unknown":
+        return comfyui.edition
+    return "portable" if comfyui.windows else "manual"
 
 
 def comfyui_folder(given: str | None) -> Path | None:

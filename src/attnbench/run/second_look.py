@@ -40,7 +40,7 @@ def cells_to_repeat(
     wanted: dict[int, set[str]] = {}
     for row, key in doubtful:
         cell, number = row.timed()[key], numbers[id(row.cells)]
-        is_wide = cell.ranking.error > method.budget.error_target and not method.has_counts
+        is_wide = cell.error_share > method.budget.error_target and not method.has_counts
         is_futile = (number, key) in repeated or (card_stays_busy and "gpu_busy" in cell.warnings)
         if (is_wide or not cell.is_steady) and not is_futile:
             wanted.setdefault(number, set()).update(_twins(row, key))

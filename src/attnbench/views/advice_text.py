@@ -26,18 +26,13 @@ from .cautions import (
     untested_sentences,
     workflow_caveats,
 )
-from .console import figure, text_table, wrapped
+from .console import figure, paragraph, text_table, wrapped
 from .turning_on import all_steps, ignored_flag_sentence, lead_steps
 from .wording import answer_sentences, comfyui_text, kernel_title
 
 MOST_WORDS = 150
 _LAST_LINE_WORDS = 8
 _LARGE_SHARE_OF_CARD = 0.25
-
-
-def _paragraph(sentences: Sequence[str], indent: str = "") -> list[str]:
-    lines = [line for sentence in sentences if sentence for line in wrapped(sentence, indent)]
-    return ["", *lines] if lines else []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,8 +98,8 @@ class AdviceReport:
         shown = fitted([*before, *self._cautions()], room)
         more = f"{count_text(shown.count(''), 'more caution')}, and" if "" in shown else "the details, and"
         return [
-            *["", title, *_paragraph([*shown[: len(before)], *answer]), *_paragraph(steps)],
-            *_paragraph([*shown[len(before) :], *self.saved, f"--verbose shows {more} every kernel."]),
+            *["", title, *paragraph([*shown[: len(before)], *answer]), *paragraph(steps)],
+            *paragraph([*shown[len(before) :], *self.saved, f"--verbose shows {more} every kernel."]),
         ]
 
     def _answer(self) -> list[str]:
@@ -131,12 +126,12 @@ class AdviceReport:
         if advice.step_gain_is != "expected":
             options = [dataclasses.replace(option, step_gain=None) for option in options]
         return [
-            *["", one_line(self.title), *_paragraph(self._answer())],
-            *_paragraph(all_steps(advice, is_installed=not self.source)),
-            *_paragraph(self._details()),
-            *["", *_option_table(options), *_paragraph(remarks, "  ")[1:]],
+            *["", one_line(self.title), *paragraph(self._answer())],
+            *paragraph(all_steps(advice, is_installed=not self.source)),
+            *paragraph(self._details()),
+            *["", *_option_table(options), *paragraph(remarks, "  ")[1:]],
             *_sparse_option_lines(advice.sparse),
-            *_paragraph(self._closing_notes()),
+            *paragraph(self._closing_notes()),
         ]
 
     def as_json(self) -> JsonDict:

@@ -61,7 +61,7 @@ def answer_rows(answers: Sequence[Answer]) -> list[list[str]]:
 def why_no_advice(advice: Advice | None) -> str:
     if advice is None:
         return "the rows are too far from the real calls. Run advise on that card"
-    if advice.baseline.status == "untested" or advice.has_stand_in:
+    if advice.lacks_default:
         return f"ComfyUI's default, {advice.defaults.kernel}, was not measured. Run again without --backends"
     return "no setting that ComfyUI offers worked"
 
@@ -98,7 +98,7 @@ def turning_on_lines(advices: Sequence[Advice], is_installed: bool, edition: Edi
     """Once for the node, and once for each kernel that is recommended."""
     steps: dict[str, list[str]] = {}
     for advice in advices:
-        if advice.with_node:
+        if advice.with_node:  # the reverse order puts each "First install" before "Copy"
             steps[AUTO_TITLE] = sorted({*steps.get(AUTO_TITLE, ()), *node_steps(advice, is_installed)}, reverse=True)
         if advice.best and not advice.keeps_baseline:
             accuracy = [] if has_usual_accuracy(advice.best) else [accuracy_sentence(advice.best)]
@@ -126,7 +126,7 @@ def run_answer_lines(chooser: Chooser, answers: Sequence[Answer], edition: Editi
 def _page_answer(answer: Answer, sentences: dict[str, int]) -> JsonDict:
     """Most models share their sentences, so `steps` and `details` are places in `sentences`."""
     advice = answer.advice
-    title, gain, how = advice_cells(advice) if advice else ("no answer", "-", "-")
+    title, gain, _ = advice_cells(advice) if advice else ("no answer", "-", "-")
     notes = [] if answer.is_given else [f"No advice: {why_no_advice(advice)}."]
     steps: list[str] = []
     details: list[str] = []
@@ -146,7 +146,7 @@ def _page_answer(answer: Answer, sentences: dict[str, int]) -> JsonDict:
         "with_node": advice and advice.node_facts(),
         "title": title,
         "gain": gain,
-        "how": advice.lead.how if advice and advice.lead else how,
+        "how": advice.lead.how if advice and advice.lead else "-",
         "notes": list(filter(None, notes)),
         "interpolated": bool(advice and advice.interpolated),
         "steps": [sentences.setdefault(text, len(sentences)) for text in steps],

@@ -17,7 +17,7 @@ from .cautions import (
     stress_warnings,
     workflow_caveats,
 )
-from .console import text_table, wrapped
+from .console import paragraph, text_table
 from .wording import comfyui_name
 
 
@@ -47,9 +47,6 @@ class CardAdvice:
 
 
 def cards_advice_lines(cards: Sequence[CardAdvice], edition: Edition) -> list[str]:
-    def paragraph(sentences: Sequence[str]) -> list[str]:
-        return ["", *(line for one in dict.fromkeys(sentences) for line in wrapped(one))] if sentences else []
-
     advices = [card.report.advice for card in cards if card.report]
     notes = [note for advice in advices for note in advice.generation.notes]
     if any(advice.interpolated for advice in advices):
@@ -58,10 +55,10 @@ def cards_advice_lines(cards: Sequence[CardAdvice], edition: Edition) -> list[st
         notes.append(sentences_of(WEIGHTS_CHANGE_IT)[0])
     return [
         *paragraph([advice.generation.title for advice in advices[:1]]),
-        *paragraph([line for advice in advices for line in workflow_caveats(advice)]),
+        *paragraph(dict.fromkeys(line for advice in advices for line in workflow_caveats(advice))),
         "",
         *text_table([["card", "use", "expect", "setting", "from"], *(card.row() for card in cards)]),
-        *paragraph([f"{card.card}: {remark}" for card in cards for remark in card.remarks()]),
+        *paragraph(dict.fromkeys(f"{card.card}: {remark}" for card in cards for remark in card.remarks())),
         *turning_on_lines(advices, False, edition),
-        *paragraph([*notes, "For one card's whole answer, give its file to --from."]),
+        *paragraph([*dict.fromkeys(notes), "For one card's whole answer, give its file to --from."]),
     ]

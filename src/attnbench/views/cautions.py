@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..analysis.chooser import Advice
+from ..analysis.chooser import Advice, has_own_kernels
 from ..analysis.options import Option
 from ..backends.record import Package
 from ..backends.registry import BACKENDS
@@ -40,7 +40,7 @@ def caveats(advice: Advice) -> list[str]:
             "large. Its SDPA can be far slower than ComfyUI's default. Run attnbench on that card to be sure."
         ]
     lines = []
-    if advice.baseline.status == "untested" or advice.has_stand_in:
+    if advice.lacks_default:
         left_out = f"ComfyUI's default here, {default} ({kernel_title(default)}), was not measured"
         gains = (
             f"Gains are over {stand_in} instead, and may differ in ComfyUI"
@@ -78,11 +78,12 @@ def workflow_caveats(advice: Advice) -> list[str]:
             "over any flag, so a flag does nothing until that node is bypassed. Gains are over ComfyUI's default, and "
             "not over that node."
         )
-    elif generation.checkpoint_kernels and advice.comfyui.checkpoints_may_choose:
+    elif has_own_kernels(generation, advice.comfyui):
+        kernels = ", ".join(generation.checkpoint_kernels or ())
         lines.append(
-            f"Take care: the checkpoint names its own kernel ({', '.join(generation.checkpoint_kernels)}) for some "
-            "layers. No flag changes those; only a node does. Gains are over ComfyUI's default for other checkpoints, "
-            "so you may have most of the gain already."
+            f"Take care: the checkpoint names its own kernel ({kernels}) for some layers. No flag changes those; only "
+            "a node does. Gains are over ComfyUI's default for other checkpoints, so you may have most of the gain "
+            "already."
         )
     return lines
 
@@ -94,7 +95,8 @@ def recommended(advice: Advice) -> list[Option]:
 
 def failure_warnings(advice: Advice) -> list[str]:
     """A flag holds for every model, so a user may have one of these on already."""
-    lines = [f"Warning: ComfyUI's default fails here: {why}." for why in [failure_reason(advice.baseline)] if why]
+    of_default = failure_reason(advice.baseline)
+    lines = [f"Warning: ComfyUI's default fails here: {of_default}."] if of_default else []
     failed = ((kernel_title(option.backend), failure_reason(option)) for option in rival_settings(advice))
     return lines + [f"Do not use {title} for this: {why}." for title, why in failed if why]
 

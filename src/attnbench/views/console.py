@@ -59,6 +59,12 @@ def wrapped(text: str, indent: str = "", hanging: str = "  ") -> list[str]:
     return textwrap.TextWrapper(LINE_WIDTH, indent, indent + hanging, **options).wrap(one_line(text))  # type: ignore[arg-type]
 
 
+def paragraph(sentences: Iterable[str], indent: str = "") -> list[str]:
+    """After an empty line; nothing at all if no sentence has any text."""
+    lines = [line for sentence in sentences if sentence for line in wrapped(sentence, indent)]
+    return ["", *lines] if lines else []
+
+
 def with_commands(text: str, indent: str = "") -> list[str]:
     """What stands between backticks gets a line of its own, unwrapped, so that it can be copied."""
     lines = []

@@ -83,7 +83,7 @@ def _row_summary(row: Row) -> list[str]:
     gain = f"{default.card_ms / best.card_ms:.2f}x" if default else "-"
     ties = [key for key in row.leaders() if (timed[key].same_as or key) != (best.same_as or fastest)]
     marks = ", ".join([*(f"ties with {key}" for key in ties if not timed[key].same_as), *best.warnings, *failures])
-    figures = [figure(best.card_ms), f"{best.ranking.error:.1%}", gain]
+    figures = [figure(best.card_ms), f"{best.error_share:.1%}", gain]
     return [f"  {name}", figure(default.card_ms if default else None), fastest, *figures, marks]
 
 
@@ -186,8 +186,7 @@ def summary_lines(chooser: Chooser, edition: Edition, verbose: bool) -> list[str
         lines += ["", *wrapped(note, "", "")]
     if own := {group: rows for group, rows in own.items() if group not in unused}:
         lines += _row_table(own, result)
-    # Bare shapes are no model: only rows with counts make a generation.
-    of_models = [answer for answer in answers if answer.model or answer.rows[0].case.calls]
+    of_models = [answer for answer in answers if answer.is_of_a_model]
     if of_models and on_cpu:
         lines += ["", "A CPU's times do not tell what to set in ComfyUI. For that, run this on a graphics card."]
     elif of_models:

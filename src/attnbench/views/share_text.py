@@ -29,7 +29,7 @@ def _versions(chooser: Chooser) -> str:
 
 
 def _main_answers(chooser: Chooser) -> list[Answer]:
-    answers = [one for one in answers_of(chooser, every_model=True) if one.model or one.rows[0].case.calls]
+    answers = [one for one in answers_of(chooser, every_model=True) if one.is_of_a_model]
     main = [one for model in _MAIN_MODELS for one in answers if one.model == model and one.advice]
     return (main or answers)[: len(_MAIN_MODELS)]
 

@@ -1,7 +1,9 @@
 """How to turn a recommended setting on."""
 
-from ..analysis.chooser import Advice
-from ..backends.record import Node
+import dataclasses
+
+from ..analysis.chooser import Advice, has_own_kernels
+from ..backends.record import Node, Package, Switch
 from ..backends.registry import BACKENDS
 from ..policy.version import Edition
 from .wording import AUTO_TITLE, keeps_default
@@ -26,8 +28,7 @@ def _flag_places(flag: str, advice: Advice, edition: Edition) -> list[str]:
     return [_FLAG_PLACES[one].format(flag=flag, bat=bat, keys=keys) for one in editions]
 
 
-def _first_install(key: str, is_installed: bool) -> list[str]:
-    package = BACKENDS[key].package
+def _first_install(package: Package, is_installed: bool) -> list[str]:
     if package.comes_with_comfyui or is_installed:
         return []
     return [f"First install {package.name} with ComfyUI's Python: attnbench's doctor says how."]
@@ -41,7 +42,7 @@ def has_auto_node(advice: Advice) -> bool:
 def node_steps(advice: Advice, is_installed: bool) -> list[str]:
     if advice.with_node is None:
         return []
-    steps = _first_install(advice.with_node.backend, is_installed)
+    steps = _first_install(BACKENDS[advice.with_node.backend].package, is_installed)
     if not has_auto_node(advice):
         steps.append(
             f"Copy the attnbench script into ComfyUI/custom_nodes, restart ComfyUI, and put the node {AUTO_TITLE} "
@@ -50,19 +51,32 @@ def node_steps(advice: Advice, is_installed: bool) -> list[str]:
     return steps
 
 
-def setting_steps(advice: Advice, is_installed: bool, edition: Edition) -> list[str]:
-    """For the best setting without our node. `is_installed` says that it was measured with this Python."""
+def _best_switch(advice: Advice) -> tuple[Package, Switch] | None:
+    """Of the best setting without our node, if there is one to turn on. Its node is left out where it does nothing."""
     key = advice.best.backend if advice.best else ""
     if key not in BACKENDS or key not in advice.switches or keeps_default(advice):
-        return []
-    switch, lines = advice.switches[key], _first_install(key, is_installed)
-    node = switch.node if all(case.patchable for case in advice.generation.cases) else None
-    own_kernels = advice.generation.checkpoint_kernels and advice.comfyui.checkpoints_may_choose
-    if node and (own_kernels or not switch.flag):
-        return [*lines, f"Add {_node_text(node)}."]
+        return None
+    switch = advice.switches[key]
+    if not all(case.patchable for case in advice.generation.cases):
+        switch = dataclasses.replace(switch, node=None)
+    return BACKENDS[key].package, switch
+
+
+def _switch_steps(switch: Switch, advice: Advice, edition: Edition) -> list[str]:
+    node, lines = switch.node, []
+    if node and (has_own_kernels(advice.generation, advice.comfyui) or not switch.flag):
+        return [f"Add {_node_text(node)}."]
     if node and not node.pack:
         lines.append(f"Simplest, with no restart: add {_node_text(node)}. Or use the flag:")
     return lines + _flag_places(switch.flag, advice, edition)
+
+
+def setting_steps(advice: Advice, is_installed: bool, edition: Edition) -> list[str]:
+    """For the best setting without our node. `is_installed` says that it was measured with this Python."""
+    if not (best := _best_switch(advice)):
+        return []
+    package, switch = best
+    return _first_install(package, is_installed) + _switch_steps(switch, advice, edition)
 
 
 def lead_steps(advice: Advice, is_installed: bool, edition: Edition) -> list[str]:
@@ -71,27 +85,27 @@ def lead_steps(advice: Advice, is_installed: bool, edition: Edition) -> list[str
 
 def ignored_flag_sentence(advice: Advice) -> str:
     """Where a checkpoint's header was not read."""
-    switch = advice.switches.get(advice.best.backend) if advice.best and advice.best.backend in BACKENDS else None
     is_unread = advice.comfyui.checkpoints_may_choose and advice.generation.checkpoint_kernels is None
-    if not (switch and switch.flag and is_unread) or keeps_default(advice):
+    _, switch = _best_switch(advice) or (None, None)
+    if not (switch and switch.flag and is_unread):
         return ""
-    node = switch.node if all(case.patchable for case in advice.generation.cases) else None
-    remedy = f" For those, add {_node_text(node)}." if node else ""
+    remedy = f" For those, add {_node_text(switch.node)}." if switch.node else ""
     return f"Some checkpoints, such as certain int8 files, name their own kernel and ignore the flag.{remedy}"
+
+
+def _package_sentence(package: Package, is_installed: bool) -> str:
+    if package.comes_with_comfyui:
+        return f"{package.name} comes with ComfyUI."
+    if is_installed:
+        return f"{package.name} is installed."
+    return f"First install {package.name} with ComfyUI's Python: {package.source}."
 
 
 def all_steps(advice: Advice, is_installed: bool) -> list[str]:
     """For the node and the setting, and for each launcher unless the user's own is known."""
-    setting = setting_steps(advice, is_installed, advice.comfyui.edition)
-    if setting and advice.best:
-        package = BACKENDS[advice.best.backend].package
-        if package.comes_with_comfyui or is_installed:
-            setting.insert(
-                0, f"{package.name} {'comes with ComfyUI' if package.comes_with_comfyui else 'is installed'}."
-            )
-        else:
-            setting[0] = f"First install {package.name} with ComfyUI's Python: {package.source}."
-        if advice.with_node:
-            setting.insert(0, "Or, without the node:")
-    steps = [*node_steps(advice, is_installed), *setting, ignored_flag_sentence(advice)]
-    return list(dict.fromkeys(filter(None, steps)))
+    steps = node_steps(advice, is_installed)
+    if best := _best_switch(advice):
+        package, switch = best
+        steps += ["Or, without the node:"] if advice.with_node else []
+        steps += [_package_sentence(package, is_installed), *_switch_steps(switch, advice, advice.comfyui.edition)]
+    return list(filter(None, [*steps, ignored_flag_sentence(advice)]))

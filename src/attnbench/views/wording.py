@@ -148,7 +148,7 @@ def _recommendation(advice: Advice) -> str:
     if advice.nothing_fits:
         return "This is too large for the card, whatever the setting. Choose a smaller size or fewer frames."
     if lead is None:
-        if advice.baseline.status == "untested" or advice.has_stand_in:
+        if advice.lacks_default:
             return "No setting can be recommended without the default's time."
         return "No setting that ComfyUI offers works on these calls here."
     if advice.with_node:
