@@ -4830,7 +4830,11 @@ _NEEDED_END = re.compile(
     rf".*([\\/](?:(?:site|dist)-packages|custom_nodes|\.triton)(?:[\\/].*)?)"
     rf"|.*([\\/](?:python_embeded|\.?venv)[\\/]+(?:bin[\\/]+|Scripts[\\/]+)?[^\\/]+)|.*([\\/][^\\/]+{_FILE_END})"
 )
-_HOME_OWNER = re.compile(rf"[\\/](?:Users|home){_SLASH}?({_WORD}(?: {_WORD}){{0,3}}(?=[\\/])|{_WORD})", re.IGNORECASE)
+_OWNER = rf"(?!{_WORD}{_FILE_END}(?![\w\\/]))({_WORD}(?: {_WORD}){{0,4}}(?=[\\/])|{_WORD})"  # never a file
+_HOMES = r"[\\/](?:Users|Documents and Settings|home\d*)|(?<![\w.])(?:/run)?/media"
+_HOME_OWNER = re.compile(rf"(?:{_HOMES}){_SLASH}?{_OWNER}", re.IGNORECASE)
+_FOLDER_OWNER = re.compile(rf"(?:torchinductor_|pytest-of-){_OWNER}", re.IGNORECASE)
+_ROOTS_HOME = re.compile(r"(?<![\w.])/root\b")
 # Account and host names that identify nobody, and that error messages use as plain words.
 _COMMON_NAME = re.compile(
     "root|user|admin|administrator|localhost|ubuntu|debian|linux|windows|python|torch|cuda|gpu|nvidia"
@@ -4848,9 +4852,10 @@ def _shortened(match: re.Match[str]) -> str:
 
 
 def _names_pattern(text: str) -> str:
-    """The user and host names of this machine, and the owners of the home folders in that text."""
+    """The user and host names of this machine, and those that folders in that text are named after."""
     host = platform.node()
     names = {host, host.split(".")[0], os.path.basename(os.path.expanduser("~")), *_HOME_OWNER.findall(text)}
+    names.update(_FOLDER_OWNER.findall(text))
     with contextlib.suppress(Exception):  # an account without a name raises a different error on each system
         names.add(getpass.getuser())
     telling = sorted(
@@ -4860,7 +4865,9 @@ def _names_pattern(text: str) -> str:
 
 
 def has_home_folder(text: str) -> bool:
-    return any(not _COMMON_NAME.fullmatch(owner) for owner in _HOME_OWNER.findall(text))
+    """Or another folder that is named after its user."""
+    is_named = any(not _COMMON_NAME.fullmatch(owner) for owner in _FOLDER_OWNER.findall(text))
+    return is_named or bool(_HOME_OWNER.search(text) or _ROOTS_HOME.search(text))
 
 
 def names_a_person(text: str) -> bool:

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attnbench.privacy import without_personal_details
+from attnbench.privacy import has_home_folder, without_personal_details
 from attnbench.results import store
 from support import FAULTS, H100, SCRIPT, environment, made_up_result, only_result, run_tool, save
 
@@ -20,6 +20,7 @@ TINY_FLUX = ("advise", "flux1", "--size", "64x64", "--text-tokens", 64, "--backe
     ("text", "clean"),
     [
         ("at /home/ann/x.py", "at .../x.py"),
+        ("at /srv/home0/x.py", "at .../x.py"),
         (r"'C:\\Users\\Ann Lee\\x' and '\\\\NAS01\\jane\\k.py'", r"'<path>' and '...\k.py'"),
         ("d:/users/ann and /mnt/data/janedoe/x, so", "<path> and <path>, so"),
         (r"C:\Users\Sean O'Brien\x, 'C:\\Users\\Sean O\'Brien\\y'", "<path>, '<path>'"),
@@ -39,6 +40,22 @@ TINY_FLUX = ("advise", "flux1", "--size", "64x64", "--text-tokens", 64, "--backe
 def test_a_path_keeps_only_its_end(text, clean):
     clean = clean or text
     assert without_personal_details(text) == clean == without_personal_details(clean)
+
+
+@pytest.mark.parametrize(
+    ("text", "clean"),
+    [
+        ("in torchinductor_carol/a.py", "in torchinductor_<name>/a.py"),
+        ("pytest-of-bob", "pytest-of-<name>"),
+        ("/media/dave/disk is dave's", "<path> is <name>'s"),
+        (r"C:\Documents and Settings\ann\x", "<path>"),
+        *((path, "<path>") for path in ("/run/media/erin/a", "/home2/ann/x", "/home/user/x", "/root/x")),
+        ("torchinductor_root/a, homework and the root cause", None),
+    ],
+)
+def test_each_folder_that_is_named_after_its_user_is_known(text, clean):
+    assert without_personal_details(text) == (clean or text)
+    assert has_home_folder(text) == bool(clean) and not has_home_folder(clean or text)
 
 
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
