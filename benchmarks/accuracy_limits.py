@@ -8,10 +8,10 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
-from attnbench.measure.accuracy import Judge, NeedleAnswers
+from attnbench.catalogue.case import Case
+from attnbench.catalogue.limits import ACCURACY_LIMITS
 from attnbench.measure.inputs import Inputs
-from attnbench.measure.limits import ACCURACY_LIMITS
-from attnbench.workloads.case import Case
+from attnbench.measure.judge import Judge, NeedleAnswers
 from low_bit import fp4_attention, int8_attention
 
 KERNELS = {

@@ -13,7 +13,7 @@ import sys
 import time
 
 from common import SCRIPT, show, timed_python
-from attnbench.workloads.models import MODELS
+from attnbench.catalogue.models.registry import MODELS
 
 ROUNDS = 3
 FUNCTIONS = {"sa2": "attention_sage", "ck_int8": "attention_comfy_kitchen_int8"}

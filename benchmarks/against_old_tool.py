@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from common import SCRIPT, show, timed_python
-from attnbench.analysis.compare import cell_changes
+from attnbench.advice.compare import cell_changes
 from attnbench.results.reader import read_result
 
 LONG_MS = 2.0

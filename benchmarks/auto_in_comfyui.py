@@ -15,9 +15,9 @@ import time
 
 from common import show
 from advice_in_comfyui import FUNCTIONS, WORKLOADS, as_override, pass_ms, passes_together
+from attnbench.catalogue.models.registry import MODELS
 from attnbench.nodes.auto.machine import KernelChoice
 from attnbench.nodes.auto.node import with_attention_auto
-from attnbench.workloads.models import MODELS
 
 STEPS = 20
 MESSAGES = []

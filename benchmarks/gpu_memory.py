@@ -12,25 +12,23 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from common import SCRIPT, show, timed_python
 from attnbench import load_results
-from attnbench.backends.record import CallStyle, LoadedKernel
-from attnbench.backends.registry import BACKENDS
-from attnbench.backends.user import user_backend
-from attnbench.measure.accuracy import Judge
+from attnbench.base.units import MIB
+from attnbench.catalogue.case import Case
+from attnbench.catalogue.kernels.record import CallStyle, LoadedKernel
+from attnbench.catalogue.kernels.registry import BACKENDS
+from attnbench.catalogue.kernels.user import user_backend
+from attnbench.catalogue.layout import input_bytes, output_bytes
+from attnbench.catalogue.suites import standard_cases
 from attnbench.measure.calls import KernelCall
 from attnbench.measure.device import GpuDevice
 from attnbench.measure.environment import load_backend
-from attnbench.measure.growth import PROBE_STEPS
 from attnbench.measure.inputs import Inputs
-from attnbench.measure.memory import LONG_PROBE, PROBE_BASE, MemoryPredictor
-from attnbench.measure.method import Method
-from attnbench.measure.stopping import Standing
+from attnbench.measure.judge import Judge
+from attnbench.measure.memory import LONG_PROBE, PROBE_BASE, PROBE_STEPS, MemoryPredictor
+from attnbench.measure.method import Method, Standing
 from attnbench.measure.timing import new_timer
 from attnbench.measure.trial import Trial
 from attnbench.results.serial import row_cells
-from attnbench.units import MIB
-from attnbench.workloads.case import Case
-from attnbench.workloads.layout import input_bytes, output_bytes
-from attnbench.workloads.suites import standard_cases
 
 
 def sdpa_math(q, k, v):

@@ -13,11 +13,11 @@ import sys
 import torch
 
 from common import show
+from attnbench.catalogue.models.registry import MODELS
 from attnbench.measure.device import GpuDevice
 from attnbench.measure.method import Budget
 from attnbench.measure.pace import measure_pace
 from attnbench.measure.timing import timed_call
-from attnbench.workloads.models import MODELS
 from comfy_models import BUILDERS, Maker
 
 

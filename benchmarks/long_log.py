@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from common import SCRIPT, show, timed_python
-from attnbench.commands.doctor import LOG_LIMIT_MIB
+from attnbench.cli.commands.doctor import LOG_LIMIT_MIB
 
 TARGET_S = 15
 FALLBACK = "Error running sage attention: Unsupported head_dim: 160, using pytorch attention instead.\n"

@@ -16,10 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import common  # noqa: F401
+from attnbench.catalogue.case import case_to_row
+from attnbench.catalogue.models.registry import MODELS, models_by_header
 from attnbench.nodes.describe import AttentionCall
-from attnbench.workflows.checkpoints import models_by_header
-from attnbench.workloads.case import case_to_row
-from attnbench.workloads.models import MODELS
 from comfy_models import BUILDERS, Maker
 
 

@@ -28,14 +28,15 @@ def simulate(old_file, seed):
     import pytest
     from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-    from attnbench.measure import accuracy, calls, row
+    from attnbench.catalogue.case import Case
+    from attnbench.catalogue.comfyui.version import ComfyUI
+    from attnbench.catalogue.layout import output_bytes
+    from attnbench.measure import calls, judge
     from attnbench.measure.memory import MemoryPredictor
-    from attnbench.measure.messages import Job
     from attnbench.measure.method import Method
-    from attnbench.policy.version import ComfyUI
+    from attnbench.measure.process import row
+    from attnbench.measure.process.messages import Job
     from attnbench.results.reader import read_result
-    from attnbench.workloads.case import Case
-    from attnbench.workloads.layout import output_bytes
     from simulated_gpu import Messages, SimulatedGpu, own_kernel, use_virtual_clock
 
     gpu, draw, old = SimulatedGpu(), random.Random(seed), read_result(old_file)
@@ -63,7 +64,7 @@ def simulate(old_file, seed):
         check_ms = 3 * output_bytes(real) / BYTES_PER_MS
         with (
             mock.patch.object(Case, "flops", real.flops),
-            mock.patch.object(accuracy, "expected_output", costing(accuracy.expected_output, reference_ms)),
+            mock.patch.object(accuracy, "expected_output", costing(judge.expected_output, reference_ms)),
             mock.patch.object(calls.KernelCall, "results", costing(calls.KernelCall.results, check_ms)),
         ):
             row.RowMeasurement(bench, Job(number, Case(1, 1, 64, 32), tuple(bench.kernels)), Method()).run()

@@ -171,11 +171,12 @@ def _sdpa_kernels(profile, case):
 def _open_device(profile):
     import torch
 
-    from attnbench.backends import sdpa
-    from attnbench.measure import calls, inputs, memory, row, timing, worker
+    from attnbench.catalogue.kernels import sdpa
+    from attnbench.catalogue.layout import output_bytes
+    from attnbench.measure import calls, inputs, memory, timing
     from attnbench.measure.device import GpuDevice
+    from attnbench.measure.process import row, worker
     from attnbench.results.result import Pace
-    from attnbench.workloads.layout import output_bytes
     from simulated_gpu import SimulatedGpu
 
     _pretend_torch(profile)
@@ -225,8 +226,8 @@ def _open_device(profile):
 
 
 def enter(name):
-    from attnbench.measure import worker
-    from attnbench.policy.installation import choose_comfyui
+    from attnbench.catalogue.comfyui.installation import choose_comfyui
+    from attnbench.measure.process import worker
 
     profile = PROFILES[name]
     platform.platform, platform.python_version = (lambda: profile.platform), (lambda: "3.13.9")

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from attnbench.cli import main
+from attnbench.cli.arguments import main
 from support import STAND_INS, save
 
 STAND_IN_MODULES = ("sageattention", "sageattn3", "comfy_kitchen", "flash_attn", "xformers", "pynvml")

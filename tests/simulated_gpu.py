@@ -2,15 +2,17 @@
 
 import types
 
-from attnbench.backends.record import CallStyle, Card, LoadedKernel
-from attnbench.backends.registry import BACKENDS
-from attnbench.backends.user import user_backend
-from attnbench.measure import row, timing
+from attnbench.catalogue.comfyui.version import ComfyUI
+from attnbench.catalogue.kernels.record import CallStyle, LoadedKernel
+from attnbench.catalogue.kernels.registry import BACKENDS
+from attnbench.catalogue.kernels.user import user_backend
+from attnbench.catalogue.machine import Card
+from attnbench.measure import timing
 from attnbench.measure.device import CpuDevice, GpuDevice
 from attnbench.measure.memory import MemoryPredictor
-from attnbench.measure.messages import Doing, Finished, Job, decode_message, encode_message
 from attnbench.measure.method import Method
-from attnbench.policy.version import ComfyUI
+from attnbench.measure.process import row
+from attnbench.measure.process.messages import Doing, Finished, Job, decode_message, encode_message
 
 
 class SimulatedGpu(GpuDevice):

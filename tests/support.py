@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from attnbench.measure.limits import ACCURACY_LIMITS
+from attnbench.catalogue.case import case_to_row
+from attnbench.catalogue.limits import ACCURACY_LIMITS
+from attnbench.catalogue.suites import standard_cases
 from attnbench.results.ranking import ranking_of
-from attnbench.workloads.case import case_to_row
-from attnbench.workloads.suites import standard_cases
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPT = ROOT / "bench_linux.py"

@@ -8,18 +8,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import faulty_kernels
-from attnbench.backends.user import user_backend
+from attnbench.catalogue.case import Case, checked_case
+from attnbench.catalogue.kernels.user import user_backend
+from attnbench.catalogue.layout import input_bytes
+from attnbench.catalogue.suites import SUITES
 from attnbench.measure import reference
-from attnbench.measure.accuracy import Judge
 from attnbench.measure.device import CpuDevice
 from attnbench.measure.inputs import Inputs
+from attnbench.measure.judge import Judge
 from attnbench.measure.method import Method
 from attnbench.measure.needles import place_needles, sweep_needles
 from attnbench.measure.timing import new_timer
 from attnbench.measure.trial import run_trial
-from attnbench.workloads.case import Case, checked_case
-from attnbench.workloads.layout import input_bytes
-from attnbench.workloads.suites import SUITES
 from low_bit import fp4_attention, int8_attention
 from simulated_gpu import SimulatedGpu, measure_row, own_kernel
 

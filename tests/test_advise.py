@@ -3,9 +3,9 @@ import json
 
 import pytest
 
-from attnbench.workloads.generation import model_cases
-from attnbench.workloads.models import MODELS
-from attnbench.workloads.suites import SUITES, large_value_case
+from attnbench.catalogue.models.generation import model_cases
+from attnbench.catalogue.models.registry import MODELS
+from attnbench.catalogue.suites import SUITES, large_value_case
 from support import RELEASED, kernels, made_up_result, old_result, run_tool, save
 
 WAN = ("wan2.2", "--size", "1280x720", "--frames", 81)

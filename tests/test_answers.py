@@ -7,14 +7,14 @@ import re
 
 import pytest
 
-from attnbench.analysis.chooser import Chooser
+from attnbench.advice.chooser import Chooser
+from attnbench.catalogue.case import Case
+from attnbench.catalogue.models.generation import model_cases
+from attnbench.catalogue.models.registry import MODELS
+from attnbench.catalogue.suites import SUITES, standard_cases
+from attnbench.cli.views.answer_lines import page_answers
+from attnbench.cli.views.run_summary import summary_lines
 from attnbench.results.reader import read_result
-from attnbench.views.answer_lines import page_answers
-from attnbench.views.run_summary import summary_lines
-from attnbench.workloads.case import Case
-from attnbench.workloads.generation import model_cases
-from attnbench.workloads.models import MODELS
-from attnbench.workloads.suites import SUITES, standard_cases
 from support import (
     RELEASED,
     ROOT,

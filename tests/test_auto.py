@@ -9,8 +9,8 @@ import types
 import pytest
 import torch
 
-from attnbench.backends.record import Backend, BoundKernel, Limits, Package
-from attnbench.errors import CannotMeasureError
+from attnbench.base.errors import CannotMeasureError
+from attnbench.catalogue.kernels.record import Backend, BoundKernel, Limits, Package
 from attnbench.measure.device import CpuDevice
 from attnbench.nodes.auto import machine, node
 from attnbench.nodes.auto.call_site import Site
@@ -19,7 +19,7 @@ from attnbench.nodes.auto.proof import Proof
 from attnbench.nodes.auto.tuning import CallKind, Tuning
 from attnbench.nodes.capture import AttentionCapture
 from attnbench.nodes.describe import AttentionCall
-from attnbench.workloads.replay import read_replay
+from attnbench.workflows.captures import read_replay
 from stand_in_comfyui import OVERRIDE, Container, InterruptProcessingException, Patcher, install_comfyui, plain, wrapped
 
 STEPS, LAYERS = 20, 4

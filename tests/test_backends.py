@@ -7,18 +7,19 @@ import types
 import pytest
 import torch
 
-from attnbench.backends.record import Card, card_refusal, refusal
-from attnbench.backends.registry import BACKENDS, select_backends
-from attnbench.measure import row
+from attnbench.catalogue.case import Case, checked_case
+from attnbench.catalogue.comfyui.installation import choose_comfyui
+from attnbench.catalogue.kernels.record import card_refusal, refusal
+from attnbench.catalogue.kernels.registry import BACKENDS, select_backends
+from attnbench.catalogue.machine import Card
+from attnbench.catalogue.suites import standard_cases
 from attnbench.measure.device import CpuDevice
 from attnbench.measure.environment import load_backend
-from attnbench.policy.installation import choose_comfyui
+from attnbench.measure.process import row
+from attnbench.measure.process.failures import Setbacks
+from attnbench.measure.process.runner import record_event
 from attnbench.results.cells import FailedCell
 from attnbench.results.result import Result, Row
-from attnbench.run.runner import record_event
-from attnbench.run.setbacks import Setbacks
-from attnbench.workloads.case import Case, checked_case
-from attnbench.workloads.suites import standard_cases
 from simulated_gpu import SimulatedGpu, measure_row
 from support import ROOT, STAND_INS, made_up_result, on_pretend_card, only_result, run_tool
 

@@ -10,10 +10,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from attnbench.catalogue.case import Case, case_to_row, checked_case
 from attnbench.measure.inputs import Inputs
 from attnbench.nodes.capture import AttentionCapture, CaptureHooks
-from attnbench.workloads.case import Case, case_to_row, checked_case
-from attnbench.workloads.replay import read_replay
+from attnbench.workflows.captures import read_replay
 from stand_in_comfyui import OVERRIDE, Container, Patcher, install_comfyui, plain, wrapped
 from support import ROOT, kernels, made_up_result, only_result, run_tool, save
 

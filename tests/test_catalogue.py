@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from attnbench.workloads.case import case_from_row
-from attnbench.workloads.formulas import Workload
-from attnbench.workloads.generation import plan_generation
-from attnbench.workloads.models import ALIASES, MODELS, find_model
+from attnbench.catalogue.case import case_from_row
+from attnbench.catalogue.models.generation import plan_generation
+from attnbench.catalogue.models.record import Workload
+from attnbench.catalogue.models.registry import MODELS, find_model
 from support import ROOT, run_tool
 
 OBSERVED = json.loads((ROOT / "tests" / "data" / "observed-calls.json").read_text())

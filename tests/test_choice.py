@@ -8,17 +8,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attnbench.analysis.chooser import Chooser
-from attnbench.measure.messages import Finished
+from attnbench.advice.chooser import Chooser
+from attnbench.catalogue.case import Case
+from attnbench.catalogue.models.generation import model_cases, plan_generation
+from attnbench.catalogue.models.registry import MODELS
+from attnbench.cli.views.run_summary import summary_lines
 from attnbench.measure.method import Method
+from attnbench.measure.process.messages import Finished
+from attnbench.measure.process.runner import cells_to_repeat, second_look_events, unsteady_rivals
 from attnbench.results.cells import FailedCell
 from attnbench.results.reader import read_result
 from attnbench.results.serial import result_from_json
-from attnbench.run.second_look import cells_to_repeat, second_look_events, unsteady_rivals
-from attnbench.views.run_summary import summary_lines
-from attnbench.workloads.case import Case
-from attnbench.workloads.generation import model_cases, plan_generation
-from attnbench.workloads.models import MODELS
 from support import H100, SHARED, made_up_result, needs_shared, on_pretend_card, only_result, ranked, run_tool, save
 from test_answers import made_up_card
 
@@ -112,7 +112,7 @@ def test_a_second_look_keeps_the_narrower_cell_and_any_fault_but_never_the_quick
 
 NOISY_AT_FIRST = """
 import dataclasses
-from attnbench.run.supervisor import Supervisor
+from attnbench.measure.process.supervisor import Supervisor
 completed, seen = Supervisor._completed, set()
 def noisy_at_first(self, finished, worker):
     cell = completed(self, finished, worker)

@@ -8,15 +8,15 @@ import types
 import pytest
 import torch
 
-from attnbench.backends.record import Card
-from attnbench.backends.registry import BACKENDS
-from attnbench.backends.user import user_backend
-from attnbench.diagnosis.explain import explain_backend, explain_cell
+from attnbench.catalogue.case import Case
+from attnbench.catalogue.kernels.registry import BACKENDS
+from attnbench.catalogue.kernels.user import user_backend
+from attnbench.catalogue.machine import Card
 from attnbench.diagnosis.install import sage_remedy, triton_remedy
 from attnbench.diagnosis.system import System
 from attnbench.measure.device import GpuDevice
 from attnbench.measure.environment import load_backend
-from attnbench.workloads.case import Case
+from attnbench.measure.process.failures import explain_backend, explain_cell
 from simulated_gpu import SimulatedGpu, measure_row
 from support import SCRIPT, STAND_INS, environment, kernels, on_pretend_card, run_tool
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from attnbench.workloads.suites import standard_cases
+from attnbench.catalogue.suites import standard_cases
 from support import kernels, made_up_result, only_result, ranked, run_tool, save
 
 

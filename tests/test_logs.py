@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attnbench.diagnosis.log_report import MOST_EVENTS, explain_log
+from attnbench.diagnosis.log.report import MOST_EVENTS, explain_log
 from support import FAULTS, SHARED, needs_shared
 
 TAGS = "torch 2.8.0+cu129, CUDA 12.9 (cu129) and Python 3.12 (cp312)"

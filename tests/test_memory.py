@@ -6,15 +6,14 @@ import pytest
 import torch
 
 import faulty_kernels
-from attnbench.backends.record import CallStyle, LoadedKernel
-from attnbench.backends.registry import BACKENDS
-from attnbench.backends.user import user_backend
+from attnbench.catalogue.case import Case
+from attnbench.catalogue.kernels.record import CallStyle, LoadedKernel
+from attnbench.catalogue.kernels.registry import BACKENDS
+from attnbench.catalogue.kernels.user import user_backend
 from attnbench.measure.calls import KernelCall
 from attnbench.measure.device import CpuDevice, GpuDevice
-from attnbench.measure.growth import fit_growth, shrunk_case
 from attnbench.measure.inputs import Inputs
-from attnbench.measure.memory import MemoryPredictor
-from attnbench.workloads.case import Case
+from attnbench.measure.memory import MemoryPredictor, fit_growth, shrunk_case
 from simulated_gpu import SimulatedGpu, measure_row, own_kernel
 from support import kernels, only_result, run_tool
 

@@ -6,12 +6,12 @@ import types
 
 import pytest
 
-from attnbench.measure.messages import Disturbed, Finished
+from attnbench.measure.process.messages import Disturbed, Finished
+from attnbench.measure.process.monitor import Monitor
+from attnbench.measure.process.runner import record_event
+from attnbench.measure.process.sensors import Reading
 from attnbench.results.cells import TimedCell
 from attnbench.results.reader import read_result
-from attnbench.run.monitor import Monitor
-from attnbench.run.runner import record_event
-from attnbench.run.sensors import Reading
 from support import made_up_result, save, wait_for
 
 UUID = "aaaa-bbbb"

@@ -8,10 +8,10 @@ import sys
 import pytest
 
 from attnbench import __version__
+from attnbench.measure.process import child
 from attnbench.nodes.auto import machine
 from attnbench.nodes.auto.node import with_attention_auto
 from attnbench.nodes.pack import NODE_CLASS_MAPPINGS
-from attnbench.run import process
 from stand_in_comfyui import InterruptProcessingException, Patcher, install_comfyui, plain, wrapped
 from support import ROOT, SCRIPT, run_tool
 
@@ -88,14 +88,14 @@ def test_a_kernel_that_kills_comfyui_does_so_once(tmp_path):
 
 def test_cancel_ends_the_proof_and_its_worker(tmp_path, monkeypatch):
     server = install_comfyui(functools.partial(monkeypatch.setitem, sys.modules), tmp_path, wrapped(plain))
-    children, start = [], process.start_child
+    children, start = [], child.start_child
 
     def start_and_cancel(*args, **kwargs):
         children.append(start(*args, **kwargs))
         server.is_cancelled = True
         return children[-1]
 
-    monkeypatch.setattr(process, "start_child", start_and_cancel)
+    monkeypatch.setattr(child, "start_child", start_and_cancel)
     with pytest.raises(InterruptProcessingException):
         with_attention_auto(Patcher(), "exact", "9", machine.KernelChoice(("sdpa_flash",))).sample(print)
-    assert [child.poll() is not None for child in children] == [True]
+    assert [one.poll() is not None for one in children] == [True]

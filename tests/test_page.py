@@ -7,11 +7,11 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from attnbench.analysis.chooser import Chooser
+from attnbench.advice.chooser import Chooser
+from attnbench.catalogue.models.registry import MODELS
+from attnbench.catalogue.suites import standard_cases
+from attnbench.cli.views.answer_lines import page_answers
 from attnbench.results.reader import read_result, read_results
-from attnbench.views.answer_lines import page_answers
-from attnbench.workloads.models import MODELS
-from attnbench.workloads.suites import standard_cases
 from browser import CHROMIUM, chromium
 from support import (
     COMMITTED,

@@ -5,12 +5,13 @@ import sys
 
 import pytest
 
-from attnbench.backends.record import CallStyle, Card
-from attnbench.errors import InputError
-from attnbench.policy.attention import Defaults, default_is_sub_quadratic, switch_for
-from attnbench.policy.installation import choose_comfyui, comfy_python
-from attnbench.policy.settings import comfy_environment, model_dtype
-from attnbench.workloads.models import MODELS
+from attnbench.base.errors import InputError
+from attnbench.catalogue.comfyui.installation import choose_comfyui, comfy_python
+from attnbench.catalogue.comfyui.routing import Defaults, default_is_sub_quadratic, switch_for
+from attnbench.catalogue.comfyui.settings import comfy_environment, model_dtype
+from attnbench.catalogue.kernels.record import CallStyle
+from attnbench.catalogue.machine import Card
+from attnbench.catalogue.models.registry import MODELS
 from support import environment, only_result, run_tool
 
 FLASH_FIRST = "SDPA_BACKEND_PRIORITY = [\n  SDPBackend.FLASH_ATTENTION,\n  SDPBackend.CUDNN_ATTENTION,\n]"

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from attnbench.catalogue.suites import standard_cases
 from attnbench.measure.method import Method
-from attnbench.run import process
-from attnbench.run.plan import CPU_BUDGET_S, cpu_seconds, rows_too_slow_for_cpu
-from attnbench.workloads.suites import standard_cases
+from attnbench.measure.process import child
+from attnbench.measure.process.plan import CPU_BUDGET_S, cpu_seconds, rows_too_slow_for_cpu
 from support import ROOT, SCRIPT, environment, only_result, run_tool
 
 TINY = ("--shape", "1x1x64x32", "--iters", "2")
@@ -124,10 +124,10 @@ def test_windows_workers_join_a_job_that_ends_with_the_supervisor(monkeypatch):
     def popen(command, creationflags):
         return types.SimpleNamespace(pid=1, _handle=5, flags=creationflags)
 
-    monkeypatch.setattr(process, "sys", types.SimpleNamespace(platform="win32"))
-    monkeypatch.setattr(process, "subprocess", types.SimpleNamespace(Popen=popen, CREATE_NEW_PROCESS_GROUP=0x200))
+    monkeypatch.setattr(child, "sys", types.SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(child, "subprocess", types.SimpleNamespace(Popen=popen, CREATE_NEW_PROCESS_GROUP=0x200))
     monkeypatch.setattr(ctypes, "windll", types.SimpleNamespace(kernel32=Kernel32()), raising=False)
-    assert process.start_child(["python"]).flags == 0x200
+    assert child.start_child(["python"]).flags == 0x200
     _, information_class, limits, size = calls["SetInformationJobObject"]
     assert (information_class, size, bytes(limits)[16:20]) == (9, 144, (0x2000).to_bytes(4, "little"))
     assert [handle.value for handle in calls["AssignProcessToJobObject"]] == [77, 5]

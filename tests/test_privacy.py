@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attnbench.privacy import has_home_folder, without_personal_details
+from attnbench.base.privacy import has_home_folder, without_personal_details
 from attnbench.results import store
 from support import FAULTS, H100, SCRIPT, environment, made_up_result, only_result, run_tool, save
 

@@ -12,14 +12,14 @@ from pathlib import Path
 
 import pytest
 
+from attnbench.catalogue.models.registry import MODELS
 from attnbench.workflows.graph import graph_from_api, in_running_order
 from attnbench.workflows.local_files import LocalFiles
-from attnbench.workflows.node_rules import Surroundings
 from attnbench.workflows.overrides import Overrides
-from attnbench.workflows.picture_rules import RESIZE_WIDGETS
 from attnbench.workflows.reading import read_workflow
-from attnbench.workflows.rule_table import NODE_RULES, evaluate_nodes
-from attnbench.workloads.models import MODELS
+from attnbench.workflows.rules.pictures import RESIZE_WIDGETS
+from attnbench.workflows.rules.record import Surroundings
+from attnbench.workflows.rules.registry import NODE_RULES, evaluate_nodes
 from browser import chromium
 from small_workflows import api_workflow, ksampler, node
 from support import ROOT, SCRIPT, only_result, run_tool, wait_for

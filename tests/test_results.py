@@ -11,14 +11,14 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from attnbench import load_results
-from attnbench.analysis.chooser import Chooser
-from attnbench.cli import main
+from attnbench.advice.chooser import Chooser
+from attnbench.catalogue.models.generation import model_cases
+from attnbench.catalogue.models.registry import MODELS
+from attnbench.catalogue.suites import standard_cases
+from attnbench.cli.arguments import main
+from attnbench.cli.views.report import report_page, script_links_for
 from attnbench.results.cells import CELL_WARNINGS
 from attnbench.results.reader import read_results
-from attnbench.views.report import report_page, script_links_for
-from attnbench.workloads.generation import model_cases
-from attnbench.workloads.models import MODELS
-from attnbench.workloads.suites import standard_cases
 from support import COMMITTED, ROOT, SHARED, UNREADABLE, made_up_result, needs_shared, ok_cell, old_result, ranked, save
 
 SCHEMA = json.loads((ROOT / "docs" / "result.schema.json").read_text())

@@ -5,10 +5,10 @@ import re
 import pytest
 from markdown_it import MarkdownIt
 
-from attnbench.analysis.score import SCORE_ROWS
-from attnbench.workloads.case import call_key
-from attnbench.workloads.layout import input_bytes, output_bytes
-from attnbench.workloads.suites import standard_cases
+from attnbench.advice.score import SCORE_ROWS
+from attnbench.catalogue.case import call_key
+from attnbench.catalogue.layout import input_bytes, output_bytes
+from attnbench.catalogue.suites import standard_cases
 from support import COMMITTED, RELEASED, ROOT, made_up_result, old_result, on_pretend_card, run_tool, save
 
 WAN_720P = 40  # its place among the standard rows

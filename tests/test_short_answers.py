@@ -5,13 +5,12 @@ import re
 
 import pytest
 
-from attnbench.analysis.chooser import Chooser
+from attnbench.advice.chooser import Chooser
+from attnbench.catalogue.models.registry import MODELS
+from attnbench.catalogue.suites import standard_cases
+from attnbench.cli.views.advice_text import MOST_WORDS, fitted
+from attnbench.cli.views.run_summary import summary_lines
 from attnbench.results.reader import read_result
-from attnbench.views.advice_text import MOST_WORDS
-from attnbench.views.brevity import fitted
-from attnbench.views.run_summary import summary_lines
-from attnbench.workloads.models import MODELS
-from attnbench.workloads.suites import standard_cases
 from support import FAULTS, H100, RELEASED, ROOT, SHARED, made_up_result, needs_shared, old_result, save
 from test_answers import made_up_card
 

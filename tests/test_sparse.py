@@ -3,15 +3,16 @@
 import pytest
 import torch
 
-from attnbench.backends.record import CallStyle, Card, LoadedKernel
-from attnbench.backends.registry import BACKENDS, SPARSE_KEYS, select_backends
+from attnbench.catalogue.case import Case
+from attnbench.catalogue.kernels.record import CallStyle, LoadedKernel
+from attnbench.catalogue.kernels.registry import BACKENDS, SPARSE_KEYS, select_backends
+from attnbench.catalogue.machine import Card
+from attnbench.catalogue.suites import standard_cases
 from attnbench.measure.device import CpuDevice
 from attnbench.measure.inputs import Inputs
 from attnbench.measure.method import Method
 from attnbench.measure.timing import new_timer
 from attnbench.measure.trial import run_trial
-from attnbench.workloads.case import Case
-from attnbench.workloads.suites import standard_cases
 from support import STAND_INS, environment, made_up_result, only_result, run_tool, save
 
 

@@ -7,15 +7,14 @@ from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import faulty_kernels
-from attnbench.backends.user import user_backend
-from attnbench.measure.load import RecentLoad
-from attnbench.measure.messages import Doing
-from attnbench.measure.method import Budget, Method
-from attnbench.measure.stopping import Standing, relative_noise, standings_of, stop_reason
+from attnbench.catalogue.case import Case
+from attnbench.catalogue.kernels.user import user_backend
+from attnbench.measure.device import RecentLoad
+from attnbench.measure.method import Budget, Method, Standing, relative_noise, standings_of, stop_reason
+from attnbench.measure.process.messages import Doing
+from attnbench.measure.process.plan import Forecast
 from attnbench.results.ranking import Ranking, ranking_of
 from attnbench.results.result import Row
-from attnbench.run.forecast import Forecast
-from attnbench.workloads.case import Case
 from simulated_gpu import SimulatedGpu, measure_row
 
 CASE = Case(1, 1, 64, 32, dtype="fp32")

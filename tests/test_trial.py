@@ -4,14 +4,14 @@ import pytest
 import torch
 
 import faulty_kernels
-from attnbench.backends.record import Operands
+from attnbench.catalogue.case import Case
+from attnbench.catalogue.kernels.record import Operands
 from attnbench.measure.device import CpuDevice
 from attnbench.measure.method import Budget, Method
 from attnbench.measure.pace import measure_pace
 from attnbench.measure.tensors import BorrowedTensors
 from attnbench.measure.timing import new_timer
 from attnbench.measure.trial import run_trial
-from attnbench.workloads.case import Case
 from simulated_gpu import SimulatedGpu, own_kernel, use_virtual_clock
 
 CASE = Case(1, 2, 96, 32, dtype="fp32")

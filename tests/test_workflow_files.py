@@ -9,11 +9,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from attnbench.errors import InputError
-from attnbench.views.workflow_text import reading_lines
-from attnbench.workflows.arithmetic import arithmetic_value
+from attnbench.base.errors import InputError
+from attnbench.cli.views.workflow_text import reading_lines
 from attnbench.workflows.overrides import Overrides
 from attnbench.workflows.reading import read_workflow
+from attnbench.workflows.rules.numbers import arithmetic_value
 from small_workflows import PROMPT, Canvas, api_workflow, ksampler, node, png_bytes, text_chunk
 from support import SCRIPT, run_tool
 

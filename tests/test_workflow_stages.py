@@ -6,7 +6,7 @@ import numpy
 import pytest
 from safetensors.numpy import save_file
 
-from attnbench.workflows.checkpoints import model_by_name
+from attnbench.catalogue.models.registry import model_by_file_name
 from attnbench.workflows.overrides import Overrides
 from attnbench.workflows.reading import read_workflow
 from small_workflows import PROMPT, api_workflow, ksampler, node, png_bytes
@@ -302,7 +302,7 @@ def test_loras_and_gguf_change_nothing(read):
     ],
 )
 def test_a_model_by_its_files_name(name, model):
-    assert getattr(model_by_name(name), "id", None) == model
+    assert getattr(model_by_file_name(name), "id", None) == model
 
 
 @pytest.fixture

@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from attnbench import result_file_name
-from attnbench.errors import InputError
-from attnbench.workloads.case_files import read_case_file
-from attnbench.workloads.configs import CONFIGS
-from attnbench.workloads.models import MODELS
-from attnbench.workloads.suites import SUITES, model_id_of
+from attnbench.base.errors import InputError
+from attnbench.catalogue.configs import CONFIGS
+from attnbench.catalogue.models.registry import MODELS
+from attnbench.catalogue.suites import SUITES, model_id_of
+from attnbench.workflows.case_files import read_case_file
 from support import SHARED, needs_shared
 
 # Where ComfyUI 0.33, as tests/data/observed-calls.json has it, differs from the reference data.

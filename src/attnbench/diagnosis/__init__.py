@@ -1,1 +1,1 @@
-"""From an error or a console log to its cause and remedy."""
+"""Floor 3: the causes and remedies of errors."""

@@ -1,24 +1,16 @@
 """From an error's text to its cause and remedy."""
 
-import dataclasses
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..backends.record import Backend
-from ..backends.registry import BACKENDS
-from ..privacy import shareable
-from ..results.cells import FailedCell
-from ..results.result import BackendState
-from ..text import one_line
+from ..base.privacy import shareable
 from .install import headers_remedy, sage_remedy, triton_remedy
 from .rules import RULES, Rule, Scene
-from .suspects import suspect_of
 from .system import System, major_minor
 
 UNKNOWN_REMEDY = "This error is unknown to attnbench. Search for its text, or report it with the output of doctor."
 NOTHING_TO_REPAIR = "Nothing to do: reinstalling will not help, and ComfyUI works without it."
-_PYTHON_WARNING = re.compile(r"^.*:\d+: \w*Warning: .*\n(?:  .*)?", re.MULTILINE)
 _FP16_MODE = (
     "On RTX 30 or 40, if another mode of SageAttention ran, try its fp16 CUDA mode: sageattn_qk_int8_pv_fp16_cuda in "
     "the node Patch Sage Attention KJ."
@@ -49,7 +41,7 @@ def _install_remedy(scene: Scene) -> str:
     return f"With ComfyUI's own Python, install {system.wheel}."
 
 
-def _reinstall_remedy(scene: Scene) -> str:
+def reinstall_remedy(scene: Scene) -> str:
     system, suspect = scene.system, scene.suspect
     if suspect and suspect.name in ("xformers", "flash"):
         uninstall = system.pip(f"uninstall {suspect.distribution}")
@@ -114,7 +106,7 @@ def words_for(scene: Scene) -> dict[str, str]:
         "safe_fp16_mode": fp16_mode if arch else "",
         "fp8_needs": "Its fp8 modes need a torch and a wheel for CUDA 12.8 or newer." if may_lack_fp8 else "",
         "install": _install_remedy(scene),
-        "reinstall": _reinstall_remedy(scene),
+        "reinstall": reinstall_remedy(scene),
         "upgrade": system.pip(f"install --upgrade --no-deps {scene.package or 'bitsandbytes'}"),
         "sage": sage_remedy(system),
         "triton": triton_remedy(system),
@@ -137,56 +129,3 @@ def match_rule(text: str, scene: Scene, rules: Iterable[Rule] = RULES) -> tuple[
 def find_cause(text: str, scene: Scene, states: tuple[str, ...] = ()) -> Finding | None:
     found = match_rule(text, scene, (rule for rule in RULES if not states or rule.state in states))
     return found and found[1]
-
-
-def explain_cell(cell: FailedCell, log: str, system: System, backend: Backend | None = None) -> FailedCell:
-    """A failed cell with its final status, its cause and a remedy, fit to share."""
-    status, error = cell.status, cell.error[:20_000]
-    scene = Scene(system, suspect_of(backend))
-    cause = find_cause(error, scene, () if status == "crashed" else (status,))
-    if status == "crashed" and (cause is None or cause.kind in ("compiler", "process_crash")):
-        # A compiler, or a process that aborts, gives its real complaint only on the error stream.
-        log = _PYTHON_WARNING.sub("", log).strip()
-        logged = find_cause(log, scene, ("broken", "oom"))
-        if logged and (cause is None or logged.kind != cause.kind):
-            cause, error = logged, f"{error}; it printed: {logged.evidence}"
-        elif log and error.startswith("the worker"):
-            error += f"; its last output: {shareable(' '.join(log.splitlines()[-3:]), 500)}"
-    if cause is None:
-        kind, remedy = ("unknown", UNKNOWN_REMEDY) if status == "crashed" else ("", "")
-        return dataclasses.replace(cell, error=shareable(error, 600), cause=kind, remedy=remedy)
-    if cause.state in ("oom", "unsupported"):
-        status = "oom" if cause.state == "oom" else "unsupported"
-    if status == "oom" and "out of memory" not in error:
-        error = f"out of memory: {error}"  # the old viewer looks for these words
-    return dataclasses.replace(cell, status=status, error=shareable(error, 600), cause=cause.kind, remedy=cause.remedy)
-
-
-def _missing_remedy(backend: Backend, reason: str, system: System) -> str:
-    if backend.replaced_by and reason != "not installed":
-        return f"None needed: {BACKENDS[backend.replaced_by].title} replaces it."
-    if suspect_of(backend).name == "sage" and system.maker:
-        return sage_remedy(system)
-    where = backend.package.source or f"get {backend.package.name} from its authors"
-    return f"To use it, install it with ComfyUI's Python: {where}. A binary must be {system.wheel}."
-
-
-def explain_backend(key: str, state: BackendState, system: System, log: str = "") -> BackendState:
-    """A backend's state as the result file holds it."""
-    reason, remedy, backend = state.reason or "", None, BACKENDS.get(key)
-    if state.state in ("missing", "unsupported") and not system.is_measured:
-        remedy = f"None: attnbench does not measure {system.maker} GPUs."
-    elif state.state == "missing" and backend:
-        remedy = _missing_remedy(backend, reason, system)
-    elif state.state == "unsupported":
-        remedy = NOTHING_TO_REPAIR
-        if "on the CPU" in reason:
-            remedy = "Run on a GPU that it supports, with a GPU build of torch."
-    elif state.state == "broken":
-        scene = Scene(system, suspect_of(backend))
-        cause = find_cause(f"{reason[:20_000]}\n{log}", scene, ("broken", "missing", "crashed", "oom"))
-        reason = f"{cause.reason} ({reason})" if cause else f"Unknown error: {reason}"
-        remedy = cause.remedy if cause else f"{UNKNOWN_REMEDY} {_reinstall_remedy(scene)}"
-        if state.version:
-            remedy += f" Installed now: version {one_line(state.version)}."
-    return dataclasses.replace(state, reason=shareable(reason, 800) or None, remedy=remedy)

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from .suspects import Suspect
+from ..catalogue.kernels.record import Suspect
+from .suspects import any_suspects
 from .system import System
 
 
@@ -336,7 +337,7 @@ RULES = (
     Rule(
         "not_installed",
         "missing",
-        r"No module named '(?:sageattention|sageattn3|flash_attn|xformers)'|package must be installed first"
+        rf"No module named '{any_suspects(lambda suspect: suspect.module)}'|package must be installed first"
         r"|flash_attn seems to be not installed|in your environment: flash_attn",
         "{kernel} is not installed in this Python. {fatal_flag}",
         "To go on without it: {turn_off} To get it: {install}",

@@ -4,8 +4,8 @@ import re
 import sys
 from dataclasses import dataclass
 
-from ..backends.record import Version
-from ..text import JsonDict
+from ..catalogue.kernels.record import Version
+from ..catalogue.machine import Environment
 
 _CAPABILITIES = {
     r"GTX (?:9|10)\d\d": "6.1",
@@ -46,16 +46,15 @@ class System:
     has_headers: bool = False  # known to have Python.h
 
     @staticmethod
-    def from_env(env: JsonDict) -> "System":
-        capability = re.fullmatch(r"sm_(\d+)(\d)", env.get("compute_cap", ""))
-        maker = {"cuda": "NVIDIA", "hip": "AMD"}.get(env.get("device", "")) or env.get("unmeasured_gpu", "")
+    def from_env(env: Environment) -> "System":
+        """Before a worker has answered, `env` is empty, and this process stands in for it."""
         return System(
-            env.get("python") or ".".join(map(str, sys.version_info[:2])),
-            env.get("torch", ""),
-            env.get("cuda_rt", "").replace("n/a", ""),
-            f"{capability[1]}.{capability[2]}" if capability else "",
-            env.get("platform", sys.platform).lower().startswith("win"),
-            maker,
+            env.python or ".".join(map(str, sys.version_info[:2])),
+            env.torch,
+            env.cuda_rt.replace("n/a", ""),
+            ".".join(map(str, env.card.capability)) if env.compute_cap.startswith("sm_") else "",
+            env.is_windows if env.platform else sys.platform == "win32",
+            {"cuda": "NVIDIA", "hip": "AMD"}.get(env.device, env.unmeasured_gpu),
         )
 
     @staticmethod

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..backends.registry import BACKENDS
-from ..text import JsonDict
+from ..base.text import JsonDict
+from ..catalogue.kernels.registry import BACKENDS
 from .install import TABLES_DATE, has_matching_triton, sage_remedy, sage_version_for
 from .system import System
 

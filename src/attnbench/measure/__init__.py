@@ -1,1 +1,1 @@
-"""The worker's side: everything that touches torch."""
+"""Floor 4: the timer, the judge, and the trial that joins them."""

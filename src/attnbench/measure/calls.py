@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..backends.record import Attend, LoadedKernel, UnsupportedError
+from ..catalogue.kernels.record import Attend, LoadedKernel, UnsupportedError
 from .tensors import Tensors
 
 

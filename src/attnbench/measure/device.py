@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import ctypes
 import functools
@@ -14,19 +15,38 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..backends.record import Card
-from ..errors import InputError
-from ..policy.settings import spills_when_full
-from ..policy.version import ComfyUI
-from ..units import GIB, MIB
-from .load import RecentLoad
+from ..base.errors import InputError
+from ..base.units import GIB, MIB
+from ..catalogue.comfyui.settings import spills_when_full
+from ..catalogue.comfyui.version import ComfyUI
+from ..catalogue.machine import Card
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+_WINDOW_MS = 1000.0
 _Result = TypeVar("_Result")
 _DRIVER_MARGIN = 128 * MIB  # kernels and libraries that the driver loads later
 _MOST_POISONED_BLOCKS = 64
+
+
+class RecentLoad:
+    def __init__(self) -> None:
+        self._spans_ms: collections.deque[tuple[float, float]] = collections.deque()
+
+    def add(self, began_s: float, ended_s: float) -> None:
+        self._spans_ms.appendleft((1000 * began_s, 1000 * ended_s))
+        while self._spans_ms[-1][1] < 1000 * ended_s - _WINDOW_MS:
+            self._spans_ms.pop()
+
+    def rest_ms(self, now_s: float, turn_ms: float, busy_share: float) -> float:
+        """The least wait after which a turn this long leaves the card busy for at most that share of a second."""
+        allowed_ms = busy_share * _WINDOW_MS - turn_ms
+        for began_ms, ended_ms in self._spans_ms:
+            if ended_ms - began_ms > allowed_ms:
+                return max(0.0, ended_ms - allowed_ms + _WINDOW_MS - turn_ms - 1000 * now_s)
+            allowed_ms -= ended_ms - began_ms
+        return 0.0
 
 
 @contextlib.contextmanager

@@ -9,11 +9,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..backends.record import Backend, Card, NotInstalledError, UnsupportedError, card_refusal
-from ..results.naming import marketed_gb
+from ..base.units import MIB
+from ..catalogue.kernels.record import Backend, NotInstalledError, UnsupportedError, card_refusal
+from ..catalogue.machine import Card, Environment, marketed_gb
 from ..results.result import BackendState
-from ..text import JsonDict
-from ..units import MIB
 from .device import Device, GpuDevice, system_memory
 
 
@@ -39,15 +38,15 @@ def _cudnn_version() -> str | None:
         return None
 
 
-def _unmeasured_gpu() -> JsonDict:
+def _maker_of_unmeasured_gpu() -> str:
     import torch
 
     if "+xpu" in torch.__version__ or (hasattr(torch, "xpu") and torch.xpu.is_available()):
-        return {"unmeasured_gpu": "Intel"}
-    return {"unmeasured_gpu": "Apple"} if sys.platform == "darwin" or torch.backends.mps.is_available() else {}
+        return "Intel"
+    return "Apple" if sys.platform == "darwin" or torch.backends.mps.is_available() else ""
 
 
-def describe_environment(device: Device) -> JsonDict:
+def describe_environment(device: Device) -> Environment:
     import torch
 
     name, total_mib, capability = f"CPU {_cpu_name()}", system_memory()[1] // MIB, "n/a"
@@ -55,26 +54,26 @@ def describe_environment(device: Device) -> JsonDict:
         card = device.properties
         name, total_mib = card.name, card.total_memory // MIB
         capability = card.gcnArchName.split(":")[0] if device.card.kind == "hip" else f"sm_{card.major}{card.minor}"
-    return {
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-        "cuda_rt": torch.version.cuda or "n/a",
-        "hip": torch.version.hip,
-        "gpu": name,
-        "vram_gb": marketed_gb(total_mib),
-        "total_mib": total_mib,
-        "compute_cap": capability,
-        "device": device.card.kind,
-        "platform": platform.platform(),
-        "cpu": _cpu_name(),
-        "cpu_cores": os.cpu_count(),
-        "sageattention": installed_version("sageattention") or "n/a",
-        "sageattn3": installed_version("sageattn3") or "n/a",
-        "triton": installed_version("triton", "triton-windows", "pytorch-triton", "pytorch-triton-rocm") or "n/a",
-        "cudnn": _cudnn_version() if device.is_gpu else None,
-        "allocator": torch.cuda.get_allocator_backend() if device.is_gpu else None,
-        **({} if device.is_gpu else _unmeasured_gpu()),
-    }
+    return Environment(
+        python=platform.python_version(),
+        torch=str(torch.__version__),
+        cuda_rt=torch.version.cuda or "n/a",
+        hip=torch.version.hip,
+        gpu=name,
+        vram_gb=marketed_gb(total_mib),
+        total_mib=total_mib,
+        compute_cap=capability,
+        device=device.card.kind,
+        platform=platform.platform(),
+        cpu=_cpu_name(),
+        cpu_cores=os.cpu_count(),
+        sageattention=installed_version("sageattention") or "n/a",
+        sageattn3=installed_version("sageattn3") or "n/a",
+        triton=installed_version("triton", "triton-windows", "pytorch-triton", "pytorch-triton-rocm") or "n/a",
+        cudnn=_cudnn_version() if device.is_gpu else None,
+        allocator=torch.cuda.get_allocator_backend() if device.is_gpu else None,
+        unmeasured_gpu="" if device.is_gpu else _maker_of_unmeasured_gpu(),
+    )
 
 
 def error_text(error: BaseException) -> str:

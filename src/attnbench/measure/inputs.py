@@ -1,17 +1,21 @@
-"""Seeded inputs for a case, the same for every backend."""
+"""The inputs of a row, which are the same for every kernel: seeded numbers, or what a capture saved."""
 
 from __future__ import annotations
 
+import importlib
 import itertools
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..backends.record import Operands
-from ..workloads.case import Case, call_key
-from ..workloads.layout import has_overlap, mask_dimensions, place_inputs, visible_keys
+from ..catalogue.case import Case, call_key
+from ..catalogue.kernels.record import Operands
+from ..catalogue.layout import has_overlap, mask_dimensions, place_inputs, visible_keys
+from ..workflows.captures import read_tensor_index, sample_case
 from .needles import Needles, place_needles, plant_needles, shrink_ordinary_keys, sweep_needles
+from .tensors import BorrowedTensors
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -170,3 +174,19 @@ class Inputs:
                 allowed = (key < visible_keys(self.case)).expand(len(row), -1)
             blocked = 0.0 if mask.dtype == torch.bool else torch.finfo(mask.dtype).min
             mask[:, :, start : start + step] = allowed if mask.dtype == torch.bool else ~allowed * blocked
+
+
+def captured_tensors(case: Case, sample: str, tensor_files: Sequence[str], device: str) -> BorrowedTensors | None:
+    """`sample` is "<number of the file>:<name>". None if the model's own values were not finite already."""
+    number, _, name = sample.partition(":")
+    path = Path(tensor_files[int(number)])
+    index = read_tensor_index(path)
+    with importlib.import_module("safetensors").safe_open(path, "pt") as file:
+        tensors = [file.get_tensor(f"{name}.{part}") for part in "qkv"]
+    if not all(tensor.isfinite().all() for tensor in tensors):
+        return None
+    laid_out = Inputs(sample_case(case, name, index), device, 0)
+    views = laid_out.operands()
+    for view, tensor in zip((views.q, views.k, views.v), tensors, strict=True):
+        view.copy_(tensor)
+    return BorrowedTensors(laid_out.case, views, protect=False)  # they are used once

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..backends.record import Operands
-from ..workloads.case import Case
-from ..workloads.layout import has_overlap, visible_keys
+from ..catalogue.case import Case
+from ..catalogue.kernels.record import Operands
+from ..catalogue.layout import has_overlap, visible_keys
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..backends.record import Operands
-from ..workloads.case import Case
+from ..catalogue.case import Case
+from ..catalogue.kernels.record import Operands
 from .needles import SMALLEST_TILE, Needles
 
 if TYPE_CHECKING:

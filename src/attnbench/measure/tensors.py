@@ -1,4 +1,4 @@
-"""The tensors that a trial works on."""
+"""The tensors that a trial works on: what it needs of them, and a model's own."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Protocol
 
-from ..backends.record import Operands
-from ..workloads.case import Case
+from ..catalogue.case import Case
+from ..catalogue.kernels.record import Operands
 from .needles import Needles
 
 if TYPE_CHECKING:

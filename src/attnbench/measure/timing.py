@@ -13,8 +13,7 @@ from typing import Any
 from ..results.cells import CellWarning, TimedCell
 from ..results.ranking import Ranking, ranking_of
 from .device import Device, GpuDevice
-from .method import Method
-from .stopping import Standing, relative_noise, stop_reason
+from .method import Method, Standing, relative_noise, stop_reason
 
 _MOST_SINGLES = 50  # in a turn, whose evidence is held until it ends
 _COUNTED_BLOCKS = 5  # that --iters is divided into

@@ -7,15 +7,15 @@ import functools
 import statistics
 from typing import Any
 
-from ..backends.record import LoadedKernel, UnsupportedError, refusal
+from ..base.units import MIB
+from ..catalogue.kernels.record import LoadedKernel, UnsupportedError, refusal
+from ..catalogue.layout import output_bytes
+from ..catalogue.limits import LOW_ACCURACY_REL_L2
 from ..results.cells import CellWarning, CheckedCell, FailedCell, TimedCell
-from ..units import MIB
-from ..workloads.layout import output_bytes
-from .accuracy import Evidence, Judge, NeedleAnswers, Verdict
 from .calls import KernelCall
 from .environment import error_text
-from .limits import LOW_ACCURACY_REL_L2
-from .stopping import Standing
+from .judge import Evidence, Judge, NeedleAnswers, Verdict
+from .method import Standing
 from .tensors import Tensors
 from .timing import Phase, Sample, Subject, Timer, timed_call
 

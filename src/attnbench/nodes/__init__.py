@@ -1,1 +1,1 @@
-"""The nodes that run inside ComfyUI."""
+"""Floor 5: the two ComfyUI nodes."""

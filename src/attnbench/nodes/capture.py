@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..shell import own_command, quote_path
-from ..text import JsonDict
-from ..units import MIB
-from ..workloads.replay import SPARSE_NODE_NOTE
+from ..base.shell import own_command, quote_path
+from ..base.text import JsonDict
+from ..base.units import MIB
+from ..workflows.captures import SPARSE_NODE_NOTE
 from .clock import StepClock
 from .host import generation_id, model_class_name, show_on_node, tell_user, wrapper_argument
 from .interception import INTERCEPTION

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ..backends.record import Operands
-from ..text import JsonDict
-from ..workloads.case import Case, checked_case
-from ..workloads.layout import named_strides
+from ..base.text import JsonDict
+from ..catalogue.case import Case, checked_case
+from ..catalogue.kernels.record import Operands
+from ..catalogue.layout import named_strides
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -1,7 +1,5 @@
 """What the nodes ask of the ComfyUI that they run in. A script that imports them may have no server."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import re

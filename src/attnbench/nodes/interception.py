@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..text import JsonDict
+from ..base.text import JsonDict
 
 ATTENTION_MODULE = "comfy.ldm.modules.attention"
 OVERRIDE_KEY = "optimized_attention_override"

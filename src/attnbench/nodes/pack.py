@@ -2,11 +2,12 @@
 
 import contextlib
 
-from ..views.assets import NODE_SCRIPT
+from ..base.identity import read_asset
 from .auto.node import AttentionAuto
 from .capture import AttentionCapture
 from .host import comfy_module, own_folder
 
+NODE_SCRIPT = read_asset("nodes/node.js")
 NODE_CLASS_MAPPINGS = {"AttentionAuto": AttentionAuto, "AttentionCapture": AttentionCapture}
 NODE_DISPLAY_NAME_MAPPINGS = {"AttentionAuto": "Attention Auto", "AttentionCapture": "Attention Capture"}
 

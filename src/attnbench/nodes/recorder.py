@@ -11,12 +11,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..identity import VERSION
-from ..results.store import create_file, replace_file
-from ..text import JsonDict
-from ..workloads.case import Case, case_to_row
-from ..workloads.layout import place_inputs
-from ..workloads.replay import CAPTURE_FORMAT, CAPTURE_KIND
+from ..base.files import create_file, replace_file
+from ..base.identity import VERSION
+from ..base.text import JsonDict
+from ..catalogue.case import Case, case_to_row
+from ..catalogue.layout import place_inputs
+from ..workflows.captures import CAPTURE_FORMAT, CAPTURE_KIND
 from .clock import StepClock
 from .describe import AttentionCall
 from .interception import INTERCEPTION, AttentionFunction, has_own_kernel, override_of

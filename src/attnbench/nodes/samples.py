@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..workloads.case import Case
+from ..catalogue.case import Case
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -1,1 +1,1 @@
-"""The result file: its name, its store and its older formats."""
+"""Floor 3: the result file."""

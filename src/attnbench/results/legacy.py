@@ -3,8 +3,8 @@
 import math
 import re
 
-from ..text import JsonDict
-from .naming import marketed_gb
+from ..base.text import JsonDict
+from ..catalogue.machine import marketed_gb
 from .serial import row_cells
 
 # The old tool rounded memory to a power of two. These cards' true sizes tell what it was.

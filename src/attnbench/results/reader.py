@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError
-from ..text import JsonDict, os_reason, parse_json, read_text_file
+from ..base.errors import InputError
+from ..base.text import JsonDict, os_reason, parse_json, read_text_file
 from .legacy import upgrade_old_result
 from .result import RESULT_FORMAT, Result
 from .serial import result_from_json
@@ -44,6 +44,12 @@ def _as_document(data: Any) -> JsonDict:
     return upgrade_old_result(data) if version is None else dict(data)
 
 
+def _require_a_card(result: Result) -> None:
+    env = result.env
+    if not (result.is_old or (env.gpu and env.vram_gb > 0 and env.total_mib > 0)):
+        raise InputError("env: gpu must name a card, and vram_gb and total_mib must be above zero")
+
+
 def read_both_forms(path: Path, name: str = "") -> tuple[JsonDict, Result]:
     data = parse_json(read_text_file(path, RESULT_LIMIT_MIB), path)
     try:
@@ -51,7 +57,9 @@ def read_both_forms(path: Path, name: str = "") -> tuple[JsonDict, Result]:
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     try:
-        return document, result_from_json(document, name or path.name)
+        result = result_from_json(document, name or path.name)
+        _require_a_card(result)
+        return document, result
     except InputError as error:
         raise InvalidResultError(f"{path}: {error}. The file was edited or damaged; get a fresh copy.") from None
 

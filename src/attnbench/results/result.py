@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..backends.record import Card, card_from_env
-from ..policy.attention import Defaults
-from ..policy.version import ComfyUI, parse_version
-from ..text import JsonDict
-from ..workloads.case import Case, label_group
+from ..base.text import JsonDict
+from ..catalogue.case import Case, label_group
+from ..catalogue.comfyui.routing import Defaults
+from ..catalogue.comfyui.version import ComfyUI, parse_version
+from ..catalogue.machine import Environment
 from .cells import FAILED_STATUSES, Amount, Cell, Count, Time, TimedCell
 
 RESULT_FORMAT = 1
@@ -87,7 +86,7 @@ class Row:
 
 @dataclass
 class Result:
-    env: JsonDict
+    env: Environment
     backends: dict[str, BackendState]
     rows: list[Row]
     method: MethodRecord = field(default_factory=MethodRecord)
@@ -100,28 +99,17 @@ class Result:
     is_old: bool = False
 
     @property
-    def card(self) -> Card:
-        return card_from_env(self.env)
-
-    @property
-    def card_title(self) -> str:
-        name, size = str(self.env.get("gpu") or "unknown card"), self.env.get("vram_gb")
-        is_in_name = str(size) in re.findall(r"([0-9]+) ?GB", name)
-        return f"{name} {size} GB" if size and not is_in_name else name
-
-    @property
     def card_mib(self) -> float | None:
         """The memory that the run acted on."""
-        size = 1024 * (self.env.get("vram_gb") or 0) if self.is_old else self.env["total_mib"]
+        size = self.env.total_mib or 1024 * self.env.vram_gb
         return min(filter(None, (size, 1024 * (self.method.max_vram_gib or 0))), default=None)
 
     @property
     def comfyui(self) -> ComfyUI:
         """The ComfyUI that its baselines are for."""
         version = parse_version(self.method.comfyui_version)
-        windows = str(self.env.get("platform")).lower().startswith("win")
         origin: Literal["file", "assumed"] = "file" if self.method.comfyui else "assumed"
-        return ComfyUI(version, origin, self.method.comfyui != "v0.19", windows)
+        return ComfyUI(version, origin, self.method.comfyui != "v0.19", self.env.is_windows)
 
     @property
     def working(self) -> list[str]:

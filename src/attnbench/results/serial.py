@@ -7,10 +7,11 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, get_args
 
-from ..errors import InputError
-from ..policy.attention import Defaults
-from ..text import JsonDict
-from ..workloads.case import DTYPE_BYTES, case_from_row, case_to_row, is_count
+from ..base.errors import InputError
+from ..base.text import JsonDict
+from ..catalogue.case import DTYPE_BYTES, case_from_row, case_to_row, is_count
+from ..catalogue.comfyui.routing import Defaults
+from ..catalogue.machine import Environment
 from .cells import CELL_STATUSES, Cell, FailedCell, TimedCell
 from .result import RESULT_FORMAT, BackendState, MethodRecord, Pace, Result, Row, State
 
@@ -58,10 +59,9 @@ _FIELD_TYPES: dict[str, tuple[Callable[[Any], bool], str]] = {
 # Each field's name, the name of its type, and whether a file must have it.
 RECORD_FIELDS: dict[type, list[tuple[str, str, bool]]] = {
     kind: [
-        (f.name, str(f.type).removesuffix(" | None"), f.default is dataclasses.MISSING)
-        for f in dataclasses.fields(kind)
+        (f.name, str(f.type).removesuffix(" | None"), f.default is f.default_factory) for f in dataclasses.fields(kind)
     ]
-    for kind in (TimedCell, FailedCell, BackendState, MethodRecord, Pace)
+    for kind in (TimedCell, FailedCell, BackendState, MethodRecord, Pace, Environment)
 }
 
 
@@ -116,21 +116,16 @@ def _read_row(data: JsonDict, backend_keys: list[str]) -> Row:
     return Row(case, defaults, skip, {} if skip else cells)
 
 
-def _check_card(env: JsonDict) -> None:
-    if not isinstance(env.get("gpu"), str) or not env["gpu"]:
-        raise InputError(f"gpu is {repr(env.get('gpu'))[:40]}, not a card's name")
-    for name in ("vram_gb", "total_mib"):
-        if not (is_number(env.get(name)) and env[name] > 0):
-            raise InputError(f"{name} is {repr(env.get(name))[:40]}, not a size above zero")
+def _read_environment(data: JsonDict) -> Environment:
+    known = {name for name, _, _ in RECORD_FIELDS[Environment]}
+    return _read_record(Environment, data | {"other_keys": {key: data[key] for key in data if key not in known}})
 
 
 def result_from_json(document: JsonDict, name: str = "") -> Result:
     """`document` has today's sections. Raises InputError with the place of any value that breaks the format."""
-    is_old, keys, in_flight = document["format"] == 0, list(document["backends"]), document.get("in_flight")
-    if not is_old:
-        _at("env", _check_card, document["env"])
+    keys, in_flight = list(document["backends"]), document.get("in_flight")
     return Result(
-        env=document["env"],
+        env=_at("env", _read_environment, document["env"]),
         backends={key: _at(f"backends, {key}", _read_record, BackendState, document["backends"][key]) for key in keys},
         rows=[_at(f"row {number}", _read_row, row, keys) for number, row in enumerate(document["configs"], 1)],
         method=_at("method", _read_record, MethodRecord, document.get("method", {})),
@@ -139,7 +134,7 @@ def result_from_json(document: JsonDict, name: str = "") -> Result:
         complete=document.get("complete") is True,
         in_flight=tuple(in_flight) if isinstance(in_flight, list) else None,
         name=name,
-        is_old=is_old,
+        is_old=document["format"] == 0,
     )
 
 
@@ -170,7 +165,7 @@ def head_to_json(result: Result) -> JsonDict:
         "complete": result.complete,
         "tool": result.tool,
         "method": dataclasses.asdict(result.method),
-        "env": result.env,
+        "env": result.env.as_json(),
         "backends": {key: dataclasses.asdict(state) for key, state in result.backends.items()},
         "pace": result.pace and dataclasses.asdict(result.pace),
         "in_flight": result.in_flight,

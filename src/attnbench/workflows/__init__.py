@@ -1,1 +1,1 @@
-"""Reading a ComfyUI workflow, without running any of it."""
+"""Floor 3: the readers of workflows, captures and case files."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ..errors import InputError
-from ..text import JsonDict
+from ..base.errors import InputError
+from ..base.text import JsonDict
 from .graph import MAX_NODES, Graph, GraphNode, Wire, cycle_error, too_many_nodes
 
 MAX_SUBGRAPH_DEPTH = 16

@@ -3,8 +3,8 @@
 import graphlib
 from dataclasses import dataclass
 
-from ..errors import InputError
-from ..text import JsonDict, one_line
+from ..base.errors import InputError
+from ..base.text import JsonDict, one_line
 
 MAX_NODES = 10_000
 

@@ -8,8 +8,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
-from ..text import one_line
-from ..workloads.formulas import Size
+from ..base.text import one_line
+from ..catalogue.models.record import Size
 from .png import png_size
 
 _MODEL_FOLDERS = ("models/diffusion_models", "models/unet", "models/checkpoints")

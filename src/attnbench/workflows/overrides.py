@@ -4,9 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..workloads.formulas import Size
-from ..workloads.generation import snapped_size
-from ..workloads.models import Model
+from ..catalogue.models.generation import snapped_size
+from ..catalogue.models.record import Model, Size
 from .values import SamplerInputs, Unread
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from ..errors import InputError
-from ..units import MIB
-from ..workloads.formulas import Size
+from ..base.errors import InputError
+from ..base.units import MIB
+from ..catalogue.models.record import Size
 
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _TEXT_CHUNKS = (b"tEXt", b"zTXt", b"iTXt", b"comf")  # ComfyUI puts the last in an animated PNG

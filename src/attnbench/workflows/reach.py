@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from .node_rules import NodeInputs, not_modelled
-from .number_rules import chosen_input
-from .rule_table import NODE_RULES
-from .sampler_rules import SAMPLER_TYPES
+from .rules.numbers import chosen_input
+from .rules.record import NodeInputs, not_modelled
+from .rules.registry import NODE_RULES
+from .rules.samplers import SAMPLER_TYPES
 from .values import Unread, attempt
 
 _OUTPUT_NODE = re.compile(r"(?i)save|preview|videocombine|compare")

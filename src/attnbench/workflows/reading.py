@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..errors import InputError
-from ..text import JsonDict, count_text
-from ..workloads.formulas import Size, Workload
-from ..workloads.generation import (
+from ..base.errors import InputError
+from ..base.text import JsonDict
+from ..base.units import count_text
+from ..catalogue.models.generation import (
     Choices,
     Generation,
     Passes,
@@ -20,13 +20,13 @@ from ..workloads.generation import (
     usual_refs,
     workload_text,
 )
-from ..workloads.models import Model
+from ..catalogue.models.record import Model, Size, Workload
 from .graph import Graph
 from .local_files import LocalFiles, shown_file_name
-from .node_rules import Surroundings, not_modelled
 from .overrides import Overrides, Settings, apply_overrides, settings_of
 from .reach import Reach, find_reach
-from .rule_table import evaluate_nodes
+from .rules.record import Surroundings, not_modelled
+from .rules.registry import evaluate_nodes
 from .source import read_graph
 from .values import Conditioning, Schedule, Unread
 
@@ -46,12 +46,6 @@ _SUPPLIED_BY = {
     "steps": ("The number of steps", "--steps N"),
     "cfg": ("CFG", "--cfg X"),
 }
-# A model, a pattern for a ControlNet's name, and its size against the one in that model's formula.
-_CONTROLNET_SIZES = (
-    ("sd15 sdxl", r"^(?!.*(t2i|adapter|lllite|small|[-_]mid|sparse))", 1),
-    ("qwen-image qwen-image-edit", r"instantx.*inpaint", 6 / 5),
-    ("qwen-image qwen-image-edit", r"instantx.*union", 1),
-)
 
 
 @dataclass(frozen=True)
@@ -151,7 +145,7 @@ class _StageReader:
 
     def _refs(self, conditioning: Conditioning) -> Sequence[Size | Unread | None]:
         model, size, refs = self._model, self._settings.size, conditioning.refs
-        if model.id == "krea2" and not conditioning.has_ref_method:  # ComfyUI then ignores them
+        if model.refs_need_method and not conditioning.has_ref_method:
             refs = ()
         if refs and (not model.takes_refs or (model.default.frames and not model.picture_text)):
             self._reading.gaps.append(not_modelled(f"A reference image for {model.id}"))
@@ -168,8 +162,8 @@ class _StageReader:
         total, model_id = 0.0, self._model.id
         for file_name, share in conditioning.controls:
             name = shown_file_name(file_name)
-            for ids, pattern, size in _CONTROLNET_SIZES:
-                if model_id in ids.split() and re.search(pattern, name.lower()):
+            for pattern, size in self._model.controlnets:
+                if re.search(pattern, name.lower()):
                     total += share * size
                     self._reading.notes.append(f"{name} is counted as a ControlNet of the usual size for {model_id}.")
                     break

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError
-from ..text import os_reason, parse_json, read_text_file
+from ..base.errors import InputError
+from ..base.text import os_reason, parse_json, read_text_file
 from .editor_form import graph_from_editor
 from .graph import Graph, graph_from_api, in_running_order, is_api_form
 from .png import png_size, png_text
-from .rule_table import widget_names_of
+from .rules.registry import widget_names_of
 
 WORKFLOW_LIMIT_MIB = 32
 _HOW_TO_EXPORT = "Open the workflow in ComfyUI, choose Export in its menu, and give that file."

@@ -7,9 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from ..workloads.formulas import Size
-from ..workloads.generation import Weights
-from ..workloads.models import Model
+from ..catalogue.models.generation import Weights
+from ..catalogue.models.record import Model, Size
 from .checkpoints import Checkpoint, weights_by_name
 
 MEGAPIXEL_AREA = 1024 * 1024  # as ComfyUI's nodes count it

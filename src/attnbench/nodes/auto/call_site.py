@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING
 
-from ...backends.record import Attend, Backend, BoundKernel, CallStyle, LoadedKernel, is_trusted_with, refusal
-from ...backends.registry import BACKENDS
-from ...policy.attention import FLAG_FUNCTIONS, can_be_sparse
-from ...workloads.layout import has_long_offsets, input_bytes, output_bytes
+from ...catalogue.comfyui.routing import can_be_sparse
+from ...catalogue.kernels.record import Attend, Backend, BoundKernel, CallStyle, LoadedKernel, is_trusted_with, refusal
+from ...catalogue.kernels.registry import BACKENDS, backends_behind
+from ...catalogue.layout import has_long_offsets, input_bytes, output_bytes
 from ..describe import KNOWN_ARGUMENTS, AttentionCall
 from ..host import comfy_module
 from ..interception import ATTENTION_MODULE, AttentionFunction
@@ -29,8 +29,8 @@ def quality_allows(quality: str, backend: Backend) -> bool:
 
 def _flag_backend(function: AttentionFunction) -> Backend | None:
     """The approximate kernel that a startup flag has made ComfyUI's own, if any."""
-    keys = FLAG_FUNCTIONS.get(getattr(function, "__name__", ""))
-    return BACKENDS[keys[0]] if keys and BACKENDS[keys[0]].precision != "exact" else None
+    backends = backends_behind(getattr(function, "__name__", ""))
+    return next((backend for backend in backends if backend.precision != "exact"), None)
 
 
 def is_ordinary_call(call: AttentionCall) -> bool:

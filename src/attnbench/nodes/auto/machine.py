@@ -9,17 +9,17 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...backends.record import Backend, LoadedKernel, Precision
-from ...backends.registry import with_user_kernels
-from ...errors import CannotMeasureError, InputError
-from ...identity import tool_record
+from ...base.errors import CannotMeasureError, InputError
+from ...base.identity import tool_record
+from ...base.text import one_line
+from ...base.units import GIB
+from ...catalogue.comfyui.installation import choose_comfyui
+from ...catalogue.comfyui.version import ComfyUI
+from ...catalogue.kernels.record import Backend, LoadedKernel, Precision
+from ...catalogue.kernels.registry import with_user_kernels
 from ...measure.device import CpuDevice, Device, GpuDevice
 from ...measure.environment import error_text, installed_version, load_backend
-from ...measure.messages import Setup
-from ...policy.installation import choose_comfyui
-from ...policy.version import ComfyUI
-from ...text import one_line
-from ...units import GIB
+from ...measure.process.messages import Setup
 from ..host import comfy_module, is_cancellation, raise_if_cancelled, tell_user
 from .proof import Proof, prove_kernels
 from .store import FaultRecord, TuningStore, digest_of

@@ -5,10 +5,9 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator
 
-from ...backends.record import Backend
-from ...results.store import write_failure
-from ...views.console import figure
-from ...views.wording import percent
+from ...base.files import write_failure
+from ...base.units import figure, percent
+from ...catalogue.kernels.record import Backend
 from .call_site import Site, quality_allows
 from .sampling import Sampling
 from .serving import SizeState

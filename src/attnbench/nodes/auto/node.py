@@ -7,9 +7,9 @@ import functools
 import threading
 from typing import Any
 
-from ...errors import InputError
-from ...text import JsonDict
-from ...workloads.case import DTYPE_BYTES, dtype_name
+from ...base.errors import InputError
+from ...base.text import JsonDict
+from ...catalogue.case import DTYPE_BYTES, dtype_name
 from ..clock import StepClock
 from ..host import own_folder, tell_user, wrapper_argument
 from ..interception import INTERCEPTION

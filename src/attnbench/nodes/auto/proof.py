@@ -6,14 +6,14 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from ...measure.messages import Finished, Setup
+from ...base.units import MIB
+from ...catalogue.case import Case, checked_case
+from ...catalogue.layout import output_bytes
 from ...measure.method import Budget, Method
+from ...measure.process.messages import Finished, Setup
+from ...measure.process.supervisor import Supervisor
 from ...results.cells import FailedCell, TimedCell
 from ...results.result import Row
-from ...run.supervisor import Supervisor
-from ...units import MIB
-from ...workloads.case import Case, checked_case
-from ...workloads.layout import output_bytes
 
 # Whole passes have the last word, so single calls get far less time than in the benchmark.
 QUICK_METHOD = Method(

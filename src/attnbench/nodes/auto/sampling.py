@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from ...base.text import JsonDict
 from ...measure.device import system_memory
-from ...text import JsonDict
 from ..clock import StepClock
 from ..host import comfy_module, model_class_name, raise_if_cancelled
 from ..interception import INTERCEPTION

@@ -7,15 +7,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...base.text import JsonDict, one_line
 from ...measure.environment import error_text
-from ...text import JsonDict, one_line
+from ...measure.spot_check import Judgement, Observation, inputs_are_finite, output_figures, read_observations
 from ..describe import AttentionCall
 from ..interception import OVERRIDE_KEY, AttentionFunction, has_own_kernel, override_of
 from .call_site import Site, is_ordinary_call
 from .machine import Machine
 from .trials import KindTrials, LeftAloneError
 from .tuning import COMFY_EXACT, CallKind, Tuning
-from .watch import Judgement, Observation, inputs_are_finite, output_figures, read_observations
 
 _LONG_CALL_MS = 10.0  # waiting for its check costs nothing, and doing its pass again would cost much
 _OTHER_NODE = "another node chooses their kernel"

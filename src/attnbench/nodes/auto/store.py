@@ -12,8 +12,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...results.store import lock_until_closed, replace_file
-from ...text import JsonDict
+from ...base.files import lock_until_closed, replace_file
+from ...base.text import JsonDict
 from .tuning import Tuning
 
 _MOST_TUNINGS = 200

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from typing import get_args
 
-from ...analysis.node_plan import ROUTING_MS, TIE_OF_CALL
-from ...analysis.options import Option
-from ...analysis.ties import Ties
-from ...backends.record import Precision, UnsupportedError
-from ...measure.accuracy import Judge
-from ...measure.stopping import Standing, standings_of
+from ...advice.node_plan import ROUTING_MS, TIE_OF_CALL
+from ...advice.options import Option
+from ...advice.ties import Ties
+from ...base.text import one_line
+from ...base.units import MIB
+from ...catalogue.kernels.record import Precision, UnsupportedError
+from ...measure.judge import Judge
+from ...measure.method import Standing, standings_of
 from ...measure.tensors import BorrowedTensors
 from ...measure.timing import new_timer
 from ...measure.trial import Trial, failure_cell
 from ...results.cells import TimedCell
-from ...text import one_line
-from ...units import MIB
 from ..describe import AttentionCall
 from ..host import raise_if_cancelled
 from .call_site import Site

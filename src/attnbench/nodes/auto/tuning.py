@@ -6,11 +6,11 @@ import math
 import statistics
 from dataclasses import dataclass, field
 
-from ...analysis.options import Option
-from ...analysis.ties import Ties
+from ...advice.options import Option
+from ...advice.ties import Ties
+from ...base.text import JsonDict
+from ...catalogue.case import Case
 from ...results.ranking import Ranking, ranking_of
-from ...text import JsonDict
-from ...workloads.case import Case
 
 # Beside the backends' keys: ComfyUI's exact function, and the approximate one that a flag has put in its place.
 COMFY_EXACT, COMFY_FLAG = "comfyui", "comfyui_flag"

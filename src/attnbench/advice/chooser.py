@@ -1,0 +1,348 @@
+"""Which setting to use. A run's last lines, `advise`, `compare` and the page all ask here."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from ..base.text import JsonDict
+from ..catalogue.case import Case
+from ..catalogue.comfyui.routing import (
+    DEFAULT_SETTING,
+    Defaults,
+    Route,
+    can_be_sparse,
+    default_is_sub_quadratic,
+    route_call,
+    setting_for,
+    switch_for,
+)
+from ..catalogue.comfyui.settings import half_dtypes, model_dtype
+from ..catalogue.comfyui.version import ComfyUI
+from ..catalogue.kernels.record import Precision, Switch, refusal
+from ..catalogue.kernels.registry import BACKENDS, SPARSE_KEYS, backends_behind
+from ..catalogue.kernels.sdpa import PYTORCH_SWITCH
+from ..catalogue.models.generation import Generation
+from ..catalogue.models.record import Model
+from ..results.cells import Cell, CheckedCell, FailedCell, TimedCell
+from ..results.result import Result, Row
+from .check import damage_in
+from .contest import Contest, Way
+from .estimate import Estimator, NoAnswerError, measured_defaults, rows_under
+from .node_plan import node_plan
+from .options import Option, StageLoad, add_up, guessed_pace, stage_load
+from .score import score_of
+from .ties import Ties
+
+_TIE_OF_ATTENTION = {"measured": 0.03, "interpolated": 0.08, "cpu": 0.15}
+
+# What a step's gain is worth. It rests on 16-bit weights that fit the card, unless the user's own s/it is known.
+StepGain = Literal["expected", "at_most", "unknown"]
+
+
+@dataclass(frozen=True)
+class Advice:
+    generation: Generation
+    result: Result
+    comfyui: ComfyUI
+    defaults: Defaults  # ComfyUI's own, for the heaviest call
+    options: list[Option]  # the quickest first
+    sparse: list[Option]  # never among them
+    baseline: Option  # the default, or the kernel that stands in for it
+    best: Option | None  # without our node
+    with_node: Option | None  # under Attention Auto, where that beats `best`
+    doubtful_cells: list[tuple[Row, str]]  # measured ones, whose intervals could change the answer
+    switches: dict[str, Switch]  # of the backends, tested or not, that this ComfyUI would run for this workload
+    untested: list[str]
+    interpolated: list[Case]
+    total_s: float | None  # the whole generation with the baseline, where that is known
+    step_seconds: float | None  # with the default, as the user gave it or a capture saw it
+    card_mib: float | None
+    room_mib: float | None  # what ComfyUI leaves of it
+
+    @property
+    def keeps_baseline(self) -> bool:
+        return self.best is not None and self.best.backend == self.baseline.backend
+
+    @property
+    def lead(self) -> Option | None:
+        return self.with_node or self.best
+
+    @property
+    def is_in_doubt(self) -> bool:
+        cells = (row.cells[key] for row, key in self.doubtful_cells)
+        return any(isinstance(cell, TimedCell) and not cell.is_steady for cell in cells)
+
+    def node_facts(self) -> JsonDict | None:
+        return {"backend": self.with_node.backend, "step_gain": self.with_node.step_gain} if self.with_node else None
+
+    @property
+    def follows_given_step(self) -> bool:
+        """False too where attention alone would take longer than the step that was given."""
+        given_s = (self.step_seconds or 0.0) * self.generation.steps
+        return self.baseline.attention_s is not None and given_s > self.baseline.attention_s
+
+    @property
+    def step_gain_is(self) -> StepGain:
+        if self.total_s is None:
+            return "unknown"
+        if self.result.is_old:  # its SDPA may be slower than ComfyUI's default
+            return "at_most"
+        if self.follows_given_step:
+            return "expected"
+        if self.generation.weights == "gguf":  # unpacking them only adds to the rest of a step
+            return "at_most"
+        weights_mib = max(stage.weights_mib for stage in self.generation.stages)
+        are_too_large = self.room_mib is not None and weights_mib > self.room_mib
+        return "unknown" if are_too_large or self.generation.weights == "quantised" else "expected"
+
+    @property
+    def nothing_fits(self) -> bool:
+        return self.best is None and self.baseline.fits is False
+
+    @property
+    def has_stand_in(self) -> bool:
+        return self.baseline.backend != self.defaults.kernel
+
+    @property
+    def lacks_default(self) -> bool:
+        return self.baseline.status == "untested" or self.has_stand_in
+
+    @property
+    def default_is_sub_quadratic(self) -> bool:
+        return default_is_sub_quadratic(self.result.env, self.defaults)
+
+
+def has_own_kernels(generation: Generation, comfyui: ComfyUI) -> bool:
+    """Whether its checkpoint names a kernel for some layers, and that ComfyUI obeys."""
+    return bool(generation.checkpoint_kernels) and comfyui.checkpoints_may_choose
+
+
+def _effort(key: str, switch: Switch | None) -> tuple[int, int]:
+    """How much a user must do for it, then how coarse it is. No switch means the default."""
+    if switch is None:
+        return 0, 0
+    if key not in BACKENDS:
+        return 4, 0
+    backend = BACKENDS[key]
+    steps = 3 if not switch.flag else 1 if backend.package.comes_with_comfyui else 2
+    return steps, get_args(Precision).index(backend.precision)
+
+
+class Chooser:
+    """Answers from one result. `comfyui` and `max_vram_gib` replace what the result holds."""
+
+    def __init__(self, result: Result, comfyui: ComfyUI | None = None, max_vram_gib: float | None = None) -> None:
+        self.result, self._card = result, result.env.card
+        self.comfyui = dataclasses.replace(comfyui, windows=result.comfyui.windows) if comfyui else result.comfyui
+        self.rows = rows_under(result, self.comfyui)
+        self.damage = next(damage_in(result), None)
+        self.score = None if self.damage else score_of(result)
+        self._card_mib = min(filter(None, (result.card_mib, 1024 * (max_vram_gib or 0))), default=None)
+        self._room_mib = self._card_mib and max(0.0, self._card_mib - self.comfyui.reserved_mib(self._card_mib))
+        self._pace = result.pace or guessed_pace(self.rows)
+        cells = (item for row in self.rows for item in row.cells.items())
+        self._kernel_only = {key for key, cell in cells if isinstance(cell, TimedCell) and cell.kernel_only}
+        self._keys = result.backend_keys
+        self._stress_rows = [row for row in self.rows if row.case.inputs == "large-v"]
+        self._known_settings: dict[Defaults, dict[str, tuple[Switch | None, str]]] = {}
+        self._estimator = Estimator(result.name, self.rows, half_dtypes(self._card, self.comfyui.windows))
+
+    def free_memory(self) -> None:
+        """Hundreds of choosers may be alive at once."""
+        self._estimator.forget()
+
+    def dtype_of(self, model: Model) -> str:
+        return self.result.method.dtype or model_dtype(model, self._card, self.comfyui.windows)
+
+    def advise(self, generation: Generation, step_seconds: float | None = None) -> Advice:
+        """`step_seconds` is a step's time with the default, as the user saw it. Raises NoAnswerError."""
+        if self.damage:
+            raise NoAnswerError(
+                f"{self.result.name} was edited or damaged, so no advice is given from it ({self.damage}). "
+                "Get a fresh copy, or run again."
+            )
+        recorded = self._estimator.rows_for(generation.cases)
+        defaults = _heaviest(recorded).defaults
+        rows = [Row(row.case, measured_defaults(row), row.skip, row.cells, row.sources) for row in recorded]
+        remaining = iter(rows)
+        loads = [stage_load(s, [next(remaining) for _ in s.cases], self._pace) for s in generation.stages]
+        settings = self._settings(_heaviest(rows).defaults)
+        routes = {
+            key: self._routes(key, switch, rows) for key, (switch, _) in settings.items() if switch or key in self._keys
+        }
+        # A setting under which the kernel serves no call is no way to turn it on.
+        switches = {
+            key: switch
+            for key, (switch, _) in settings.items()
+            if switch and any(route.backend == key for route in routes[key])
+        }
+        default_routes = [Route(row.defaults.kernel) for row in rows]
+        baseline = self._baseline(rows, loads, default_routes, defaults)
+        others = [
+            self._option(key, settings[key][1], loads, routes[key], key in switches)
+            for key in self._keys
+            if key != baseline.backend
+        ]
+        step_seconds = step_seconds or self._captured_step_seconds(generation, baseline, others)
+        rest_s = _rest_s(loads if self.result.pace else [], baseline, (step_seconds or 0.0) * generation.steps)
+        baseline, *others = [self._with_gains(option, baseline, rest_s) for option in (baseline, *others)]
+        by_time = sorted([baseline, *others], key=lambda o: math.inf if o.attention_s is None else o.attention_s)
+        options = [option for option in by_time if option.backend not in SPARSE_KEYS]
+        sparse = [o for o in by_time if o.backend in SPARSE_KEYS and any(map(can_be_sparse, generation.cases))]
+        interpolated = [case for case in generation.cases if not self._estimator.has_measured(case)]
+        share = _TIE_OF_ATTENTION["cpu" if self._card.kind == "cpu" else "interpolated" if interpolated else "measured"]
+        routes[baseline.backend] = default_routes
+        usable = [
+            Way(o, routes[o.backend], _effort(o.backend, None if o is baseline else switches[o.backend]))
+            for o in options
+            if o.status == "ok" and o.selectable and o.fits is not False
+        ]
+        node = None
+        if baseline.status == "ok" and baseline.how == DEFAULT_SETTING and self._node_can_serve(generation):
+            node = node_plan(loads, self._room_mib, rest_s)
+            node = dataclasses.replace(node, option=self._with_gains(node.option, baseline, rest_s))
+        contest = Contest(rows, usable, node, Ties(share, rest_s))
+        best, with_node = (way.option if way else None for way in (contest.best, contest.leading_node))
+        # Without the default's time, only a lead over a kernel that stands in for it is a recommendation.
+        if baseline.status == "untested" or (best is baseline and baseline.backend != defaults.kernel):
+            best = None
+        return Advice(
+            generation,
+            self.result,
+            self.comfyui,
+            defaults,
+            options,
+            sparse,
+            baseline,
+            best,
+            with_node,
+            contest.doubtful_cells(),
+            switches,
+            self._untested(options),
+            interpolated,
+            baseline.attention_s + rest_s if baseline.attention_s is not None and rest_s else None,
+            step_seconds,
+            self._card_mib,
+            self._room_mib,
+        )
+
+    def _node_can_serve(self, generation: Generation) -> bool:
+        """Where a checkpoint names its own kernel, what the node would gain over that is not known."""
+        return self._card.kind != "cpu" and not (generation.is_compiled or has_own_kernels(generation, self.comfyui))
+
+    def _captured_step_seconds(self, generation: Generation, baseline: Option, others: list[Option]) -> float | None:
+        """As it would be with the default. It holds only on the same card, and for a kernel that we know."""
+        seen = generation.seen
+        if seen is None or seen.gpu != (self.result.env.gpu if self._card.kind != "cpu" else "cpu"):
+            return None
+        in_use = None if seen.attention == "other" else baseline
+        if keys := [backend.key for backend in backends_behind(seen.attention)]:
+            in_use = next((option for option in others if option.backend in keys), None)
+        if in_use is None or in_use.attention_s is None or baseline.attention_s is None:
+            return None
+        rest_s = seen.step_seconds - in_use.attention_s / generation.steps
+        return float(f"{rest_s + baseline.attention_s / generation.steps:.4g}") if rest_s > 0 else None
+
+    def _build_of(self, key: str) -> str:
+        if key not in BACKENDS or not BACKENDS[key].other_switch:
+            return ""
+        state = self.result.backends.get(key)
+        version = (state and state.version) or getattr(self.result.env, BACKENDS[key].package.modules[0], "")
+        ran = next((cell.ran for row in self.rows if (cell := row.cells.get(key)) and cell.ran), "")
+        return f"{version} {ran}"
+
+    def _routes(self, key: str, switch: Switch | None, rows: Sequence[Row]) -> list[Route]:
+        def is_refused(row: Row) -> bool:
+            if cell := row.cells.get(key):
+                return cell.status == "unsupported"
+            return key in BACKENDS and refusal(BACKENDS[key], row.case) is not None
+
+        return [route_call(key, switch, row.case, row.defaults, is_refused(row), self.comfyui) for row in rows]
+
+    def _settings(self, defaults: Defaults) -> dict[str, tuple[Switch | None, str]]:
+        """Each backend's switch, and that in words."""
+        if defaults not in self._known_settings:
+            questions = {key: (key, defaults, self.comfyui, self._build_of(key)) for key in (*BACKENDS, *self._keys)}
+            self._known_settings[defaults] = {
+                key: (switch_for(*one), setting_for(*one)) for key, one in questions.items()
+            }
+        return self._known_settings[defaults]
+
+    def _baseline(
+        self, rows: Sequence[Row], loads: Sequence[StageLoad], routes: Sequence[Route], defaults: Defaults
+    ) -> Option:
+        key, how = _heaviest(rows).defaults.kernel, DEFAULT_SETTING
+        if default_is_sub_quadratic(self.result.env, defaults):
+            how = PYTORCH_SWITCH.flag
+        elif self.result.is_old or key != defaults.kernel:
+            how = "no flag (ComfyUI's default itself was not measured)"
+        return add_up(key, how, loads, routes, self._room_mib)
+
+    def _option(
+        self, key: str, how: str, loads: Sequence[StageLoad], routes: Sequence[Route], selectable: bool
+    ) -> Option:
+        if key in self._kernel_only:
+            return Option(key, how, "untested", notes=("the old tool timed its kernel only, without quantising",))
+        option = add_up(key, how, loads, routes, self._room_mib)
+        density = BACKENDS[key].density if key in BACKENDS else None
+        if selectable and density is None:
+            return option
+        return dataclasses.replace(option, selectable=selectable, density=density)
+
+    def _with_gains(self, option: Option, baseline: Option, rest_s: float) -> Option:
+        if stress := [cell for row in self._stress_rows if (cell := row.cells.get(option.backend))]:
+            option = _with_stress(option, stress)
+        if option.attention_s is None or baseline.attention_s is None:
+            return option
+        saved_s = baseline.attention_s - option.attention_s
+        step_gain = saved_s / (baseline.attention_s + rest_s) if rest_s else None
+        return dataclasses.replace(option, saved_s=saved_s, step_gain=step_gain)
+
+    def _untested(self, options: Sequence[Option]) -> list[str]:
+        tested = {option.backend for option in options if option.status != "untested"}
+        ruled_out = {key for key, state in self.result.backends.items() if state.state == "unsupported"}
+        return [
+            key
+            for key, backend in BACKENDS.items()
+            if backend.runs_on(self._card)
+            and key not in {*tested, *ruled_out, *SPARSE_KEYS}
+            and backend.replaced_by not in self.result.working
+        ]
+
+
+def _with_stress(option: Option, cells: Sequence[Cell | CheckedCell]) -> Option:
+    failed = [cell for cell in cells if isinstance(cell, FailedCell)]
+    status = next((cell.status for cell in (*failed, *cells)), None)
+    return dataclasses.replace(option, large_values=status, overflows=any(cell.is_not_finite for cell in failed))
+
+
+def _heaviest(rows: Sequence[Row]) -> Row:
+    return max(rows, key=lambda row: row.case.flops * row.case.calls)
+
+
+def _rest_s(loads: Sequence[StageLoad], baseline: Option, seen_s: float) -> float:
+    """The generation's time outside attention; 0 if it is not known. What the user saw wins, if it can be true."""
+    if baseline.attention_s is not None and seen_s > baseline.attention_s:
+        return seen_s - baseline.attention_s
+    return sum(load.rest_s for load in loads)
+
+
+def with_probes(
+    advice: Advice, large_values: Mapping[str, CheckedCell | FailedCell], predicted_mib: dict[str, float]
+) -> Advice:
+    """Add what only a machine at hand can tell. It does not change the choice."""
+
+    def probed(option: Option) -> Option:
+        key = option.backend
+        stressed = _with_stress(option, [large_values[key]] if key in large_values else [])
+        return dataclasses.replace(stressed, predicted_vram_mib=predicted_mib.get(key))
+
+    return dataclasses.replace(
+        advice,
+        options=list(map(probed, advice.options)),
+        baseline=probed(advice.baseline),
+        best=advice.best and probed(advice.best),
+        with_node=advice.with_node and probed(advice.with_node),
+    )

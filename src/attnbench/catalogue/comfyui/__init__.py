@@ -1,0 +1,1 @@
+"""What ComfyUI does: its versions, its settings, its default kernel and its fall-backs."""

@@ -1,0 +1,136 @@
+"""One self-contained HTML page."""
+
+import base64
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...advice.answers import by_standing
+from ...advice.chooser import Chooser
+from ...base.identity import read_asset
+from ...base.privacy import shareable
+from ...base.text import MAX_NESTING, JsonDict
+from ...catalogue.case import DTYPE_BYTES, DTYPE_NAMES, OPTIONAL_CALL_DEFAULTS, case_to_row
+from ...catalogue.configs import CONFIGS
+from ...catalogue.kernels.registry import BACKENDS
+from ...catalogue.models.registry import MODELS
+from ...results.cells import (
+    CELL_STATUSES,
+    CELL_WARNINGS,
+    FAILED_STATUSES,
+    UNSTEADY_WARNINGS,
+    Cell,
+    FailedCell,
+    TimedCell,
+)
+from ...results.legacy import OLD_CARD_SIZES, OLD_ERROR_STATUSES
+from ...results.reader import MAX_ROWS, RESULT_LIMIT_MIB
+from ...results.result import RESULT_FORMAT
+from ...results.serial import RECORD_FIELDS, TIME_RANGE_MS
+from .answer_lines import page_answers
+
+PAGE_TEMPLATE = read_asset("cli/page/page.html")
+PAGE_STYLE = read_asset("cli/page/page.css")
+PAGE_SCRIPTS = (
+    read_asset("cli/page/reader.js"),
+    read_asset("cli/page/analysis.js"),
+    read_asset("cli/page/charts.js"),
+    read_asset("cli/page/runs.js"),
+    read_asset("cli/page/board.js"),
+    read_asset("cli/page/details.js"),
+    read_asset("cli/page/app.js"),
+)
+
+PAGE_MARK = "<!-- Written by attnbench report. -->"  # in the template
+_METHOD_SHOWN = ("iters", "comfyui", "comfyui_version", "max_vram_gib", "date", "elapsed_s")
+_SCRIPT_NAMES = ("bench_windows.py", "bench_linux.py")
+
+
+def _shared_rules() -> JsonDict:
+    """The page's reader works from the same tables as ours."""
+    return {
+        "kernels": {key: backend.title for key, backend in BACKENDS.items()},
+        "flagKernels": [key for key, backend in BACKENDS.items() if backend.switch and backend.switch.flag],
+        "models": [model.name for model in MODELS.values()],
+        "standardRows": len(CONFIGS),
+        "format": RESULT_FORMAT,
+        "limitMib": RESULT_LIMIT_MIB,
+        "maxNesting": MAX_NESTING,
+        "maxRows": MAX_ROWS,
+        "timeRange": TIME_RANGE_MS,
+        "times": [name for name, kind, _ in RECORD_FIELDS[TimedCell] if kind == "Time"],
+        "figures": [name for name, kind, _ in RECORD_FIELDS[TimedCell] if kind == "Amount"],
+        "statuses": CELL_STATUSES,
+        "failed": FAILED_STATUSES,
+        "unsteady": list(UNSTEADY_WARNINGS),
+        "warnings": CELL_WARNINGS,
+        "callDefaults": OPTIONAL_CALL_DEFAULTS,
+        "dtypes": list(DTYPE_BYTES),
+        "dtypeNames": DTYPE_NAMES,
+        "marketedSizes": MARKETED_SIZES,
+        "oldCardSizes": OLD_CARD_SIZES,
+        "oldErrorStatuses": OLD_ERROR_STATUSES,
+    }
+
+
+def _packed_cell(key: str, cell: Cell) -> list[object]:
+    """The order that unpackCell in reader.js reads."""
+    if isinstance(cell, FailedCell):
+        return [key, cell.status, shareable(cell.error)]
+    figures = (
+        cell.median_ms,
+        cell.gpu_ms,
+        cell.rank_ms,
+        cell.rank_error,
+        cell.tflops,
+        cell.extra_vram_mib,
+        cell.rel_l2,
+    )
+    return [key, "ok", *figures, cell.warnings, int(cell.kernel_only), *filter(None, [cell.density])]
+
+
+def _packed_run(chooser: Chooser, standing: int) -> JsonDict:
+    run = chooser.result
+    rows = [
+        {**case_to_row(row.case), "baseline": row.defaults.kernel, "skip": row.skip}
+        | {"cells": [_packed_cell(key, cell) for key, cell in row.cells.items()]}
+        for row in chooser.rows
+    ]
+    backends = [[key, s.state, s.version, s.reason and shareable(s.reason)] for key, s in run.backends.items()]
+    return {
+        "name": run.name,
+        "env": run.env.as_json(),
+        "method": {name: getattr(run.method, name) for name in _METHOD_SHOWN},
+        "standing": standing,
+        "backends": backends,
+        "old": run.is_old,
+        "complete": run.complete,
+        "answers": page_answers(chooser),
+        "rows": rows,
+    }
+
+
+def _script_safe_json(value: object) -> str:
+    return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
+
+
+def script_links_for(page: Path) -> dict[str, str]:
+    """To the scripts beside the page or one folder up. A path from further away would show the user's folders."""
+    return {name: up + name for name in _SCRIPT_NAMES for up in ("../", "") if (page.parent / up / name).is_file()}
+
+
+def report_page(choosers: Sequence[Chooser], script_links: dict[str, str]) -> str:
+    standings = {id(chooser): place for place, chooser in enumerate(by_standing(choosers))}
+    runs = (_script_safe_json(_packed_run(chooser, standings[id(chooser)])) for chooser in choosers)
+    script = '"use strict";\n' + "\n".join(PAGE_SCRIPTS)
+    parts = {
+        "STYLE": PAGE_STYLE,
+        "SCRIPT": script,
+        "SCRIPT_HASH": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        "RULES": _script_safe_json(_shared_rules() | {"scripts": script_links}),
+        "RUNS": "[\n" + ",\n".join(runs) + "\n]",
+    }
+    # One pass, so that a label which looks like a slot is never filled.
+    return re.sub(r"\{\{(\w+)\}\}", lambda slot: parts[slot[1]], PAGE_TEMPLATE)

@@ -1,0 +1,210 @@
+"""An answer in sentences, for every view that gives it: what to set, and what it gains."""
+
+from ...advice.chooser import Advice, Chooser
+from ...advice.options import Option
+from ...base.units import figure, percent
+from ...catalogue.comfyui.version import ComfyUI, version_text
+from ...catalogue.kernels.registry import BACKENDS, kernel_title
+
+AUTO_TITLE = "Attention Auto"
+_FAILURES = {"wrong": "its output was wrong", "crashed": "it crashed", "timeout": "it hung"}
+_ASK_FOR_STEP = "Give --step-seconds (ComfyUI's s/it) to learn by how much."
+_REASONS_AT_MOST = 3
+
+
+def score_sentence(chooser: Chooser) -> str:
+    score, result = chooser.score, chooser.result
+    if score is None:
+        if chooser.damage or result.is_old:
+            return (
+                f"No score: {'the file was edited or damaged' if chooser.damage else 'the old tool checked no output'}."
+            )
+        return f"No score: {'it needs the standard rows, on a GPU' if result.complete else 'the run is unfinished'}."
+    text = f"Score: {figure(score.tflops)} TFLOPS with {kernel_title(score.kernel)} (attention only"
+    text += ")" if score.is_steady else "; unsteady times)"
+    if score.default_tflops is None:
+        return f"{text}; ComfyUI's default has no figure."
+    if score.kernel == score.default_kernel:
+        return f"{text}, which is ComfyUI's default."
+    return f"{text}; ComfyUI's default gets {figure(score.default_tflops)}."
+
+
+def comfyui_name(comfyui: ComfyUI) -> str:
+    name = version_text(comfyui.version) or version_text(comfyui.release) + (" or later" if comfyui.flash_first else "")
+    return f"ComfyUI {name}"
+
+
+def comfyui_text(comfyui: ComfyUI) -> str:
+    origin = {
+        "found": "found on this machine",
+        "given": "as given",
+        "assumed": "assumed; --comfyui names another",
+        "file": "as when the file was measured; --comfyui names another",
+    }
+    return f"{comfyui_name(comfyui)} ({origin[comfyui.origin]})"
+
+
+def unmeasured_gpu_text(maker: str) -> str:
+    return f"{maker} GPUs are not measured: attnbench times NVIDIA and AMD cards only. Keep the torch that you have."
+
+
+def keeps_default(advice: Advice) -> bool:
+    """Whether the best setting without our node is to set nothing."""
+    return advice.keeps_baseline and not advice.default_is_sub_quadratic
+
+
+def choice_title(advice: Advice) -> str:
+    if advice.best is None:
+        return "no answer"
+    if advice.with_node:
+        return AUTO_TITLE
+    return "the default" if keeps_default(advice) else kernel_title(advice.best.backend)
+
+
+def _bound(advice: Advice, option: Option) -> str:
+    """The node's own checks cost some of what its kernels gain."""
+    return "at most" if advice.step_gain_is == "at_most" else "up to" if option is advice.with_node else "about"
+
+
+def _step_change(advice: Advice, option: Option) -> str:
+    """In seconds where a step's length is not known well enough for a share of it."""
+    amount, steps = percent(option.step_gain or 0.0), advice.generation.steps
+    if advice.step_gain_is == "unknown" and steps:
+        amount = figure(abs(option.saved_s or 0.0) / steps, " s")
+    bound = "" if amount.startswith("under") else f"{_bound(advice, option)} "
+    return f"{bound}{amount} {'quicker' if (option.saved_s or 0.0) >= 0 else 'slower'}"
+
+
+def gain_text(advice: Advice, option: Option) -> str:
+    """Of a step where that is known. Never a ratio: a kernel five times as quick may save a twelfth of a step."""
+    if option.saved_s is None or not advice.baseline.attention_s:
+        return f"no gain is known (the default: {advice.baseline.status})"
+    over = f" than {advice.baseline.backend}" if advice.has_stand_in else ""
+    if advice.result.is_old:
+        over = " than the old tool's SDPA"
+    if option.step_gain is not None:
+        return f"a step {_step_change(advice, option)}{over}"
+    share = option.saved_s / advice.baseline.attention_s
+    amount = f"{1 - share:.1f} times" if share <= -1 else percent(share)
+    return f"attention alone {amount} {'quicker' if share >= 0 else 'slower'}{over}"
+
+
+def rival_settings(advice: Advice) -> list[Option]:
+    """The settings that were tested: for each package its flag, or else its quickest mode."""
+    by_package: dict[str, Option] = {}
+    for option in sorted(advice.options, key=lambda option: not option.how.startswith("--")):
+        if option.selectable and option.status != "untested" and option.backend != advice.baseline.backend:
+            package = BACKENDS[option.backend].package.name if option.backend in BACKENDS else option.backend
+            by_package.setdefault(package, option)
+    return list(by_package.values())
+
+
+def _is_slower(advice: Advice, option: Option) -> bool:
+    return (option.saved_s or 0.0) < -0.03 * (advice.baseline.attention_s or 0.0)
+
+
+def slower_settings(advice: Advice) -> str:
+    """A flag holds for every model, so it matters where one costs time."""
+    titles = [kernel_title(option.backend) for option in rival_settings(advice) if _is_slower(advice, option)]
+    return f"slower with {', '.join(titles)}" if titles else ""
+
+
+def failure_reason(option: Option) -> str:
+    """Empty unless its kernel is at fault."""
+    if option.status not in _FAILURES:
+        return ""
+    return option.notes[0] if option.notes[0].startswith("it is known") else _FAILURES[option.status]
+
+
+def _why_not(advice: Advice, option: Option) -> str:
+    title = kernel_title(option.backend)
+    if option.fits is False:
+        return f"{title} does not fit the card"
+    if option.saved_s is None:
+        return f"{title} {'is ruled out' if failure_reason(option) else 'cannot serve these calls'}"
+    if _is_slower(advice, option):
+        return f"{title} is slower ({gain_text(advice, option)})"
+    return f"{title} makes no difference that can be told from noise"
+
+
+def reasons_to_keep(advice: Advice) -> str:
+    reasons = [_why_not(advice, option) for option in rival_settings(advice)]
+    if len(reasons) > _REASONS_AT_MOST:
+        reasons[_REASONS_AT_MOST - 1 :] = ["no other setting does better"]
+    unused = [option.notes[0] for option in advice.options if option.notes and option.notes[0].startswith("this model")]
+    return "; ".join(reasons or unused[:1]) or "no other setting was tested"
+
+
+def _recommendation(advice: Advice) -> str:
+    lead = advice.lead
+    if advice.nothing_fits:
+        return "This is too large for the card, whatever the setting. Choose a smaller size or fewer frames."
+    if lead is None:
+        if advice.lacks_default:
+            return "No setting can be recommended without the default's time."
+        return "No setting that ComfyUI offers works on these calls here."
+    if advice.with_node:
+        sentence = f"Use the node {AUTO_TITLE}, which would run {kernel_title(lead.backend)} here."
+    elif keeps_default(advice):
+        return f"Keep ComfyUI's default: {reasons_to_keep(advice)}."
+    else:
+        sentence = f"Use {kernel_title(lead.backend)}: {lead.how}."
+    if lead.saved_s and lead.saved_s > 0 and not advice.result.is_old:
+        before, after = figure(advice.baseline.attention_s), figure(lead.attention_s)
+        sentence += f" Attention then takes {after} s a generation instead of {before} s."
+    return sentence
+
+
+def _part_of_a_step(advice: Advice, lead: Option) -> str:
+    """Where only attention's own time is known."""
+    generation = advice.generation
+    attention = sum(case.flops * case.calls for case in generation.cases)
+    other = sum(stage.other_flops for stage in generation.stages)
+    share = f" ({percent(attention / (attention + other))} of this model's arithmetic)" if other else ""
+    sentences = [f"Attention is only part of a step{share}, so a step changes by less than attention does."]
+    if advice.result.is_old and lead.saved_s:
+        sentences.insert(0, f"That makes {gain_text(advice, lead)}.")
+    if generation.steps and not advice.step_seconds:
+        sentences.append(_ASK_FOR_STEP)
+    return " ".join(sentences)
+
+
+def _why_no_share(advice: Advice) -> str:
+    if advice.result.is_old:
+        return "The old tool's SDPA can be slower than ComfyUI's default."
+    reasons = {
+        "gguf": "GGUF weights slow the rest of a step, so your gain is smaller.",
+        "quantised": "The rest of a step depends on your quantised weights, so the gain in percent is not known.",
+        "16-bit": "This model does not fit the card in 16 bits, so the gain in percent depends on your weights.",
+    }
+    return reasons[advice.generation.weights] + (
+        "" if advice.step_seconds else " Give --step-seconds (ComfyUI's s/it) for yours."
+    )
+
+
+def _step_sentence(advice: Advice) -> str:
+    lead, attention_s = advice.lead, advice.baseline.attention_s
+    if lead is None or attention_s is None:
+        return ""
+    if advice.total_s is None or lead.step_gain is None:
+        return _part_of_a_step(advice, lead)
+    if advice.step_gain_is != "expected":
+        return f"Expect a step {_step_change(advice, lead)}. {_why_no_share(advice)}" if lead.saved_s else ""
+    share = f"Attention is about {percent(attention_s / advice.total_s)} of a step here".replace("about under", "under")
+    if not lead.saved_s:
+        return f"{share}."
+    than = " than a default that fitted the card" if lead.saved_s < 0 else ""
+    return f"{share}; expect {_step_change(advice, lead)}{than}."
+
+
+def without_node_sentence(advice: Advice) -> str:
+    best = advice.best
+    if advice.with_node is None or best is None:
+        return ""
+    if advice.keeps_baseline:
+        return "Without the node, set nothing: no flag does better than the default."
+    return f"Without the node, use {kernel_title(best.backend)}: {best.how} ({gain_text(advice, best)})."
+
+
+def answer_sentences(advice: Advice) -> list[str]:
+    return list(filter(None, [_recommendation(advice), _step_sentence(advice), without_node_sentence(advice)]))

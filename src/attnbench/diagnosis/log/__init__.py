@@ -1,0 +1,1 @@
+"""The reader of ComfyUI's console log."""

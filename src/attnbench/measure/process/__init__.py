@@ -1,0 +1,1 @@
+"""The worker, which may die, and the supervisor, which never imports torch."""

@@ -1,1 +1,0 @@
-"""The supervisor's side: plans, workers and monitoring, without torch."""

@@ -1,1 +1,0 @@
-"""Terminal, CSV, Markdown and HTML output."""

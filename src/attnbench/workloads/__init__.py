@@ -1,1 +1,0 @@
-"""What to measure: cases, the standard rows, models, suites and case files."""
