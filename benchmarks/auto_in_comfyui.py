@@ -71,7 +71,7 @@ def show_model(name, dtype, run, rounds):
     singles = {"default": {}, "cudnn": as_override(cudnn_attention)}
     singles |= {key: as_override(getattr(attention, function)) for key, function in FUNCTIONS.items()}
     patcher = auto_patcher(name, dtype)
-    generate(patcher, run, steps=0)  # the one-off proof
+    generate(patcher, run, steps=0)  # the one-off screening
     run({})
     tuning_s, _ = generate(patcher, run)  # before any other kernel has met these shapes in this process
     print(message := MESSAGES[-1])

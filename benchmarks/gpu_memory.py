@@ -26,7 +26,7 @@ from attnbench.measure.inputs import Inputs
 from attnbench.measure.judge import Judge
 from attnbench.measure.memory import LONG_PROBE, PROBE_BASE, PROBE_STEPS, MemoryPredictor
 from attnbench.measure.method import Method, Standing
-from attnbench.measure.timing import new_timer
+from attnbench.measure.timing import Timer
 from attnbench.measure.trial import Trial
 from attnbench.results.serial import row_cells
 
@@ -44,7 +44,7 @@ def show_own_memory(device):
         inputs = Inputs(case, device.name, 0)
         judge = Judge(inputs)
         before_calls = torch.cuda.max_memory_allocated() - input_bytes(case)
-        trial = Trial(sdpa, inputs, judge, new_timer(device, case.flops, Method(iters=10)))
+        trial = Trial(sdpa, inputs, judge, Timer(device, case.flops, Method(iters=10)))
         trial.check()
         inputs.redraw()
         judge.renew()

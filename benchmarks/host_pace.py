@@ -17,7 +17,7 @@ from attnbench.catalogue.models.registry import MODELS
 from attnbench.measure.device import GpuDevice
 from attnbench.measure.method import Budget
 from attnbench.measure.pace import measure_pace
-from attnbench.measure.timing import timed_call
+from attnbench.measure.stopwatch import timed_call
 from comfy_models import BUILDERS, Maker
 
 

@@ -64,7 +64,7 @@ def simulate(old_file, seed):
         check_ms = 3 * output_bytes(real) / BYTES_PER_MS
         with (
             mock.patch.object(Case, "flops", real.flops),
-            mock.patch.object(accuracy, "expected_output", costing(judge.expected_output, reference_ms)),
+            mock.patch.object(judge, "expected_output", costing(judge.expected_output, reference_ms)),
             mock.patch.object(calls.KernelCall, "results", costing(calls.KernelCall.results, check_ms)),
         ):
             row.RowMeasurement(bench, Job(number, Case(1, 1, 64, 32), tuple(bench.kernels)), Method()).run()

@@ -74,12 +74,14 @@ def use_virtual_clock(monkeypatch, gpu):
     monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: gpu.host_ms / 1000))
 
 
-def measure_row(monkeypatch, device, case, loaded, backends=None, comfyui=None, proven=(), **method):
+def measure_row(monkeypatch, device, case, loaded, backends=None, comfyui=None, following_inputs=(), **method):
     """`loaded` maps each key to what its backend's load returned."""
     if isinstance(device, SimulatedGpu):
         use_virtual_clock(monkeypatch, device)
     messages, comfyui, backends = Messages(), comfyui or ComfyUI(), {**BACKENDS, **(backends or {})}
     kernels = {key: LoadedKernel(backends[key], module, comfyui.call_style) for key, module in loaded.items()}
-    bench = row.Bench(device, messages, comfyui, MemoryPredictor(device, lambda key: None), kernels, set(proven))
+    bench = row.Bench(
+        device, messages, comfyui, MemoryPredictor(device, lambda key: None), kernels, set(following_inputs)
+    )
     row.RowMeasurement(bench, Job(0, case, tuple(loaded)), Method(**method)).run()
     return messages

@@ -18,7 +18,7 @@ from attnbench.measure.inputs import Inputs
 from attnbench.measure.judge import Judge
 from attnbench.measure.method import Method
 from attnbench.measure.needles import place_needles, sweep_needles
-from attnbench.measure.timing import new_timer
+from attnbench.measure.timing import Timer
 from attnbench.measure.trial import run_trial
 from low_bit import fp4_attention, int8_attention
 from simulated_gpu import SimulatedGpu, measure_row, own_kernel
@@ -85,7 +85,7 @@ def test_every_timed_call_is_checked(monkeypatch, device_ms, is_bad):
 def fault_of(kernel, case, precision="4-bit"):
     loaded = own_kernel(kernel)
     loaded = dataclasses.replace(loaded, backend=dataclasses.replace(loaded.backend, precision=precision))
-    timer = new_timer(CpuDevice(None), case.flops, Method(check_only=True))
+    timer = Timer(CpuDevice(None), case.flops, Method(check_only=True))
     cell = run_trial(loaded, Inputs(case, "cpu", 0), timer)
     assert cell.status in ("ok", "wrong"), cell
     return cell.error if cell.status == "wrong" else None

@@ -15,7 +15,7 @@ from attnbench.measure.device import CpuDevice
 from attnbench.nodes.auto import machine, node
 from attnbench.nodes.auto.call_site import Site
 from attnbench.nodes.auto.node import AttentionAuto
-from attnbench.nodes.auto.proof import Proof
+from attnbench.nodes.auto.screening import Screening
 from attnbench.nodes.auto.tuning import CallKind, Tuning
 from attnbench.nodes.capture import AttentionCapture
 from attnbench.nodes.describe import AttentionCall
@@ -30,20 +30,20 @@ class World:
 
     def __init__(self, monkeypatch, folder):
         self.now, self.place, self.folder, self.forwards = 0.0, None, folder, 0
-        self.backends, self.calls, self.proved, self.faults = {}, collections.defaultdict(list), [], {}
+        self.backends, self.calls, self.screened, self.faults = {}, collections.defaultdict(list), [], {}
         self.default_ms, self.default = 8, self.comfy_function("attention_pytorch")
         self.server = install_comfyui(functools.partial(monkeypatch.setitem, sys.modules), folder, self.default)
         monkeypatch.setattr("time.perf_counter", lambda: self.now)
         monkeypatch.setattr(machine, "with_user_kernels", lambda *_: self.backends)
-        monkeypatch.setattr(machine, "prove_kernels", self.prove)
+        monkeypatch.setattr(machine, "screen_kernels", self.screen)
         self.restart()
 
     def restart(self):
         node._machine_for.cache_clear()
 
-    def prove(self, setup, keys, dtype, while_waiting):
-        self.proved += keys
-        return {key: Proof(["self", "cross", "masked"]) for key in keys}
+    def screen(self, setup, keys, dtype, while_waiting):
+        self.screened += keys
+        return {key: Screening(["self", "cross", "masked"]) for key in keys}
 
     def spend(self, key, ms, out):
         self.now += ms / 1000
@@ -142,11 +142,11 @@ def test_the_quickest_kernel_that_quality_allows_serves_later_generations(world,
     after = LAYERS * (5 + kernels[winner][0]) / 1000
     assert f"0.052 s/it before, {after:.3f} s/it after" in world.text.replace("0 s/it", " s/it")
     assert f"of 80 tokens: {winner}" in world.text and "may differ slightly" in world.text
-    assert ("fp4" in world.proved) == (quality == "fast")
+    assert ("fp4" in world.screened) == (quality == "fast")
     world.restart()
-    world.proved.clear()
+    world.screened.clear()
     second = world.generate(quality)
-    assert list(world.calls) == [winner] and world.forwards == STEPS and not world.proved
+    assert list(world.calls) == [winner] and world.forwards == STEPS and not world.screened
     assert torch.equal(second, world.generate(quality)) and "may differ" not in world.text
 
 
@@ -306,15 +306,15 @@ def test_a_kernel_that_faults_the_card_is_never_tried_again(world, monkeypatch, 
 
 def test_a_proof_that_could_not_be_made_is_tried_again_after_a_restart(world, monkeypatch):
     def fail(*arguments):
-        world.proved.append("attempt")
+        world.screened.append("attempt")
         raise CannotMeasureError("torch could not start.")
 
     world.add("sage", 3)
-    monkeypatch.setattr(machine, "prove_kernels", fail)
+    monkeypatch.setattr(machine, "screen_kernels", fail)
     world.generate()
     world.generate()
-    assert world.proved == ["attempt"] and not world.calls["sage"] and "torch could not start" in world.text
-    monkeypatch.setattr(machine, "prove_kernels", world.prove)
+    assert world.screened == ["attempt"] and not world.calls["sage"] and "torch could not start" in world.text
+    monkeypatch.setattr(machine, "screen_kernels", world.screen)
     world.restart()
     world.generate()
     assert "of 80 tokens: sage" in world.text
@@ -339,7 +339,7 @@ def test_offsets_past_two_to_the_31_go_only_to_kernels_known_to_take_them(world,
     world.add("sage", 3)
     world.add("kitchen", 5, takes_long_offsets=True)
     here = machine.Machine(torch.device("cpu"), world.folder, machine.KernelChoice())
-    here.prove(["sage", "kitchen"], ["bf16"], None)
+    here.screen(["sage", "kitchen"], ["bf16"], None)
     views = torch.empty(1, tokens, 3 * 56 * 128, dtype=torch.bfloat16, device="meta").chunk(3, dim=2)
     site = Site(here, "balanced", world.default, AttentionCall((*views, 56), {}))
     assert "kitchen" in site.backends and ("sage" in site.backends) == takes_sage
@@ -494,7 +494,7 @@ def test_a_compiled_model_and_one_without_attention_are_left_alone(world):
     model = Patcher()
     model.add_wrapper_with_key("apply_model", "torch.compile", lambda executor, *args: executor(*args))
     world.generate(model=model)
-    assert "compiled" in world.text and not world.proved
+    assert "compiled" in world.text and not world.screened
     world.attend = lambda x, options: x
     world.generate()
     assert "saw no attention call" in world.text

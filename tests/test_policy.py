@@ -7,7 +7,7 @@ import pytest
 
 from attnbench.base.errors import InputError
 from attnbench.catalogue.comfyui.installation import choose_comfyui, comfy_python
-from attnbench.catalogue.comfyui.routing import Defaults, default_is_sub_quadratic, switch_for
+from attnbench.catalogue.comfyui.routing import Defaults, default_is_sub_quadratic
 from attnbench.catalogue.comfyui.settings import comfy_environment, model_dtype
 from attnbench.catalogue.kernels.record import CallStyle
 from attnbench.catalogue.machine import Card

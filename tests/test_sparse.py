@@ -11,7 +11,7 @@ from attnbench.catalogue.suites import standard_cases
 from attnbench.measure.device import CpuDevice
 from attnbench.measure.inputs import Inputs
 from attnbench.measure.method import Method
-from attnbench.measure.timing import new_timer
+from attnbench.measure.timing import Timer
 from attnbench.measure.trial import run_trial
 from support import STAND_INS, environment, made_up_result, only_result, run_tool, save
 
@@ -48,7 +48,7 @@ def test_a_fault_in_either_mode_is_wrong(install, monkeypatch, spoils_whole, fac
         return honest(*args, sink_q=sink_q, **kwargs) * (factor if bool(sink_q[1]) == spoils_whole else 1)
 
     monkeypatch.setattr(package, "sol_attn", spoiled)
-    timer = new_timer(CpuDevice(None), case.flops, Method(iters=2))
+    timer = Timer(CpuDevice(None), case.flops, Method(iters=2))
     cell = run_trial(LoadedKernel(backend, package, CallStyle()), Inputs(case, "cpu", 0), timer)
     assert cell.status == "wrong" and words in cell.error
 

@@ -20,7 +20,7 @@ from simulated_gpu import SimulatedGpu, measure_row
 CASE = Case(1, 1, 64, 32, dtype="fp32")
 
 
-def race(monkeypatch, times_ms, launch_ms=0.0, waits=False, compile_ms=0, proven=(), gpu=None, **method):
+def race(monkeypatch, times_ms, launch_ms=0.0, waits=False, compile_ms=0, following_inputs=(), gpu=None, **method):
     """`times_ms` holds each kernel's time, or an iterator of them. Returns the messages and each one's calls."""
     gpu, calls = gpu or SimulatedGpu(), dict.fromkeys(times_ms, 0)
 
@@ -38,7 +38,7 @@ def race(monkeypatch, times_ms, launch_ms=0.0, waits=False, compile_ms=0, proven
 
     backends = {name: user_backend(f"{name}=m:f") for name in times_ms}
     loaded = {name: kernel_named(name) for name in times_ms}
-    return measure_row(monkeypatch, gpu, CASE, loaded, backends, proven=proven, **method), calls
+    return measure_row(monkeypatch, gpu, CASE, loaded, backends, following_inputs=following_inputs, **method), calls
 
 
 def timed(monkeypatch, device_ms, launch_ms, **options):
@@ -103,7 +103,7 @@ def test_leaders_take_turns(monkeypatch, device_ms):
 
 
 def test_a_far_behind_kernel_gets_fewer_calls_and_a_wider_error(monkeypatch):
-    messages, calls = race(monkeypatch, {"slow": 3000, "quick": 1000}, proven={"slow", "quick"})
+    messages, calls = race(monkeypatch, {"slow": 3000, "quick": 1000}, following_inputs={"slow", "quick"})
     slow, quick = messages.cells["slow"], messages.cells["quick"]
     assert calls == {"slow": 1, "quick": 2} and (slow.stopped, quick.stopped) == ("far_behind", "steady")
     assert (slow.rank_ms, slow.rank_error, quick.rank_ms, quick.rank_error) == (3000, 0.08, 1000, 0.015)
@@ -112,7 +112,7 @@ def test_a_far_behind_kernel_gets_fewer_calls_and_a_wider_error(monkeypatch):
 @pytest.mark.parametrize("counts", [{}, {"warmup": 2, "iters": 5}])
 def test_the_time_left_follows_the_calls_that_each_kernel_gets(monkeypatch, counts):
     times_ms = {"quick": 1000, "slow": 3000}
-    messages, calls = race(monkeypatch, times_ms, proven=tuple(times_ms), **counts)
+    messages, calls = race(monkeypatch, times_ms, following_inputs=tuple(times_ms), **counts)
     forecast = Forecast([Row(CASE)], Method(**counts))
     for key, ms in times_ms.items():
         forecast.learn(CASE, key, messages.cells[key])

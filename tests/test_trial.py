@@ -10,7 +10,7 @@ from attnbench.measure.device import CpuDevice
 from attnbench.measure.method import Budget, Method
 from attnbench.measure.pace import measure_pace
 from attnbench.measure.tensors import BorrowedTensors
-from attnbench.measure.timing import new_timer
+from attnbench.measure.timing import Timer
 from attnbench.measure.trial import run_trial
 from simulated_gpu import SimulatedGpu, own_kernel, use_virtual_clock
 
@@ -22,7 +22,7 @@ def trial_on_views(function, device):
     fused = torch.randn(1, 96, 3, 2, 32, generator=torch.Generator().manual_seed(0))
     before = fused.clone()
     tensors = BorrowedTensors(CASE, Operands(*(part.transpose(1, 2) for part in fused.unbind(2))), protect=True)
-    cell = run_trial(own_kernel(function), tensors, new_timer(device, CASE.flops, Method(iters=3)))
+    cell = run_trial(own_kernel(function), tensors, Timer(device, CASE.flops, Method(iters=3)))
     return cell, fused.equal(before)
 
 

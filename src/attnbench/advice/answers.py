@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..catalogue.models.generation import Generation, Stage, plan_generation
@@ -10,8 +10,9 @@ from ..catalogue.models.record import Model
 from ..catalogue.models.registry import MODELS
 from ..catalogue.suites import model_id_of
 from ..results.result import Row
-from .chooser import Advice, Chooser
+from .chooser import Chooser
 from .estimate import NoAnswerError
+from .record import Advice
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Answer:
 
     @property
     def is_given(self) -> bool:
-        return self.advice is not None and (self.advice.best is not None or self.advice.nothing_fits)
+        return self.advice is not None and self.advice.is_given
 
 
 @functools.cache
@@ -102,3 +103,20 @@ def runs_by_card(choosers: Sequence[Chooser]) -> dict[str, list[Chooser]]:
         return next((chooser.score.tflops for chooser in cards[card] if chooser.score), 0.0)
 
     return {card: cards[card] for card in sorted(cards, key=tflops, reverse=True)}
+
+
+def advice_for_card(runs: Sequence[Chooser], ask: Callable[[Chooser], Advice]) -> Advice | NoAnswerError:
+    """Ask the first run that can answer, unless that would recommend what an earlier one saw fail."""
+    found: list[Advice | NoAnswerError] = []
+    failed: set[str] = set()
+    for chooser in runs:
+        try:
+            found.append(advice := ask(chooser))
+            if advice.is_given and not failed & {
+                option.backend for option in (advice.best, advice.with_node) if option
+            }:
+                return advice
+        except NoAnswerError as error:
+            found.append(error)
+        failed |= chooser.result.failed_keys
+    return found[0]

@@ -39,9 +39,10 @@ def _cell_damage(cell: TimedCell, total_mib: float) -> Iterator[str]:
 
 
 def damage_in(result: Result) -> Iterator[str]:
-    for row in [] if result.is_old else result.rows:
+    for row in result.rows:
         for key, cell in row.timed().items():
-            yield from (f"{row.case.label}, {key}: {fault}" for fault in _cell_damage(cell, result.env.total_mib))
+            faults = () if result.is_old else _cell_damage(cell, result.env.total_mib)
+            yield from (f"{row.case.label}, {key}: {fault}" for fault in faults)
 
 
 def _cell_faults(cell: Cell, case: Case, method: MethodRecord) -> Iterator[str]:

@@ -2,131 +2,46 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal, get_args
+from collections.abc import Sequence
+from typing import get_args
 
-from ..base.text import JsonDict
-from ..catalogue.case import Case
 from ..catalogue.comfyui.routing import (
-    DEFAULT_SETTING,
     Defaults,
     Route,
+    Setting,
     can_be_sparse,
     default_is_sub_quadratic,
     route_call,
     setting_for,
-    switch_for,
 )
 from ..catalogue.comfyui.settings import half_dtypes, model_dtype
 from ..catalogue.comfyui.version import ComfyUI
-from ..catalogue.kernels.record import Precision, Switch, refusal
+from ..catalogue.kernels.record import Precision, refusal
 from ..catalogue.kernels.registry import BACKENDS, SPARSE_KEYS, backends_behind
 from ..catalogue.kernels.sdpa import PYTORCH_SWITCH
 from ..catalogue.models.generation import Generation
 from ..catalogue.models.record import Model
-from ..results.cells import Cell, CheckedCell, FailedCell, TimedCell
+from ..catalogue.notes import noted
+from ..results.cells import TimedCell
 from ..results.result import Result, Row
 from .check import damage_in
 from .contest import Contest, Way
 from .estimate import Estimator, NoAnswerError, measured_defaults, rows_under
 from .node_plan import node_plan
-from .options import Option, StageLoad, add_up, guessed_pace, stage_load
+from .options import Option, StageLoad, add_up, guessed_pace, stage_load, with_stress
+from .record import Advice, has_own_kernels
 from .score import score_of
-from .ties import Ties
+from .winner import Ties
 
 _TIE_OF_ATTENTION = {"measured": 0.03, "interpolated": 0.08, "cpu": 0.15}
 
-# What a step's gain is worth. It rests on 16-bit weights that fit the card, unless the user's own s/it is known.
-StepGain = Literal["expected", "at_most", "unknown"]
 
-
-@dataclass(frozen=True)
-class Advice:
-    generation: Generation
-    result: Result
-    comfyui: ComfyUI
-    defaults: Defaults  # ComfyUI's own, for the heaviest call
-    options: list[Option]  # the quickest first
-    sparse: list[Option]  # never among them
-    baseline: Option  # the default, or the kernel that stands in for it
-    best: Option | None  # without our node
-    with_node: Option | None  # under Attention Auto, where that beats `best`
-    doubtful_cells: list[tuple[Row, str]]  # measured ones, whose intervals could change the answer
-    switches: dict[str, Switch]  # of the backends, tested or not, that this ComfyUI would run for this workload
-    untested: list[str]
-    interpolated: list[Case]
-    total_s: float | None  # the whole generation with the baseline, where that is known
-    step_seconds: float | None  # with the default, as the user gave it or a capture saw it
-    card_mib: float | None
-    room_mib: float | None  # what ComfyUI leaves of it
-
-    @property
-    def keeps_baseline(self) -> bool:
-        return self.best is not None and self.best.backend == self.baseline.backend
-
-    @property
-    def lead(self) -> Option | None:
-        return self.with_node or self.best
-
-    @property
-    def is_in_doubt(self) -> bool:
-        cells = (row.cells[key] for row, key in self.doubtful_cells)
-        return any(isinstance(cell, TimedCell) and not cell.is_steady for cell in cells)
-
-    def node_facts(self) -> JsonDict | None:
-        return {"backend": self.with_node.backend, "step_gain": self.with_node.step_gain} if self.with_node else None
-
-    @property
-    def follows_given_step(self) -> bool:
-        """False too where attention alone would take longer than the step that was given."""
-        given_s = (self.step_seconds or 0.0) * self.generation.steps
-        return self.baseline.attention_s is not None and given_s > self.baseline.attention_s
-
-    @property
-    def step_gain_is(self) -> StepGain:
-        if self.total_s is None:
-            return "unknown"
-        if self.result.is_old:  # its SDPA may be slower than ComfyUI's default
-            return "at_most"
-        if self.follows_given_step:
-            return "expected"
-        if self.generation.weights == "gguf":  # unpacking them only adds to the rest of a step
-            return "at_most"
-        weights_mib = max(stage.weights_mib for stage in self.generation.stages)
-        are_too_large = self.room_mib is not None and weights_mib > self.room_mib
-        return "unknown" if are_too_large or self.generation.weights == "quantised" else "expected"
-
-    @property
-    def nothing_fits(self) -> bool:
-        return self.best is None and self.baseline.fits is False
-
-    @property
-    def has_stand_in(self) -> bool:
-        return self.baseline.backend != self.defaults.kernel
-
-    @property
-    def lacks_default(self) -> bool:
-        return self.baseline.status == "untested" or self.has_stand_in
-
-    @property
-    def default_is_sub_quadratic(self) -> bool:
-        return default_is_sub_quadratic(self.result.env, self.defaults)
-
-
-def has_own_kernels(generation: Generation, comfyui: ComfyUI) -> bool:
-    """Whether its checkpoint names a kernel for some layers, and that ComfyUI obeys."""
-    return bool(generation.checkpoint_kernels) and comfyui.checkpoints_may_choose
-
-
-def _effort(key: str, switch: Switch | None) -> tuple[int, int]:
-    """How much a user must do for it, then how coarse it is. No switch means the default."""
-    if switch is None:
-        return 0, 0
-    if key not in BACKENDS:
+def _effort(key: str, setting: Setting) -> tuple[int, int]:
+    """Rate how much a user must do for a setting, and then how coarse its kernel is."""
+    if setting.kind == "own_kernel":
         return 4, 0
     backend = BACKENDS[key]
-    steps = 3 if not switch.flag else 1 if backend.package.comes_with_comfyui else 2
+    steps = 3 if not setting.switch.flag else 1 if backend.package.comes_with_comfyui else 2
     return steps, get_args(Precision).index(backend.precision)
 
 
@@ -146,7 +61,7 @@ class Chooser:
         self._kernel_only = {key for key, cell in cells if isinstance(cell, TimedCell) and cell.kernel_only}
         self._keys = result.backend_keys
         self._stress_rows = [row for row in self.rows if row.case.inputs == "large-v"]
-        self._known_settings: dict[Defaults, dict[str, tuple[Switch | None, str]]] = {}
+        self._known_settings: dict[Defaults, dict[str, Setting]] = {}
         self._estimator = Estimator(result.name, self.rows, half_dtypes(self._card, self.comfyui.windows))
 
     def free_memory(self) -> None:
@@ -169,19 +84,14 @@ class Chooser:
         remaining = iter(rows)
         loads = [stage_load(s, [next(remaining) for _ in s.cases], self._pace) for s in generation.stages]
         settings = self._settings(_heaviest(rows).defaults)
-        routes = {
-            key: self._routes(key, switch, rows) for key, (switch, _) in settings.items() if switch or key in self._keys
-        }
+        usable_keys = [key for key, setting in settings.items() if setting.kind in ("switch", "own_kernel")]
+        routes = {key: self._routes(key, settings[key], rows) for key in {*usable_keys, *self._keys}}
         # A setting under which the kernel serves no call is no way to turn it on.
-        switches = {
-            key: switch
-            for key, (switch, _) in settings.items()
-            if switch and any(route.backend == key for route in routes[key])
-        }
+        offered = {key: settings[key] for key in usable_keys if any(route.backend == key for route in routes[key])}
         default_routes = [Route(row.defaults.kernel) for row in rows]
         baseline = self._baseline(rows, loads, default_routes, defaults)
         others = [
-            self._option(key, settings[key][1], loads, routes[key], key in switches)
+            self._option(key, settings[key], loads, routes[key], key in offered)
             for key in self._keys
             if key != baseline.backend
         ]
@@ -195,12 +105,12 @@ class Chooser:
         share = _TIE_OF_ATTENTION["cpu" if self._card.kind == "cpu" else "interpolated" if interpolated else "measured"]
         routes[baseline.backend] = default_routes
         usable = [
-            Way(o, routes[o.backend], _effort(o.backend, None if o is baseline else switches[o.backend]))
+            Way(o, routes[o.backend], o.as_candidate((0, 0) if o is baseline else _effort(o.backend, o.setting)))
             for o in options
             if o.status == "ok" and o.selectable and o.fits is not False
         ]
         node = None
-        if baseline.status == "ok" and baseline.how == DEFAULT_SETTING and self._node_can_serve(generation):
+        if baseline.status == "ok" and baseline.setting.kind == "default" and self._node_can_serve(generation):
             node = node_plan(loads, self._room_mib, rest_s)
             node = dataclasses.replace(node, option=self._with_gains(node.option, baseline, rest_s))
         contest = Contest(rows, usable, node, Ties(share, rest_s))
@@ -219,7 +129,7 @@ class Chooser:
             best,
             with_node,
             contest.doubtful_cells(),
-            switches,
+            offered,
             self._untested(options),
             interpolated,
             baseline.attention_s + rest_s if baseline.attention_s is not None and rest_s else None,
@@ -253,39 +163,37 @@ class Chooser:
         ran = next((cell.ran for row in self.rows if (cell := row.cells.get(key)) and cell.ran), "")
         return f"{version} {ran}"
 
-    def _routes(self, key: str, switch: Switch | None, rows: Sequence[Row]) -> list[Route]:
+    def _routes(self, key: str, setting: Setting, rows: Sequence[Row]) -> list[Route]:
         def is_refused(row: Row) -> bool:
             if cell := row.cells.get(key):
                 return cell.status == "unsupported"
             return key in BACKENDS and refusal(BACKENDS[key], row.case) is not None
 
-        return [route_call(key, switch, row.case, row.defaults, is_refused(row), self.comfyui) for row in rows]
+        return [route_call(key, setting, row.case, row.defaults, is_refused(row), self.comfyui) for row in rows]
 
-    def _settings(self, defaults: Defaults) -> dict[str, tuple[Switch | None, str]]:
-        """Each backend's switch, and that in words."""
+    def _settings(self, defaults: Defaults) -> dict[str, Setting]:
         if defaults not in self._known_settings:
-            questions = {key: (key, defaults, self.comfyui, self._build_of(key)) for key in (*BACKENDS, *self._keys)}
             self._known_settings[defaults] = {
-                key: (switch_for(*one), setting_for(*one)) for key, one in questions.items()
+                key: setting_for(key, defaults, self.comfyui, self._build_of(key)) for key in (*BACKENDS, *self._keys)
             }
         return self._known_settings[defaults]
 
     def _baseline(
         self, rows: Sequence[Row], loads: Sequence[StageLoad], routes: Sequence[Route], defaults: Defaults
     ) -> Option:
-        key, how = _heaviest(rows).defaults.kernel, DEFAULT_SETTING
+        key, setting = _heaviest(rows).defaults.kernel, Setting("default")
         if default_is_sub_quadratic(self.result.env, defaults):
-            how = PYTORCH_SWITCH.flag
+            setting = Setting("switch", PYTORCH_SWITCH)
         elif self.result.is_old or key != defaults.kernel:
-            how = "no flag (ComfyUI's default itself was not measured)"
-        return add_up(key, how, loads, routes, self._room_mib)
+            setting = Setting("unmeasured_default")
+        return add_up(key, setting, loads, routes, self._room_mib)
 
     def _option(
-        self, key: str, how: str, loads: Sequence[StageLoad], routes: Sequence[Route], selectable: bool
+        self, key: str, setting: Setting, loads: Sequence[StageLoad], routes: Sequence[Route], selectable: bool
     ) -> Option:
         if key in self._kernel_only:
-            return Option(key, how, "untested", notes=("the old tool timed its kernel only, without quantising",))
-        option = add_up(key, how, loads, routes, self._room_mib)
+            return Option(key, setting, "untested", notes=(noted("kernel_only"),))
+        option = add_up(key, setting, loads, routes, self._room_mib)
         density = BACKENDS[key].density if key in BACKENDS else None
         if selectable and density is None:
             return option
@@ -293,7 +201,7 @@ class Chooser:
 
     def _with_gains(self, option: Option, baseline: Option, rest_s: float) -> Option:
         if stress := [cell for row in self._stress_rows if (cell := row.cells.get(option.backend))]:
-            option = _with_stress(option, stress)
+            option = with_stress(option, stress)
         if option.attention_s is None or baseline.attention_s is None:
             return option
         saved_s = baseline.attention_s - option.attention_s
@@ -312,12 +220,6 @@ class Chooser:
         ]
 
 
-def _with_stress(option: Option, cells: Sequence[Cell | CheckedCell]) -> Option:
-    failed = [cell for cell in cells if isinstance(cell, FailedCell)]
-    status = next((cell.status for cell in (*failed, *cells)), None)
-    return dataclasses.replace(option, large_values=status, overflows=any(cell.is_not_finite for cell in failed))
-
-
 def _heaviest(rows: Sequence[Row]) -> Row:
     return max(rows, key=lambda row: row.case.flops * row.case.calls)
 
@@ -327,22 +229,3 @@ def _rest_s(loads: Sequence[StageLoad], baseline: Option, seen_s: float) -> floa
     if baseline.attention_s is not None and seen_s > baseline.attention_s:
         return seen_s - baseline.attention_s
     return sum(load.rest_s for load in loads)
-
-
-def with_probes(
-    advice: Advice, large_values: Mapping[str, CheckedCell | FailedCell], predicted_mib: dict[str, float]
-) -> Advice:
-    """Add what only a machine at hand can tell. It does not change the choice."""
-
-    def probed(option: Option) -> Option:
-        key = option.backend
-        stressed = _with_stress(option, [large_values[key]] if key in large_values else [])
-        return dataclasses.replace(stressed, predicted_vram_mib=predicted_mib.get(key))
-
-    return dataclasses.replace(
-        advice,
-        options=list(map(probed, advice.options)),
-        baseline=probed(advice.baseline),
-        best=advice.best and probed(advice.best),
-        with_node=advice.with_node and probed(advice.with_node),
-    )

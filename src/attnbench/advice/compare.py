@@ -3,11 +3,10 @@
 import collections
 import dataclasses
 import math
-import operator
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from ..base.text import JsonDict
 from ..catalogue.case import call_key
@@ -16,7 +15,9 @@ from ..results.cells import UNSTEADY_WARNINGS, Cell, TimedCell
 from ..results.result import Result, Row
 from .answers import Answer
 from .chooser import Chooser
+from .winner import Candidate, Ties
 
+CellVerdict = Literal["faster", "slower", "same", "unclear"]
 BEST_OF_EACH = "best"
 # The first time that both cells have is compared. Between two runs it moves by more than its own samples show.
 _SAME_WITHIN = {"rank_ms": 0.03, "gpu_ms": 0.04, "median_ms": 0.07}
@@ -24,17 +25,13 @@ _HOST_JITTER_MS = 0.15
 _COMPARED_ENV = (
     "gpu vram_gb driver power_limit_w torch cuda_rt cudnn triton sageattention sageattn3 python platform cpu"
 )
-OLD_FILE_NOTE = (
-    "the old tool checked no output; its gains are over an unknown SDPA kernel, which can be far slower than "
-    "ComfyUI's default; its sa3 times are kernel-only"
-)
 
 
 @dataclass(slots=True)
 class Change:
     speedup: float
     basis: str
-    verdict: str
+    verdict: CellVerdict
 
 
 def compare_cells(reference: Cell | None, cell: Cell | None) -> Change | None:
@@ -54,8 +51,9 @@ def compare_cells(reference: Cell | None, cell: Cell | None) -> Change | None:
     if "gpu_busy" in reference.warnings + cell.warnings:
         doubt = math.inf
     gap, margin = abs(math.log(speedup)), _SAME_WITHIN[basis]
-    verdict = "same" if gap <= margin else "unclear" if gap <= margin + doubt else "faster" if speedup > 1 else "slower"
-    return Change(speedup, basis, verdict)
+    if gap <= margin + doubt:
+        return Change(speedup, basis, "same" if gap <= margin else "unclear")
+    return Change(speedup, basis, "faster" if speedup > 1 else "slower")
 
 
 def _keyed_rows(result: Result) -> Iterator[tuple[tuple[object, int], Row]]:
@@ -81,10 +79,10 @@ def cell_changes(reference: Result, run: Result) -> Iterator[tuple[Row, str, Cel
 
 
 def _fastest_cells(*rows: Row) -> list[Cell | None]:
-    """Each row's, picked by the clock that will compare them."""
-    dense = [[cell for cell in row.timed().values() if not cell.density] for row in rows]
-    clock = next(name for name in _SAME_WITHIN if all(getattr(cell, name) for cells in dense for cell in cells))
-    return [min(cells, key=operator.attrgetter(clock), default=None) for cells in dense]
+    """Pick each row's fastest cell by the clock that will compare them."""
+    dense = [{key: cell for key, cell in row.timed().items() if not cell.density} for row in rows]
+    clock = next(name for name in _SAME_WITHIN if all(getattr(cell, name) for own in dense for cell in own.values()))
+    return [own.get(Ties().winner(Candidate(key, getattr(cell, clock)) for key, cell in own.items())) for own in dense]
 
 
 def _ratio_entries(reference: Result, run: Result) -> Iterator[tuple[bool, JsonDict]]:
@@ -107,7 +105,7 @@ def _ratio_entries(reference: Result, run: Result) -> Iterator[tuple[bool, JsonD
         }
         entry.update(rows=len(group), speedup=statistics.geometric_mean([change.speedup for change in group]))
         if model is None:
-            entry["verdicts"] = {v: sum(c.verdict == v for c in group) for v in ("faster", "slower", "same", "unclear")}
+            entry["verdicts"] = {v: sum(c.verdict == v for c in group) for v in get_args(CellVerdict)}
         yield key is None, entry
 
 
@@ -134,34 +132,21 @@ def _best_entry(answer: Answer) -> JsonDict | None:
     return {"backend": answer.advice.best.backend, "gain": gain, "rows": len(answer.rows)}
 
 
-def _answer_entries(name: str, answers: Sequence[Answer]) -> Iterator[JsonDict]:
-    for model, advice in {answer.model: answer.advice for answer in answers}.items():
-        if model and advice:
-            best = advice.best
-            yield {"file": name, "model": model, "backend": best and best.backend, "how": best and best.how} | {
-                "step_gain": best and best.step_gain,
-                "with_node": advice.node_facts(),
-            }
-
-
 def compare_results(choosers: Sequence[Chooser], answers: Sequence[Sequence[Answer]]) -> JsonDict:
     """`answers` holds each chooser's."""
     reference = choosers[0].result
     comparison: JsonDict = {"reference": reference.name}
-    comparison.update({name: [] for name in ("summary", "models", "best_against_best", "answers", "files")})
+    comparison.update({name: [] for name in ("summary", "models", "best_against_best", "files")})
     for number, (chooser, own_answers) in enumerate(zip(choosers, answers, strict=True)):
         run = chooser.result
         for is_best, entry in _ratio_entries(reference, run) if number else ():
             comparison["best_against_best" if is_best else "models" if "model" in entry else "summary"].append(entry)
-        comparison["answers"] += _answer_entries(run.name, own_answers)
         file: JsonDict = {
             "file": run.name,
             "card": run.env.card_title,
             "complete": run.complete,
             "unchecked": run.is_old,
         }
-        if run.is_old:
-            file["note"] = OLD_FILE_NOTE
         score = chooser.score
         file |= {"score": score and score.tflops, "score_kernel": score and score.kernel}
         file["default_score"] = score and score.default_tflops

@@ -8,7 +8,7 @@ from ..catalogue.comfyui.routing import Route
 from ..results.cells import TimedCell
 from ..results.result import Row
 from .options import Option
-from .ties import Ties
+from .winner import Candidate, Ties
 
 _SMALL_PART = 0.1  # of the doubt in an option's time
 
@@ -17,7 +17,7 @@ _SMALL_PART = 0.1  # of the doubt in an option's time
 class Way:
     option: Option
     routes: Sequence[Route]  # one for each row
-    effort: tuple[int, int]  # how much a user must do for it, then how coarse it is
+    candidate: Candidate
 
 
 @dataclass(frozen=True)
@@ -29,24 +29,21 @@ class Contest:
 
     @functools.cached_property
     def best(self) -> Way | None:
-        """Without our node."""
-        ways = {way.option.backend: way for way in self.settings}
-        if not ways:
-            return None
-        options = [way.option for way in self.settings]
-        return ways[self.ties.simplest_of_quickest(options, lambda option: ways[option.backend].effort).backend]
+        """The best way without our node."""
+        ways = {way.candidate.name: way for way in self.settings}
+        return ways.get(self.ties.winner(way.candidate for way in self.settings))
 
     @functools.cached_property
     def leading_node(self) -> Way | None:
         best = self.best
-        return self.node if self.node and best and self.ties.beats(self.node.option, best.option) else None
+        return self.node if self.node and best and self.ties.beats(self.node.candidate, best.candidate) else None
 
     def _close_pairs(self) -> Iterator[tuple[Way, Way]]:
         best, node = self.best, self.leading_node
         pairs: list[tuple[Way | None, Way | None]] = [(best, rival) for rival in self.settings]
         pairs += [(node, rival) for rival in self.settings] if node else [(best, self.node)]
         for own, rival in pairs:
-            if own and rival and self.ties.could_replace(rival.option, own.option, rival.effort < own.effort):
+            if own and rival and self.ties.could_replace(rival.candidate, own.candidate):
                 yield own, rival
 
     def _cells_behind(self, way: Way, other: Way) -> Iterator[tuple[Row, str]]:

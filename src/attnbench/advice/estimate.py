@@ -107,7 +107,7 @@ def _known_cells(case: Case) -> dict[str, FailedCell | None]:
         if reason := refusal(backend, case):
             cells[key] = FailedCell("unsupported", reason)
         elif fault := backend.known_fault(case):
-            cells[key] = FailedCell(fault.status, fault.reason)
+            cells[key] = FailedCell(fault.status, fault.reason, cause="known_fault")
         elif not (is_trusted_with(backend, case) or key in DEFAULT_CANDIDATES):
             cells[key] = None
     return cells

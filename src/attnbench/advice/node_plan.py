@@ -6,17 +6,16 @@ import functools
 from collections.abc import Sequence
 
 from ..catalogue.case import Case
-from ..catalogue.comfyui.routing import Route
+from ..catalogue.comfyui.routing import Route, Setting
 from ..catalogue.kernels.record import is_trusted_with
 from ..catalogue.kernels.registry import BACKENDS
 from ..results.result import Row
 from .contest import Way
-from .options import Option, StageLoad, add_up, needed_mib
-from .ties import Ties
+from .options import StageLoad, add_up, needed_mib
+from .winner import Candidate, Ties
 
-AUTO_SETTING = 'node "Attention Auto"'
 ROUTING_MS = 0.04  # the host's time to hand a call to a kernel of ours
-TIE_OF_CALL = 0.03
+CALL_TIES = Ties(0.03)
 _NODE_EFFORT = (5, 0)  # more than any setting of ComfyUI's own
 
 
@@ -32,19 +31,15 @@ def _coarseness_of_kernels(case: Case) -> dict[str, int]:
 
 
 def _kernels_for(row: Row, room_mib: float | None) -> tuple[str, str]:
-    """Among the exact ones, and among all."""
+    """Return the best of the exact kernels, and the best of all."""
     timed, default = row.timed(), row.defaults.kernel
-    coarseness, default_ms = _coarseness_of_kernels(row.case) | {default: 0}, timed[default].card_ms
-    options = [Option(default, "", "ok", max(default_ms, timed[default].host_ms))]
+    coarseness, default_ms = _coarseness_of_kernels(row.case), timed[default].card_ms
+    candidates = [Candidate(default, max(default_ms, timed[default].host_ms), effort=(0,))]
     for key, cell in timed.items():
         is_quicker = key in coarseness and cell.card_ms < default_ms
         if is_quicker and (room_mib is None or needed_mib(key, row, cell) <= room_mib):
-            options.append(Option(key, "", "ok", max(cell.card_ms, cell.host_ms + ROUTING_MS)))
-
-    def pick(some: Sequence[Option]) -> str:
-        return Ties(TIE_OF_CALL).simplest_of_quickest(some, lambda option: (coarseness[option.backend],)).backend
-
-    return pick([option for option in options if coarseness[option.backend] < 2]), pick(options)
+            candidates.append(Candidate(key, max(cell.card_ms, cell.host_ms + ROUTING_MS), effort=(coarseness[key],)))
+    return CALL_TIES.winner(one for one in candidates if one.effort < (2,)), CALL_TIES.winner(candidates)
 
 
 def _plan(loads: Sequence[StageLoad], keys: Sequence[str], room_mib: float | None) -> Way:
@@ -52,7 +47,8 @@ def _plan(loads: Sequence[StageLoad], keys: Sequence[str], room_mib: float | Non
     for row, key in zip((row for load in loads for row in load.rows), keys, strict=True):
         work[key] += row.case.flops * row.case.calls
     routes = list(map(Route, keys))
-    return Way(add_up(max(work, key=work.__getitem__), AUTO_SETTING, loads, routes, room_mib), routes, _NODE_EFFORT)
+    option = add_up(max(work, key=work.__getitem__), Setting("auto"), loads, routes, room_mib)
+    return Way(option, routes, option.as_candidate(_NODE_EFFORT))
 
 
 def node_plan(loads: Sequence[StageLoad], room_mib: float | None, rest_s: float) -> Way:
@@ -66,4 +62,4 @@ def node_plan(loads: Sequence[StageLoad], room_mib: float | None, rest_s: float)
     if mixed_keys == exact_keys:
         return exact
     mixed = _plan(routed, mixed_keys, room_mib)
-    return mixed if Ties(0.0, rest_s).beats(mixed.option, exact.option) else exact
+    return mixed if Ties(0.01, rest_s).beats(mixed.candidate, exact.candidate) else exact

@@ -1,17 +1,20 @@
 """What one setting costs over a generation: its calls added up, beside the rest of the model's work."""
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..base.units import MIB
 from ..catalogue.case import DTYPE_BYTES
-from ..catalogue.comfyui.routing import DEFAULT_CANDIDATES, Route
+from ..catalogue.comfyui.routing import DEFAULT_CANDIDATES, Route, Setting
 from ..catalogue.kernels.registry import BACKENDS
 from ..catalogue.layout import input_bytes, output_bytes
 from ..catalogue.models.generation import Stage
-from ..results.cells import FailedCell, TimedCell
+from ..catalogue.notes import Note, noted
+from ..results.cells import Cell, CheckedCell, FailedCell, TimedCell
 from ..results.result import Pace, Row
+from .winner import Candidate
 
 # Both come from whole passes of ComfyUI's models; docs/benchmarks.md has the figures.
 _REST_OVER_MATMULS = 1.3  # norms, activations and copies add to the matrix products
@@ -22,17 +25,16 @@ _ROUGH_ABOVE = 0.25  # of an option's time
 
 @dataclass(slots=True)  # not frozen, for the same reason as TimedCell
 class Option:
-    """`advise --json` prints these fields."""
+    """One setting over a whole generation. `advise --json` prints these fields, the setting and notes in words."""
 
     backend: str
-    how: str
+    setting: Setting
     status: str  # a cell's, or "untested"
     attention_s: float | None = None  # what attention adds to the generation
     saved_s: float | None = None
     step_gain: float | None = None
     card_s: float | None = None
     launch_s: float | None = None
-    noise_s: float = 0.0
     error_s: float = 0.0  # half the width of card_s's 95% interval
     doubt_s: float = 0.0  # the same, widened by its cells' warnings
     host_sets_pace: bool = False
@@ -46,7 +48,11 @@ class Option:
     density: float | None = None  # of a sparse kernel, whose `rel_l2` is with every block kept
     large_values: str | None = None  # its status on the large-value stress input, where that is known
     overflows: bool = False  # it gave NaN or infinity there
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
+
+    def as_candidate(self, effort: tuple[int, ...] = ()) -> Candidate:
+        launch_s = (self.launch_s or 0.0) if self.host_sets_pace else None
+        return Candidate(self.backend, self.attention_s or 0.0, self.error_s, effort, self.doubt_s, launch_s)
 
 
 @dataclass(frozen=True)
@@ -86,23 +92,26 @@ def needed_mib(key: str, row: Row, cell: TimedCell) -> float:
     return input_bytes(row.case) / MIB + extra_mib
 
 
-def _without_a_time(key: str, how: str, served: Sequence[tuple[Row, str]]) -> Option:
+def _without_a_time(key: str, setting: Setting, served: Sequence[tuple[Row, str]]) -> Option:
     cells = [row.cells.get(backend) for row, backend in served]
     if failed := [cell for cell in cells if isinstance(cell, FailedCell)]:
         worst = min(failed, key=lambda cell: cell.status == "unsupported")
         fits = False if worst.status == "oom" else None
-        return Option(key, how, worst.status, needs_mib=worst.needs_mib, fits=fits, notes=(worst.error,))
+        note = noted("known_fault" if worst.cause == "known_fault" else "failure", worst.error)
+        return Option(key, setting, worst.status, needs_mib=worst.needs_mib, fits=fits, notes=(note,))
     absent = next(row.case.label for row, backend in served if backend not in row.cells)
-    return Option(key, how, "untested", notes=(f"no time is known for the call {absent}",))
+    return Option(key, setting, "untested", notes=(noted("no_time_for_call", absent),))
 
 
-def add_up(key: str, how: str, loads: Sequence[StageLoad], routes: Sequence[Route], room_mib: float | None) -> Option:
+def add_up(
+    key: str, setting: Setting, loads: Sequence[StageLoad], routes: Sequence[Route], room_mib: float | None
+) -> Option:
     """`routes` has one entry for each row of each stage."""
     rows = [row for load in loads for row in load.rows]
     served = [(row, route.backend) for row, route in zip(rows, routes, strict=True)]
     timed = [(row, cell) for row, backend in served if isinstance(cell := row.cells.get(backend), TimedCell)]
     if len(timed) < len(served):
-        return _without_a_time(key, how, served)
+        return _without_a_time(key, setting, served)
     cells, remaining = [cell for _, cell in timed], iter(timed)
     attention_s = card_s = launch_s = host_paced_s = 0.0
     for load in loads:
@@ -117,14 +126,14 @@ def add_up(key: str, how: str, loads: Sequence[StageLoad], routes: Sequence[Rout
     unsteady_s = sum(row.case.calls * cell.card_ms for row, cell in timed if not cell.is_steady) / 1000
     needs_mib = max(needed_mib(backend, row, cell) for (row, backend), cell in zip(served, cells, strict=True))
     warnings = {warning for cell in cells for warning in cell.warnings} & {"noisy", "gpu_busy", "throttled"}
+    detours = dict.fromkeys(noted(route.detour) for route in routes if route.detour)
     return Option(
         key,
-        how,
+        setting,
         "ok",
         attention_s=attention_s,
         card_s=card_s,
         launch_s=launch_s,
-        noise_s=sum(row.case.calls * cell.card_ms * (cell.noise or 0.0) for row, cell in timed) / 1000,
         error_s=sum(row.case.calls * cell.card_ms * cell.error_share for row, cell in timed) / 1000,
         doubt_s=sum(row.case.calls * cell.card_ms * cell.doubt for row, cell in timed) / 1000,
         host_sets_pace=host_paced_s > _ROUGH_ABOVE * attention_s,
@@ -133,5 +142,11 @@ def add_up(key: str, how: str, loads: Sequence[StageLoad], routes: Sequence[Rout
         needs_mib=needs_mib,
         fits=None if room_mib is None else needs_mib <= room_mib,
         rel_l2=max((cell.rel_l2 for cell in cells if cell.rel_l2 is not None), default=None),
-        notes=(*dict.fromkeys(route.reason for route in routes if route.reason), *sorted(warnings)),
+        notes=(*detours, *(noted("cell_warning", warning) for warning in sorted(warnings))),
     )
+
+
+def with_stress(option: Option, cells: Sequence[Cell | CheckedCell]) -> Option:
+    failed = [cell for cell in cells if isinstance(cell, FailedCell)]
+    status = next((cell.status for cell in (*failed, *cells)), None)
+    return dataclasses.replace(option, large_values=status, overflows=any(cell.is_not_finite for cell in failed))

@@ -17,6 +17,14 @@ class CannotMeasureError(RuntimeError):
     """Nothing could be measured on this system (exit status 1)."""
 
 
+class TorchUnusableError(CannotMeasureError):
+    """`cause` holds a remedy too. `python_advice` says which Python to use, and holds the user's paths."""
+
+    def __init__(self, cause: str, python_advice: str = "") -> None:
+        super().__init__(f"{cause} {python_advice}".strip())
+        self.cause, self.suggests_python = cause, bool(python_advice)
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
     choices = list(known)
     # Another number is another version, and no slip of the finger.

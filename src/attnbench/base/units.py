@@ -22,3 +22,7 @@ def percent(share: float) -> str:
 
 def count_text(count: int, thing: str) -> str:
     return f"{count} {thing}" + ("" if count == 1 else "s")
+
+
+def memory_text(mib: float) -> str:
+    return f"{mib / 1024:.1f} GiB" if mib >= 100 else f"{mib:.0f} MiB"

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 from ..base.privacy import shareable
 from .install import headers_remedy, sage_remedy, triton_remedy
@@ -21,6 +22,9 @@ _NO_ATTENTION_SETTING = (
 )
 
 
+Stopped = Literal["prompt", "start"]
+
+
 @dataclass(frozen=True)
 class Finding:
     kind: str
@@ -28,6 +32,7 @@ class Finding:
     reason: str
     remedy: str  # commands stand between backticks
     evidence: str
+    stopped: Stopped | None = None
 
 
 def _install_remedy(scene: Scene) -> str:
@@ -116,14 +121,22 @@ def words_for(scene: Scene) -> dict[str, str]:
     }
 
 
+def _finding(rule: Rule, scene: Scene, name: str = "", line: str = "") -> Finding:
+    words = {**words_for(scene), "name": name}
+    reason, remedy = (" ".join(part.format(**words).split()) for part in (rule.reason, rule.remedy))
+    return Finding(rule.kind, rule.state, reason, remedy, shareable(line[:800], 400))
+
+
 def match_rule(text: str, scene: Scene, rules: Iterable[Rule] = RULES) -> tuple[Rule, Finding] | None:
     for rule in rules:
         if rule.when(scene) and (match := re.search(rule.pattern, text, re.IGNORECASE)):
-            words = {**words_for(scene), "name": next((group for group in match.groups() if group), "")}
             line = text[text.rfind("\n", 0, match.start()) + 1 :].partition("\n")[0]
-            reason, remedy = (" ".join(part.format(**words).split()) for part in (rule.reason, rule.remedy))
-            return rule, Finding(rule.kind, rule.state, reason, remedy, shareable(line[:800], 400))
+            return rule, _finding(rule, scene, next(filter(None, match.groups()), ""), line)
     return None
+
+
+def finding_of_kind(kind: str, scene: Scene) -> Finding | None:
+    return next((_finding(rule, scene) for rule in RULES if rule.kind == kind and rule.when(scene)), None)
 
 
 def find_cause(text: str, scene: Scene, states: tuple[str, ...] = ()) -> Finding | None:

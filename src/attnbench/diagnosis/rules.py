@@ -1,5 +1,6 @@
 """The one table of known faults. It serves doctor, --explain and a run's failed cells."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -38,6 +39,7 @@ class Rule:
     when: Callable[[Scene], bool] = lambda scene: True
 
 
+_OURS = "(?!)"  # no text matches: our own code names such a cause by its kind
 _RUNTIME = "Install the latest Microsoft Visual C++ Redistributable (x64)"
 _CUDA_FAULT = (
     r"CUDA error|HIP error|Triton Error \[CUDA\]|illegal (?:memory access|instruction)|unspecified launch failure"
@@ -46,11 +48,10 @@ _CUDA_FAULT = (
 )
 _CRASH = (
     r"killed by SIG(?!KILL)|Segmentation fault|access violation|Windows fatal exception|Fatal Python error"
-    r"|worker ended with|Exception Code: 0x|core dumped|\b3221225477\b|-1073741819\b"
+    r"|Exception Code: 0x|core dumped|\b3221225477\b|-1073741819\b"
 )
 _NO_CUDA = r"Torch not compiled with CUDA"
-_NOT_FINITE = r"invalid value encountered in cast|holds NaN or infinite|contains? (?:\(near\) )?NaN|NaNs? detected"
-_WRONG = r"wrong (?:output|gradient of \w):"
+_NOT_FINITE = r"invalid value encountered in cast|contains? (?:\(near\) )?NaN|NaNs? detected"
 _NO_MEMORY = (
     r"out of memory|OutOfMemory|\bMemoryError|can't allocate memory|not enough memory|bad_alloc"
     r"|ALLOC_FAILED|Allocation on device|WinError 1455|os error 1455"
@@ -70,7 +71,7 @@ RULES = (
     Rule(
         "spilled",
         "oom",
-        r"may have spilled into system memory",
+        _OURS,
         "The card was full, so the time would not be the card's own.",
         "Close ComfyUI and other programs that use the card, and run again.",
     ),
@@ -216,7 +217,7 @@ RULES = (
         "windows_runtime",
         "broken",
         r"DLL load failed while importing (?:libtriton|_C\b)|(?:vcruntime|msvcp)140\w*\.dll"
-        r"|Visual C\+\+ Redistributable|a missing DLL|0xC0000135|\b3221225781\b|-1073741515\b"
+        r"|Visual C\+\+ Redistributable|0xC0000135|\b3221225781\b|-1073741515\b"
         r"|WinError (?:126|1114)\][^\n]*(?:fbgemm|c10|shm|torch_\w+)\.dll",
         "A DLL is missing or too old, most often one of Windows' runtime libraries.",
         _RUNTIME + ". Then copy msvcp140.dll, vcruntime140.dll and vcruntime140_1.dll from C:\\Windows\\System32 "
@@ -247,7 +248,7 @@ RULES = (
         "broken",
         r"undefined symbol: _?Py|Module use of python\d+\.dll|Python version mismatch|compiled for Python \d"
         r"|libpython3[.\d]*so[.\d]*: cannot open|is not a supported wheel on this platform|WinError 193"
-        r"|invalid ELF header|wrong ELF class|bad magic number|file too short|a DLL of the wrong kind",
+        r"|invalid ELF header|wrong ELF class|bad magic number|file too short",
         "The binary was built for another Python or system.",
         "{reinstall}",
         "any package",
@@ -256,7 +257,7 @@ RULES = (
         "other_torch",
         "broken",
         r"undefined symbol|xFormers can't load C\+\+/CUDA|xFormers wasn't buil[dt] with CUDA|WinError 127"
-        r"|lib(?:c10|torch)\w*\.so: cannot open|Symbol not found|a DLL of the wrong version",
+        r"|lib(?:c10|torch)\w*\.so: cannot open|Symbol not found",
         "The binary was built for another torch or CUDA version.",
         "{reinstall}",
         "any package",
@@ -490,7 +491,7 @@ RULES = (
     Rule(
         "wrong_output",
         "wrong",
-        _WRONG,
+        _OURS,
         "It runs, but its output is wrong.",
         "Compare its output with that of PyTorch's attention on this shape.",
         "a kernel",
@@ -499,24 +500,28 @@ RULES = (
     Rule(
         "wrong_output",
         "wrong",
-        _WRONG,
+        _OURS,
         "It runs, but its output is wrong.",
         "Do not use it for this shape. If every shape is wrong, rebuild it from current source, or install {wheel}.",
         "a kernel",
     ),
     Rule(
-        "timeout",
+        "import_timeout",
         "broken",
-        r"while importing it, no answer within",
+        _OURS,
         "Its import hung, or took longer than the limit.",
         "If it compiles as it loads, raise --timeout. If it hangs, delete any lock file that an earlier build left.",
     ),
     Rule(
         "timeout",
         "timeout",
-        r"no answer within",
+        _OURS,
         "The call hung, or took longer than the limit.",
         "If the kernel is only slow, raise --timeout.",
         "a kernel",
     ),
 )
+
+
+def is_out_of_memory(error_text: str) -> bool:
+    return re.search(_NO_MEMORY, error_text, re.IGNORECASE) is not None

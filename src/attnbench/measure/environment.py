@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.units import MIB
-from ..catalogue.kernels.record import Backend, NotInstalledError, UnsupportedError, card_refusal
+from ..catalogue.kernels.record import NOT_INSTALLED, Backend, NotInstalledError, UnsupportedError, card_refusal
 from ..catalogue.machine import Card, Environment, marketed_gb
 from ..results.result import BackendState
 from .device import Device, GpuDevice, system_memory
@@ -105,7 +105,7 @@ def load_backend(backend: Backend, card: Card) -> tuple[BackendState, Any]:
     version = installed_version(*backend.package.distributions)
     try:
         if backend.package.modules and not any(map(_is_findable, backend.package.modules)):
-            raise NotInstalledError("not installed")
+            raise NotInstalledError(NOT_INSTALLED)
         loaded = backend.load(card)
     except NotInstalledError as error:
         if unsuitable and card.kind != "cpu":

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
-from ..catalogue.limits import LIMIT_SLACK, Deviation, exceeded_limit
+from ..catalogue.limits import ACCURACY_LIMITS, LIMIT_SLACK, Deviation
 from .needles import Needles
 from .reference import EDGE_ROWS, Expected, expected_gradients, expected_needles, expected_output
 from .tensors import Tensors
@@ -16,15 +15,62 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _SCAN_ELEMENTS = 2**24
-_ROWS_AT_ONCE = 2**19  # a verdict needs about 100 bytes for each
+_ROWS_AT_ONCE = 2**19  # a judgement needs about 100 bytes for each
 
 
-@dataclass(frozen=True)
-class Verdict:
-    fault: str | None
+FaultKind = Literal[
+    "form", "not_finite", "zero_rows", "rel_l2", "gain", "part_rel_l2", "part_gain", "row_rel_l2", "needle_rel_l2"
+]
+_ABOVE = " is {value:.3g}, above the limit of {limit:.3g}"
+_FAULT_TEXTS: dict[FaultKind, str] = {
+    "form": "{place}",
+    "not_finite": "holds NaN or infinite values (black frames in ComfyUI)",
+    "zero_rows": "has rows that are all zero",
+    "rel_l2": "relative error" + _ABOVE,
+    "gain": "scale error" + _ABOVE,
+    "part_rel_l2": "relative error of {place}" + _ABOVE,
+    "part_gain": "scale error of {place}" + _ABOVE,
+    "row_rel_l2": "relative error of {place}" + _ABOVE,
+    "needle_rel_l2": "relative error of {place}" + _ABOVE,
+}
+
+
+class Fault(NamedTuple):
+    kind: FaultKind
+    value: float = 0.0
+    limit: float = 0.0
+    place: str = ""
+    tensor: str = "output"
+
+    @property
+    def text(self) -> str:
+        return f"wrong {self.tensor}: {_FAULT_TEXTS[self.kind].format(**self._asdict())}"
+
+
+class Judgement(NamedTuple):
+    fault: Fault | None
     cosine: float | None = None
-    rel_l2: float | None = None
     deviation: Deviation | None = None
+
+    @property
+    def rel_l2(self) -> float | None:
+        return self.deviation.rel_l2 if self.deviation else None
+
+
+def limits_for(precision: str, slack: float = 1.0) -> Deviation:
+    """A needle's answer is one value whatever the other inputs are, so its limit gets no slack."""
+    usual = ACCURACY_LIMITS[precision]
+    return Deviation(*(slack * limit for limit in usual))._replace(needle_rel_l2=usual.needle_rel_l2)
+
+
+def judge_deviation(found: Deviation, limits: Deviation | None, is_finite: bool = True) -> Judgement:
+    """Every output ends here, in the benchmark and in the node. With no limits, any finite output passes."""
+    if not is_finite:
+        return Judgement(Fault("not_finite"))
+    for kind in get_args(FaultKind):
+        if limits and kind in Deviation._fields and not getattr(found, kind) <= getattr(limits, kind):
+            return Judgement(Fault(kind, getattr(found, kind), getattr(limits, kind)), None, found)
+    return Judgement(None, None, found)
 
 
 @dataclass(frozen=True)
@@ -38,7 +84,7 @@ class _Norms:
     largest: Tensor
 
 
-Evidence = list[_Norms] | str  # of one call; text where it returned the wrong kind of thing
+Evidence = list[_Norms] | Fault  # from one call; a fault if it returned the wrong kind of thing
 
 
 def _row_norms(tensor: Tensor) -> Tensor:
@@ -83,8 +129,8 @@ class NeedleAnswers:
         return f"{name}, which looks at key {int(self._needles.keys[self._needles.aims[place]])} alone,"
 
 
-class _Examiner:
-    """For the output, or for one gradient."""
+class _Reference:
+    """The right values of the output, or of one gradient, and how to measure a result against them."""
 
     def __init__(self, want: Expected, inputs: Tensors) -> None:
         import torch
@@ -110,9 +156,7 @@ class _Examiner:
         needle_errors = self._needles.errors_of(got) if self._needles else None
         return _Norms(own, errors, needle_errors, smallest, largest)
 
-    def verdict(
-        self, calls: Sequence[_Norms], precision: str | None, slack: float, zero_rows_are_faults: bool
-    ) -> Verdict:
+    def judge(self, calls: Sequence[_Norms], limits: Deviation | None, zero_rows_are_faults: bool) -> Judgement:
         """Each figure is that of the call where it is worst."""
         import torch
 
@@ -135,21 +179,22 @@ class _Examiner:
         cosine = (product / (size * own_size).sqrt()).min()
         ends = torch.stack([end for call in calls for end in (call.smallest, call.largest)]).aminmax()
         cosine, smallest, largest, *worst = torch.stack([cosine, *ends, *map(torch.max, figures)]).tolist()
-        if not largest < torch.inf:
-            return Verdict("holds NaN or infinite values (black frames in ComfyUI)")
+        judgement = judge_deviation(Deviation(*worst), limits, is_finite=largest < torch.inf)
+        if judgement.deviation is None:
+            return judgement
         if zero_rows_are_faults and smallest == 0:
-            return Verdict("has rows that are all zero")
-        found = Deviation(*worst)
-        fault = exceeded_limit(found, precision, slack) if precision else None
+            return Judgement(Fault("zero_rows"))
+        fault = judgement.fault
         if fault:
-            _, _, part_errors, part_gains, row_errors, needle_errors_by_call = figures
-            fault = fault.format(
-                part=self._part_name(part_errors),
-                gain_part=self._part_name(part_gains),
-                row=_worst_row(row_errors, self.want.rows)[0],
-                needle=self._needles and self._needles.name_of_worst(needle_errors_by_call),
-            )
-        return Verdict(fault, min(1.0, cosine), found.rel_l2, found)
+            fault = fault._replace(place=self._place_of(fault.kind, figures[Deviation._fields.index(fault.kind)]))
+        return Judgement(fault, min(1.0, cosine), judgement.deviation)
+
+    def _place_of(self, kind: FaultKind, figures: Tensor) -> str:
+        if kind == "needle_rel_l2" and self._needles:
+            return self._needles.name_of_worst(figures)
+        if kind == "row_rel_l2":
+            return _worst_row(figures, self.want.rows)[0]
+        return self._part_name(figures) if kind in ("part_rel_l2", "part_gain") else ""
 
     def _part_name(self, figures: Tensor) -> str:
         index = int(figures.amax(0).argmax())
@@ -172,61 +217,58 @@ class Judge:
     def renew(self) -> None:
         """After the inputs were drawn anew."""
         case, operands, grad_out = self._inputs.case, self._inputs.operands(), self._inputs.grad_out
-        self._examiners: list[_Examiner] = []  # their memory is needed
+        self._references: list[_Reference] = []  # their memory is needed
         expected = [expected_output(case, operands)]
         if grad_out is not None:
             expected += expected_gradients(case, operands, grad_out)
-        self._examiners = [_Examiner(want, self._inputs) for want in expected]
+        self._references = [_Reference(want, self._inputs) for want in expected]
 
     def evidence_of(self, results: Sequence[Any]) -> Evidence:
         """Take it before the inputs change again. It does not wait for the device."""
         evidence = []
-        for got, examiner in zip(results, self._examiners, strict=True):
-            if fault := self._fault_in_form(got, examiner.want):
+        for got, reference in zip(results, self._references, strict=True):
+            if fault := self._fault_in_form(got, reference.want):
                 return fault
-            evidence.append(examiner.norms_of(got.detach()))
+            evidence.append(reference.norms_of(got.detach()))
         return evidence
 
-    def _fault_in_form(self, got: Any, want: Expected) -> str | None:
+    def _fault_in_form(self, got: Any, want: Expected) -> Fault | None:
         import torch
 
         if not isinstance(got, torch.Tensor):
-            return f"wrong {want.name}: a {type(got).__name__}, not a tensor"
-        if tuple(got.shape) != want.shape:
-            return f"wrong {want.name}: shape {tuple(got.shape)}, not {want.shape}"
-        if (got.dtype, got.device) != (self._dtype, self._device):
-            return (
-                f"wrong {want.name}: {got.dtype} on {got.device}, for inputs that are {self._dtype} on {self._device}"
-            )
-        return None
+            found = f"a {type(got).__name__}, not a tensor"
+        elif tuple(got.shape) != want.shape:
+            found = f"shape {tuple(got.shape)}, not {want.shape}"
+        elif (got.dtype, got.device) != (self._dtype, self._device):
+            found = f"{got.dtype} on {got.device}, for inputs that are {self._dtype} on {self._device}"
+        else:
+            return None
+        return Fault("form", place=found, tensor=want.name)
 
-    def fault_in_needles(self, output: Any, answers: NeedleAnswers, precision: str) -> str | None:
-        """For a call whose other rows have no reference."""
+    def fault_in_needles(self, output: Any, answers: NeedleAnswers, precision: str) -> Fault | None:
+        """Judge a call whose other rows have no reference."""
         if fault := self._fault_in_form(output, answers.want):
             return fault
         figures = answers.errors_of(output.detach())[None] / answers.sizes
-        fault = exceeded_limit(Deviation(0, 0, 0, 0, 0, needle_rel_l2=float(figures.max())), precision, 1.0)
-        return fault and "wrong output: " + fault.format(needle=answers.name_of_worst(figures))
+        fault = judge_deviation(Deviation(needle_rel_l2=float(figures.max())), limits_for(precision)).fault
+        return fault and fault._replace(place=answers.name_of_worst(figures))
 
-    def verdict_on(self, calls: Sequence[Evidence], precision: str | None) -> Verdict:
-        """The first fault among the output and its gradients, else the least accurate of them.
+    def judge(self, calls: Sequence[Evidence], precision: str | None) -> Judgement:
+        """Return the first fault among the output and its gradients, or else the least accurate of them.
 
         With no `precision` any error passes, and only the scan of the whole output counts.
         """
-        whole = [call for call in calls if not isinstance(call, str)]
-        if len(whole) < len(calls):
-            return Verdict(next(call for call in calls if isinstance(call, str)))
-        verdicts: list[Verdict] = []
-        for examiner, *norms in zip(self._examiners, *whole, strict=True):
-            name = examiner.want.name
+        if faults := [call for call in calls if isinstance(call, Fault)]:
+            return Judgement(faults[0])
+        judgements = []
+        for place, reference in enumerate(self._references):
+            name, norms = reference.want.name, [call[place] for call in calls if isinstance(call, list)]
             slack = self._slack if name == "output" else max(self._slack, LIMIT_SLACK["gradient"])
+            limits = limits_for(precision, slack) if precision else None
             zero_rows_are_faults = name == "output" and self._zero_rows_are_faults
             for start in range(0, len(norms), step := max(1, _ROWS_AT_ONCE // norms[0].own.numel())):
-                verdict: Verdict = examiner.verdict(norms[start : start + step], precision, slack, zero_rows_are_faults)
-                if verdict.fault:
-                    return dataclasses.replace(verdict, fault=f"wrong {name}: {verdict.fault}")
-                verdicts.append(verdict)
-        return max(verdicts, key=lambda verdict: verdict.rel_l2 or 0.0)
-
-    def verdict(self, results: Sequence[Any], precision: str) -> Verdict:
-        return self.verdict_on([self.evidence_of(results)], precision)
+                judgement = reference.judge(norms[start : start + step], limits, zero_rows_are_faults)
+                if judgement.fault:
+                    return judgement._replace(fault=judgement.fault._replace(tensor=name))
+                judgements.append(judgement)
+        return max(judgements, key=lambda judgement: judgement.rel_l2 or 0.0)

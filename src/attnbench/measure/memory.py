@@ -87,7 +87,7 @@ def worst_case_bytes(case: Case) -> int:
     return 16 * case.pairs + 32 * case.tokens * max(case.head_dim, case.value_dim)
 
 
-def kind_of_call(case: Case) -> tuple[Any, ...]:
+def features_of(case: Case) -> tuple[Any, ...]:
     """What decides the code that a backend runs, apart from sizes."""
     features = (case.causal, case.mask, bool(case.lengths), case.backward, case.key_heads == case.heads)
     return (case.dtype, case.head_dim, case.value_dim, *features)
@@ -100,13 +100,13 @@ class MemoryPredictor:
         self._largest_seen: dict[tuple[Any, ...], tuple[Case, int]] = {}
 
     def remember(self, backend: Backend, case: Case, peak_bytes: int) -> None:
-        kind = (backend.key, kind_of_call(case))
+        kind = (backend.key, features_of(case))
         if kind not in self._largest_seen or case.pairs > self._largest_seen[kind][0].pairs:
             self._largest_seen[kind] = (case, peak_bytes)
 
     def surely_fits(self, backend: Backend, case: Case, room: int) -> bool:
         """Without a probe: even quadratic growth, from nothing or from an earlier row, leaves room."""
-        seen = self._largest_seen.get((backend.key, kind_of_call(case)))
+        seen = self._largest_seen.get((backend.key, features_of(case)))
         return worst_case_bytes(case) <= room or (seen is not None and 2 * growth_bound(*seen, case) <= room)
 
     def predict(self, kernel: LoadedKernel, case: Case, budget: int) -> int:

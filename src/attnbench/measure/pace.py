@@ -9,7 +9,7 @@ from ..results.result import Pace
 from .device import Device
 from .inputs import torch_dtype
 from .method import Budget
-from .timing import timed_call
+from .stopwatch import timed_call
 
 
 def _repeat(run: Callable[[], object], count: int) -> None:

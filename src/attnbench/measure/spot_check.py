@@ -1,16 +1,17 @@
-"""Checks on a model's own calls. What they find stays on the card until it is read, so that the host need not wait."""
+"""Evidence from a model's own calls, cheap enough for every generation. It stays on the card until it is read."""
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..catalogue.case import Case
 from ..catalogue.kernels.record import Operands
-from ..catalogue.limits import ACCURACY_LIMITS, LIMIT_SLACK
+from ..catalogue.limits import LIMIT_SLACK, Deviation
+from .judge import Judgement, judge_deviation, limits_for
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,19 +19,11 @@ if TYPE_CHECKING:
 _COMPARED_ROWS = 64
 
 
-@dataclass(frozen=True)
-class Observation:
+class SpotEvidence(NamedTuple):
     layer: int
     key: str
     precision: str
     figures: list[Tensor]  # the output's sum; then, if rows were compared, each head's error and size
-
-
-@dataclass(frozen=True)
-class Judgement:
-    observation: Observation
-    fault: str | None
-    rel_l2: float | None = None
 
 
 def _exact_rows(case: Case, operands: Operands, rows: slice) -> Tensor:
@@ -71,34 +64,28 @@ def output_figures(case: Case, operands: Operands | None, output: Tensor, stage:
     return figures
 
 
-def _judged(observation: Observation, figures: list[float]) -> Judgement:
+def _judge_spot(precision: str, figures: list[float]) -> Judgement:
+    """One head of a real model can be far from the rest, so only that limit gets slack."""
     total, *norms = figures
-    if not math.isfinite(total):
-        return Judgement(observation, "it gave NaN or infinity")
     if not norms:
-        return Judgement(observation, None)
+        return judge_deviation(Deviation(), None, math.isfinite(total))._replace(deviation=None)
     errors, sizes = norms[: len(norms) // 2], norms[len(norms) // 2 :]
-    limits, usual = ACCURACY_LIMITS[observation.precision], statistics.median(sizes) + 1e-12
-    rel_l2 = math.hypot(*errors) / (math.hypot(*sizes) + 1e-12)
-    worst_head = max(error / max(size, usual) for error, size in zip(errors, sizes, strict=True))
-    if not rel_l2 <= limits.rel_l2:
-        return Judgement(observation, f"its error was {rel_l2:.0%}, above the limit of {limits.rel_l2:.0%}")
-    if not worst_head <= (limit := limits.part_rel_l2 * LIMIT_SLACK["captured"]):
-        return Judgement(observation, f"its error in one head was {worst_head:.0%}, above the limit of {limit:.0%}")
-    return Judgement(observation, None, rel_l2)
+    usual = statistics.median(sizes) + 1e-12
+    found = Deviation(
+        rel_l2=math.hypot(*errors) / (math.hypot(*sizes) + 1e-12),
+        part_rel_l2=max(error / max(size, usual) for error, size in zip(errors, sizes, strict=True)),
+    )
+    limits = limits_for(precision, LIMIT_SLACK["captured"])._replace(rel_l2=limits_for(precision).rel_l2)
+    return judge_deviation(found, limits, math.isfinite(total))
 
 
-def read_observations(observations: Sequence[Observation]) -> list[Judgement]:
+def judge_spots(evidence: Sequence[SpotEvidence]) -> list[Judgement]:
     """It waits for the card, once."""
     import torch
 
-    tensors = [tensor for observation in observations for tensor in observation.figures]
-    values, judgements, start = torch.cat(tensors).tolist() if tensors else [], [], 0
-    for observation in observations:
-        count = sum(map(len, observation.figures))
-        judgements.append(_judged(observation, values[start : start + count]))
-        start += count
-    return judgements
+    tensors = [tensor for one in evidence for tensor in one.figures]
+    values = iter(torch.cat(tensors).tolist() if tensors else [])
+    return [_judge_spot(one.precision, list(itertools.islice(values, sum(map(len, one.figures))))) for one in evidence]
 
 
 def inputs_are_finite(operands: Operands) -> bool:

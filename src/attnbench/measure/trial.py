@@ -14,10 +14,11 @@ from ..catalogue.limits import LOW_ACCURACY_REL_L2
 from ..results.cells import CellWarning, CheckedCell, FailedCell, TimedCell
 from .calls import KernelCall
 from .environment import error_text
-from .judge import Evidence, Judge, NeedleAnswers, Verdict
+from .judge import Evidence, Fault, Judge, Judgement, NeedleAnswers
 from .method import Standing
+from .stopwatch import Sample, Subject, timed_call
 from .tensors import Tensors
-from .timing import Phase, Sample, Subject, Timer, timed_call
+from .timing import Phase, Timer
 
 TrialCell = TimedCell | CheckedCell | FailedCell
 
@@ -36,10 +37,15 @@ def failure_cell(error: BaseException) -> FailedCell:
     return FailedCell("crashed", error_text(error))
 
 
-def _rounded_accuracy(verdict: Verdict) -> tuple[float | None, float | None]:
-    if verdict.cosine is None or verdict.rel_l2 is None:
+def _wrong_cell(fault: Fault, when: str = "", cosine: float | None = None, rel_l2: float | None = None) -> FailedCell:
+    cause = "black_output" if fault.kind == "not_finite" else "wrong_output"
+    return FailedCell("wrong", when + fault.text, cause, cosine=cosine, rel_l2=rel_l2)
+
+
+def _rounded_accuracy(judgement: Judgement) -> tuple[float | None, float | None]:
+    if judgement.cosine is None or judgement.rel_l2 is None:
         return None, None
-    return round(verdict.cosine, 6), float(f"{verdict.rel_l2:.4g}")
+    return round(judgement.cosine, 6), float(f"{judgement.rel_l2:.4g}")
 
 
 class Trial:
@@ -55,8 +61,8 @@ class Trial:
         self._precision: str | None = kernel.backend.precision
         self._mutates = False
 
-    def check(self, is_proven: bool = False) -> None:
-        """Only a kernel that `is_proven` to follow a change of inputs may be left with this one call."""
+    def check(self, follows_inputs: bool = False) -> None:
+        """Only a kernel that `follows_inputs` to follow a change of inputs may be left with this one call."""
         first = self._first_call()
         self.accuracy = CheckedCell(*self._review(""))
         if not self.timer.method.nvtx:  # a profiler is promised one call
@@ -65,7 +71,9 @@ class Trial:
             self.call.use(sparsely)
             self._precision, first = None, self._first_call()
             self._review("when it skips blocks, ")
-        self.timer.attach(Subject(self._prepare, self.call.run, self._inspect, self._review_repeats), first, is_proven)
+        self.timer.attach(
+            Subject(self._prepare, self.call.run, self._inspect, self._review_repeats), first, follows_inputs
+        )
 
     def _first_call(self) -> Sample:
         self._device.poison_free_memory(output_bytes(self._tensors.case))
@@ -115,7 +123,7 @@ class Trial:
             self._announce.own_work()
             self.call.restore_views()
             if fault:
-                raise CellFailedError(FailedCell("wrong", fault))
+                raise CellFailedError(_wrong_cell(fault))
 
     def _prepare(self) -> None:
         if self._mutates:
@@ -132,14 +140,14 @@ class Trial:
 
     def _review(self, when: str) -> tuple[float | None, float | None]:
         """Judge the calls since the last time, and leave the inputs as they were drawn."""
-        verdict = self._judge.verdict_on(self._evidence, self._precision)
+        judgement = self._judge.judge(self._evidence, self._precision)
         self._evidence = []
         if self.call.restore_views() | self._tensors.changed():
             self._mutates = True
             self._tensors.restore()
-        cosine, rel_l2 = _rounded_accuracy(verdict)
-        if verdict.fault:
-            raise CellFailedError(FailedCell("wrong", when + verdict.fault, cosine=cosine, rel_l2=rel_l2))
+        cosine, rel_l2 = _rounded_accuracy(judgement)
+        if judgement.fault:
+            raise CellFailedError(_wrong_cell(judgement.fault, when, cosine, rel_l2))
         return cosine, rel_l2
 
     def _kernel_only_ms(self) -> float | None:

@@ -10,7 +10,6 @@ from typing import Any
 from ..base.shell import own_command, quote_path
 from ..base.text import JsonDict
 from ..base.units import MIB
-from ..workflows.captures import SPARSE_NODE_NOTE
 from .clock import StepClock
 from .host import generation_id, model_class_name, show_on_node, tell_user, wrapper_argument
 from .interception import INTERCEPTION
@@ -21,6 +20,11 @@ _NO_CALLS = (
     "a cache node may have skipped the model, or the model or a patch node (such as Model Sparse Attention, or a "
     "memory-efficient Sage patch) calls its kernel without ComfyUI's attention function. "
     "Bypass such nodes and run again."
+)
+
+_SPARSE_NODE = (
+    "Model Sparse Attention is in the workflow: its sparse calls are counted as dense, and some may be missed. "
+    "For true totals, bypass it and capture again."
 )
 
 
@@ -85,7 +89,7 @@ class CaptureHooks:
         if recorder.has_samples:
             captures.remarks["The .safetensors file derives from your prompt and images."] = None
         if recorder.has_sparse_node:
-            captures.remarks[SPARSE_NODE_NOTE] = None
+            captures.remarks[_SPARSE_NODE] = None
         for earlier in captures.node_ids - {self._node_id}:
             show_on_node(captures.message(), earlier)
         captures.node_ids.add(self._node_id)

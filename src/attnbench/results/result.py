@@ -40,7 +40,7 @@ class MethodRecord:
     warmup: Count | None = None
     iters: Count | None = None
     stopping_rule: JsonDict | None = None
-    rested_below_flops: Amount | None = None
+
     budget: JsonDict | None = None
     seed: Count | None = None
     thresholds: JsonDict | None = None
@@ -72,16 +72,6 @@ class Row:
     def timed(self) -> dict[str, TimedCell]:
         """The cells that hold a whole call's time."""
         return {key: cell for key, cell in self.cells.items() if isinstance(cell, TimedCell) and not cell.kernel_only}
-
-    def leaders(self) -> list[str]:
-        """The quickest dense cell, and then those that tie with it."""
-        timed = {key: cell for key, cell in self.timed().items() if not cell.density}
-        keys = sorted(timed, key=lambda key: timed[key].card_ms)
-        return [key for key in keys if timed[key].ranking.ties_with(timed[keys[0]].ranking)]
-
-    def fastest(self) -> str | None:
-        """The default on a tie."""
-        return min(self.leaders(), key=lambda key: key != self.defaults.kernel, default=None)
 
 
 @dataclass

@@ -12,6 +12,7 @@ from ..base.errors import InputError
 from ..base.text import JsonDict, parse_json, read_text_file
 from ..catalogue.case import Case, call_key, case_from_row, checked_case, is_count
 from ..catalogue.models.generation import Generation, SeenPace, Stage
+from ..catalogue.notes import Note, noted
 from .case_files import MAX_CASES
 
 _SAFETENSORS_DTYPES = {"F16": "fp16", "BF16": "bf16", "F32": "fp32"}
@@ -21,14 +22,6 @@ _REPLAY_LIMIT_MIB = 32
 _LOGGER_LINE = re.compile(
     r"\[ATTN LOGGER[^\]\n]{0,40}\]\s*heads=\s*([0-9]{1,9})\s+hd=\s*([0-9]{1,9})"
     r"\s+seq=\s*([0-9]{1,9})\s+dtype=\s*([\w.]+)"
-)
-_LOGGER_NOTE = (
-    "The old logger's lines lack the batch, key length, mask, layout and call count. Each shape is replayed as one "
-    "square, unmasked call, so totals are not a generation's. The Attention Capture node records them all."
-)
-SPARSE_NODE_NOTE = (
-    "Model Sparse Attention was in the workflow: its sparse calls are counted as dense, and on some models it makes "
-    "calls that no capture sees. For true totals, bypass it and capture again."
 )
 
 
@@ -94,7 +87,7 @@ def _logger_generation(text: str, path: Path) -> Generation:
             f"{path}: neither a capture nor a log with [ATTN LOGGER] lines. "
             "Give the .json file that the Attention Capture node wrote."
         )
-    return Generation(path.name, [Stage(list(cases.values()))], 0, [_LOGGER_NOTE])
+    return Generation(path.name, [Stage(list(cases.values()))], 0, [noted("logger_lines")])
 
 
 def _captured_cases(data: Any) -> list[Case]:
@@ -116,16 +109,16 @@ def _captured_cases(data: Any) -> list[Case]:
     return cases
 
 
-def _why_tensors_are_unusable(tensors: Path, cases: Sequence[Case]) -> str | None:
+def _why_tensors_are_unusable(tensors: Path, cases: Sequence[Case]) -> Note | None:
     if not tensors.is_file():
-        return f"{tensors.name} is not beside the capture"
+        return noted("tensors_absent", tensors.name)
     try:
         index = read_tensor_index(tensors)
         for case in cases:
             for sample in case.samples:
                 sample_case(case, sample, index)
     except ImportError:
-        return "Saved tensors need the packages safetensors and numpy. ComfyUI's Python has them, and this one does not"
+        return noted("tensors_need_library")
     except InputError as error:
         raise InputError(f"{tensors}: {error}. Capture again, or delete it.") from None
     return None
@@ -145,16 +138,13 @@ def _capture_generation(text: str, path: Path, tensor_files: list[str]) -> Gener
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     if data.get("finished") is False:
-        notes.append(f"Sampling stopped early in {path.name}, so its counts cover only part of a generation.")
+        notes.append(noted("stopped_early", path.name))
     if is_count(data.get("unrecorded_calls")):
-        notes.append(f"{data['unrecorded_calls']} calls in {path.name} could not be described, and are left out.")
+        notes.append(noted("unrecorded_calls", data["unrecorded_calls"], path.name))
     if data.get("sparse_node") is True:
-        notes.append(SPARSE_NODE_NOTE)
+        notes.append(noted("sparse_node"))
     if is_count(data.get("own_kernel_calls")):
-        notes.append(
-            f"The checkpoint names its own kernel for {data['own_kernel_calls']} calls in {path.name}. "
-            "They are counted as the default's, and only a node changes them, not a flag."
-        )
+        notes.append(noted("own_kernel_calls", data["own_kernel_calls"], path.name))
     prefix = None
     if any(case.samples for case in cases):
         name = data.get("tensors")
@@ -162,7 +152,7 @@ def _capture_generation(text: str, path: Path, tensor_files: list[str]) -> Gener
             raise InputError(f"{path}: the capture is damaged: `tensors` must name a file beside it. Capture again.")
         tensors = path.with_name(name)
         if obstacle := _why_tensors_are_unusable(tensors, cases):
-            notes.append(f"{obstacle}, so accuracy is judged on random inputs only.")
+            notes.append(obstacle)
         else:
             prefix = f"{len(tensor_files)}:"
             tensor_files.append(str(tensors.resolve()))

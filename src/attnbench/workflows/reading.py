@@ -12,6 +12,7 @@ from ..base.units import count_text
 from ..catalogue.models.generation import (
     Choices,
     Generation,
+    KernelNode,
     Passes,
     refuse_unused_choices,
     resolve_workload,
@@ -21,6 +22,7 @@ from ..catalogue.models.generation import (
     workload_text,
 )
 from ..catalogue.models.record import Model, Size, Workload
+from ..catalogue.notes import Note, noted
 from .graph import Graph
 from .local_files import LocalFiles, shown_file_name
 from .overrides import Overrides, Settings, apply_overrides, settings_of
@@ -31,11 +33,6 @@ from .source import read_graph
 from .values import Conditioning, Schedule, Unread
 
 MAX_SAMPLERS = 64
-PROMPTS_ARE_NOT_READ = "Prompts are not read"
-USE_THE_NODES = (
-    "The nodes Attention Auto and Attention Capture work from the calls that ComfyUI really makes, for any workflow. "
-    "To get them, copy this script into ComfyUI's custom_nodes folder and restart ComfyUI."
-)
 _SUPPLIED_BY = {
     "model": ("The model", "--model NAME only if it is a version of one that `shapes` lists, such as sdxl"),
     "size": ("The size", "--size WxH"),
@@ -86,7 +83,7 @@ class WorkflowReading:
     stages: list[SamplerStage] = field(default_factory=list)
     missing: dict[str, str] = field(default_factory=dict)  # a sentence, and the value that it is about
     gaps: list[str] = field(default_factory=list)  # there is an answer, but it leaves these out
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
     inputs: dict[str, Size] = field(default_factory=dict)  # as read from their files
     idle: list[str] = field(default_factory=list)  # samplers that do not run
     is_model_given: bool = False
@@ -96,7 +93,7 @@ class WorkflowReading:
         return [*self.missing, *self.gaps]
 
     @property
-    def kernel_nodes(self) -> tuple[str, ...]:
+    def kernel_nodes(self) -> tuple[KernelNode, ...]:
         chains = (stage.settings.sampling.guider.chain for stage in self.stages)
         return tuple(dict.fromkeys(node for chain in chains for node in chain.kernel_nodes))
 
@@ -128,7 +125,7 @@ class WorkflowReading:
             stages_of(passes, dtype_of),
             steps,
             self.notes,
-            warnings=tuple(self.gaps),
+            gaps=tuple(self.gaps),
             kernel_nodes=self.kernel_nodes,
             checkpoint_kernels=self.checkpoint_kernels,
             weights="quantised" if "quantised" in weights else "gguf" if "gguf" in weights else "16-bit",
@@ -165,7 +162,7 @@ class _StageReader:
             for pattern, size in self._model.controlnets:
                 if re.search(pattern, name.lower()):
                     total += share * size
-                    self._reading.notes.append(f"{name} is counted as a ControlNet of the usual size for {model_id}.")
+                    self._reading.notes.append(noted("usual_controlnet", name, model_id))
                     break
             else:
                 self._reading.gaps.append(not_modelled(f"The ControlNet {name}"))
@@ -191,7 +188,7 @@ class _StageReader:
         settings, reading, guider = self._settings, self._reading, self._settings.sampling.guider
         if isinstance(settings.batch, Unread) and isinstance(self._latent.size, Unread):
             settings.batch = 1
-            reading.notes.append("The batch could not be read, and is taken as 1. --batch N changes that.")
+            reading.notes.append(noted("batch_assumed"))
         sides = [guider.positive]
         if settings.cfg != 1 or (settings.sampling.solver.needs_negative and guider.negative):
             # One ControlNet applied to the positive prompt alone serves both passes.
@@ -260,8 +257,6 @@ def read_workflow(path: Path, options: Overrides, comfyui: Path | None = None) -
     reading.stages = [_stage_of(settings, options, reading) for settings in all_settings]
     lengths = " or ".join(dict.fromkeys(str(stage.workloads[0].text) for stage in reading.stages if stage.workloads))
     if lengths and options.text is None:
-        reading.notes.append(
-            f"{PROMPTS_ARE_NOT_READ}: the text is taken as {lengths} tokens. --text-tokens changes that."
-        )
+        reading.notes.append(noted("text_assumed", lengths))
     reading.gaps, reading.notes = list(dict.fromkeys(reading.gaps)), list(dict.fromkeys(reading.notes))
     return reading

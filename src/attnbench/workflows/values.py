@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from ..catalogue.models.generation import Weights
+from ..catalogue.models.generation import KernelNode, Weights
 from ..catalogue.models.record import Model, Size
 from .checkpoints import Checkpoint, weights_by_name
 
@@ -36,9 +36,9 @@ def attempt(read: Callable[[], _Known]) -> _Known | Unread:
         return unread
 
 
-def joined(*lists: tuple[str, ...]) -> tuple[str, ...]:
-    """Without repeats, and short enough to be read."""
-    return tuple(dict.fromkeys(text for texts in lists for text in texts))[:50]
+def joined(earlier: tuple[_Known, ...], new: _Known) -> tuple[_Known, ...]:
+    """Add an item unless it is a repeat, or the list is too long to be read."""
+    return tuple(dict.fromkeys((*earlier, new)))[:50]
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class ModelChain:
 
     file_name: str | Unread
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
-    kernel_nodes: tuple[str, ...] = ()
+    kernel_nodes: tuple[KernelNode, ...] = ()
     gaps: tuple[str, ...] = ()
     is_cast: bool = False  # its loader converts the weights to 8 bits
     is_compiled: bool = False
@@ -106,7 +106,7 @@ _Gapped = TypeVar("_Gapped", Extent, Conditioning, ModelChain)
 
 
 def with_gap(value: _Gapped, gap: str) -> _Gapped:
-    return dataclasses.replace(value, gaps=joined(value.gaps, (gap,)))
+    return dataclasses.replace(value, gaps=joined(value.gaps, gap))
 
 
 @dataclass(frozen=True)

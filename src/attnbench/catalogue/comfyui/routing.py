@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from ..case import Case
 from ..kernels.kitchen import SPARSE_FROM_TOKENS
@@ -10,9 +11,9 @@ from ..kernels.record import Switch, refusal
 from ..kernels.registry import BACKENDS, SPARSE_KEYS
 from ..kernels.sdpa import PYTORCH_SWITCH
 from ..machine import Card, Environment
-from .version import ComfyUI, version_text
+from ..notes import Detour
+from .version import ComfyUI
 
-DEFAULT_SETTING = "no flag (ComfyUI's default)"
 DEFAULT_CANDIDATES = ("sdpa", "sdpa_flash", "sdpa_cudnn", "sdpa_efficient", "xformers")
 _ORDER_APPLIES_FROM = 131072  # elements of q
 _AMD_WITH_SDPA = r"gfx(90a|942|950|110[01]|11[57][01])"
@@ -30,12 +31,18 @@ class Defaults:
         return Defaults("xformers" if self.kernel == "xformers" else key, key)
 
 
-@dataclass(frozen=True)
-class Route:
+class Route(NamedTuple):
     """The backend that really serves a call, and why if it is not the one that was turned on."""
 
     backend: str
-    reason: str = ""
+    detour: Detour | None = None
+
+
+class Setting(NamedTuple):
+    """What a user does to get a backend. Only the kinds "switch" and "needs_update" have a switch."""
+
+    kind: Literal["default", "unmeasured_default", "switch", "needs_update", "own_kernel", "auto", "auto_fast", "none"]
+    switch: Switch = Switch()
 
 
 def starting_defaults(card: Card, xformers_works: bool) -> Defaults:
@@ -62,53 +69,42 @@ def default_is_sub_quadratic(env: Environment, defaults: Defaults) -> bool:
     return not (is_rocm_7 and re.match(_AMD_WITH_SDPA_FROM_ROCM_7, card.architecture))
 
 
-def switch_for(key: str, defaults: Defaults, comfyui: ComfyUI, build: str = "") -> Switch | None:
-    """How this ComfyUI is made to run that backend, if it can be. `build` is its version and `ran`."""
+def setting_for(key: str, defaults: Defaults, comfyui: ComfyUI, build: str = "") -> Setting:
+    """How this ComfyUI is made to run that backend, or why it cannot be. `build` is its version and `ran`."""
     if key not in BACKENDS:
-        return Switch(f"your own kernel {key}, called from a node's attention override")
+        return Setting("own_kernel")
     switch, other = BACKENDS[key].switch, BACKENDS[key].other_switch
     if other and re.search(other[0], build):
         switch = other[1]
     if key.startswith("sdpa"):  # the flag gets ComfyUI's own order, which is not always the bare call's
         switch = PYTORCH_SWITCH if key == defaults.sdpa else None
-    if switch is None or switch.since > comfyui.release:
-        return None
+    if switch is None:
+        return Setting("auto_fast" if key in SPARSE_KEYS else "none")
+    if switch.since > comfyui.release:
+        return Setting("needs_update", switch)
     if switch.node and switch.node.since > comfyui.release:
         switch = dataclasses.replace(switch, node=None)
     if defaults.kernel == "xformers" and switch.beats_xformers_since > comfyui.release:
         switch = dataclasses.replace(switch, flag=f"{switch.flag} --disable-xformers")
-    return switch
+    return Setting("switch", switch)
 
 
-def setting_for(key: str, defaults: Defaults, comfyui: ComfyUI, build: str = "") -> str:
-    """Its switch in words, or why it has none."""
-    if offered := switch_for(key, defaults, comfyui, build):
-        return offered.how
-    switch = BACKENDS[key].switch
-    if key in SPARSE_KEYS:
-        return 'node "Attention Auto", quality = fast'
-    if switch and switch.since > comfyui.release:
-        return f"needs ComfyUI {version_text(switch.since)} or later"
-    return "ComfyUI has no switch for it"
-
-
-def route_call(
-    key: str, switch: Switch | None, case: Case, defaults: Defaults, refused: bool, comfyui: ComfyUI
-) -> Route:
+def route_call(key: str, setting: Setting, case: Case, defaults: Defaults, refused: bool, comfyui: ComfyUI) -> Route:
     """`refused` says that the kernel cannot serve this call."""
     if key in SPARSE_KEYS and (refused or not can_be_sparse(case)):
         return Route(defaults.kernel)
-    if switch is None:
+    if setting.kind != "switch":
         return Route(key)
+    switch = setting.switch
     if switch.flag == PYTORCH_SWITCH.flag:
         return Route(defaults.sdpa)
     if not switch.flag and not case.patchable:
-        return Route(defaults.kernel, "this model ignores patch nodes")
+        return Route(defaults.kernel, "ignores_patch_nodes")
     if switch.low_precision and not case.low_precision:
-        return Route(defaults.sdpa, "this model refuses low precision, so it runs SDPA")
+        return Route(defaults.sdpa, "refuses_low_precision")
     # A kernel that drops a mask raises nothing, so only a ComfyUI that looks for that falls back.
     if refused and case.mask and (switch.mask_falls_back or (switch.falls_back and comfyui.sage_checks_masks)):
-        return Route(defaults.sdpa, "masked calls fall back to SDPA")
+        return Route(defaults.sdpa, "masks_fall_back")
     if refused and not case.mask and switch.falls_back:
-        return Route(defaults.sdpa, "calls that it cannot serve fall back to SDPA")
+        return Route(defaults.sdpa, "others_fall_back")
     return Route(key)

@@ -9,6 +9,7 @@ from typing import Any
 from ..case import Case
 from ..machine import Card
 from .record import (
+    NOT_INSTALLED,
     WORD_START,
     Backend,
     BoundKernel,
@@ -64,7 +65,7 @@ def _load_fa4(card: Card) -> Any:
     except ImportError:
         # FlashAttention 2 ships an early, unusable copy of this folder.
         if not any(importlib.metadata.distributions(name="flash-attn-4")):
-            raise NotInstalledError("not installed") from None
+            raise NotInstalledError(NOT_INSTALLED) from None
         raise
 
 

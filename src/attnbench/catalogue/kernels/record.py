@@ -24,6 +24,7 @@ class UnsupportedError(Exception):
     """The backend cannot serve this card or this case."""
 
 
+NOT_INSTALLED = "not installed"
 NOT_IN_THIS_BUILD = "the installed build has no code of this kernel for this card, which is usual"
 WORD_START = r"(?<![\w-])"
 Precision = Literal["exact", "8-bit", "4-bit"]
@@ -128,12 +129,6 @@ class Switch:
     mask_falls_back: bool = False
     low_precision: bool = False  # models can refuse it
     beats_xformers_since: Version = ()
-
-    @property
-    def how(self) -> str:
-        if self.flag or self.node is None:
-            return self.flag
-        return f'node "{self.node.name}", {self.node.setting}'
 
 
 def core_node(choice: str) -> Node:

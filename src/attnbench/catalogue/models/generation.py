@@ -4,11 +4,12 @@ import dataclasses
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ...base.errors import InputError
 from ...base.units import MIB, count_text
 from ..case import Case, checked_case
+from ..notes import Note, noted
 from .record import MEGAPIXEL, Model, ModelCall, Size, Workload
 
 MAX_SIDE = 16384  # ComfyUI's limit, for pixels and for frames
@@ -40,15 +41,22 @@ class SeenPace:
     attention: str  # the name of ComfyUI's function; "other" where a node or the checkpoint chose the kernel
 
 
+class KernelNode(NamedTuple):
+    """A node of a workflow that chooses the kernel, whatever the flag."""
+
+    type: str
+    label: str
+
+
 @dataclass(frozen=True)
 class Generation:
     title: str
     stages: list[Stage]
     steps: int  # 0 where it is not known
-    notes: list[str]
+    notes: list[Note]
     seen: SeenPace | None = None
-    warnings: tuple[str, ...] = ()  # what is left out of it
-    kernel_nodes: tuple[str, ...] = ()  # in its workflow; they choose the kernel, whatever the flag
+    gaps: tuple[str, ...] = ()  # what is left out of it
+    kernel_nodes: tuple[KernelNode, ...] = ()
     checkpoint_kernels: tuple[str, ...] | None = None  # that its checkpoints name; None if a header was not read
     weights: Weights = "16-bit"
     is_compiled: bool = False
@@ -95,29 +103,23 @@ def snapped_size(size: Size, step: int) -> Size:
     return size[0] // step * step, size[1] // step * step
 
 
-def _checked_size(size: Size, model: Model, notes: list[str]) -> Size:
+def _checked_size(size: Size, model: Model, notes: list[Note]) -> Size:
     smallest = 2 * model.pixel_step
     if min(size) < smallest or max(size) > MAX_SIDE:
         raise InputError(f"--size {size_text(size)}: each side must be from {smallest} to {MAX_SIDE} for {model.id}.")
     if (snapped := snapped_size(size, model.pixel_step)) != size:
-        notes.append(
-            f"Size {size_text(size)} is snapped to {size_text(snapped)}, as in ComfyUI: "
-            f"{model.id} takes multiples of {model.pixel_step}."
-        )
+        notes.append(noted("size_snapped", size_text(size), size_text(snapped), model.id, model.pixel_step))
     return size
 
 
-def _snap_frames(frames: int, model: Model, notes: list[str]) -> int:
+def _snap_frames(frames: int, model: Model, notes: list[Note]) -> int:
     if not 1 <= frames <= MAX_SIDE:
         raise InputError(f"--frames must be from 1 to {MAX_SIDE}, not {frames}.")
     excess = (frames - model.first_frames) % model.frame_step
     if not excess:
         return frames
     snapped = frames - excess + (model.frame_step if model.frames_round_up else 0)
-    notes.append(
-        f"{frames} frames are snapped to {snapped}, as in ComfyUI: "
-        f"{model.id} makes {model.frame_step}k+{model.first_frames} frames."
-    )
+    notes.append(noted("frames_snapped", frames, snapped, model.id, model.frame_step, model.first_frames))
     # Formulas round down by themselves, and LTX sizes its audio by the frames asked for.
     return snapped if model.frames_round_up else frames
 
@@ -155,10 +157,10 @@ def text_tokens_with(model: Model, pictures: Sequence[Size]) -> int:
     return without + sum(map(model.picture_text, pictures))
 
 
-def resolve_workload(model: Model, choices: Choices) -> tuple[Workload, list[str]]:
+def resolve_workload(model: Model, choices: Choices) -> tuple[Workload, list[Note]]:
     """The model's default workload with those choices, and a note for each one that was snapped."""
     usual = model.default
-    notes: list[str] = []
+    notes: list[Note] = []
     width, height = usual.size if choices.size is None else _checked_size(choices.size, model, notes)
     frames = usual.frames if choices.frames is None else _snap_frames(choices.frames, model, notes)
     if choices.seconds is not None and not 1 <= choices.seconds <= MAX_SECONDS:
@@ -169,7 +171,7 @@ def resolve_workload(model: Model, choices: Choices) -> tuple[Workload, list[str
     refs = usual.refs if choices.refs is None else choices.refs
     text = choices.text or text_tokens_with(model, refs)
     if not model.observed:
-        notes.append(f"{model.id} is known from ComfyUI's source only: its calls have not been observed.")
+        notes.append(noted("source_only", model.id))
     seconds = choices.seconds or usual.seconds
     return Workload(width, height, frames, seconds, text, batch, refs, vision=usual.vision), notes
 
@@ -262,6 +264,6 @@ def plan_generation(
         width, height = (max(side // 2, model.pixel_step) for side in workload.size)
         half = dataclasses.replace(workload, width=width, height=height, refs=((width, height),) * len(workload.refs))
         passes.append(Passes(model, half, half_steps * per_step, per_step))
-        notes.append(f"{half_steps} of the steps run at half size, as in ComfyUI's template; --steps ends that.")
+        notes.append(noted("half_size_steps", half_steps))
     title = f"{model.id}, {workload_text(workload)}, {count_text(total_steps, 'step')}, CFG {guidance:g}, {dtype}"
     return Generation(title, stages_of(passes, lambda _: dtype), total_steps, notes)

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 Size = tuple[int, int]  # width and height, in pixels
-Formula = Callable[[Workload], list[ModelCall]]
 MEGAPIXEL: Size = (1024, 1024)
 
 
@@ -49,6 +48,9 @@ class ModelCall:
     kv_heads: int = 0  # 0: as many as `heads`
     low_precision: bool = True
     patchable: bool = True
+
+
+Formula = Callable[[Workload], list[ModelCall]]
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,13 @@ import contextlib
 import dataclasses
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
-from ...advice.answers import runs_by_card
-from ...advice.chooser import Advice, Chooser, with_probes
+from ...advice.answers import advice_for_card, runs_by_card
+from ...advice.chooser import Chooser
 from ...advice.estimate import NoAnswerError
+from ...advice.record import Advice, with_probes
 from ...base.errors import CannotMeasureError, InputError
 from ...base.files import write_failure
 from ...base.text import JsonDict
@@ -20,6 +21,7 @@ from ...catalogue.comfyui.routing import DEFAULT_CANDIDATES, can_be_sparse
 from ...catalogue.kernels.registry import SPARSE_KEYS, select_backends
 from ...catalogue.models.generation import Generation, Stage, plan_generation
 from ...catalogue.models.record import Model
+from ...catalogue.notes import noted
 from ...catalogue.suites import large_value_case
 from ...measure.method import Budget, Method
 from ...measure.process.messages import Prediction
@@ -33,9 +35,10 @@ from ...workflows.captures import read_replay
 from ...workflows.reading import WorkflowReading
 from ..views.advice_text import AdviceReport, CardAdvice, cards_advice_lines
 from ..views.answer_lines import page_answers
-from ..views.console import say, say_json, wrapped
+from ..views.console import say, say_json
+from ..views.notes import note_lines
 from ..views.workflow_text import reading_lines, unknown_lines
-from .measuring import Progress, settle_doubts, show_system
+from .measuring import Progress, new_supervisor, settle_doubts, show_system
 from .options import (
     WORKLOAD_OPTIONS,
     is_workflow,
@@ -80,41 +83,25 @@ def _replay_question(args: argparse.Namespace) -> tuple[_Question, tuple[str, ..
     return lambda dtype_of: generation, tensor_files
 
 
-def _saved_report(chooser: Chooser, args: argparse.Namespace, question: _Question) -> AdviceReport:
-    advice = chooser.advise(question(chooser.dtype_of), args.step_seconds)
-    notes = []
-    if not any(row.case.inputs == "large-v" for row in chooser.result.rows):
-        notes.append("That file has no large-value stress rows: run doctor on your own machine for that test.")
-    return AdviceReport(advice, chooser.result.name, notes)
+def _saved_report(advice: Advice) -> AdviceReport:
+    has_stress_rows = any(row.case.inputs == "large-v" for row in advice.result.rows)
+    return AdviceReport(advice, advice.result.name, [] if has_stress_rows else [noted("no_stress_rows")])
 
 
 def _from_file(args: argparse.Namespace, question: _Question) -> AdviceReport:
     comfyui = None if args.comfyui is None else choose_comfyui(args.comfyui)
-    return _saved_report(Chooser(read_result(Path(args.source)), comfyui, args.max_vram), args, question)
-
-
-def _card_advice(card: str, runs: Sequence[Chooser], args: argparse.Namespace, question: _Question) -> CardAdvice:
-    """From the first of its runs that can answer, unless that would recommend what an earlier one saw fail."""
-    found: list[CardAdvice] = []
-    failed: set[str] = set()
-    for chooser in runs:
-        try:
-            report = _saved_report(chooser, args, question)
-        except NoAnswerError as error:
-            found.append(CardAdvice(card, None, str(error)))
-        else:
-            found.append(CardAdvice(card, report))
-            chosen = {option.backend for option in (report.advice.best, report.advice.with_node) if option}
-            if (chosen or report.advice.nothing_fits) and not chosen & failed:
-                return found[-1]
-        failed |= chooser.result.failed_keys
-    return found[0]
+    chooser = Chooser(read_result(Path(args.source)), comfyui, args.max_vram)
+    return _saved_report(chooser.advise(question(chooser.dtype_of), args.step_seconds))
 
 
 def _answer_for_each_card(args: argparse.Namespace, question: _Question, read: JsonDict) -> int:
     refuse_options(args, "step-seconds", "a step's time is that of one card, and --from has several files")
-    by_card = runs_by_card(read_choosers([args.source], args, args.max_vram))
-    cards = [_card_advice(card, runs, args, question) for card, runs in by_card.items()]
+    cards = []
+    for card, runs in runs_by_card(read_choosers([args.source], args, args.max_vram)).items():
+        found = advice_for_card(runs, lambda chooser: chooser.advise(question(chooser.dtype_of), args.step_seconds))
+        cards.append(
+            CardAdvice(card, _saved_report(found)) if isinstance(found, Advice) else CardAdvice(card, None, str(found))
+        )
     if not any(card.report for card in cards):
         raise NoAnswerError("\n".join(card.reason for card in cards))
     if args.json:
@@ -179,7 +166,7 @@ def _measured(
     if args.out:
         ensure_writable(destination)
     method = Method(args.warmup, args.iters, budget=_ADVICE_BUDGET, tensor_files=tensor_files)
-    with Supervisor(setup_from(args)) as supervisor:
+    with new_supervisor(setup_from(args)) as supervisor:
         supervisor.survey(keys if args.backends else [*keys, *SPARSE_KEYS])
         generation = question(supervisor.dtype_of)
         if supervisor.env.is_cpu or not any(map(can_be_sparse, generation.cases)):
@@ -203,9 +190,7 @@ def _measured(
         except CannotMeasureError as error:
             failure = failure or CannotMeasureError(f"the test on large values could not run: {error}")
     on_captured = any(cell.accuracy_on for row in result.rows for cell in row.cells.values())
-    return AdviceReport(
-        advice, "", ["Accuracy was judged on the captured tensors."] if on_captured else [], saved
-    ), failure
+    return AdviceReport(advice, "", [noted("judged_on_capture")] if on_captured else [], saved), failure
 
 
 def _answer_question(
@@ -232,7 +217,7 @@ def _show_reading(reading: WorkflowReading, as_json: bool) -> int:
     if as_json:
         say_json(reading.as_json())
     else:
-        notes = [line for note in reading.notes for line in wrapped(f"Note: {note}")]
+        notes = note_lines(reading.notes)
         say([*reading_lines(reading), "", *(unknown_lines(reading) or ["Nothing is left unknown."]), *notes])
     return 0
 

@@ -1,24 +1,26 @@
 """What the commands show and do while they measure."""
 
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TextIO
 
 from ...base.identity import VERSION
-from ...base.text import one_line
+from ...base.text import JsonDict, one_line
 from ...base.units import count_text, duration, figure
 from ...catalogue.comfyui.installation import comfy_python, which_python_to_use
 from ...measure.method import Method
-from ...measure.process.messages import Doing, Event, Finished
+from ...measure.process.messages import Doing, Event, Finished, Setup
 from ...measure.process.plan import Forecast
 from ...measure.process.runner import cells_to_repeat, second_look_events
-from ...measure.process.sensors import unused_card_notice
+from ...measure.process.sensors import ask_nvidia_smi
 from ...measure.process.supervisor import Supervisor
 from ...results.cells import FailedCell, TimedCell
 from ...results.result import Result, Row
 from ..views.console import say, wrapped, write_text
+from ..views.notes import UNMEASURED_GPU
 from ..views.run_summary import backend_lines, environment_lines
-from ..views.wording import comfyui_text, unmeasured_gpu_text
+from ..views.wording import comfyui_text
 
 
 class Progress:
@@ -72,10 +74,17 @@ def settle_doubts(
         yield from wanted
 
 
+def new_supervisor(setup: Setup, this_python: JsonDict | None = None) -> Supervisor:
+    supervisor = Supervisor(setup, this_python)
+    notice = "Still importing {}. It gets {:g} s; --timeout changes that."
+    supervisor.on_slow_import = lambda key, limit_s: say(notice.format(key, limit_s), sys.stderr)
+    return supervisor
+
+
 def system_notices(supervisor: Supervisor, written: Callable[[str], str] = str) -> list[str]:
     env, notices = supervisor.env, []
     if maker := env.unmeasured_gpu:
-        notices.append(unmeasured_gpu_text(maker))
+        notices.append(UNMEASURED_GPU.format(maker))
     elif env.is_cpu and supervisor.setup.device is None:
         notices.append(unused_card_notice(env.torch, env.cuda_rt) or "No GPU was found.")
     if comfy_python():
@@ -97,3 +106,19 @@ def show_system(supervisor: Supervisor, stream: TextIO) -> None:
     if notices:
         lines += [*(line for notice in notices for line in wrapped(f"Note: {notice}")), ""]
     say(lines, stream)
+
+
+def unused_card_notice(torch_version: str, cuda: str) -> str | None:
+    """For a run that found no GPU: why, if an NVIDIA card is there."""
+    cards = ask_nvidia_smi("name")
+    if not cards:
+        return None
+    if cuda == "n/a":
+        return (
+            f"torch {torch_version} is a CPU-only build, but this machine has an {cards[0][0]}. "
+            "Use ComfyUI's Python, or install a CUDA build of torch: https://pytorch.org"
+        )
+    return (
+        f"torch {torch_version} cannot use the {cards[0][0]}. Update the NVIDIA driver to one for CUDA {cuda}, "
+        "and check that CUDA_VISIBLE_DEVICES does not hide the card."
+    )

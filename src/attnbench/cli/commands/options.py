@@ -11,6 +11,7 @@ from ...catalogue.kernels.record import DEFAULT_PRECISION
 from ...catalogue.models.generation import Choices, parse_size, refuse_unused_choices, resolve_workload, usual_refs
 from ...catalogue.models.record import Model, Workload
 from ...catalogue.models.registry import find_model, model_named
+from ...catalogue.notes import Note
 from ...measure.process.messages import Setup
 from ...workflows.overrides import Overrides
 from ...workflows.reading import WorkflowReading, read_workflow
@@ -38,7 +39,7 @@ def is_workflow(subject: str) -> bool:
     return model_named(subject) is None and bool(looks_like_a_path)
 
 
-def model_workload(args: argparse.Namespace) -> tuple[Model, Workload, list[str]]:
+def model_workload(args: argparse.Namespace) -> tuple[Model, Workload, list[Note]]:
     model, size = find_model(args.subject), None if args.size is None else parse_size(args.size, "--size")
     refuse_options(args, "model input-size", f"{args.subject} is a model, and not a workflow file")
     refs = None if args.refs is None else usual_refs(args.refs, model, size)

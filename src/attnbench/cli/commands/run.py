@@ -37,6 +37,7 @@ from ...results.result import Result, Row
 from ...results.store import ResultStore, ensure_writable, parse_destination, result_file_name
 from ..views.answer_lines import page_answers
 from ..views.console import say, wrapped
+from ..views.notes import note_lines
 from ..views.run_summary import (
     between_passes_lines,
     failure_lines,
@@ -46,7 +47,7 @@ from ..views.run_summary import (
     summary_lines,
 )
 from ..views.wording import score_sentence
-from .measuring import Progress, settle_doubts, show_system
+from .measuring import Progress, new_supervisor, settle_doubts, show_system
 from .options import setup_from
 
 
@@ -205,9 +206,9 @@ def run_command(args: argparse.Namespace) -> int:
     if args.profile_once and (args.resume or args.warmup is not None or args.iters):
         raise InputError("--profile-once makes one call and saves nothing. Drop --resume, --warmup and --iters.")
     method = Method(args.warmup, args.iters, args.seed or 0, tensor_files=plan.tensor_files)
-    for note in plan.notes:
-        say(wrapped(f"Note: {note}"))
-    with Supervisor(setup_from(args)) as supervisor:
+    if plan.notes:
+        say(note_lines(plan.notes))
+    with new_supervisor(setup_from(args)) as supervisor:
         if args.dry_run:
             return _dry_run(plan, keys, supervisor)
         if not args.profile_once:

@@ -11,8 +11,10 @@ from ...catalogue.machine import Card, Environment
 from ...catalogue.models.generation import workload_text
 from ...catalogue.models.record import Model, Workload
 from ...catalogue.models.registry import MODELS
+from ...catalogue.notes import Note
 from ...measure.process.sensors import ask_nvidia_smi
-from ..views.console import say, say_json, text_table, wrapped
+from ..views.console import say, say_json, text_table
+from ..views.notes import note_lines
 from ..views.workflow_text import reading_lines, unknown_lines
 from .options import WORKLOAD_OPTIONS, is_workflow, model_workload, no_answer_for, refuse_options, workflow_reading
 
@@ -61,7 +63,7 @@ def _call_lines(model: Model, workload: Workload, dtype: str) -> list[str]:
     ]
 
 
-def _workflow_workloads(args: argparse.Namespace, stream: TextIO) -> tuple[list[tuple[Model, Workload]], list[str]]:
+def _workflow_workloads(args: argparse.Namespace, stream: TextIO) -> tuple[list[tuple[Model, Workload]], list[Note]]:
     reading = workflow_reading(args)
     reading.missing = {text: name for text, name in reading.missing.items() if name not in ("steps", "cfg")}
     say([*reading_lines(reading), ""], stream)
@@ -93,6 +95,6 @@ def shapes_command(args: argparse.Namespace) -> int:
         say_json([{**record, "dtype": args.dtype} for record in records] if args.dtype else records)
     else:
         say([line for model, workload in workloads for line in _call_lines(model, workload, dtype_of(model))])
-    for note in notes:
-        say(wrapped(f"Note: {note}"), remarks)
+    if notes:
+        say(note_lines(notes), remarks)
     return 0

@@ -1,4 +1,4 @@
-// The ratios of analysis/compare.py. Nothing here chooses a setting: each file's `answers` come from Python's chooser.
+// The ratios of advice/compare.py. Nothing here chooses a setting: each file's `answers` come from Python's chooser.
 
 const isRanked = (cell) => cell?.status === "ok" && !cell.kernelOnly && !cell.density;
 const isSteady = (cell) => isRanked(cell) && !cell.warnings.some((name) => RULES.unsteady.includes(name));
@@ -8,25 +8,20 @@ const isTie = (a, b) => a.rank && b?.rank && Math.abs(a.rank - b.rank) <= a.rank
 const commonClock = (cells) => ["rank", "gpu", "median"].find((name) => cells.every((cell) => cell[name]));
 const geometricMean = (ratios) => Math.exp(ratios.reduce((sum, ratio) => sum + Math.log(ratio), 0) / ratios.length);
 
-function cellSpeedup(reference, cell) {
-  if (reference?.status !== "ok" || cell?.status !== "ok" || reference.kernelOnly !== cell.kernelOnly) return null;
-  const clock = commonClock([reference, cell]);
-  return reference[clock] / cell[clock];
+// The shortest times of two sets of cells, by a clock that all of them have.
+function speedupOfShortest(...sides) {
+  if (sides.some((cells) => !cells.length) || new Set(sides.flat().map((cell) => cell.kernelOnly)).size > 1) return null;
+  const clock = commonClock(sides.flat());
+  const [before, after] = sides.map((cells) => Math.min(...cells.map((cell) => cell[clock])));
+  return before / after;
 }
 
-// Each row's, picked by the clock that will compare them.
-function fastestCells(rows, isAllowed) {
-  const ranked = rows.map((row) => [...row.cells].filter(([key, cell]) => isAllowed(key) && isRanked(cell)).map(([, cell]) => cell));
-  const clock = commonClock(ranked.flat());
-  return ranked.map((cells) => cells.reduce((best, cell) => (cell[clock] < best[clock] ? cell : best), cells[0]));
-}
-
-// The ratios by the reference's model. `pick` takes the two cells to compare from two rows.
-function speedupsByModel(reference, run, pick) {
+// The ratios by the reference's model. `cellsOf` gives the cells of a row that count.
+function speedupsByModel(reference, run, cellsOf) {
   const ratios = new Map();
   for (const row of run.rows) {
     const before = reference.byKey.get(row.key);
-    const ratio = before && cellSpeedup(...pick([before, row]));
+    const ratio = before && speedupOfShortest(cellsOf(before), cellsOf(row));
     if (!ratio) continue;
     if (!ratios.has(before.model)) ratios.set(before.model, []);
     ratios.get(before.model).push(ratio);

@@ -5,33 +5,34 @@ const ABSENT_CARD = "not here";
 const FAILURE_WORDS = { wrong: "was wrong", crashed: "crashed", timeout: "hung" };
 const HOW_TO_GET_ANSWERS = "holds times only. To learn what to set, give it to the script's report or advise command.";
 
-const hasText = (text) => Boolean(text) && text !== "-";
 const paragraph = (className, ...children) => element("p", { className }, ...children);
-const keepsDefault = (answer) => answer?.title === "the default";
+const keepsDefault = (answer) => answer?.verdict === "keep_default";
 const settingCode = (answer) => (answer?.backend && !keepsDefault(answer) ? element("code", {}, String(answer.how)) : null);
 const choiceOf = (answer) => (answer?.backend ? capitalised(String(answer.title)) : answer ? "No answer" : "Times only");
-const sentencesAt = (run, places) => (Array.isArray(places) ? places.map((place) => String(run.answers.sentences?.[place] ?? "")) : []);
+const sentencesAt = (run, places) => (Array.isArray(places) ? places : [])
+  .map((place) => ({ text: String(run.answers.sentences?.[place] ?? ""), code: String(run.answers.sentence_codes?.[place]) }));
 
 function headlineOf(answer) {
-  if (!answer?.backend) return hasText(answer?.gain) ? `This is ${answer.gain}` : "No answer for this model on this card";
-  if (answer.with_node) return `Use the node ${answer.title}`;
-  return keepsDefault(answer) ? "Keep ComfyUI's default" : `Use ${answer.title}`;
+  if (answer?.verdict === "use_node") return `Use the node ${answer.title}`;
+  if (answer?.verdict === "use_setting") return `Use ${answer.title}`;
+  if (answer?.verdict === "too_large") return "This is too large for this card";
+  return keepsDefault(answer) ? "Keep ComfyUI's default" : "No answer for this model on this card";
 }
 
-// An instruction's first words say whom it is for, as in "Portable: ...".
-function stepItem(text) {
-  const [, lead, rest] = text.match(/^(Portable:|Desktop:|Command line:|First install )?(.*)$/s);
-  return element("li", {}, lead ? element("b", {}, lead) : null,
-    ...rest.split(/(--[\w-]+)/).map((part, index) => (index % 2 ? element("code", {}, part) : part)));
+// A step for one launcher begins with that launcher's name.
+function stepItem({ text, code }) {
+  const leadLength = code.startsWith("flag_") ? text.indexOf(":") + 1 : 0;
+  return element("li", {}, element("b", {}, text.slice(0, leadLength)),
+    ...text.slice(leadLength).split(/(--[\w-]+)/).map((part, index) => (index % 2 ? element("code", {}, part) : part)));
 }
 
 function answerParts(run, answer, failures) {
   const steps = sentencesAt(run, answer.steps);
-  const details = [...sentencesAt(run, answer.details), ...(Array.isArray(run.answers.notes) ? run.answers.notes : [])];
+  const details = [...sentencesAt(run, answer.details).map(({ text }) => text), ...(Array.isArray(run.answers.notes) ? run.answers.notes : [])];
   const how = answer.interpolated ? "Worked out from other sizes in" : "Measured in";
   return [
     answer.backend && !keepsDefault(answer) ? paragraph("gain", capitalised(String(answer.gain))) : null,
-    ...answer.notes.map((note) => paragraph(/^(Warning|Do not)/.test(note) ? "warn" : "", capitalised(String(note).replace(/\.?$/, ".")))),
+    ...answer.notes.map((note, place) => paragraph(RULES.warningNotes.includes(answer.note_codes?.[place]) ? "warn" : "", capitalised(String(note).replace(/\.?$/, ".")))),
     settingCode(answer) && !answer.with_node ? paragraph("setting", settingCode(answer)) : null,
     ...failures,
     steps.length ? element("ul", { className: "steps" }, ...steps.map(stepItem)) : null,
@@ -119,14 +120,13 @@ function cardRow(card, model, best) {
   const list = element("ul", { className: "runs" });
   const ontoggle = () => list.replaceChildren(...card.runs.map(runItem));
   const failures = failureCount(card.runs);
-  const gain = keepsDefault(answer) ? null : answer?.gain;
   const line = element("tr", {},
     element("td", { className: "rank" }, String(card.rank ?? "")),
     element("th", { scope: "row" }, element("button", { className: "plain", onclick: choose }, card.name), card.isOwn ? element("mark", {}, "yours") : null),
     element("td", {}, scoreCell(card.score, best)),
     element("td", { className: "use" }, element("b", {}, choiceOf(answer)),
       settingCode(answer),
-      hasText(gain) ? element("small", {}, String(gain)) : null,
+      isGiven(answer) && !keepsDefault(answer) ? element("small", {}, String(answer.gain)) : null,
       run?.answers.caveats.length ? element("small", { className: "warn" }, "Take care: choose this card to read why") : null));
   const beneath = element("details", { ontoggle }, element("summary", {}, `${countOf(card.runs.length, "run")}: ${card.runs[0].conditions.slice(0, 2).join(", ")}${card.runs.length > 1 ? ", and others" : ""}`,
     failures ? element("span", { className: "warn" }, `; ${countOf(failures, "failed result")}`) : null), list);
@@ -148,7 +148,7 @@ function drawEveryModel(card) {
   const lines = given.map(({ model, run, answer }) => {
     const care = run.answers.caveats.length ? element("small", { className: "warn" }, " Take care: choose this model to read why") : null;
     return element("tr", {}, element("th", { scope: "row" }, model), element("td", {}, `${choiceOf(answer)} `, settingCode(answer)),
-      element("td", {}, hasText(answer.gain) ? String(answer.gain) : null, care));
+      element("td", {}, String(answer.gain), care));
   });
   const others = models.length - given.length;
   if (others && lines.length) lines.push(element("tr", {}, element("td", { colSpan: 3, className: "faint" }, `For ${countOf(others, "other model")}, run advise on that card.`)));

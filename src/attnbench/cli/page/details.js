@@ -63,10 +63,11 @@ function drawHeat() {
   const kernels = [...kernelStyles.keys()].filter(showsKernel);
   const kernel = fillSelect("heat-kernel", [["", "each card's fastest"], ...kernels.map((key) => [key, kernelTitle(key)])]);
   const reference = runs.find((run) => run.name === name);
-  const pick = (rows) => (kernel ? rows.map((row) => row.cells.get(kernel)) : fastestCells(rows, showsKernel));
+  const counts = ([key, cell]) => (kernel ? key === kernel && cell.status === "ok" : showsKernel(key) && isRanked(cell));
+  const cellsOf = (row) => [...row.cells].filter(counts).map(([, cell]) => cell);
   const models = shownModels();
   const line = (run) => {
-    const ratios = speedupsByModel(reference, run, pick);
+    const ratios = speedupsByModel(reference, run, cellsOf);
     const whyNone = (model) => () => {
       if (model && !reference.models.has(model)) return "the reference lacks it";
       const row = run.models.get(model)?.[0];

@@ -86,7 +86,7 @@ function failuresOf(run) {
 }
 
 const failureCount = (some) => some.flatMap(failuresOf).reduce((sum, { count }) => sum + count, 0);
-const isGiven = (answer) => Boolean(answer && (answer.backend || answer.gain !== "-"));
+const isGiven = (answer) => ["use_node", "use_setting", "keep_default", "too_large"].includes(answer?.verdict);
 
 // From the first of its runs that can answer, unless that would recommend what an earlier one saw fail.
 function answerFor(card, model) {

@@ -5,33 +5,31 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...advice.chooser import Advice
-from ...advice.options import Option
-from ...base.text import JsonDict, one_line
-from ...base.units import count_text, figure
-from ...catalogue.comfyui.version import Edition
-from ...catalogue.kernels.registry import backends_behind, kernel_title
-from ...workflows.reading import PROMPTS_ARE_NOT_READ
-from .answer_lines import advice_cells, turning_on_lines
-from .cautions import (
-    SPARSE_CAVEAT,
-    WEIGHTS_CHANGE_IT,
-    accuracy_sentence,
-    assumes_plain_weights,
+from ...advice.cautions import (
+    accuracy_note,
     caveats,
-    doubt_sentences,
+    doubts,
     failure_warnings,
     has_usual_accuracy,
     memory_need,
     memory_warnings,
-    recommended,
     stress_warnings,
-    untested_sentences,
+    untested_notes,
+    weights_notes,
     workflow_caveats,
 )
+from ...advice.options import Option
+from ...advice.record import Advice
+from ...base.text import JsonDict, one_line
+from ...base.units import count_text, figure
+from ...catalogue.comfyui.version import Edition
+from ...catalogue.kernels.registry import backends_behind, kernel_title
+from ...catalogue.notes import Note, noted
+from .answer_lines import advice_cells, turning_on_lines
 from .console import paragraph, text_table, wrapped
-from .turning_on import all_steps, ignored_flag_sentence, lead_steps
-from .wording import answer_sentences, comfyui_name, comfyui_text
+from .notes import NOTE_TEXTS, note_texts
+from .turning_on import all_steps, ignored_flag_notes, node_steps, setting_steps
+from .wording import answer_sentences, comfyui_name, comfyui_text, how_to_get
 
 MOST_WORDS = 150
 _LAST_LINE_WORDS = 8
@@ -64,7 +62,7 @@ def fitted(cautions: Sequence[str], words: int) -> list[str]:
 class AdviceReport:
     advice: Advice
     source: str  # the file's name; empty if it was measured here
-    notes: Sequence[str] = ()  # on how it was worked out
+    notes: Sequence[Note] = ()  # on how it was worked out
     saved: Sequence[str] = ()  # where the measurement was saved
 
     @property
@@ -87,94 +85,115 @@ class AdviceReport:
             return "Without the default's time and the number of steps, s/it cannot be predicted."
         if after is None:
             alone = f"attention alone takes {figure(attention_s / steps)} s a step, more than the {given:g} s/it given"
-            if advice.result.is_old:
+            if advice.is_over_old_sdpa:
                 return f"No s/it can be predicted: with the old tool's SDPA, {alone}."
             return f"But the default's {alone}. Check the size, frames and CFG, and give s/it (not it/s) with no flag."
-        at_best = " at best" if advice.with_node or advice.result.is_old else ""
+        at_best = " at best" if advice.with_node or advice.is_over_old_sdpa else ""
         sentence = f"Expect {given:g} s/it to become {figure(after)} s/it{at_best}."
-        if not recommended(advice):
+        if not advice.recommended:
             sentence = f"With the default, expect {figure(after)} s/it."
         if seen := advice.generation.seen:
             flag = " with its flag" if backends_behind(seen.attention) else ""
             sentence = f"The capture ran at {figure(seen.step_seconds)} s/it{flag}. {sentence}"
         return sentence
 
-    def _caveats(self) -> list[str]:
+    def _caveats(self) -> list[Note]:
         return [*caveats(self.advice), *workflow_caveats(self.advice)]
 
     def _cautions(self) -> list[str]:
         """Those that apply to this answer, the gravest first."""
-        advice, chosen = self.advice, recommended(self.advice)
-        cautions = [*failure_warnings(advice), *stress_warnings(chosen), *memory_warnings(advice)]
-        cautions += [accuracy_sentence(option) for option in chosen[:1] if not has_usual_accuracy(option)]
-        cautions += doubt_sentences(advice)
-        cautions += [note for note in advice.generation.notes if not note.startswith(PROMPTS_ARE_NOT_READ)]
-        if assumes_plain_weights(advice):
-            cautions.append("That gain assumes unquantised weights that fit the card.")
-        if advice.generation.weights == "quantised" and not advice.with_node:
-            cautions.append(ignored_flag_sentence(advice))
-        cautions += [*untested_sentences(advice, is_brief=True), *memory_need(advice, _LARGE_SHARE_OF_CARD)]
-        return list(filter(None, cautions))
+        advice, chosen = self.advice, self.advice.recommended
+        first = [*failure_warnings(advice), *stress_warnings(chosen), *memory_warnings(advice)]
+        first += [accuracy_note(option) for option in chosen[:1] if not has_usual_accuracy(option)]
+        first += [*doubts(advice), *(note for note in advice.generation.notes if note.kind != "text_assumed")]
+        last = ignored_flag_notes(advice) if advice.generation.weights == "quantised" and not advice.with_node else []
+        last += [*untested_notes(advice, is_brief=True), *memory_need(advice, _LARGE_SHARE_OF_CARD)]
+        weights = ["That gain assumes unquantised weights that fit the card."] if advice.assumes_plain_weights else []
+        return [*note_texts(first), *weights, *note_texts(last)]
 
     def short_lines(self, edition: Edition) -> list[str]:
-        title, answer = one_line(self.title, 300), [*answer_sentences(self.advice), self._step_prediction()]
-        steps, before = lead_steps(self.advice, not self.source, edition), self._caveats()
-        room = MOST_WORDS - _LAST_LINE_WORDS - word_count([title, *answer, *steps, *self.saved])
+        advice, is_installed, before = self.advice, not self.source, note_texts(self._caveats())
+        title, answer = one_line(self.title, 300), [*answer_sentences(advice), self._step_prediction()]
+        steps = node_steps(advice, is_installed) if advice.with_node else setting_steps(advice, is_installed, edition)
+        room = MOST_WORDS - _LAST_LINE_WORDS - word_count([title, *answer, *note_texts(steps), *self.saved])
         shown = fitted([*before, *self._cautions()], room)
         more = f"{count_text(shown.count(''), 'more caution')}, and" if "" in shown else "the details, and"
         return [
-            *["", title, *paragraph([*shown[: len(before)], *answer]), *paragraph(steps)],
+            *["", title, *paragraph([*shown[: len(before)], *answer]), *paragraph(note_texts(steps))],
             *paragraph([*shown[len(before) :], *self.saved, f"--verbose shows {more} every kernel."]),
         ]
 
     def _answer(self) -> list[str]:
-        return [*self._caveats(), *answer_sentences(self.advice), *doubt_sentences(self.advice)]
+        return [*note_texts(self._caveats()), *answer_sentences(self.advice), *note_texts(doubts(self.advice))]
 
-    def _details(self) -> list[str]:
+    def _warnings(self) -> list[Note]:
+        return [*failure_warnings(self.advice), *stress_warnings(self.advice.options)]
+
+    def _details(self) -> list[Note]:
         advice = self.advice
-        sentences = [*failure_warnings(advice), *stress_warnings(advice.options), self._step_prediction()]
-        sentences += [WEIGHTS_CHANGE_IT] if assumes_plain_weights(advice) else []
-        sentences += map(accuracy_sentence, recommended(advice)[:1])
-        sentences += [*memory_need(advice), *memory_warnings(advice), *untested_sentences(advice)]
-        return list(filter(None, sentences))
+        notes = [*weights_notes(advice), *map(accuracy_note, advice.recommended[:1])]
+        return [*notes, *memory_need(advice), *memory_warnings(advice), *untested_notes(advice)]
 
-    def _closing_notes(self) -> list[str]:
-        notes = [f"This answer is for {comfyui_text(self.advice.comfyui)}.", *self.advice.generation.notes, *self.notes]
-        if shapes := ", ".join(dict.fromkeys(case.shape_text for case in self.advice.interpolated)):
-            notes.append(f"Interpolated from that file's other rows, not measured or checked at this shape: {shapes}.")
-        return [*notes, *self.saved]
+    def _detail_sentences(self) -> list[str]:
+        return list(
+            filter(None, [*note_texts(self._warnings()), self._step_prediction(), *note_texts(self._details())])
+        )
+
+    def _basis(self) -> list[Note]:
+        shapes = ", ".join(dict.fromkeys(case.shape_text for case in self.advice.interpolated))
+        return [*self.advice.generation.notes, *self.notes, *([noted("interpolated", shapes)] if shapes else [])]
+
+    def _closing_sentences(self) -> list[str]:
+        return [f"This answer is for {comfyui_text(self.advice.comfyui)}.", *note_texts(self._basis()), *self.saved]
 
     def verbose_lines(self) -> list[str]:
         advice = self.advice
-        remarks = [f"{option.backend}: {'; '.join(option.notes)}" for option in advice.options if option.notes]
+        remarks = [f"{one.backend}: {'; '.join(note_texts(one.notes))}" for one in advice.options if one.notes]
         options = [*filter(None, [advice.with_node]), *advice.options]
         if advice.step_gain_is != "expected":
             options = [dataclasses.replace(option, step_gain=None) for option in options]
         return [
             *["", one_line(self.title), *paragraph(self._answer())],
-            *paragraph(all_steps(advice, is_installed=not self.source)),
-            *paragraph(self._details()),
+            *paragraph(note_texts(all_steps(advice, is_installed=not self.source))),
+            *paragraph(self._detail_sentences()),
             *["", *_option_table(options), *paragraph(remarks, "  ")[1:]],
             *_sparse_option_lines(advice.sparse),
-            *paragraph(self._closing_notes()),
+            *paragraph(self._closing_sentences()),
         ]
 
     def as_json(self) -> JsonDict:
-        advice = self.advice
+        advice, steps = self.advice, all_steps(self.advice, is_installed=not self.source)
+        sparse = [noted("sparse")] if advice.sparse else []
+        notes = [
+            *self._caveats(),
+            *doubts(advice),
+            *steps,
+            *self._warnings(),
+            *self._details(),
+            *sparse,
+            *self._basis(),
+        ]
         return {
             "workload": self.title,
             "comfyui": advice.comfyui.facts(),
+            "verdict": advice.verdict,
             "baseline": advice.baseline.backend,
             "best": advice.best and advice.best.backend,
             "with_node": advice.node_facts(),
             "advice": " ".join(self._answer()),
-            "instructions": all_steps(advice, is_installed=not self.source),
+            "instructions": note_texts(steps),
             "predicted_step_s": self._step_after(advice.best),
             "step_gain_is": advice.step_gain_is,
-            "options": [dataclasses.asdict(option) for option in advice.options + advice.sparse],
+            "options": [_option_json(option) for option in advice.options + advice.sparse],
             "untested": advice.untested,
-            "notes": self._details() + ([SPARSE_CAVEAT] if advice.sparse else []) + self._closing_notes(),
+            "notes": self._detail_sentences() + note_texts(sparse) + self._closing_sentences(),
+            "note_codes": list(dict.fromkeys(note.kind for note in notes)),
         }
+
+
+def _option_json(option: Option) -> JsonDict:
+    words = {"how": how_to_get(option), "setting": option.setting.kind, "notes": note_texts(option.notes)}
+    return dataclasses.asdict(option) | words | {"note_codes": [note.kind for note in option.notes]}
 
 
 def _option_row(option: Option) -> list[str]:
@@ -185,7 +204,7 @@ def _option_row(option: Option) -> list[str]:
     if option.status == "ok":
         time, error = figure(option.attention_s), "not checked" if option.rel_l2 is None else f"{option.rel_l2:.2%}"
     memory = [figure(option.extra_vram_mib), figure(option.predicted_vram_mib)]
-    return [kernel_title(option.backend), option.backend, time, step, *memory, error, option.how]
+    return [kernel_title(option.backend), option.backend, time, step, *memory, error, how_to_get(option)]
 
 
 def _option_table(options: Sequence[Option]) -> list[str]:
@@ -199,7 +218,7 @@ def _sparse_option_lines(options: Sequence[Option]) -> list[str]:
         return []
     unjudged = [dataclasses.replace(option, rel_l2=None) for option in options]
     heading = f"Sparse kernels, keeping {options[0].density:.0%} of the blocks of every long call"
-    return ["", heading, *_option_table(unjudged), *wrapped(SPARSE_CAVEAT, "  ")]
+    return ["", heading, *_option_table(unjudged), *wrapped(NOTE_TEXTS["sparse"], "  ")]
 
 
 @dataclass(frozen=True)
@@ -224,22 +243,23 @@ class CardAdvice:
         if self.report is None:
             return [self.reason]
         advice = self.report.advice
-        return [*caveats(advice), *failure_warnings(advice), *stress_warnings(advice.options), *memory_warnings(advice)]
+        warnings = [*failure_warnings(advice), *stress_warnings(advice.options), *memory_warnings(advice)]
+        return note_texts([*caveats(advice), *warnings])
 
 
 def cards_advice_lines(cards: Sequence[CardAdvice], edition: Edition) -> list[str]:
     advices = [card.report.advice for card in cards if card.report]
-    notes = [note for advice in advices for note in advice.generation.notes]
+    notes = note_texts(note for advice in advices for note in advice.generation.notes)
     if any(advice.interpolated for advice in advices):
-        notes.append("Some times are interpolated from a file's other rows.")
-    if any(map(assumes_plain_weights, advices)):
-        notes.append(sentences_of(WEIGHTS_CHANGE_IT)[0])
+        notes.append(NOTE_TEXTS["some_interpolated"])
+    if any(advice.assumes_plain_weights for advice in advices):
+        notes.append(sentences_of(NOTE_TEXTS["plain_weights"])[0])
     return [
         *paragraph([advice.generation.title for advice in advices[:1]]),
-        *paragraph(dict.fromkeys(line for advice in advices for line in workflow_caveats(advice))),
+        *paragraph(note_texts(note for advice in advices for note in workflow_caveats(advice))),
         "",
         *text_table([["card", "use", "expect", "setting", "from"], *(card.row() for card in cards)]),
         *paragraph(dict.fromkeys(f"{card.card}: {remark}" for card in cards for remark in card.remarks())),
         *turning_on_lines(advices, False, edition),
-        *paragraph([*dict.fromkeys(notes), "For one card's whole answer, give its file to --from."]),
+        *paragraph([*notes, "For one card's whole answer, give its file to --from."]),
     ]

@@ -10,16 +10,18 @@ from typing import NamedTuple
 
 from ...advice.answers import Answer, answers_of
 from ...advice.chooser import Chooser
-from ...advice.compare import OLD_FILE_NOTE, cell_changes, compare_results
+from ...advice.compare import cell_changes, compare_results
 from ...base.privacy import shareable
 from ...base.text import JsonDict, one_line
 from ...base.units import figure
+from ...catalogue.notes import Note
 from ...results.cells import Cell, FailedCell
 from ...results.result import Result
 from .answer_lines import ANSWER_HEADER, answer_rows, shared_notes
 from .console import markdown_table, markdown_text, text_table, wrapped
+from .notes import note_texts
 from .verdict_text import file_verdicts, overall_verdict
-from .wording import comfyui_text
+from .wording import comfyui_text, how_to_get
 
 _CSV_HEADER = (
     "file,gpu,label,batch,heads,seq,head_dim,dtype,backend,status,median_ms,"
@@ -27,6 +29,11 @@ _CSV_HEADER = (
 )
 _FASTEST_OF_EACH = "fastest of each"
 _CELLS_SHOWN = 15
+_SAID_FOR_EACH_FILE = ("no_advice_for", "for_models", "fails_large_values")
+OLD_FILE_NOTE = (
+    "the old tool checked no output; its gains are over an unknown SDPA kernel, which can be far slower than "
+    "ComfyUI's default; its sa3 times are kernel-only"
+)
 
 
 class _Section(NamedTuple):
@@ -75,18 +82,32 @@ def comparison_csv(runs: Sequence[Result]) -> Iterator[str]:
         yield buffer.getvalue()
 
 
+def _answer_entries(choosers: Sequence[Chooser], answers: Sequence[Sequence[Answer]]) -> Iterator[JsonDict]:
+    for chooser, own in zip(choosers, answers, strict=True):
+        for model, advice in {answer.model: answer.advice for answer in own}.items():
+            if model and advice:
+                best, source = advice.best, {"file": chooser.result.name, "model": model, "verdict": advice.verdict}
+                setting = {"backend": best and best.backend, "how": best and how_to_get(best)}
+                yield source | setting | {"step_gain": best and best.step_gain, "with_node": advice.node_facts()}
+
+
 def comparison_json(choosers: Sequence[Chooser]) -> Iterator[str]:
-    runs = [chooser.result for chooser in choosers]
-    comparison = compare_results(choosers, list(map(answers_of, choosers)))
+    runs, answers = [chooser.result for chooser in choosers], list(map(answers_of, choosers))
+    comparison = compare_results(choosers, answers) | {"answers": list(_answer_entries(choosers, answers))}
+    comparison["files"] = [
+        file | ({"note": OLD_FILE_NOTE} if file["unchecked"] else {}) for file in comparison["files"]
+    ]
     verdict = overall_verdict(choosers, file_verdicts(choosers, comparison))
-    cells = [
+    cells: list[JsonDict] = [
         {"file": run.name, "label": row.case.label, "backend": key}
         | {"speedup": change.speedup, "basis": change.basis, "verdict": change.verdict}
         for run in runs[1:]
         for row, key, _, change in cell_changes(runs[0], run)
         if change
     ]
-    pieces = json.JSONEncoder(indent=1).iterencode({"verdict": verdict, **comparison, "cells": cells})
+    pieces = json.JSONEncoder(indent=1).iterencode(
+        {"verdict": verdict.text, "verdict_code": verdict.code, **comparison, "cells": cells}
+    )
     while batch := "".join(itertools.islice(pieces, 10_000)):
         yield batch
     yield "\n"
@@ -106,7 +127,7 @@ def _answer_sections(
 ) -> Iterator[_Section]:
     """A file with the first one's models lists only the settings that differ. A note is not repeated."""
     first: _Advised | None = None
-    said: set[str] = set()
+    said: set[Note] = set()
     for chooser, own in zip(choosers, answers, strict=True):
         name = chooser.result.name
         if chooser.damage:
@@ -115,12 +136,8 @@ def _answer_sections(
             yield _Section(f"{name} was measured on a CPU, so it gives no advice for a graphics card")
         elif own:
             heading, table = f"What to use from {name}, for {comfyui_text(chooser.comfyui)}", answer_rows(own)
-            caveats, notes = shared_notes(own)
-            new_notes = [
-                note
-                for note in notes
-                if note not in said or note.startswith(("Warning", "No advice")) or "Do not" in note
-            ]
+            before, notes = shared_notes(own)
+            new_notes = note_texts(note for note in notes if note not in said or note.kind in _SAID_FOR_EACH_FILE)
             said.update(notes)
             settings = {model: (use, setting) for model, use, _, setting in table}
             if first and table and settings.keys() == first.settings.keys():
@@ -128,19 +145,20 @@ def _answer_sections(
                 heading += f": the same settings as from {first.file_name}{', except these' if table else ''}"
             elif table and not (first or every_cell):
                 first = _Advised(name, settings)
-            yield _Section(heading, [ANSWER_HEADER, *table] if table else (), caveats, new_notes)
+            yield _Section(heading, [ANSWER_HEADER, *table] if table else (), note_texts(before), new_notes)
 
 
 def _changed_cells(reference: Result, run: Result, every_cell: bool) -> list[list[str]]:
-    table = []
+    lines: list[tuple[int, list[str]]] = []  # each with its urgency, since only the first may be shown
     for row, key, before, change in cell_changes(reference, run):
         if change and (every_cell or change.verdict != "same"):
-            table.append([row.case.label, key, f"{change.speedup:.2f}x", change.verdict])
+            urgency = 0 if change.verdict == "unclear" else 1
+            lines.append((urgency, [row.case.label, key, f"{change.speedup:.2f}x", change.verdict]))
         elif before and before.status != row.cells[key].status:
-            table.append([row.case.label, key, "-", f"was {before.status}, is {row.cells[key].status}"])
-    if not every_cell:  # only the first are shown
-        table.sort(key=lambda line: (not line[3].startswith("was"), line[3] == "unclear"))
-    return [["row", "kernel", "speed-up", "verdict"], *table]
+            lines.append((2, [row.case.label, key, "-", f"was {before.status}, is {row.cells[key].status}"]))
+    if not every_cell:
+        lines.sort(key=lambda entry: -entry[0])
+    return [["row", "kernel", "speed-up", "verdict"], *(line for _, line in lines)]
 
 
 def _file_note(run: Result, is_reference: bool) -> str:
@@ -173,7 +191,7 @@ def _sections(choosers: Sequence[Chooser], every_cell: bool) -> Iterator[_Sectio
     runs, answers = [chooser.result for chooser in choosers], list(map(answers_of, choosers))
     comparison = compare_results(choosers, answers)
     verdicts = file_verdicts(choosers, comparison)
-    yield _Section(overall_verdict(choosers, verdicts))
+    yield _Section(overall_verdict(choosers, verdicts).text)
     files = [_file_row(chooser, chooser is choosers[0]) for chooser in choosers]
     yield _Section("Files; scores are TFLOPS, attention only", [["file", "card", "score", "default", "note"], *files])
     entries: dict[str, dict[tuple[str | None, str], JsonDict]] = {run.name: {} for run in runs}
@@ -181,11 +199,11 @@ def _sections(choosers: Sequence[Chooser], every_cell: bool) -> Iterator[_Sectio
         entries[entry["file"]][entry.get("model"), entry["backend"]] = entry
     for entry in comparison["best_against_best"]:
         entries[entry["file"]][entry.get("model"), _FASTEST_OF_EACH] = entry
-    advised = {entry["backend"] for entry in comparison["answers"]}
+    advised = {entry["backend"] for entry in _answer_entries(choosers, answers)}
     for run, file, verdict in zip(runs[1:], comparison["files"][1:], verdicts, strict=True):
         found, against = entries[run.name], f"{run.name} against {runs[0].name}"
         if len(runs) > 2:
-            yield _Section(f"{against}: {verdict}")
+            yield _Section(f"{against}: {verdict.text}")
         if not found:
             yield _Section(f"{against}: no row is ok in both")
         else:

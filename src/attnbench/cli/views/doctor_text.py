@@ -1,8 +1,7 @@
 """What doctor prints."""
 
-from ...base.text import JsonDict
 from ...diagnosis.log.report import LogReport
-from ...diagnosis.verdict import Diagnosis
+from ...diagnosis.verdict import Diagnosis, KernelReport
 from .console import with_commands, wrapped
 
 _NOTHING_RECOGNISED = (
@@ -25,20 +24,20 @@ def diagnosis_lines(diagnosis: Diagnosis) -> list[str]:
     return lines
 
 
-def kernel_lines(report: dict[str, JsonDict], diagnosis: Diagnosis) -> list[str]:
+def kernel_lines(report: dict[str, KernelReport], diagnosis: Diagnosis) -> list[str]:
     """Backends with the same facts share a paragraph."""
     groups: dict[tuple[str, ...], list[str]] = {}
     for key, state in report.items():
-        remedy = state["remedy"]
-        if remedy and remedy[-120:] in diagnosis.next_step:
+        remedy = state.remedy
+        if remedy and remedy == diagnosis.remedy_given:
             remedy = "the next step, above."
         details = {
-            "Loaded": state.get("source") and f"{state['version'] or ''} from {state['source']}".strip(),
-            "Turn on": state.get("how"),
-            "Warning": state.get("warning"),
+            "Loaded": state.source and f"{state.version or ''} from {state.source}".strip(),
+            "Turn on": state.how,
+            "Warning": state.warning,
             "Remedy": remedy,
         }
-        facts = (f"{state['state']}: {state['reason']}", *(f"{name}: {text}" for name, text in details.items() if text))
+        facts = (f"{state.state}: {state.reason}", *(f"{name}: {text}" for name, text in details.items() if text))
         groups.setdefault(facts, []).append(key)
     lines = []
     for (headline, *details_lines), keys in groups.items():
@@ -53,7 +52,7 @@ def log_lines(report: LogReport) -> list[str]:
         lines += wrapped(f"{finding.state}: {finding.reason}")
         if finding.evidence[:60] not in finding.reason:
             lines += wrapped(f"Log: {finding.evidence}", "  ")
-        if finding.state != "unrelated" or finding.reason.startswith("This stopped"):
+        if finding.state != "unrelated" or finding.stopped:
             lines += with_commands(f"Remedy: {finding.remedy}", "  ")
         lines.append("")
     if all(finding.state == "unrelated" for finding in report.findings):

@@ -6,29 +6,21 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import get_args
 
 from ...advice.answers import by_standing
 from ...advice.chooser import Chooser
 from ...base.identity import read_asset
 from ...base.privacy import shareable
-from ...base.text import MAX_NESTING, JsonDict
-from ...catalogue.case import DTYPE_BYTES, DTYPE_NAMES, OPTIONAL_CALL_DEFAULTS, case_to_row
+from ...base.text import JsonDict
+from ...catalogue.case import OPTIONAL_CALL_DEFAULTS, case_to_row
 from ...catalogue.configs import CONFIGS
 from ...catalogue.kernels.registry import BACKENDS
 from ...catalogue.models.registry import MODELS
-from ...results.cells import (
-    CELL_STATUSES,
-    CELL_WARNINGS,
-    FAILED_STATUSES,
-    UNSTEADY_WARNINGS,
-    Cell,
-    FailedCell,
-    TimedCell,
-)
-from ...results.legacy import OLD_CARD_SIZES, OLD_ERROR_STATUSES
+from ...catalogue.notes import WarningNote
+from ...results.cells import CELL_WARNINGS, FAILED_STATUSES, UNSTEADY_WARNINGS, Cell, FailedCell
 from ...results.reader import MAX_ROWS, RESULT_LIMIT_MIB
 from ...results.result import RESULT_FORMAT
-from ...results.serial import RECORD_FIELDS, TIME_RANGE_MS
 from .answer_lines import page_answers
 
 PAGE_TEMPLATE = read_asset("cli/page/page.html")
@@ -49,7 +41,7 @@ _SCRIPT_NAMES = ("bench_windows.py", "bench_linux.py")
 
 
 def _shared_rules() -> JsonDict:
-    """The page's reader works from the same tables as ours."""
+    """The facts that the page's scripts take from ours."""
     return {
         "kernels": {key: backend.title for key, backend in BACKENDS.items()},
         "flagKernels": [key for key, backend in BACKENDS.items() if backend.switch and backend.switch.flag],
@@ -57,21 +49,12 @@ def _shared_rules() -> JsonDict:
         "standardRows": len(CONFIGS),
         "format": RESULT_FORMAT,
         "limitMib": RESULT_LIMIT_MIB,
-        "maxNesting": MAX_NESTING,
         "maxRows": MAX_ROWS,
-        "timeRange": TIME_RANGE_MS,
-        "times": [name for name, kind, _ in RECORD_FIELDS[TimedCell] if kind == "Time"],
-        "figures": [name for name, kind, _ in RECORD_FIELDS[TimedCell] if kind == "Amount"],
-        "statuses": CELL_STATUSES,
         "failed": FAILED_STATUSES,
         "unsteady": list(UNSTEADY_WARNINGS),
         "warnings": CELL_WARNINGS,
+        "warningNotes": get_args(WarningNote),
         "callDefaults": OPTIONAL_CALL_DEFAULTS,
-        "dtypes": list(DTYPE_BYTES),
-        "dtypeNames": DTYPE_NAMES,
-        "marketedSizes": MARKETED_SIZES,
-        "oldCardSizes": OLD_CARD_SIZES,
-        "oldErrorStatuses": OLD_ERROR_STATUSES,
     }
 
 

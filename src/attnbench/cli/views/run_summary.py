@@ -7,6 +7,7 @@ from pathlib import Path
 from ...advice.answers import answers_of
 from ...advice.chooser import Chooser
 from ...advice.estimate import measured_defaults
+from ...advice.winner import Ties, candidates_in
 from ...base.text import one_line
 from ...base.units import MIB, duration, figure
 from ...catalogue.case import Case
@@ -22,8 +23,8 @@ from ...measure.process.messages import Prediction
 from ...results.cells import CELL_WARNINGS, CellWarning, FailedCell
 from ...results.result import BackendState, Result, Row
 from .answer_lines import run_answer_lines
-from .cautions import SPARSE_CAVEAT, SUB_QUADRATIC_CAVEAT
 from .console import text_table, wrapped
+from .notes import NOTE_TEXTS
 
 
 def environment_lines(env: Environment) -> list[str]:
@@ -68,13 +69,14 @@ def between_passes_lines(path: Path, keys: Sequence[str], seconds: float) -> lis
 
 def _row_summary(row: Row) -> list[str]:
     name = row.case.label.removeprefix(f"[{row.group}]").strip() or row.case.shape_text
-    timed, fastest = row.timed(), row.fastest()
+    timed, fastest = row.timed(), Ties().winner(candidates_in(row))
     failures = [f"{key} {cell.status}" for key, cell in row.cells.items() if cell.status not in ("ok", "unsupported")]
-    if fastest is None:
+    if not fastest:
         return [f"  {name}", "-", "none", "-", "-", "-", ", ".join(failures)]
     best, default = timed[fastest], timed.get(measured_defaults(row).kernel)
     gain = f"{default.card_ms / best.card_ms:.2f}x" if default else "-"
-    ties = [key for key in row.leaders() if (timed[key].same_as or key) != (best.same_as or fastest)]
+    leaders = [one.name for one in Ties().leaders(candidates_in(row))]
+    ties = [key for key in leaders if (timed[key].same_as or key) != (best.same_as or fastest)]
     marks = ", ".join([*(f"ties with {key}" for key in ties if not timed[key].same_as), *best.warnings, *failures])
     figures = [figure(best.card_ms), f"{best.error_share:.1%}", gain]
     return [f"  {name}", figure(default.card_ms if default else None), fastest, *figures, marks]
@@ -97,7 +99,7 @@ def _row_table(groups: dict[str, list[Row]], result: Result) -> list[str]:
         gains = f"Speed-ups are over {over} instead" if over else "There are no speed-ups without it"
         footer = f"--backends left out ComfyUI's default here, {left_out}. {gains}."
     elif default_is_sub_quadratic(result.env, every_row[0].defaults):
-        footer = f"Speed-ups are of attention alone, over {over}. {SUB_QUADRATIC_CAVEAT}"
+        footer = f"Speed-ups are of attention alone, over {over}. {NOTE_TEXTS['sub_quadratic']}"
     return ["", *text_table(table, right=(1, 3, 4, 5), indent=""), *wrapped(footer, "", "")]
 
 
@@ -146,7 +148,7 @@ def _sparse_lines(result: Result) -> list[str]:
     if not table:
         return []
     lines = text_table([["row", "kernel", "ms", "blocks kept"], *table], right=(2, 3))
-    return ["", "Sparse kernels", *lines, *wrapped(SPARSE_CAVEAT, "  ")]
+    return ["", "Sparse kernels", *lines, *wrapped(NOTE_TEXTS["sparse"], "  ")]
 
 
 def _stress_lines(result: Result) -> list[str]:

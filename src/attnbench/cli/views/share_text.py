@@ -1,6 +1,9 @@
 """A result in at most 20 lines of Markdown, for a forum or an issue."""
 
+from collections.abc import Iterator
+
 from ...advice.answers import Answer, answers_of
+from ...advice.cautions import caveats
 from ...advice.chooser import Chooser
 from ...base.privacy import shareable
 from ...catalogue.kernels.registry import BACKENDS
@@ -8,28 +11,25 @@ from ...catalogue.models.registry import MODELS
 from ...results.result import Result
 from .advice_text import sentences_of
 from .answer_lines import ANSWER_HEADER, answer_rows
-from .cautions import caveats
 from .console import markdown_table, markdown_text
+from .notes import note_text
 from .wording import comfyui_name, score_sentence
 
 _MOST_MODELS = 12
 
 
-def _package_versions(result: Result) -> dict[str, str]:
+def _package_versions(result: Result) -> Iterator[str]:
     """A name loses its number where the version repeats it, as in SageAttention 2.2.0."""
-    found = ((BACKENDS[key].package, result.backends[key].version) for key in result.working if key in BACKENDS)
-    return {
-        package.name.removesuffix(f" {version.partition('.')[0]}"): version
-        for package, version in found
-        if version and package != BACKENDS["sdpa"].package
-    }
+    found = {BACKENDS[key].package: result.backends[key].version for key in result.working if key in BACKENDS}
+    for package, version in found.items():
+        if version and package != BACKENDS["sdpa"].package:
+            yield f"{package.name.removesuffix(' ' + version.partition('.')[0])} {version}"
 
 
 def _versions(chooser: Chooser) -> str:
     result, env = chooser.result, chooser.result.env
-    found = {"torch": env.torch, "driver": env.driver, **_package_versions(result)}
-    found["attnbench"] = result.tool.get("version")
-    parts = [env.platform.partition("-")[0], *(f"{name} {version}" for name, version in found.items() if version)]
+    parts = [env.platform.partition("-")[0], env.torch and f"torch {env.torch}", env.driver and f"driver {env.driver}"]
+    parts += [*_package_versions(result), result.tool.get("version") and f"attnbench {result.tool['version']}"]
     return f"{', '.join(filter(None, parts))}. For {comfyui_name(chooser.comfyui)}, at each model's usual size."
 
 
@@ -46,7 +46,7 @@ def share_lines(chooser: Chooser) -> list[str]:
 
     answers = _main_answers(chooser)
     # What to run next is for the file's owner, and means nothing to a reader.
-    firsts = [sentences_of(line)[0] for one in answers if one.advice for line in caveats(one.advice)]
+    firsts = [sentences_of(note_text(note))[0] for one in answers if one.advice for note in caveats(one.advice)]
     table = [] if chooser.result.env.is_cpu else answer_rows(answers)
     rows = [[shareable(cell, 200) for cell in row] for row in table]
     return [

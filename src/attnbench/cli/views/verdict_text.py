@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 from ...advice.answers import runs_by_card
 from ...advice.chooser import Chooser
@@ -17,6 +18,11 @@ _SAME_SPEED = 0.03
 _NAMED_AT_MOST = 3
 _FAULTS_LISTED = 20
 _SOFTWARE = ("sageattention", "torch", "triton", "cudnn", "driver")
+
+
+class FileVerdict(NamedTuple):
+    code: Literal["changed", "unchanged", "unclear", "cards_compared", "one_file", "none"]
+    text: str
 
 
 def _listed(texts: Sequence[str]) -> str:
@@ -51,7 +57,9 @@ def _status_changes(reference: Result, run: Result) -> list[str]:
     ]
 
 
-def _same_card_verdict(reference: Result, run: Result, summary: Sequence[JsonDict], differences: JsonDict) -> str:
+def _same_card_verdict(
+    reference: Result, run: Result, summary: Sequence[JsonDict], differences: JsonDict
+) -> FileVerdict:
     changes, doubtful, odd_cells = _status_changes(reference, run), False, 0
     for entry in sorted(summary, key=lambda entry: -abs(math.log(entry["speedup"]))):
         verdicts = entry["verdicts"]
@@ -69,15 +77,19 @@ def _same_card_verdict(reference: Result, run: Result, summary: Sequence[JsonDic
     # What else differs is not known, so no difference is named as the cause.
     differ = f" The files differ in {', '.join(software[:_NAMED_AT_MOST])}." if software else ""
     if changes:
-        return f"In {run.name}, {_listed(changes)}.{differ}"
+        return FileVerdict("changed", f"In {run.name}, {_listed(changes)}.{differ}")
     if not summary:
-        return f"No verdict: no row has a time in both {reference.name} and {run.name}."
+        return FileVerdict("none", f"No verdict: no row has a time in both {reference.name} and {run.name}.")
     if doubtful:
-        return f"No clear change: some times moved, but on few rows or by no more than their noise.{differ}"
-    return "No change" + (f", apart from {count_text(odd_cells, 'single result')}." if odd_cells else ".") + differ
+        text = f"No clear change: some times moved, but on few rows or by no more than their noise.{differ}"
+        return FileVerdict("unclear", text)
+    return FileVerdict(
+        "unchanged",
+        "No change" + (f", apart from {count_text(odd_cells, 'single result')}." if odd_cells else ".") + differ,
+    )
 
 
-def _card_verdict(reference: Chooser, other: Chooser, fastest: JsonDict | None) -> str:
+def _card_verdict(reference: Chooser, other: Chooser, fastest: JsonDict | None) -> FileVerdict:
     cards = other.result.env.card_title, reference.result.env.card_title
     if reference.score and other.score:
         ratio = other.score.tflops / reference.score.tflops
@@ -85,17 +97,18 @@ def _card_verdict(reference: Chooser, other: Chooser, fastest: JsonDict | None) 
     elif fastest:
         ratio, basis = fastest["speedup"], f"each one's fastest kernel on {count_text(fastest['rows'], 'common row')}"
     else:
-        return f"No verdict: no row has a time on both {cards[0]} and {cards[1]}."
+        return FileVerdict("none", f"No verdict: no row has a time on both {cards[0]} and {cards[1]}.")
     if abs(math.log(ratio)) <= _SAME_SPEED:
-        return f"{cards[0]} is as quick at attention as {cards[1]} ({basis})."
+        return FileVerdict("cards_compared", f"{cards[0]} is as quick at attention as {cards[1]} ({basis}).")
     quicker, slower = cards if ratio > 1 else cards[::-1]
     times = max(ratio, 1 / ratio)
-    return f"{quicker} is {times:.{2 if times < 1.5 else 1}f} times as quick at attention as {slower} ({basis})."
+    text = f"{quicker} is {times:.{2 if times < 1.5 else 1}f} times as quick at attention as {slower} ({basis})."
+    return FileVerdict("cards_compared", text)
 
 
-def _verdict_on(reference: Chooser, other: Chooser, file: JsonDict, comparison: JsonDict) -> str:
+def _verdict_on(reference: Chooser, other: Chooser, file: JsonDict, comparison: JsonDict) -> FileVerdict:
     if damaged := next((chooser for chooser in (reference, other) if chooser.damage), None):
-        return f"No verdict: {damaged.result.name} was edited or damaged."
+        return FileVerdict("none", f"No verdict: {damaged.result.name} was edited or damaged.")
     if other.result.env.card_title == reference.result.env.card_title:
         summary = [entry for entry in comparison["summary"] if entry["file"] == file["file"]]
         verdict = _same_card_verdict(reference.result, other.result, summary, file["differences"])
@@ -103,18 +116,20 @@ def _verdict_on(reference: Chooser, other: Chooser, file: JsonDict, comparison: 
         own = (entry for entry in comparison["best_against_best"] if entry["file"] == file["file"])
         verdict = _card_verdict(reference, other, next((entry for entry in own if "model" not in entry), None))
     is_unchecked = reference.result.is_old or other.result.is_old
-    return verdict + (" Take care: the old tool checked no output." if is_unchecked else "")
+    caveat = " Take care: the old tool checked no output." if is_unchecked else ""
+    return verdict._replace(text=verdict.text + caveat)
 
 
-def file_verdicts(choosers: Sequence[Chooser], comparison: JsonDict) -> list[str]:
+def file_verdicts(choosers: Sequence[Chooser], comparison: JsonDict) -> list[FileVerdict]:
     """One for each file but the reference."""
     pairs = zip(choosers[1:], comparison["files"][1:], strict=True)
     return [_verdict_on(choosers[0], other, file, comparison) for other, file in pairs]
 
 
-def overall_verdict(choosers: Sequence[Chooser], verdicts: Sequence[str]) -> str:
+def overall_verdict(choosers: Sequence[Chooser], verdicts: Sequence[FileVerdict]) -> FileVerdict:
     if len(choosers) == 1:
-        return f"{choosers[0].result.env.card_title}. {score_sentence(choosers[0])} Give a second file to compare."
+        card = choosers[0].result.env.card_title
+        return FileVerdict("one_file", f"{card}. {score_sentence(choosers[0])} Give a second file to compare.")
     if len(set(verdicts)) == 1:
         return verdicts[0]
     cards = {card: runs[0] for card, runs in runs_by_card(choosers).items()}
@@ -123,15 +138,20 @@ def overall_verdict(choosers: Sequence[Chooser], verdicts: Sequence[str]) -> str
         return _card_verdict(cards[scored[1][1]], cards[scored[0][1]], None)
     if len(scored) > 2:
         (most, quickest), (least, slowest) = scored[0], scored[-1]
-        return (
+        return FileVerdict(
+            "cards_compared",
             f"Of {len(scored)} cards with a score, {quickest} is the quickest at attention ({figure(most)} TFLOPS): "
-            f"{most / least:.1f} times as quick as the slowest, {slowest}."
+            f"{most / least:.1f} times as quick as the slowest, {slowest}.",
         )
-    changed = [verdict for verdict in verdicts if not verdict.startswith("No ")]
+    changed = [verdict.text for verdict in verdicts if verdict.code in ("changed", "cards_compared")]
     if changed:
         differ = "differs" if len(changed) == 1 else "differ"
-        return f"Of {len(verdicts)} files, {len(changed)} {differ} from {choosers[0].result.name}. {changed[0]}"
-    return f"No clear change from {choosers[0].result.name} in any of the {len(verdicts)} other files."
+        return FileVerdict(
+            "changed", f"Of {len(verdicts)} files, {len(changed)} {differ} from {choosers[0].result.name}. {changed[0]}"
+        )
+    return FileVerdict(
+        "unclear", f"No clear change from {choosers[0].result.name} in any of the {len(verdicts)} other files."
+    )
 
 
 def gate_lines(name: str, cells: Sequence[Gated]) -> list[str]:

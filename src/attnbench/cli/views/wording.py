@@ -1,15 +1,28 @@
 """An answer in sentences, for every view that gives it: what to set, and what it gains."""
 
-from ...advice.chooser import Advice, Chooser
+from ...advice.cautions import fault_of
+from ...advice.chooser import Chooser
 from ...advice.options import Option
+from ...advice.record import Advice, Verdict
 from ...base.units import figure, percent
+from ...catalogue.comfyui.routing import Setting
 from ...catalogue.comfyui.version import ComfyUI, version_text
-from ...catalogue.kernels.registry import BACKENDS, kernel_title
+from ...catalogue.kernels.registry import kernel_title
+from ...catalogue.notes import Note, noted
+from .notes import note_texts
 
 AUTO_TITLE = "Attention Auto"
-_FAILURES = {"wrong": "its output was wrong", "crashed": "it crashed", "timeout": "it hung"}
 _ASK_FOR_STEP = "Give --step-seconds (ComfyUI's s/it) to learn by how much."
 _REASONS_AT_MOST = 3
+
+_VERDICT_TEXTS: dict[Verdict, str] = {
+    "use_node": "Use the node Attention Auto, which would run {kernel} here.",
+    "use_setting": "Use {kernel}: {how}.",
+    "keep_default": "Keep ComfyUI's default: {reasons}.",
+    "too_large": "This is too large for the card, whatever the setting. Choose a smaller size or fewer frames.",
+    "no_default": "No setting can be recommended without the default's time.",
+    "nothing_works": "No setting that ComfyUI offers works on these calls here.",
+}
 
 
 def score_sentence(chooser: Chooser) -> str:
@@ -44,21 +57,30 @@ def comfyui_text(comfyui: ComfyUI) -> str:
     return f"{comfyui_name(comfyui)} ({origin[comfyui.origin]})"
 
 
-def unmeasured_gpu_text(maker: str) -> str:
-    return f"{maker} GPUs are not measured: attnbench times NVIDIA and AMD cards only. Keep the torch that you have."
+def setting_text(setting: Setting, key: str) -> str:
+    node = setting.switch.node
+    return {
+        "default": "no flag (ComfyUI's default)",
+        "unmeasured_default": "no flag (ComfyUI's default itself was not measured)",
+        "switch": setting.switch.flag or (f'node "{node.name}", {node.setting}' if node else ""),
+        "needs_update": f"needs ComfyUI {version_text(setting.switch.since)} or later",
+        "own_kernel": f"your own kernel {key}, called from a node's attention override",
+        "auto": f'node "{AUTO_TITLE}"',
+        "auto_fast": f'node "{AUTO_TITLE}", quality = fast',
+        "none": "ComfyUI has no switch for it",
+    }[setting.kind]
 
 
-def keeps_default(advice: Advice) -> bool:
-    """Whether the best setting without our node is to set nothing."""
-    return advice.keeps_baseline and not advice.default_is_sub_quadratic
+def how_to_get(option: Option) -> str:
+    return setting_text(option.setting, option.backend)
 
 
 def choice_title(advice: Advice) -> str:
     if advice.best is None:
         return "no answer"
-    if advice.with_node:
-        return AUTO_TITLE
-    return "the default" if keeps_default(advice) else kernel_title(advice.best.backend)
+    return {"use_node": AUTO_TITLE, "keep_default": "the default"}.get(
+        advice.verdict, kernel_title(advice.best.backend)
+    )
 
 
 def _bound(advice: Advice, option: Option) -> str:
@@ -80,7 +102,7 @@ def gain_text(advice: Advice, option: Option) -> str:
     if option.saved_s is None or not advice.baseline.attention_s:
         return f"no gain is known (the default: {advice.baseline.status})"
     over = f" than {advice.baseline.backend}" if advice.has_stand_in else ""
-    if advice.result.is_old:
+    if advice.is_over_old_sdpa:
         over = " than the old tool's SDPA"
     if option.step_gain is not None:
         return f"a step {_step_change(advice, option)}{over}"
@@ -89,31 +111,14 @@ def gain_text(advice: Advice, option: Option) -> str:
     return f"attention alone {amount} {'quicker' if share >= 0 else 'slower'}{over}"
 
 
-def rival_settings(advice: Advice) -> list[Option]:
-    """The settings that were tested: for each package its flag, or else its quickest mode."""
-    by_package: dict[str, Option] = {}
-    for option in sorted(advice.options, key=lambda option: not option.how.startswith("--")):
-        if option.selectable and option.status != "untested" and option.backend != advice.baseline.backend:
-            package = BACKENDS[option.backend].package.name if option.backend in BACKENDS else option.backend
-            by_package.setdefault(package, option)
-    return list(by_package.values())
-
-
 def _is_slower(advice: Advice, option: Option) -> bool:
     return (option.saved_s or 0.0) < -0.03 * (advice.baseline.attention_s or 0.0)
 
 
 def slower_settings(advice: Advice) -> str:
     """A flag holds for every model, so it matters where one costs time."""
-    titles = [kernel_title(option.backend) for option in rival_settings(advice) if _is_slower(advice, option)]
+    titles = [kernel_title(option.backend) for option in advice.rivals if _is_slower(advice, option)]
     return f"slower with {', '.join(titles)}" if titles else ""
-
-
-def failure_reason(option: Option) -> str:
-    """Empty unless its kernel is at fault."""
-    if option.status not in _FAILURES:
-        return ""
-    return option.notes[0] if option.notes[0].startswith("it is known") else _FAILURES[option.status]
 
 
 def _why_not(advice: Advice, option: Option) -> str:
@@ -121,35 +126,27 @@ def _why_not(advice: Advice, option: Option) -> str:
     if option.fits is False:
         return f"{title} does not fit the card"
     if option.saved_s is None:
-        return f"{title} {'is ruled out' if failure_reason(option) else 'cannot serve these calls'}"
+        return f"{title} {'is ruled out' if fault_of(option) else 'cannot serve these calls'}"
     if _is_slower(advice, option):
         return f"{title} is slower ({gain_text(advice, option)})"
     return f"{title} makes no difference that can be told from noise"
 
 
 def reasons_to_keep(advice: Advice) -> str:
-    reasons = [_why_not(advice, option) for option in rival_settings(advice)]
+    reasons = [_why_not(advice, option) for option in advice.rivals]
     if len(reasons) > _REASONS_AT_MOST:
         reasons[_REASONS_AT_MOST - 1 :] = ["no other setting does better"]
-    unused = [option.notes[0] for option in advice.options if option.notes and option.notes[0].startswith("this model")]
-    return "; ".join(reasons or unused[:1]) or "no other setting was tested"
+    firsts = [note for option in advice.options for note in option.notes[:1]]
+    unused = [note for note in firsts if note.kind in ("ignores_patch_nodes", "refuses_low_precision")]
+    return "; ".join(reasons or note_texts(unused[:1])) or "no other setting was tested"
 
 
 def _recommendation(advice: Advice) -> str:
-    lead = advice.lead
-    if advice.nothing_fits:
-        return "This is too large for the card, whatever the setting. Choose a smaller size or fewer frames."
+    lead, text = advice.lead, _VERDICT_TEXTS[advice.verdict]
     if lead is None:
-        if advice.lacks_default:
-            return "No setting can be recommended without the default's time."
-        return "No setting that ComfyUI offers works on these calls here."
-    if advice.with_node:
-        sentence = f"Use the node {AUTO_TITLE}, which would run {kernel_title(lead.backend)} here."
-    elif keeps_default(advice):
-        return f"Keep ComfyUI's default: {reasons_to_keep(advice)}."
-    else:
-        sentence = f"Use {kernel_title(lead.backend)}: {lead.how}."
-    if lead.saved_s and lead.saved_s > 0 and not advice.result.is_old:
+        return text
+    sentence = text.format(kernel=kernel_title(lead.backend), how=how_to_get(lead), reasons=reasons_to_keep(advice))
+    if lead.saved_s and lead.saved_s > 0 and not advice.is_over_old_sdpa:
         before, after = figure(advice.baseline.attention_s), figure(lead.attention_s)
         sentence += f" Attention then takes {after} s a generation instead of {before} s."
     return sentence
@@ -162,7 +159,7 @@ def _part_of_a_step(advice: Advice, lead: Option) -> str:
     other = sum(stage.other_flops for stage in generation.stages)
     share = f" ({percent(attention / (attention + other))} of this model's arithmetic)" if other else ""
     sentences = [f"Attention is only part of a step{share}, so a step changes by less than attention does."]
-    if advice.result.is_old and lead.saved_s:
+    if advice.is_over_old_sdpa and lead.saved_s:
         sentences.insert(0, f"That makes {gain_text(advice, lead)}.")
     if generation.steps and not advice.step_seconds:
         sentences.append(_ASK_FOR_STEP)
@@ -170,7 +167,7 @@ def _part_of_a_step(advice: Advice, lead: Option) -> str:
 
 
 def _why_no_share(advice: Advice) -> str:
-    if advice.result.is_old:
+    if advice.is_over_old_sdpa:
         return "The old tool's SDPA can be slower than ComfyUI's default."
     reasons = {
         "gguf": "GGUF weights slow the rest of a step, so your gain is smaller.",
@@ -197,14 +194,16 @@ def _step_sentence(advice: Advice) -> str:
     return f"{share}; expect {_step_change(advice, lead)}{than}."
 
 
-def without_node_sentence(advice: Advice) -> str:
+def without_node_notes(advice: Advice) -> list[Note]:
     best = advice.best
     if advice.with_node is None or best is None:
-        return ""
+        return []
     if advice.keeps_baseline:
-        return "Without the node, set nothing: no flag does better than the default."
-    return f"Without the node, use {kernel_title(best.backend)}: {best.how} ({gain_text(advice, best)})."
+        return [noted("without_node_keep")]
+    return [noted("without_node", kernel_title(best.backend), how_to_get(best), gain_text(advice, best))]
 
 
 def answer_sentences(advice: Advice) -> list[str]:
-    return list(filter(None, [_recommendation(advice), _step_sentence(advice), without_node_sentence(advice)]))
+    return list(
+        filter(None, [_recommendation(advice), _step_sentence(advice), *note_texts(without_node_notes(advice))])
+    )

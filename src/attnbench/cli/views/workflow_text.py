@@ -4,9 +4,10 @@ from ...base.text import one_line
 from ...base.units import count_text
 from ...catalogue.models.generation import size_text, workload_text
 from ...workflows.local_files import shown_file_name
-from ...workflows.reading import USE_THE_NODES, SamplerStage, WorkflowReading
+from ...workflows.reading import SamplerStage, WorkflowReading
 from ...workflows.values import Unread
 from .console import wrapped
+from .notes import USE_THE_NODES
 
 
 def _stage_text(stage: SamplerStage) -> str:
@@ -42,7 +43,7 @@ def reading_lines(reading: WorkflowReading) -> list[str]:
     facts = [*map(_stage_text, reading.stages)]
     facts += dict.fromkeys(_checkpoint_text(stage, reading.is_model_given) for stage in reading.stages)
     facts += [f"Input {name}: {size_text(size)}, from the file" for name, size in reading.inputs.items()]
-    facts += [f"Attention node: {node}" for node in reading.kernel_nodes]
+    facts += [f"Attention node: {node.label}" for node in reading.kernel_nodes]
     facts += [f"{label} does not run, and is not counted" for label in reading.idle]
     return [one_line(f"Read from {reading.name}"), *(line for fact in facts if fact for line in wrapped(fact, "  "))]
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ..explain import Stopped
 from ..suspects import any_suspects
 from .text import plain_log
 
@@ -85,11 +86,16 @@ class LogEvent:
     was_sampling: bool = False  # by any of its frames, kept or not
 
     @property
-    def what_it_stopped(self) -> str:
+    def what_it_stopped(self) -> Stopped | None:
         if self.gravity == "stopped":
-            return "the prompt"
+            return "prompt"
         is_at_start = self.frames and re.search(r'main\.py", line \d+, in <module>', self.frames[0])
-        return "ComfyUI's start" if is_at_start and not self.was_outlived else ""
+        return "start" if is_at_start and not self.was_outlived else None
+
+    @property
+    def is_unavailable_choice(self) -> bool:
+        """Whether ComfyUI's own node asked for an attention that is not there."""
+        return self.gravity == "fallback" and "' is unavailable" in self.heads[0]
 
 
 @dataclass

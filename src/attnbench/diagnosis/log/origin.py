@@ -1,6 +1,7 @@
 """Where an error in a log came from: whose frames these are, and whether they are attention's."""
 
 import re
+from typing import NamedTuple
 
 from ...catalogue.kernels.record import Suspect
 from ..suspects import suspect_in
@@ -15,22 +16,33 @@ _ABOUT_ATTENTION = re.compile(
 _FAILED_IMPORT = re.compile(r"\b[Ii]mport|No module named")
 _NAMED_IN_MESSAGE = re.compile(r"while importing (\w+)|(?:site|dist)-packages[\\/]+(\w+)")
 _ATTENTION_FRAME = re.compile(r'(?:[\\/]attention\.py", line \d+,? in (?!forward)|,? in \w*att(?:ention|n))')
-_ATTENTION_PACK = re.compile(r"the custom node .*(?:att(?:ention|n)|(?<![a-z])sage)", re.IGNORECASE)
+_ATTENTION_PACK = re.compile(r"att(?:ention|n)|(?<![a-z])sage", re.IGNORECASE)
 _OUTER_FRAME = re.compile(r'\b(?:execution|main)\.py"')
 
 
-def owners_of(event: LogEvent) -> list[str]:
-    """Of its frames, the innermost first."""
+class Owner(NamedTuple):
+    """A Python package, a node pack, or ComfyUI itself."""
+
+    name: str
+    is_node_pack: bool = False
+
+    @property
+    def title(self) -> str:
+        return f"the custom node {self.name}" if self.is_node_pack else self.name
+
+
+def owners_of(event: LogEvent) -> list[Owner]:
+    """Name the owners of its frames, the innermost first."""
     owners = []
     for frame in reversed(event.frames):
         if found := _OWNER_IN_FRAME.match(frame):
-            owners.append(f"the custom node {found[2]}" if found[1] else found[2].removesuffix(".py"))
+            owners.append(Owner(found[2], True) if found[1] else Owner(found[2].removesuffix(".py")))
         elif _COMFYUI_FRAME.match(frame):
-            owners.append("ComfyUI")
+            owners.append(Owner("ComfyUI"))
     if event.pack:
-        owners.append(f"the custom node {event.pack}")
+        owners.append(Owner(event.pack, True))
     if not owners and (named := _NAMED_IN_MESSAGE.search("\n".join(event.heads))):
-        owners.append(named[1] or named[2])
+        owners.append(Owner(named[1] or named[2]))
     return list(dict.fromkeys(owners))
 
 
@@ -48,9 +60,9 @@ def _files(event: LogEvent) -> list[str]:
 def is_in_attention(event: LogEvent) -> bool:
     """By its words, its node pack, or its innermost frame outside torch and Triton."""
     if event.pack:
-        return _ATTENTION_PACK.match(f"the custom node {event.pack}") is not None
+        return _ATTENTION_PACK.search(event.pack) is not None
     own = [frame for frame in _files(event) if not re.search(r"-packages[\\/]+(?:torch|triton)[\\/]", frame)]
-    is_in_pack = any(map(_ATTENTION_PACK.match, owners_of(event)[:1]))
+    is_in_pack = any(owner.is_node_pack and _ATTENTION_PACK.search(owner.name) for owner in owners_of(event)[:1])
     is_in_frame = any(map(_ATTENTION_FRAME.search, own[-1:]))
     return is_in_pack or is_in_frame or _ABOUT_ATTENTION.search("\n".join(event.heads)) is not None
 
@@ -62,4 +74,4 @@ def is_shown_elsewhere(event: LogEvent) -> bool:
     files = _files(event)
     has_start = event.has_traceback_line or any(map(_OUTER_FRAME.search, files[:1]))
     has_end = bool(files and event.heads[-1]) and not _OUTER_FRAME.search(files[-1])
-    return has_start and has_end and not event.was_sampling and owners_of(event)[:1] != ["triton"]
+    return has_start and has_end and not event.was_sampling and owners_of(event)[:1] != [Owner("triton")]

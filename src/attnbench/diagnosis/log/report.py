@@ -12,12 +12,13 @@ from ..rules import RULES, Rule, Scene
 from ..suspects import SUSPECTS
 from ..system import System
 from .events import LogEvent, ParsedLog, parse_log
-from .origin import is_in_attention, is_shown_elsewhere, owners_of, suspect_of_event
+from .origin import Owner, is_in_attention, is_shown_elsewhere, owners_of, suspect_of_event
 
 MOST_EVENTS = 300
 _MOST_UNKNOWN = 10
+_STOPPED_TEXTS = {"prompt": "This stopped the prompt.", "start": "This stopped ComfyUI's start."}
 _NAMES_NO_KERNEL = "An error that names no attention kernel"
-_OWN_LIBRARIES = ("torch", "triton", "libtriton", "_C")
+_OWN_LIBRARIES = tuple(map(Owner, ("torch", "triton", "libtriton", "_C")))
 # In a line that raises nothing, these only say what is not on offer.
 _NOTICE_KINDS = ("not_installed", "missing_triton", "missing_dependency", "unsupported_input", "sage_version_1")
 _IS_NO_NOTICE = re.compile(
@@ -61,7 +62,7 @@ def _is_by_a_node(event: LogEvent, suspect: Suspect) -> bool:
     by_default = _named_in(event.default_line) if event.pack or event.gravity == "stopped" else None
     if not event.default_line and suspect.flag and "No module named" in event.heads[-1]:
         # With the flag, ComfyUI would not have started.
-        return event.gravity == "stopped" or any(owner.startswith("the custom") for owner in owners_of(event)[:1])
+        return event.gravity == "stopped" or any(owner.is_node_pack for owner in owners_of(event)[:1])
     if by_default in (None, suspect.name):
         return False
     return bool(suspect.flag) or (suspect.name, by_default) == ("xformers", "pytorch")  # a VAE uses it beside a flag
@@ -83,9 +84,8 @@ def _scene_of(event: LogEvent, scene: Scene) -> Scene:
     system = scene.system
     if not system.maker and re.search(r"\bHIP\b|hipError|HSA_|fault by GPU node", text):
         system = dataclasses.replace(system, maker="AMD")
-    package = next(iter(owners_of(event)), "")
-    is_installable = re.fullmatch(r"[a-z]\w*", package) and package not in _OWN_LIBRARIES
-    package = package if is_installable else ""
+    packages = (owner.name for owner in owners_of(event)[:1] if not (owner.is_node_pack or owner in _OWN_LIBRARIES))
+    package = next((name for name in packages if re.fullmatch(r"[a-z]\w*", name)), "")
     return Scene(system, suspect, scene.active, package, is_by_a_node, is_in_attention(event), scene.plans_memory)
 
 
@@ -120,7 +120,7 @@ def _general_remedy(event: LogEvent) -> str:
     """By the kind of error, and by whose it is."""
     text = "\n".join(event.heads)
     remedy = next((remedy for pattern, remedy in _USUAL_CAUSES.items() if re.search(pattern, text)), "")
-    if pack := next((owner for owner in owners_of(event)[:2] if owner.startswith("the custom")), ""):
+    if pack := next((owner.title for owner in owners_of(event)[:2] if owner.is_node_pack), ""):
         remedy += f" Update or repair {pack} in ComfyUI's Manager, or report the error to its authors."
     return remedy.strip()
 
@@ -128,7 +128,7 @@ def _general_remedy(event: LogEvent) -> str:
 def _unexplained(event: LogEvent, scene: Scene, kind: str, is_about_attention: bool | None) -> Finding:
     text, owners, remedy = _first_words(event), owners_of(event), _general_remedy(event)
     owners = [*owners[:1], *(owner for owner in owners[1:] if owner not in _OWN_LIBRARIES)]
-    origin = f" It came from {', called by '.join(owners[:2])}." if owners else ""
+    origin = f" It came from {', called by '.join(owner.title for owner in owners[:2])}." if owners else ""
     if is_about_attention is False:
         remedy = remedy or "Check that node's inputs and files. Then update ComfyUI, and search for the error's text."
         return Finding(kind, "unrelated", f"Not about attention: {text.rstrip('.')}.{origin}", remedy, text)
@@ -172,7 +172,7 @@ def _error_finding(event: LogEvent, scene: Scene) -> tuple[Rule | None, Finding]
 def _fallback_findings(event: LogEvent, scene: Scene) -> list[tuple[Rule | None, Finding]]:
     """The fall-back, after its cause if that is a fault."""
     evidence, title = shareable(event.heads[0], 400), scene.suspect.title if scene.suspect else "SageAttention 3"
-    if "' is unavailable" in event.heads[0]:
+    if event.is_unavailable_choice:
         reason = "The attention that the ModelAttentionBackend node asks for is not available here, so SDPA ran."
         remedy = 'Set that node to "pytorch attention". On RTX 20, RDNA3 or newer, updating ComfyUI may bring it.'
         return [(None, Finding("fallback", "fallback", reason, remedy, evidence))]
@@ -216,7 +216,8 @@ def _folded(unrelated: list[Finding]) -> list[Finding]:
         if len(unrelated) == 1
         else f"{len(unrelated)} other errors name no attention kernel: {examples}"
     )
-    return [Finding(kind, "unrelated", reason, "Nothing here calls for a change of attention.", unrelated[0].evidence)]
+    remedy, stopped = "Nothing here calls for a change of attention.", None if unrelated[1:] else unrelated[0].stopped
+    return [Finding(kind, "unrelated", reason, remedy, unrelated[0].evidence, stopped)]
 
 
 def _importance(event: LogEvent) -> tuple[int, int]:
@@ -249,7 +250,9 @@ def _findings_of(scenes: list[tuple[LogEvent, Scene]]) -> list[Finding]:
         finding = next(causes, symptom)
         key = (finding.kind, finding.remedy if rule else finding.evidence)
         if stopped := event.what_it_stopped:
-            finding = dataclasses.replace(finding, reason=f"This stopped {stopped}. {finding.reason}")
+            finding = dataclasses.replace(
+                finding, reason=f"{_STOPPED_TEXTS[stopped]} {finding.reason}", stopped=stopped
+            )
         if finding.state == "unrelated" and (kept or not stopped):
             unrelated.append(finding)
         else:
@@ -304,7 +307,7 @@ def explain_log(text: str) -> LogReport:
     events = sorted((event for event in log.events if event.gravity != "probe"), key=_importance)
     if any(event.what_it_stopped and any(event.heads) for event in events):
         events = [event for event in events if any(event.heads)]  # a report repeats a stack bare
-    if any("' is unavailable" in event.heads[0] for event in events if event.gravity == "fallback"):
+    if any(event.is_unavailable_choice for event in events):
         active = by_node = "pytorch"
         log.node_line = "its own choice was not available"
     # A log can hold more distinct lines than there is time for; those that name a kernel go first.
@@ -315,7 +318,7 @@ def explain_log(text: str) -> LogReport:
     scene = Scene(system, active=SUSPECTS.get(active or ""), plans_memory=plans_memory)
     scenes = [(event, _scene_of(event, scene)) for event in events[:MOST_EVENTS]]
     notes = _attention_notes(log, by_default, by_node) + _silent_node_notes(scenes, active) + _start_notes(log, system)
-    fallbacks = sum(e.count for e in events if e.gravity == "fallback" and "' is unavailable" not in e.heads[0])
+    fallbacks = sum(e.count for e in events if e.gravity == "fallback" and not e.is_unavailable_choice)
     if fallbacks:
         notes.append(f"Calls that fell back to PyTorch's attention: {fallbacks}.")
     if len(events) > MOST_EVENTS:

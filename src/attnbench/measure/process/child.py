@@ -14,29 +14,31 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from ...base.identity import STANDALONE, own_path
-from ...results.cells import Failure
+from ...results.cells import FailedCell
 from .channel import ANNOUNCE_EVERY_S, LOG_MARK, MESSAGE_MARK, log_heading
 from .messages import Doing, Done, Quit, Reply, Request, decode_message, encode_message
 
+# Each status has its meaning, and the kind of its rule in diagnosis/rules.py.
 _WINDOWS_EXITS = {
-    0xC0000005: "access violation",
-    0xC000001D: "an instruction that this CPU lacks",
-    0xC000007B: "a DLL of the wrong kind",
-    0xC00000FD: "stack overflow",
-    0xC0000135: "a missing DLL",
-    0xC0000139: "a DLL of the wrong version",
-    0xC0000374: "heap corruption",
-    0xC0000409: "abort",
+    0xC0000005: ("access violation", "process_crash"),
+    0xC000001D: ("an instruction that this CPU lacks", "process_crash"),
+    0xC000007B: ("a DLL of the wrong kind", "other_python"),
+    0xC00000FD: ("stack overflow", "process_crash"),
+    0xC0000135: ("a missing DLL", "windows_runtime"),
+    0xC0000139: ("a DLL of the wrong version", "other_torch"),
+    0xC0000374: ("heap corruption", "process_crash"),
+    0xC0000409: ("abort", "process_crash"),
 }
 _JOBS: dict[int, ctypes.c_void_p] = {}  # by process id
 
 
 class WorkerLostError(Exception):
-    """`status` is None when the worker has reported its fault already."""
+    """`is_reported` says that the worker has put its fault into a cell already."""
 
-    def __init__(self, status: Failure | None, message: str) -> None:
+    def __init__(self, message: str, cause: str = "", is_reported: bool = False) -> None:
         super().__init__(message)
-        self.status = status
+        self.is_reported = is_reported
+        self.cell = FailedCell("timeout" if cause == "timeout" else "crashed", message, cause)
 
 
 def _windows_job(kernel32: Any) -> ctypes.c_void_p:
@@ -72,13 +74,16 @@ def kill_child(child: "subprocess.Popen[bytes]") -> None:
         child.wait(30)
 
 
-def _exit_text(code: int | None) -> str:
+def _death(code: int | None) -> WorkerLostError:
     if code is not None and code < 0:
         with contextlib.suppress(ValueError):
-            return f"the worker was killed by {signal.Signals(-code).name}"
+            name = signal.Signals(-code).name
+            cause = "process_killed" if name == "SIGKILL" else "process_crash"
+            return WorkerLostError(f"the worker was killed by {name}", cause)
     if code in _WINDOWS_EXITS:
-        return f"the worker ended with {_WINDOWS_EXITS[code]} (0x{code:X})"
-    return f"the worker exited with status {code}"
+        meaning, cause = _WINDOWS_EXITS[code]
+        return WorkerLostError(f"the worker ended with {meaning} (0x{code:X})", cause)
+    return WorkerLostError(f"the worker exited with status {code}")
 
 
 class WorkerProcess:
@@ -130,7 +135,7 @@ class WorkerProcess:
                 self.doing = message
             yield message
         if message.is_poisoned:
-            raise WorkerLostError(None, "a device fault")
+            raise WorkerLostError("a device fault", is_reported=True)
 
     def _next_message(self, limit_s: float) -> Reply:
         deadline = time.monotonic() + limit_s + self.doing.expected_s + 2 * ANNOUNCE_EVERY_S
@@ -144,12 +149,12 @@ class WorkerProcess:
                 if not has_ended:
                     if time.monotonic() < deadline:
                         continue
-                    raise WorkerLostError("timeout", f"no answer within {limit_s:g} s") from None
+                    raise WorkerLostError(f"no answer within {limit_s:g} s", "timeout") from None
             if message is not None:
                 return message
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(10)
-            raise WorkerLostError("crashed", _exit_text(self._process.returncode))
+            raise _death(self._process.returncode)
 
     def stop(self, gently: bool = False) -> None:
         """Killing saves seconds of tidying up, but a profiler writes its report at a normal exit."""

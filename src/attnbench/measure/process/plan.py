@@ -12,6 +12,7 @@ from ...catalogue.kernels.registry import BACKENDS
 from ...catalogue.models.generation import retyped
 from ...catalogue.models.record import Model
 from ...catalogue.models.registry import MODELS, model_named
+from ...catalogue.notes import Note
 from ...catalogue.suites import SUITES, model_id_of
 from ...results.cells import TimedCell
 from ...results.result import Row
@@ -50,7 +51,7 @@ class Plan:
     cases: list[Case]
     built_in_rows: int = 0  # the first rows, which a CPU may skip; a user's own rows always run
     tensor_files: tuple[str, ...] = ()
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
     dtype: str | None = None  # the user's choice for the models' own calls
 
     def in_dtypes(self, dtype_of: Callable[[Model], str]) -> "Plan":
@@ -80,7 +81,7 @@ def make_plan(selection: Selection) -> Plan:
     if selection.case_file is not None:
         own += read_case_file(Path(selection.case_file))
     tensor_files: tuple[str, ...] = ()
-    notes: list[str] = []
+    notes: list[Note] = []
     if selection.replays:
         generation, tensor_files = read_replay([Path(path) for path in selection.replays])
         own, notes = own + generation.cases, generation.notes

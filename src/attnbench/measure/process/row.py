@@ -26,7 +26,8 @@ from ..judge import Judge
 from ..memory import MemoryPredictor
 from ..method import Method, Standing, standings_of
 from ..needles import SMALLEST_TILE
-from ..timing import Announcer, Phase, Timer, new_timer
+from ..stopwatch import Announcer
+from ..timing import Phase, Timer
 from ..trial import CellFailedError, Trial, TrialCell, failure_cell, run_trial
 from .channel import Channel
 from .messages import Finished, Job, SdpaChosen
@@ -47,7 +48,7 @@ class Bench:
     comfyui: ComfyUI
     predictor: MemoryPredictor
     kernels: dict[str, LoadedKernel] = field(default_factory=dict)
-    proven: set[str] = field(default_factory=set)  # kernels that were right on an earlier row's second inputs
+    following_inputs: set[str] = field(default_factory=set)  # kernels that were right on an earlier row's second inputs
 
 
 @dataclass
@@ -138,7 +139,7 @@ class RowMeasurement:
             reasons = [str(warning.message).split(" (Triggered")[0] for warning in caught]
             reasons = [reason for reason in reasons if "runtime disabled" not in reason and "because:" not in reason]
             cell = dataclasses.replace(cell, error=" ".join([cell.error, *reasons]))
-        self._bench.proven.discard(key)
+        self._bench.following_inputs.discard(key)
         self._close(key, cell)
         raise_if_poisoned(self._device, cell.error)
         self._channel.doing(self._index, None)
@@ -156,7 +157,7 @@ class RowMeasurement:
             needed = max(needed, inputs + needle_bytes + predictor.predict(kernel, case, free))
         if needed > free:
             message = f"out of memory: needs about {needed / GIB:.2f} GiB, and {free / GIB:.2f} GiB is free"
-            raise CellFailedError(FailedCell("oom", message, needs_mib=needed // MIB))
+            raise CellFailedError(FailedCell("oom", message, "out_of_memory", needs_mib=needed // MIB))
 
     def _report_comfy_sdpa(self) -> None:
         case, operands = self._case, self._inputs.operands()
@@ -170,7 +171,7 @@ class RowMeasurement:
     def _new_timer(self, key: str, method: Method) -> Timer:
         doing = functools.partial(self._channel.doing, self._index)
         announce = Announcer(functools.partial(doing, key), functools.partial(doing, None))
-        return new_timer(self._device, self._case.flops, method, announce)
+        return Timer(self._device, self._case.flops, method, announce)
 
     def _joins_twin(self, key: str, ran: str) -> bool:
         for finished in self._finished.values():
@@ -190,7 +191,7 @@ class RowMeasurement:
         if 4 * input_bytes(self._case) > self._free_bytes:
             self._device.claim_memory()  # the card is nearly full, and the driver's share grows as kernels load
         began, self._entrants[key] = time.time(), _Entrant(trial)
-        trial.check(key in self._bench.proven)
+        trial.check(key in self._bench.following_inputs)
         if trial.timer.has_samples:
             self._entrants[key].windows.append((began, time.time()))
         if trial.extra_bytes is not None:
@@ -247,5 +248,5 @@ class RowMeasurement:
     def _finish(self, key: str) -> None:
         cell = self._entrants[key].trial.cell()
         if isinstance(cell, TimedCell):
-            self._bench.proven.add(key)
+            self._bench.following_inputs.add(key)
         self._close(key, cell)

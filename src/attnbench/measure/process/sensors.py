@@ -163,19 +163,3 @@ class SmiSensor:
 
     def close(self) -> None:
         kill_child(self._process)
-
-
-def unused_card_notice(torch_version: str, cuda: str) -> str | None:
-    """For a run that found no GPU: why, if an NVIDIA card is there."""
-    cards = ask_nvidia_smi("name")
-    if not cards:
-        return None
-    if cuda == "n/a":
-        return (
-            f"torch {torch_version} is a CPU-only build, but this machine has an {cards[0][0]}. "
-            "Use ComfyUI's Python, or install a CUDA build of torch: https://pytorch.org"
-        )
-    return (
-        f"torch {torch_version} cannot use the {cards[0][0]}. Update the NVIDIA driver to one for CUDA {cuda}, "
-        "and check that CUDA_VISIBLE_DEVICES does not hide the card."
-    )

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import TracebackType
 
-from ...base.errors import CannotMeasureError, InputError
+from ...base.errors import CannotMeasureError, InputError, TorchUnusableError
 from ...base.privacy import shareable
 from ...base.text import JsonDict
 from ...catalogue.case import Case
@@ -111,12 +111,13 @@ class Supervisor:
         self.monitor = Monitor(None)
         self.xformers_works = False
         self.while_waiting: Callable[[], None] = lambda: None  # it may raise, to end the wait
+        self.on_slow_import: Callable[[str, float], None] = lambda key, limit_s: None
         self._groups: list[list[str]] = []  # backends that share a worker
         self._worker: WorkerProcess | None = None
         self._loaded: list[str] | None = None
         self._setbacks = Setbacks()
-        self._import_logs: dict[str, str] = {}  # of imports that killed a worker
-        self._due_notice: tuple[float, str] | None = None  # when to say that an import is slow
+        self._fatal_imports: dict[str, tuple[str, str]] = {}  # what each one printed, and the cause
+        self._due_notice: tuple[float, str, float] | None = None  # when an import counts as slow, its key, its limit
 
     def __enter__(self) -> "Supervisor":
         return self
@@ -149,7 +150,7 @@ class Supervisor:
     def _start_worker(self) -> WorkerProcess:
         self.stop_worker()  # only one worker holds the card's memory at a time
         if not torch_is_installed():
-            raise CannotMeasureError(f"this Python ({sys.executable}) has no torch. {which_python_to_use()}")
+            raise TorchUnusableError(f"this Python ({sys.executable}) has no torch.", which_python_to_use())
         worker = self._worker = WorkerProcess(_worker_variables(), self._wait)
         try:
             for message in worker.request(self.setup, lambda doing: START_LIMIT_S):
@@ -158,17 +159,15 @@ class Supervisor:
                 elif isinstance(message, StartFailed):
                     if message.is_input and not self.env.gpu:
                         raise InputError(message.error)
-                    raise WorkerLostError("crashed", message.error)
+                    raise WorkerLostError(message.error)
         except WorkerLostError as lost:
-            cell = FailedCell("crashed", str(lost))
-            cause = explain_cell(cell, worker.log_of(None, None), self.system, BACKENDS["sdpa"])
+            cell = explain_cell(lost.cell, worker.log_of(None, None), self.system, BACKENDS["sdpa"], has_died=True)
+            failure, remedy = f"torch could not start: {cell.error.rstrip('.')}.", cell.remedy
             if self.env.gpu:
-                remedy = "The card may be lost: restart the machine."
-            elif cause.cause in ("process_crash", "cuda_fault"):  # their remedies are for one kernel
-                remedy = f"Update the card's driver, and install torch again. {which_python_to_use()}"
-            else:
-                remedy = f"{cause.remedy} {which_python_to_use()}".strip()
-            raise CannotMeasureError(f"torch could not start: {cause.error.rstrip('.')}. {remedy}") from None
+                raise TorchUnusableError(f"{failure} The card may be lost: restart the machine.") from None
+            if cell.cause in ("process_crash", "cuda_fault", "timeout"):  # their remedies are for one kernel
+                remedy = "Update the card's driver, and install torch again."
+            raise TorchUnusableError(f"{failure} {remedy}".strip(), which_python_to_use()) from None
         return worker
 
     def _greet(self, ready: Ready) -> None:
@@ -177,13 +176,13 @@ class Supervisor:
             self.env = dataclasses.replace(ready.env, **self.monitor.constants())
         elif ready.env.gpu != self.env.gpu:
             # After a fault, a worker that finds no GPU must not carry on with the CPU.
-            raise WorkerLostError("crashed", f"a fresh worker no longer finds the {self.env.gpu}")
+            raise WorkerLostError(f"a fresh worker no longer finds the {self.env.gpu}")
         self.monitor.own_pids.add(ready.pid)
 
     def _wait(self) -> None:
         self.while_waiting()
         if self._due_notice and time.monotonic() > self._due_notice[0]:
-            print(self._due_notice[1], file=sys.stderr, flush=True)
+            self.on_slow_import(*self._due_notice[1:])
             self._due_notice = None
 
     def _begin_import(self, doing: Doing) -> float:
@@ -191,8 +190,7 @@ class Supervisor:
         if doing.key is None:
             return START_LIMIT_S
         limit_s = max(self.setup.timeout_s or START_LIMIT_S, _LEAST_LIBRARY_LIMIT_S if doing.key in BACKENDS else 0.0)
-        notice = f"Still importing {doing.key}. It gets {limit_s:g} s; --timeout changes that."
-        self._due_notice = time.monotonic() + min(_SIGN_OF_LIFE_S, limit_s / 2), notice
+        self._due_notice = time.monotonic() + min(_SIGN_OF_LIFE_S, limit_s / 2), doing.key, limit_s
         return limit_s
 
     def _load(self, keys: Sequence[str]) -> dict[str, BackendState]:
@@ -210,10 +208,10 @@ class Supervisor:
                 culprit = worker.doing.key or wanted[0]
                 # The other modes of a package that hangs would each wait as long.
                 kin = [key for key in wanted[wanted.index(culprit) :] if _share_an_import(key, culprit)]
-                for key in kin if lost.status == "timeout" else [culprit]:
+                for key in kin if lost.cell.status == "timeout" else [culprit]:
                     fatal.append(key)
                     states[key] = BackendState("broken", None, f"while importing it, {lost}")
-                    self._import_logs[key] = worker.log_of(None, culprit)
+                    self._fatal_imports[key] = worker.log_of(None, culprit), lost.cell.cause
             else:
                 self._loaded = [key for key in wanted if states[key].state == "ok"]
                 return states
@@ -234,7 +232,7 @@ class Supervisor:
         for key in keys:
             if key not in BACKENDS and states[key].state == "missing":
                 raise InputError(f"--kernel {key}: {states[key].reason}. Check the name, or give a path to a .py file.")
-            self.states[key] = explain_backend(key, states[key], self.system, self._import_logs.get(key, ""))
+            self.states[key] = explain_backend(key, states[key], self.system, *self._fatal_imports.get(key, ()))
         together = [key for key in self.working if key not in apart]
         self._groups = [group for group in (together, [key for key in self.working if key in apart]) if group]
         self.monitor.note_idle_load()
@@ -339,11 +337,10 @@ class Supervisor:
                     yield message
         except WorkerLostError as lost:
             self.stop_worker()
-            if todo and lost.status:
+            if todo and not lost.is_reported:
                 # A fault can surface just after the call that caused it.
                 row, key = last_kernel if last_kernel and last_kernel in todo else todo[0]
-                lost_cell = Finished(row, key, FailedCell(lost.status, str(lost)))
-                yield Finished(row, key, self._completed(lost_cell, worker))
+                yield Finished(row, key, self._completed(Finished(row, key, lost.cell), worker))
 
     def _completed(self, finished: Finished, worker: WorkerProcess) -> Outcome:
         """With what only the supervisor knows: the card's readings, and an error's cause."""
@@ -353,7 +350,7 @@ class Supervisor:
         if not isinstance(outcome, FailedCell):
             return outcome
         log = worker.log_of(finished.row, finished.key) if outcome.status == "crashed" else ""
-        cell = explain_cell(outcome, log, self.system, backend)
+        cell = explain_cell(outcome, log, self.system, backend, has_died=worker is not self._worker)
         if backend and cell.cause == "no_code_for_card" and backend.some_builds_run_on(self.env.card):
             return dataclasses.replace(cell, status="unsupported", error=NOT_IN_THIS_BUILD, remedy="")
         return cell
@@ -364,4 +361,4 @@ class Supervisor:
         if not spills_when_full(self.env.platform) or total_mib - used_mib >= _FULL_WITHIN_MIB:
             return cell
         error = f"the card was full ({used_mib:.0f} of {total_mib} MiB), so Windows may have spilled into system memory"
-        return FailedCell("oom", f"out of memory: {error}", ran=cell.ran, same_as=cell.same_as)
+        return FailedCell("oom", f"out of memory: {error}", "spilled", ran=cell.ran, same_as=cell.same_as)

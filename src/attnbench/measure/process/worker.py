@@ -22,7 +22,7 @@ from ..environment import describe_environment, error_text, load_backend, source
 from ..inputs import Inputs
 from ..memory import MemoryPredictor
 from ..pace import measure_pace
-from ..timing import timed_call
+from ..stopwatch import timed_call
 from ..trial import failure_cell
 from .channel import Channel
 from .messages import (

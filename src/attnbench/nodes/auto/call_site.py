@@ -13,8 +13,8 @@ from ..describe import KNOWN_ARGUMENTS, AttentionCall
 from ..host import comfy_module
 from ..interception import ATTENTION_MODULE, AttentionFunction
 from .machine import Machine
-from .proof import sort_of_call
-from .tuning import COMFY_EXACT, COMFY_FLAG, kind_name
+from .screening import attention_type
+from .tuning import COMFY_EXACT, COMFY_FLAG, kind_of_call
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,7 +34,7 @@ def _flag_backend(function: AttentionFunction) -> Backend | None:
 
 
 def is_ordinary_call(call: AttentionCall) -> bool:
-    """The kernels were proved only on aligned tensors of one dtype, and we know only some arguments."""
+    """The kernels were screened only on aligned tensors of one dtype, and we know only some arguments."""
     operands = call.operands()
     tensors = (operands.q, operands.k, operands.v)
     is_aligned = all(
@@ -51,9 +51,9 @@ class Site:
         if str(call.given.get("attn_precision")) == "torch.float32":
             case = dataclasses.replace(case, low_precision=False)
         self.case, self._machine, self._quality = case, machine, quality
-        self._proofs = machine.proofs_in(case.dtype)
+        self._screenings = machine.screenings_in(case.dtype)
         function_name = getattr(function, "__name__", "")
-        self.name = f"{kind_name(case)} {has_long_offsets(case)} {can_be_sparse(case)} {function_name}"
+        self.name = f"{kind_of_call(case)} {has_long_offsets(case)} {can_be_sparse(case)} {function_name}"
         self.flag = _flag_backend(function)
         self.functions = {COMFY_EXACT: comfy_module(ATTENTION_MODULE).attention_pytorch if self.flag else function}
         self.backends = {COMFY_EXACT: dataclasses.replace(BACKENDS["sdpa"], key=COMFY_EXACT)}
@@ -61,10 +61,10 @@ class Site:
             self.functions[COMFY_FLAG] = function
             self.backends[COMFY_FLAG] = dataclasses.replace(self.flag, key=COMFY_FLAG, may_call_sdpa=True)
         faulted = machine.faulted()
-        for key in sorted(self._proofs, key=lambda key: self._proofs[key].call_ms):
-            backend, proof = machine.backends[key], self._proofs[key]
-            is_proved = sort_of_call(case) in proof.passed and not proof.has_twin and key not in faulted
-            if is_proved and self._allows(backend) and not refusal(backend, case):
+        for key in sorted(self._screenings, key=lambda key: self._screenings[key].call_ms):
+            backend, screening = machine.backends[key], self._screenings[key]
+            has_passed = attention_type(case) in screening.passed and not screening.has_twin and key not in faulted
+            if has_passed and self._allows(backend) and not refusal(backend, case):
                 self.backends[key] = backend
         self._attends: dict[str, Attend] = {}
 
@@ -76,15 +76,17 @@ class Site:
             and (not backend.density or can_be_sparse(self.case))
         )
 
-    def proof_ms(self, key: str) -> float:
-        return self._proofs[key].call_ms if key in self._proofs else 0.0
+    def screening_ms(self, key: str) -> float:
+        return self._screenings[key].call_ms if key in self._screenings else 0.0
 
     def changes_inputs(self, key: str) -> bool:
-        return key in self._proofs and (self._proofs[key].changes_inputs or self.backends[key].may_change_inputs)
+        return key in self._screenings and (
+            self._screenings[key].changes_inputs or self.backends[key].may_change_inputs
+        )
 
     def bytes_for(self, key: str) -> int:
-        """Above the inputs. On a CPU a proof measures none."""
-        measured = self._proofs[key].memory_in_outputs if key in self._proofs else 0.0
+        """Above the inputs. On a CPU a screening measures none."""
+        measured = self._screenings[key].memory_in_outputs if key in self._screenings else 0.0
         outputs = (measured or self.backends[key].memory_in_outputs) + _CHECK_OUTPUTS
         # Quantising copies the keys and values, which may be the larger part.
         one_tensor = max(output_bytes(self.case), input_bytes(dataclasses.replace(self.case, mask="")) // 3)

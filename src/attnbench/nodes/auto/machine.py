@@ -21,11 +21,11 @@ from ...measure.device import CpuDevice, Device, GpuDevice
 from ...measure.environment import error_text, installed_version, load_backend
 from ...measure.process.messages import Setup
 from ..host import comfy_module, is_cancellation, raise_if_cancelled, tell_user
-from .proof import Proof, prove_kernels
+from .screening import Screening, screen_kernels
 from .store import FaultRecord, TuningStore, digest_of
 from .tuning import COMFY_EXACT, COMFY_FLAG
 
-_PROOF_ROOM = 2 * GIB  # a second process on the card, and its largest row
+_SCREENING_ROOM = 2 * GIB  # a second process on the card, and its largest row
 
 
 class CardFaultError(RuntimeError):
@@ -65,36 +65,36 @@ class Machine:
         self._builds = {key: f"{key}-{digest_of([base, version])}" for key, version in versions.items()}
         facts = {"base": base, "kernels": versions, "own": choice.own, "comfyui": comfyui.release}
         self.store, self.faults = TuningStore(folder, facts | tool_record()), FaultRecord(folder)
-        self.proof_trouble = ""
+        self.screening_trouble = ""
         self._loaded: dict[str, LoadedKernel] = {}
 
-    def proofs_in(self, dtype: str) -> dict[str, Proof]:
-        return {key: Proof(**proof) for key, proof in self.store.proofs.get(dtype, {}).items()}
+    def screenings_in(self, dtype: str) -> dict[str, Screening]:
+        return {key: Screening(**screening) for key, screening in self.store.screenings.get(dtype, {}).items()}
 
-    def prove(self, keys: Collection[str], dtypes: Sequence[str], node_id: object) -> None:
-        """Those that have no proof yet. An attempt that failed would only delay every generation."""
+    def screen(self, keys: Collection[str], dtypes: Sequence[str], node_id: object) -> None:
+        """Those that have no screening yet. An attempt that failed would only delay every generation."""
         for dtype in dtypes:
-            proofs = self.store.proofs.setdefault(dtype, {})
-            if self.proof_trouble or not (missing := [key for key in keys if key not in proofs]):
+            screenings = self.store.screenings.setdefault(dtype, {})
+            if self.screening_trouble or not (missing := [key for key in keys if key not in screenings]):
                 continue
             tell_user("Attention Auto is testing the installed kernels. It does so once; allow a minute.", node_id)
             if self.device.is_gpu and (management := comfy_module("comfy.model_management")):
-                management.free_memory(_PROOF_ROOM, self.torch_device)
+                management.free_memory(_SCREENING_ROOM, self.torch_device)
                 management.soft_empty_cache()
             trouble = "The card was too full. Close other programs that use it."
             try:
-                proved = prove_kernels(self._setup, missing, dtype, raise_if_cancelled)
+                screened = screen_kernels(self._setup, missing, dtype, raise_if_cancelled)
             except (CannotMeasureError, OSError) as error:
-                proved, trouble = {}, one_line(error, 300)
-            proofs.update({key: dataclasses.asdict(proof) for key, proof in proved.items()})
+                screened, trouble = {}, one_line(error, 300)
+            screenings.update({key: dataclasses.asdict(screening) for key, screening in screened.items()})
             self.store.save()
-            if len(proved) < len(missing):
-                self.proof_trouble = f"Some kernels could not be tested, until ComfyUI is restarted. {trouble}"
+            if len(screened) < len(missing):
+                self.screening_trouble = f"Some kernels could not be tested, until ComfyUI is restarted. {trouble}"
 
     def absent(self, keys: Collection[str], dtypes: Sequence[str]) -> list[str]:
         """Those that are not used for now."""
         faulted = self.faulted()
-        return [key for key in keys if key in faulted or any(key not in self.store.proofs[one] for one in dtypes)]
+        return [key for key in keys if key in faulted or any(key not in self.store.screenings[one] for one in dtypes)]
 
     def faulted(self) -> dict[str, Path]:
         paths = {key: self.faults.path_of(build) for key, build in self._builds.items()}

@@ -8,10 +8,26 @@ from collections.abc import Iterator
 from ...base.files import write_failure
 from ...base.units import figure, percent
 from ...catalogue.kernels.record import Backend
+from ...measure.judge import Fault
 from .call_site import Site, quality_allows
 from .sampling import Sampling
 from .serving import SizeState
 from .tuning import COMFY_EXACT, COMFY_FLAG
+
+_LAYER_FAULTS = {
+    "not_finite": "it gave NaN or infinity",
+    "rel_l2": "its error was {value:.0%}, above the limit of {limit:.0%}",
+    "part_rel_l2": "its error in one head was {value:.0%}, above the limit of {limit:.0%}",
+}
+_LEFT_ALONE = {
+    "not_understood": "their arguments are not understood",
+    "unusual": "their arguments or memory layout are unusual",
+    "other_node": "another node chooses their kernel",
+    "own_kernel": "the checkpoint names their kernel",
+    "no_room": "the card has too little free memory to try kernels on them",
+    "unchecked": "ComfyUI's own result for them could not be checked ({})",
+    "error": "no kernel could be tried on them ({})",
+}
 
 
 def _sites(state: SizeState) -> dict[str, Site]:
@@ -81,7 +97,7 @@ def _kind_lines(state: SizeState) -> Iterator[str]:
 
 
 def _refusal_lines(state: SizeState) -> Iterator[str]:
-    layers: dict[str, list[tuple[str, str]]] = collections.defaultdict(list)
+    layers: dict[str, list[tuple[str, Fault]]] = collections.defaultdict(list)
     for layer, refused in state.tuning.refusals.items():
         for key, fault in refused.items():
             layers[key].append((layer, fault))
@@ -89,7 +105,9 @@ def _refusal_lines(state: SizeState) -> Iterator[str]:
         backend = state.machine.backends.get(key)
         way = "dense" if backend and backend.density else "exact"
         count = f"{len(failed)} layers stay" if len(failed) > 1 else "1 layer stays"
-        yield f"{count} {way}, since {_title(key, state)} failed there. In layer {failed[0][0]} {failed[0][1]}."
+        layer, fault = failed[0]
+        why = _LAYER_FAULTS[fault.kind].format(**fault._asdict())
+        yield f"{count} {way}, since {_title(key, state)} failed there. In layer {layer} {why}."
 
 
 def _left_out_lines(sampling: Sampling, state: SizeState) -> Iterator[str]:
@@ -103,14 +121,14 @@ def _left_out_lines(sampling: Sampling, state: SizeState) -> Iterator[str]:
         by_reason[reason.rstrip(".")].append(_title(key, state))
     for reason, titles in by_reason.items():
         yield f"Left out {', '.join(titles)}: {reason}."
-    proofs = [item for site in sites.values() for item in machine.proofs_in(site.case.dtype).items()]
-    if failed := dict.fromkeys(_title(key, state) for key, proof in proofs if proof.fault):
+    screenings = [item for site in sites.values() for item in machine.screenings_in(site.case.dtype).items()]
+    if failed := dict.fromkeys(_title(key, state) for key, screening in screenings if screening.fault):
         yield (
             f"Failed the test, on some calls or all: {', '.join(failed)}. attnbench's doctor says why. After a repair, "
             f"close ComfyUI and delete {machine.store.folder}."
         )
-    for reason in sorted(state.left_alone):
-        yield f"Some calls are left as they are, and not checked: {reason}."
+    for kind, detail in sorted(state.left_alone):
+        yield f"Some calls are left as they are, and not checked: {_LEFT_ALONE[kind].format(detail)}."
     if flag := _replaced_flag(state):
         why = "is not safe for these calls"
         if not quality_allows(sampling.quality, flag):
@@ -140,4 +158,4 @@ def sampling_message(sampling: Sampling) -> str:
         lines.append(f"The choice is from an earlier generation. This one ran at {figure(seconds)} s/it.")
     if error := sampling.machine.store.write_error:
         lines.append(f"The choice could not be saved in {sampling.machine.store.folder}: {write_failure(error)}")
-    return "\n".join(dict.fromkeys(filter(None, [*lines, sampling.machine.proof_trouble])))
+    return "\n".join(dict.fromkeys(filter(None, [*lines, sampling.machine.screening_trouble])))

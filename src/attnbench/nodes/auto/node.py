@@ -58,7 +58,7 @@ class AutoHooks:
         machine = _machine_for(device, own_folder(), self._choice)
         keys = [key for key, backend in machine.backends.items() if quality_allows(self._quality, backend)]
         dtypes, clock = _inference_dtypes(patcher), StepClock(wrapper_argument(args, kwargs, 3, "sigmas"))
-        machine.prove(keys, dtypes, self._node_id)
+        machine.screen(keys, dtypes, self._node_id)
         sampling = Sampling(machine, self._quality, patcher, clock, machine.absent(keys, dtypes))
         self._sampling, self._thread = sampling, threading.get_ident()
         try:

@@ -11,6 +11,7 @@ from ...measure.device import system_memory
 from ..clock import StepClock
 from ..host import comfy_module, model_class_name, raise_if_cancelled
 from ..interception import INTERCEPTION
+from .call_site import Site
 from .machine import Machine
 from .serving import ServedPass, SizeState
 from .tuning import COMFY_EXACT
@@ -92,7 +93,7 @@ class Sampling:
     def _has_no_part_in(self, state: SizeState) -> bool:
         kinds = state.tuning.kinds.values()
         is_unwatched = all(kind.ladder("before") == [COMFY_EXACT] for kind in kinds)
-        has_flag = any(site.flag for site in state.sites.values() if not isinstance(site, str))
+        has_flag = any(site.flag for site in state.sites.values() if isinstance(site, Site))
         return state.tuning.winner == "before" and bool(kinds) and is_unwatched and not has_flag
 
     def _plan_to_time(self, state: SizeState) -> str | None:
@@ -112,7 +113,7 @@ class Sampling:
         if suspect := served.first_fault():
             del output
             # A new kind of call may have been left alone for its bad tensors.
-            state.sites = {signature: site for signature, site in state.sites.items() if not isinstance(site, str)}
+            state.sites = {signature: site for signature, site in state.sites.items() if isinstance(site, Site)}
             self._has_had_a_fault, served = True, ServedPass(state, plan, self._stage(), True, suspect)
             output = self._served(forward, served)
         seconds = self.clock.now() - began

@@ -5,20 +5,27 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...base.text import JsonDict, one_line
+from ...diagnosis.rules import is_out_of_memory
 from ...measure.environment import error_text
-from ...measure.spot_check import Judgement, Observation, inputs_are_finite, output_figures, read_observations
+from ...measure.judge import Fault
+from ...measure.spot_check import SpotEvidence, inputs_are_finite, judge_spots, output_figures
 from ..describe import AttentionCall
 from ..interception import OVERRIDE_KEY, AttentionFunction, has_own_kernel, override_of
 from .call_site import Site, is_ordinary_call
 from .machine import Machine
-from .trials import KindTrials, LeftAloneError
+from .trials import KindTrials, LeftAlone
 from .tuning import COMFY_EXACT, CallKind, Tuning
 
 _LONG_CALL_MS = 10.0  # waiting for its check costs nothing, and doing its pass again would cost much
-_OTHER_NODE = "another node chooses their kernel"
+
+
+class LayerFault(NamedTuple):
+    layer: int
+    key: str
+    fault: Fault
 
 
 @dataclass
@@ -29,37 +36,38 @@ class SizeState:
     quality: str
     tuning: Tuning
     free_bytes: Callable[[], int]
-    sites: dict[tuple[Any, ...], Site | str] = field(default_factory=dict)  # text: why the call is left alone
+    sites: dict[tuple[Any, ...], Site | LeftAlone] = field(default_factory=dict)
     compared: set[tuple[int, int, str]] = field(default_factory=set)  # stage, layer and kernel
     largest_errors: dict[tuple[str, str], float] = field(default_factory=dict)  # by kind and kernel
     out_of_memory: set[str] = field(default_factory=set)  # kernels; the next generation may have more room
-    left_alone: set[str] = field(default_factory=set)
+    left_alone: set[LeftAlone] = field(default_factory=set)
     kinds_by_layer: dict[int, str] = field(default_factory=dict)
     most_layers: int = 0
     has_tuned: bool = False
 
-    def site_of(self, function: AttentionFunction, call: AttentionCall) -> Site | str:
+    def site_of(self, function: AttentionFunction, call: AttentionCall) -> Site | LeftAlone:
         try:
             signature = (function, call.signature())
         except Exception:
-            return "their arguments are not understood"
+            return LeftAlone("not_understood")
         if signature not in self.sites:
             self.sites[signature] = self._new_site(function, call)
         return self.sites[signature]
 
-    def _new_site(self, function: AttentionFunction, call: AttentionCall) -> Site | str:
+    def _new_site(self, function: AttentionFunction, call: AttentionCall) -> Site | LeftAlone:
         try:
             if not is_ordinary_call(call):
-                return "their arguments or memory layout are unusual"
+                return LeftAlone("unusual")
             site = Site(self.machine, self.quality, function, call)
             if site.name not in self.tuning.kinds:
-                self.tuning.kinds[site.name] = KindTrials(self.machine, site, call, self.free_bytes()).run()
+                kind = KindTrials(self.machine, site, call, self.free_bytes()).run()
+                if isinstance(kind, LeftAlone):
+                    return kind
+                self.tuning.kinds[site.name] = kind
                 self.plans_changed()
-        except LeftAloneError as reason:
-            return str(reason)
         except Exception as error:
             self.machine.raise_if_fatal(error, ())
-            return f"no kernel could be tried on them ({one_line(error_text(error), 200)})"
+            return LeftAlone("error", one_line(error_text(error), 200))
         # Windows would not refuse a kernel that no longer fits, but crawl.
         ours = {*self.tuning.kinds[site.name].ladder("sparse")} & {*site.backends} - {*site.functions}
         self.out_of_memory |= {key for key in ours if site.bytes_for(key) > self.free_bytes()}
@@ -86,10 +94,10 @@ class SizeState:
 class ServedPass:
     """With `waits`, each call is judged before the model sees it. Without, the caller asks `first_fault` at the end."""
 
-    def __init__(self, state: SizeState, plan: str, stage: int, waits: bool, suspect: Judgement | None = None) -> None:
+    def __init__(self, state: SizeState, plan: str, stage: int, waits: bool, suspect: LayerFault | None = None) -> None:
         self._state, self._machine, self._tuning = state, state.machine, state.tuning
         self._plan, self._stage, self._waits, self._suspect = plan, stage, waits, suspect
-        self._unread: list[Observation] = []
+        self._unread: list[SpotEvidence] = []
         self.layers = 0
         self.used: set[str] = set()
         self.is_typical = True  # nothing was done twice
@@ -99,7 +107,7 @@ class ServedPass:
         if override := override_of(kwargs):
             return self._under_override(override, function, args, kwargs)
         if has_own_kernel(kwargs):
-            self._state.left_alone.add("the checkpoint names their kernel")
+            self._state.left_alone.add(LeftAlone("own_kernel"))
             return function(*args, **kwargs)
         return self._route(function, *args, **kwargs)
 
@@ -120,13 +128,13 @@ class ServedPass:
 
         output = function(*args, **kwargs | {"transformer_options": options | {OVERRIDE_KEY: with_ours_behind}})
         if not handed_on:
-            self._state.left_alone.add(_OTHER_NODE)
+            self._state.left_alone.add(LeftAlone("other_node"))
         return output
 
     def _route(self, function: AttentionFunction, /, *args: Any, **kwargs: Any) -> Any:
         call = AttentionCall(args, kwargs)
         site = self._state.site_of(function, call)
-        if isinstance(site, str):
+        if isinstance(site, LeftAlone):
             self._state.left_alone.add(site)
             return function(*args, **kwargs)
         kind, self._state.kinds_by_layer[self.layers] = self._tuning.kinds[site.name], site.name
@@ -140,7 +148,7 @@ class ServedPass:
     def _attempt(self, site: Site, kind: CallKind, key: str, call: AttentionCall) -> Any:
         """None if the next kernel must do it."""
         backend, layer, suspect = site.backends[key], self.layers, self._suspect
-        if suspect and (suspect.observation.layer, suspect.observation.key) == (layer, key):
+        if suspect and (suspect.layer, suspect.key) == (layer, key):
             return self._refuse(suspect, call)
         compares = backend.density or (self._stage, layer, key) not in self._state.compared
         self.used.add(key)
@@ -156,38 +164,37 @@ class ServedPass:
         except Exception as error:
             self._machine.note_running()
             return self._drop_for(error, kind, key)
-        observation = Observation(layer, key, backend.precision, figures)
+        evidence = SpotEvidence(layer, key, backend.precision, figures)
         if not (self._waits or backend.density or kind.call_ms[key] >= _LONG_CALL_MS):
-            self._unread.append(observation)
-        elif fault := self._first_fault_in([observation]):
+            self._unread.append(evidence)
+        elif fault := self._first_fault_in([evidence]):
             return self._refuse(fault, call)
         return returned
 
     def _drop_for(self, error: Exception, kind: CallKind, key: str) -> None:
         self._machine.raise_if_fatal(error, sorted(self.used))
-        if isinstance(error, MemoryError) or "out of memory" in str(error) or "OutOfMemory" in type(error).__name__:
+        if is_out_of_memory(error_text(error)):
             self._state.out_of_memory.add(key)
         else:
             self._state.drop(kind, key, one_line(error_text(error), 200))
 
-    def _refuse(self, judgement: Judgement, call: AttentionCall) -> None:
+    def _refuse(self, found: LayerFault, call: AttentionCall) -> None:
         """No kernel is to blame for what was bad before it ran."""
-        if judgement.fault and inputs_are_finite(call.operands()):
-            self._tuning.refusals.setdefault(str(self.layers), {})[judgement.observation.key] = judgement.fault
+        if inputs_are_finite(call.operands()):
+            self._tuning.refusals.setdefault(str(self.layers), {})[found.key] = found.fault
             self._state.plans_changed()
 
-    def _first_fault_in(self, observations: list[Observation]) -> Judgement | None:
+    def _first_fault_in(self, evidence: list[SpotEvidence]) -> LayerFault | None:
         """What follows a fault had bad inputs, and says nothing."""
         state = self._state
-        for judgement in read_observations(observations):
+        for (layer, key, *_), judgement in zip(evidence, judge_spots(evidence), strict=True):
             if judgement.fault:
-                return judgement
+                return LayerFault(layer, key, judgement.fault)
             if judgement.rel_l2 is not None:
-                layer, key = judgement.observation.layer, judgement.observation.key
                 state.compared.add((self._stage, layer, key))
                 name = (state.kinds_by_layer[layer], key)
                 state.largest_errors[name] = max(judgement.rel_l2, state.largest_errors.get(name, 0.0))
         return None
 
-    def first_fault(self) -> Judgement | None:
+    def first_fault(self) -> LayerFault | None:
         return self._first_fault_in(self._unread)

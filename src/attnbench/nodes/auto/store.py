@@ -30,7 +30,7 @@ class TuningStore:
     def __init__(self, folder: Path, machine: JsonDict) -> None:
         self.folder, self._machine = folder, machine
         self._path = folder / f"tunings-{digest_of(machine)}.json"
-        self.proofs: dict[str, JsonDict] = {}  # by dtype and kernel
+        self.screenings: dict[str, JsonDict] = {}  # by dtype and kernel
         self._tunings: dict[str, Tuning] = {}
         self._saved_digest = ""
         self.write_error: OSError | None = None
@@ -38,7 +38,7 @@ class TuningStore:
             document = json.loads(self._path.read_bytes())
             if document["digest"] == digest_of(content := document["content"]):
                 self._tunings = {name: Tuning.from_json(data) for name, data in content["tunings"].items()}
-                self.proofs, self._saved_digest = content["proofs"], document["digest"]
+                self.screenings, self._saved_digest = content["screenings"], document["digest"]
 
     def tuning_for(self, name: str) -> Tuning:
         if name not in self._tunings and len(self._tunings) >= _MOST_TUNINGS:
@@ -47,7 +47,7 @@ class TuningStore:
 
     def save(self) -> None:
         tunings = {name: dataclasses.asdict(tuning) for name, tuning in self._tunings.items()}
-        content = {"machine": self._machine, "proofs": self.proofs, "tunings": tunings}
+        content = {"machine": self._machine, "screenings": self.screenings, "tunings": tunings}
         if (digest := digest_of(content)) == self._saved_digest:
             return
         try:

@@ -2,33 +2,35 @@
 
 from __future__ import annotations
 
-from typing import get_args
+from typing import Literal, NamedTuple, get_args
 
-from ...advice.node_plan import ROUTING_MS, TIE_OF_CALL
-from ...advice.options import Option
-from ...advice.ties import Ties
+from ...advice.node_plan import CALL_TIES, ROUTING_MS
+from ...advice.winner import Candidate
 from ...base.text import one_line
 from ...base.units import MIB
 from ...catalogue.kernels.record import Precision, UnsupportedError
 from ...measure.judge import Judge
 from ...measure.method import Standing, standings_of
 from ...measure.tensors import BorrowedTensors
-from ...measure.timing import new_timer
+from ...measure.timing import Timer
 from ...measure.trial import Trial, failure_cell
 from ...results.cells import TimedCell
 from ..describe import AttentionCall
 from ..host import raise_if_cancelled
 from .call_site import Site
 from .machine import Machine
-from .proof import QUICK_METHOD
+from .screening import QUICK_METHOD
 from .tuning import COMFY_EXACT, COMFY_FLAG, CallKind
 
 _REFERENCE_ROOM = 192 * MIB
-_FAR_BEHIND = 1.5  # in its proof, a kernel as exact that works on this call
+_FAR_BEHIND = 1.5  # in its screening, a kernel as exact that works on this call
 
 
-class LeftAloneError(Exception):
-    """Attention Auto has no part in this call, for the reason given."""
+class LeftAlone(NamedTuple):
+    """Why Attention Auto has no part in a call."""
+
+    kind: Literal["not_understood", "unusual", "other_node", "own_kernel", "no_room", "unchecked", "error"]
+    detail: str = ""
 
 
 class KindTrials:
@@ -38,14 +40,14 @@ class KindTrials:
         self._cells: dict[str, TimedCell] = {}
         self._kind = CallKind()
 
-    def run(self) -> CallKind:
+    def run(self) -> CallKind | LeftAlone:
         site, kind = self._site, self._kind
         if any(site.bytes_for(key) > self._free_bytes for key in site.functions):
-            raise LeftAloneError("the card has too little free memory to try kernels on them")
+            return LeftAlone("no_room")
         self._judge = Judge(BorrowedTensors(site.case, self._call.operands(), protect=False))
         self._try(COMFY_EXACT)
         if COMFY_EXACT not in self._cells:
-            raise LeftAloneError(f"ComfyUI's own result for them could not be checked ({kind.left_out[COMFY_EXACT]})")
+            return LeftAlone("unchecked", kind.left_out[COMFY_EXACT])
         is_tiny = self._cells[COMFY_EXACT].card_ms < ROUTING_MS and self._machine.device.is_gpu
         for key in site.backends:
             if key == COMFY_FLAG or not (key == COMFY_EXACT or is_tiny or self._is_far_behind(key)):
@@ -70,15 +72,14 @@ class KindTrials:
 
     def _is_far_behind(self, key: str) -> bool:
         rivals = [rival for rival in self._cells if self._coarseness(rival) <= self._coarseness(key)]
-        return any(0 < _FAR_BEHIND * self._site.proof_ms(rival) < self._site.proof_ms(key) for rival in rivals)
+        return any(0 < _FAR_BEHIND * self._site.screening_ms(rival) < self._site.screening_ms(key) for rival in rivals)
 
     def _cost_ms(self, key: str) -> float:
         cell = self._cells[key]
         return max(cell.card_ms, cell.host_ms + (0.0 if key == COMFY_EXACT else ROUTING_MS))
 
     def _choose(self, keys: list[str]) -> str:
-        options = [Option(key, "", "ok", self._cost_ms(key)) for key in keys]
-        return Ties(TIE_OF_CALL).simplest_of_quickest(options, lambda option: self._coarseness(option.backend)).backend
+        return CALL_TIES.winner(Candidate(key, self._cost_ms(key), effort=self._coarseness(key)) for key in keys)
 
     def _try(self, key: str) -> None:
         raise_if_cancelled()
@@ -97,8 +98,8 @@ class KindTrials:
         if (needed := max(site.bytes_for(key), kernel.bind(site.case).least_bytes)) > self._free_bytes:
             raise UnsupportedError(f"it needs about {needed // MIB} MiB, and {self._free_bytes // MIB} MiB was free")
         tensors = BorrowedTensors(site.case, self._call.operands(), protect=site.changes_inputs(key))
-        trial = Trial(kernel, tensors, self._judge, new_timer(self._machine.device, site.case.flops, QUICK_METHOD))
-        trial.check(is_proven=True)
+        trial = Trial(kernel, tensors, self._judge, Timer(self._machine.device, site.case.flops, QUICK_METHOD))
+        trial.check(follows_inputs=True)
         rivals = {rival: cell.ranking for rival, cell in self._cells.items()}
         while True:
             so_far = trial.timer.so_far()

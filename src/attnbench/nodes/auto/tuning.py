@@ -6,10 +6,10 @@ import math
 import statistics
 from dataclasses import dataclass, field
 
-from ...advice.options import Option
-from ...advice.ties import Ties
+from ...advice.winner import Candidate, Ties
 from ...base.text import JsonDict
 from ...catalogue.case import Case
+from ...measure.judge import Fault
 from ...results.ranking import Ranking, ranking_of
 
 # Beside the backends' keys: ComfyUI's exact function, and the approximate one that a flag has put in its place.
@@ -21,7 +21,7 @@ _TIE_OF_PASS = 0.01
 _LEAST_GAIN = 0.02  # less is not worth a change, and the checks may cost as much
 
 
-def kind_name(case: Case) -> str:
+def kind_of_call(case: Case) -> str:
     """Lengths count in steps of a quarter, so that another prompt makes the same kinds of call."""
     lengths = [round(3 * math.log2(max(length, 128))) for length in (case.seq, case.key_len)]
     heads = [case.batch, case.heads, case.key_heads, case.head_dim, case.value_dim]
@@ -49,14 +49,15 @@ class CallKind:
 @dataclass
 class Tuning:
     kinds: dict[str, CallKind] = field(default_factory=dict)
-    refusals: dict[str, dict[str, str]] = field(default_factory=dict)  # by layer and kernel: what was wrong
+    refusals: dict[str, dict[str, Fault]] = field(default_factory=dict)  # by layer and kernel
     pass_seconds: dict[str, list[float]] = field(default_factory=dict)  # by plan
     winner: str | None = None
 
     @staticmethod
     def from_json(data: JsonDict) -> Tuning:
         kinds = {name: CallKind(**kind) for name, kind in data["kinds"].items()}
-        return Tuning(kinds, data["refusals"], data["pass_seconds"], data["winner"])
+        refusals = {layer: {key: Fault(*own[key]) for key in own} for layer, own in data["refusals"].items()}
+        return Tuning(kinds, refusals, data["pass_seconds"], data["winner"])
 
     def reopen(self) -> None:
         """The plans have changed, so their times no longer hold."""
@@ -93,11 +94,10 @@ class Tuning:
         if not timed:
             return self.distinct_plans()[-1]
         doubt = self._doubt_in_lead_of(min(timed, key=timed.__getitem__))
-        options = [
-            Option(plan, "", "ok", time.ms, error_s=doubt * time.ms if plan == "before" else 0.0)
+        return Ties(_TIE_OF_PASS).winner(
+            Candidate(plan, time.ms, doubt * time.ms if plan == "before" else 0.0, (PLANS.index(plan),))
             for plan, time in timed.items()
-        ]
-        return Ties(_TIE_OF_PASS).simplest_of_quickest(options, lambda option: (PLANS.index(option.backend),)).backend
+        )
 
     def plans_to_time(self) -> list[str]:
         """The one with the fewest passes first. A plan gets more while it ties with the quickest."""

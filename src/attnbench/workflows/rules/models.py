@@ -3,6 +3,7 @@
 import dataclasses
 import re
 
+from ...catalogue.models.generation import KernelNode
 from ..values import Conditioning, Guider, ModelChain, Opaque, Unread, attempt, joined, with_gap
 from .record import NodeInputs, Outputs, RuleBook, not_modelled
 
@@ -25,7 +26,7 @@ def _with_kernel_node(chain: ModelChain, inputs: NodeInputs, setting: object = N
         return chain
     is_plain = isinstance(setting, str) and re.fullmatch(r"(pytorch|comfy kitchen) attention|[\w+]{1,40}", setting)
     text = f"{inputs.label}, set to {setting}" if is_plain else inputs.label
-    return dataclasses.replace(chain, kernel_nodes=joined(chain.kernel_nodes, (text,)))
+    return dataclasses.replace(chain, kernel_nodes=joined(chain.kernel_nodes, KernelNode(inputs.node.type, text)))
 
 
 @MODEL_RULES.rule("UNETLoader", "unet_name weight_dtype")

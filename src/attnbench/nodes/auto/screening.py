@@ -31,10 +31,10 @@ QUICK_METHOD = Method(
 
 
 @dataclass
-class Proof:
+class Screening:
     """Of one kernel in one dtype."""
 
-    passed: list[str] = field(default_factory=list)  # sorts of call
+    passed: list[str] = field(default_factory=list)  # types of attention
     fault: str = ""
     call_ms: float = 0.0  # on the first row
     memory_in_outputs: float = 0.0
@@ -42,11 +42,11 @@ class Proof:
     has_twin: bool = False  # an earlier backend runs the same code
 
 
-def sort_of_call(case: Case) -> str:
+def attention_type(case: Case) -> str:
     return "masked" if case.mask else "self" if case.key_len == case.seq else "cross"
 
 
-def _proof_cases(dtype: str, is_gpu: bool) -> list[Case]:
+def _screening_cases(dtype: str, is_gpu: bool) -> list[Case]:
     """Whole and ragged lengths at both usual head dims, so that Triton compiles here what a model will need."""
     long, short = (8192, 1024) if is_gpu else (256, 128)
     cases = [
@@ -59,8 +59,8 @@ def _proof_cases(dtype: str, is_gpu: bool) -> list[Case]:
     return [checked_case(dataclasses.replace(case, dtype=dtype, layout="NHD", merge_heads=True)) for case in cases]
 
 
-def _proof_from(rows: Sequence[Row], key: str) -> Proof:
-    """A wrong output rules out that sort of call; a crash or a hang, all of them."""
+def _screening_from(rows: Sequence[Row], key: str) -> Screening:
+    """A wrong output rules out that type of attention; a crash or a hang, all of them."""
     cells = [(row.case, row.cells[key]) for row in rows]
     timed = [(case, cell) for case, cell in cells if isinstance(cell, TimedCell)]
     failed = [(case, cell) for case, cell in cells if isinstance(cell, FailedCell) and cell.status != "unsupported"]
@@ -68,10 +68,10 @@ def _proof_from(rows: Sequence[Row], key: str) -> Proof:
         (f"{cell.status} in its test: {cell.error.rstrip('.')}. {cell.remedy}".strip() for _, cell in failed), ""
     )
     if not timed or any(cell.status != "wrong" for _, cell in failed):
-        return Proof(fault=fault)
+        return Screening(fault=fault)
     case, first = timed[0]
-    return Proof(
-        sorted({sort_of_call(case) for case, _ in timed} - {sort_of_call(case) for case, _ in failed}),
+    return Screening(
+        sorted({attention_type(case) for case, _ in timed} - {attention_type(case) for case, _ in failed}),
         fault,
         first.card_ms if case is rows[0].case else 0.0,
         (first.extra_vram_mib or 0.0) * MIB / output_bytes(case),
@@ -80,19 +80,21 @@ def _proof_from(rows: Sequence[Row], key: str) -> Proof:
     )
 
 
-def prove_kernels(setup: Setup, keys: Sequence[str], dtype: str, while_waiting: Callable[[], None]) -> dict[str, Proof]:
+def screen_kernels(
+    setup: Setup, keys: Sequence[str], dtype: str, while_waiting: Callable[[], None]
+) -> dict[str, Screening]:
     """A kernel that had no room for its test is left out of the answer. Raises CannotMeasureError."""
     with Supervisor(setup) as supervisor:
         supervisor.while_waiting = while_waiting
         supervisor.survey(keys)
-        rows = [Row(case) for case in _proof_cases(dtype, setup.device != "cpu")]
+        rows = [Row(case) for case in _screening_cases(dtype, setup.device != "cpu")]
         for event in supervisor.measure(rows, dict.fromkeys(range(len(rows)), supervisor.working), QUICK_METHOD):
             if isinstance(event, Finished) and isinstance(event.outcome, TimedCell | FailedCell):
                 rows[event.row].cells[event.key] = event.outcome
-    proofs = {}
+    screenings = {}
     for key, state in supervisor.states.items():
         if state.state != "ok":
-            proofs[key] = Proof(fault=f"it does not load: {state.reason}" if state.state == "broken" else "")
+            screenings[key] = Screening(fault=f"it does not load: {state.reason}" if state.state == "broken" else "")
         elif not any(row.cells[key].status == "oom" for row in rows):
-            proofs[key] = _proof_from(rows, key)
-    return proofs
+            screenings[key] = _screening_from(rows, key)
+    return screenings

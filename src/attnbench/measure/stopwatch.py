@@ -1,0 +1,190 @@
+"""Making the calls of one cell under a clock, one by one or queued, and keeping what they showed."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from .device import Device, GpuDevice
+from .method import Method
+
+_MOST_SINGLES = 50  # in a turn, whose evidence is held until it ends
+_COUNTED_BLOCKS = 5  # --iters is divided into so many
+
+
+@dataclass(frozen=True)
+class Announcer:
+    """Tells whoever keeps watch whose code runs next. `kernel` takes the seconds that queued calls will add."""
+
+    kernel: Callable[[float], None] = lambda seconds: None
+    own_work: Callable[[], None] = lambda: None
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A call, and what goes round it outside the clock. Neither `prepare` nor `inspect` waits for the device."""
+
+    prepare: Callable[[], None]
+    run: Callable[[], Any]
+    inspect: Callable[[Any], None]
+    review: Callable[[], None]  # judges the calls inspected so far, and raises on a fault
+
+
+@dataclass(frozen=True)
+class Sample:
+    wall_ms: float
+    launch_ms: float
+    device_ms: float | None
+
+
+def timed_call(device: Device, run: Callable[[], Any], on_device_too: bool) -> tuple[Any, Sample]:
+    """One synchronised call. Events cost microseconds, so short calls are timed without them."""
+    gpu = device if on_device_too and isinstance(device, GpuDevice) else None
+    device.synchronize()
+    start = gpu.event() if gpu else None
+    began = time.perf_counter()
+    returned = run()
+    launched = time.perf_counter()
+    end = gpu.event() if gpu else None
+    device.synchronize()
+    ended = time.perf_counter()
+    if isinstance(device, GpuDevice):
+        device.recent_load.add(launched, ended)
+    return returned, Sample(
+        (ended - began) * 1000, (launched - began) * 1000, start.elapsed_time(end) if start else None
+    )
+
+
+class Stopwatch:
+    def __init__(self, device: Device, method: Method, announce: Announcer, subject: Subject) -> None:
+        self.device, self.method, self.budget, self.announce = device, method, method.budget, announce
+        self.subject = subject
+        self.singles: list[Sample] = []
+        self.blocks_ms: list[float] = []
+        self.rested_ms: list[float] = []
+        self.call_ms = self.launch_ms = self.spent_ms = 0.0
+        self.warmups_left = method.warmup or 0
+
+    @property
+    def guess_ms(self) -> float:
+        """The card's time for a call, as far as it is known before any block."""
+        if self.rested_ms:
+            return statistics.median(self.rested_ms)
+        return self.call_ms - self.launch_ms / 2 if self.device.is_gpu else self.call_ms
+
+    @property
+    def owes_singles(self) -> bool:
+        return len(self.singles) < (self.method.iters or 1)
+
+    def sample(self, on_device_too: bool) -> Sample:
+        self.subject.prepare()
+        self.announce.kernel(0.0)
+        returned, sample = timed_call(self.device, self.subject.run, on_device_too)
+        self.subject.inspect(returned)
+        return sample
+
+    def take_warmups(self, calls: int) -> int:
+        """Count as many of these calls as are still owed as warm-ups, and return their number."""
+        taken = min(calls, self.warmups_left)
+        self.warmups_left -= taken
+        return taken
+
+    def warm_up(self) -> None:
+        for _ in range(self.take_warmups(_MOST_SINGLES)):
+            self.sample(False)
+
+    def keep_block(self, samples: list[Sample]) -> None:
+        self.singles += samples
+        self.blocks_ms.append(statistics.median(sample.device_ms or sample.wall_ms for sample in samples))
+        self.spent_ms += sum(sample.wall_ms for sample in samples)
+
+    def time_block_of_singles(self) -> None:
+        count = 1 if self.call_ms >= self.budget.shared_above_ms else 3 if self.call_ms >= 8 else 10
+        if iters := self.method.iters:
+            count = min(math.ceil(iters / _COUNTED_BLOCKS), _MOST_SINGLES, iters - len(self.singles))
+        self.keep_block([self.sample(True) for _ in range(count)])
+
+    def time_singles_after_a_queue(self) -> None:
+        wanted = self.method.iters or min(5, max(2, math.ceil(self.budget.wall_ms / self.call_ms)))
+        self.warm_up()
+        if not self.warmups_left and (count := min(wanted - len(self.singles), _MOST_SINGLES)):
+            # After the long wait for a queue, the host needs a call to launch at its usual pace again.
+            if self.call_ms < 5 and self.method.warmup != 0:
+                self.sample(False)
+            self.singles += [self.sample(False) for _ in range(count)]
+
+
+class CallQueue:
+    """Calls that wait behind a spin while the host queues them, so that the card's time holds none of the host's."""
+
+    def __init__(self, gpu: GpuDevice, watch: Stopwatch) -> None:
+        self.gpu, self.watch = gpu, watch
+        self.loaded_ms: list[float] = []
+        self.launches_ms: list[float] = []
+        self.token = object()  # it marks the card as loaded by this kernel, and keeps none of the row's tensors
+        self._head_start = 1.5
+        self._overhead_ms = 0.3  # the host's, round each queued call
+
+    def calls_in(self, milliseconds: float, most: int) -> int:
+        """`most` is so few that the driver's queue holds them."""
+        return min(math.ceil(milliseconds / self.watch.guess_ms), most)
+
+    def rest_if_due(self, lead_in: int, count: int) -> bool:
+        """Rest before a block of `count` calls, and say whether `lead_in` more must settle the clock first."""
+
+        def rest_ms(calls: int) -> float:
+            turn_ms = calls * self.watch.guess_ms
+            return self.gpu.recent_load.rest_ms(time.perf_counter(), turn_ms, self.watch.budget.busy_share)
+
+        if self.gpu.loaded_by is self.token and not rest_ms(count):
+            return False
+        self.gpu.spin(rest_ms(lead_in + count))
+        self.gpu.synchronize()
+        return True
+
+    def note_load(self) -> None:
+        self.gpu.last_load, self.gpu.loaded_by = time.perf_counter(), self.token
+
+    def time_block(self, lead_in: int, count: int, average: Callable[[list[float]], float]) -> None:
+        began = time.perf_counter()
+        if times_ms := self.time_calls(lead_in, count, 0.0):
+            self.loaded_ms += times_ms
+            self.watch.blocks_ms.append(average(times_ms))
+        self.watch.spent_ms += (time.perf_counter() - began) * 1000
+
+    def time_calls(self, lead_in: int, count: int, rest_ms: float) -> list[float]:
+        """Return the card's times, or none if the host fell behind. Each call may rest first."""
+        gpu, watch, subject, card_ms = self.gpu, self.watch, self.watch.subject, self.watch.guess_ms
+        host_ms = self._head_start * (watch.launch_ms + self._overhead_ms)
+        spin_ms = host_ms + (lead_in + count - 1) * max(0.0, host_ms - card_ms - rest_ms)
+        watch.announce.kernel((spin_ms + (lead_in + count) * (watch.call_ms + rest_ms)) / 500)
+        gpu.spin(spin_ms)
+        busy_from = time.perf_counter() + (spin_ms + (lead_in + count) * rest_ms) / 1000
+        marks, overheads_ms = [], []
+        for _ in range(lead_in + count):
+            began = time.perf_counter()
+            subject.prepare()
+            if rest_ms:
+                gpu.spin(rest_ms)
+            start, called = gpu.event(), time.perf_counter()
+            returned = subject.run()
+            launch_s = time.perf_counter() - called
+            marks.append((start, gpu.event(), not start.query()))
+            subject.inspect(returned)
+            del returned  # two outputs at once might not fit
+            self.launches_ms.append(launch_s * 1000)
+            overheads_ms.append((time.perf_counter() - began - launch_s) * 1000)
+        subject.review()  # the host would only wait
+        gpu.synchronize()
+        gpu.recent_load.add(busy_from, time.perf_counter())
+        watch.take_warmups(len(marks))
+        self._overhead_ms = statistics.median(overheads_ms)
+        # A kernel that waits for the device can never be queued ahead; it gets the host_bound warning.
+        gives_up = self._head_start >= 6
+        times_ms = [start.elapsed_time(end) for start, end, was_ahead in marks[lead_in:] if was_ahead or gives_up]
+        if 2 * len(times_ms) < count:
+            self._head_start *= 2
+            return []
+        return times_ms
