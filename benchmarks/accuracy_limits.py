@@ -1,6 +1,5 @@
 """How close honest low-bit kernels come to the accuracy limits. Runs on a CPU in a few minutes."""
 
-import dataclasses
 import functools
 import itertools
 import sys
@@ -44,29 +43,33 @@ def seeds_for(case):
     return 100 if case.pairs < 2**17 else 3
 
 
-def verdict_of(kernel, precision, case, seed):
+def judgement_of(kernel, precision, case, seed):
     """On the first call, with the worst needle of the further calls too."""
     inputs = Inputs(case, "cpu", seed)
     operands, judge = inputs.operands(), Judge(inputs)
     call = functools.partial(kernel, operands.q, operands.k, operands.v, is_causal=case.causal)
-    verdict = judge.verdict([call()], precision)
-    fault, needle_error = verdict.fault, verdict.deviation.needle_rel_l2
+    judgement = judge.judge([judge.evidence_of([call()])], precision)
+    fault, needle_error = judgement.fault, judgement.deviation.needle_rel_l2
     for needles in itertools.islice(inputs.sweep(afresh=False), FURTHER_CALLS):
         answers, out = NeedleAnswers(inputs, needles), call()
         fault = fault or judge.fault_in_needles(out, answers, precision)
         needle_error = max(needle_error, float((answers.errors_of(out) / answers.sizes).max()))
-    return fault, dataclasses.replace(verdict.deviation, needle_rel_l2=needle_error)
+    return fault, judgement.deviation._replace(needle_rel_l2=needle_error)
 
 
 def main():
     print("The worst of each: relative error, scale error, the same two for a head or the last rows, a row, a needle")
     for name, (precision, kernel) in KERNELS.items():
-        print(f"\n{name:18}limits {dataclasses.astuple(ACCURACY_LIMITS[precision])}")
+        print(f"\n{name:18}limits {tuple(ACCURACY_LIMITS[precision])}")
         for kind, cases in CASES.items():
-            verdicts = [verdict_of(kernel, precision, case, seed) for case in cases for seed in range(seeds_for(case))]
-            worst = map(max, zip(*(dataclasses.astuple(deviation) for _, deviation in verdicts), strict=True))
-            wrong = sum(fault is not None for fault, _ in verdicts)
-            print(f"  {kind:12}", *(f"{value:7.3f}" for value in worst), f"   called wrong: {wrong} of {len(verdicts)}")
+            judgements = [
+                judgement_of(kernel, precision, case, seed) for case in cases for seed in range(seeds_for(case))
+            ]
+            worst = map(max, zip(*(tuple(deviation) for _, deviation in judgements), strict=True))
+            wrong = sum(fault is not None for fault, _ in judgements)
+            print(
+                f"  {kind:12}", *(f"{value:7.3f}" for value in worst), f"   called wrong: {wrong} of {len(judgements)}"
+            )
 
 
 if __name__ == "__main__":

@@ -57,7 +57,9 @@ def show_repeatability(first, second):
 def two_runs(out, name, *options):
     """Returns the seconds of each, and the second result."""
     (first_s, first), (second_s, second) = (default_run(out / f"{name}_{n}.json", *options) for n in (1, 2))
-    show(f"{first.card_title}, {name}, {len(first.working)} backends: two runs", f"{first_s:.1f} s, {second_s:.1f} s")
+    show(
+        f"{first.env.card_title}, {name}, {len(first.working)} backends: two runs", f"{first_s:.1f} s, {second_s:.1f} s"
+    )
     show_repeatability(first, second)
     return (first_s, second_s), second
 

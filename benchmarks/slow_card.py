@@ -86,7 +86,7 @@ def main():
     parser.add_argument("--seed", type=int, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.source:
-        sys.path[:0] = [args.source, str(ROOT / "tests")]
+        sys.path[:0] = [args.source, str(ROOT / "tests" / "helpers")]
         print(json.dumps(simulate(args.old_file, args.seed)))
         return
     with tempfile.TemporaryDirectory() as folder:

@@ -1,12 +1,28 @@
+import gc
 import json
+import os
 import sys
 
 import pytest
 
 from attnbench.cli.arguments import main
+from attnbench.measure.process import child
+from forked import start_child
 from support import STAND_INS, save
 
 STAND_IN_MODULES = ("sageattention", "sageattn3", "comfy_kitchen", "flash_attn", "xformers", "pynvml")
+
+os.environ["OMP_NUM_THREADS"] = "1"  # the tests run side by side, and their tensors are small
+
+
+def pytest_collection_finish():
+    """A measured row collects garbage, which is slow while it must walk all of torch's objects."""
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _forked_workers(monkeypatch):
+    monkeypatch.setattr(child, "start_child", start_child)
 
 
 @pytest.fixture(autouse=True)

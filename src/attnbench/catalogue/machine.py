@@ -1,5 +1,7 @@
 """A card, and the machine around it, as a result file describes them."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import math

@@ -19,13 +19,12 @@ from ...catalogue.comfyui.installation import comfy_python, which_python_to_use
 from ...catalogue.comfyui.routing import Defaults, Setting, default_is_sub_quadratic, setting_for, starting_defaults
 from ...catalogue.kernels.registry import BACKENDS, select_backends
 from ...catalogue.suites import large_value_case
-from ...diagnosis.explain import NOTHING_TO_REPAIR
+from ...diagnosis.explain import NOTHING_TO_REPAIR, find_cause, finding_of_kind
 from ...diagnosis.log.report import explain_log
 from ...diagnosis.rules import Scene
 from ...diagnosis.suspects import suspect_of
 from ...diagnosis.system import System
 from ...diagnosis.verdict import Diagnosis, KernelReport, diagnose
-from ...measure.process.failures import cause_of
 from ...measure.process.supervisor import Supervisor, torch_is_installed
 from ...results.cells import CheckedCell, FailedCell
 from ..views.console import say, say_json, wrapped
@@ -38,6 +37,9 @@ from .options import setup_from
 
 LOG_LIMIT_MIB = 32
 _DOCTOR_TIMEOUT_S = 120.0
+
+ORDINARY_GPU_CALL = Case(1, 16, 4200, 128)  # some faults spare tiny inputs
+_ORDINARY_CPU_CALL = Case(1, 2, 520, 128)
 
 
 def _explain(args: argparse.Namespace) -> int:
@@ -69,7 +71,10 @@ def _note_call(report: KernelReport, key: str, cell: CheckedCell | FailedCell, s
         ran = f"; it runs {cell.ran}" if cell.ran else ""
         report.reason, report.ran = f"a real call is right (relative error {cell.rel_l2:.2%}){ran}", cell.ran or None
         return
-    cause = cause_of(cell, Scene(system, suspect_of(BACKENDS.get(key))))
+    scene = Scene(system, suspect_of(BACKENDS.get(key)))
+    cause = find_cause(cell.error, scene) or (
+        None if cell.status == "unsupported" else finding_of_kind(cell.cause, scene)
+    )
     state = cause.state if cause and cause.state in ("broken", "missing") else cell.status
     reason = f"Unknown error: {cell.error}" if state == "crashed" else cell.error
     report.state = "crashed" if state in ("oom", "timeout") else state
@@ -89,9 +94,7 @@ def _examine(supervisor: Supervisor) -> dict[str, KernelReport]:
         key: KernelReport(**dataclasses.asdict(state), source=shareable(supervisor.sources.get(key, "")) or None)
         for key, state in supervisor.states.items()
     }
-    # Some faults spare tiny inputs.
-    ordinary = Case(1, 2, 520, 128) if supervisor.env.is_cpu else Case(1, 16, 4200, 128)
-    checked = supervisor.check(ordinary, supervisor.working)
+    checked = supervisor.check(_ORDINARY_CPU_CALL if supervisor.env.is_cpu else ORDINARY_GPU_CALL, supervisor.working)
     for key, cell in checked.cells.items():
         _note_call(report[key], key, cell, supervisor.system)
         if key in BACKENDS and isinstance(cell, CheckedCell):

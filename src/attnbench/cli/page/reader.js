@@ -55,7 +55,7 @@ function decodeText(buffer) {
   return new TextDecoder(little ? "utf-16le" : big ? "utf-16be" : "utf-8").decode(buffer);
 }
 
-function packCell([key, cell]) {
+function packCell(key, cell) {
   if (cell.status !== "ok") return [key, String(cell.status), String(cell.error ?? "")];
   const times = [cell.median_ms ?? 0, cell.gpu_ms, cell.rank_ms];
   if (!times.every((ms) => ms == null || (isNumber(ms) && ms > 0))) throw new TypeError("not a time");
@@ -63,8 +63,9 @@ function packCell([key, cell]) {
   return [key, "ok", ...figures.map((figure) => (isNumber(figure) ? figure : null)), [...cell.warnings].map(String), false, cell.density];
 }
 
-function packRow(row) {
-  const cells = Object.entries(row).filter(([, value]) => value?.status).map(packCell);
+function packRow(row, backendKeys) {
+  const keys = [...new Set([...backendKeys, ...Object.keys(row)])].filter((key) => row[key]?.status);
+  const cells = keys.map((key) => packCell(key, row[key]));
   return { ...row, skip: String(row.skip ?? ""), cells };
 }
 
@@ -115,7 +116,8 @@ async function readResultFile(file) {
     const saved = data.answers;
     const models = saved?.models.map((answer) => ({ ...answer, notes: [...answer.notes] }));
     const answers = saved && { ...saved, models, caveats: [...saved.caveats], fastest: [...saved.fastest] };
-    const run = unpackRun({ name: file.name, env: data.env, method: { ...data.method }, backends, complete: data.complete === true, answers, rows: data.configs.map(packRow) });
+    const rows = data.configs.map((row) => packRow(row, Object.keys(data.backends)));
+    const run = unpackRun({ name: file.name, env: data.env, method: { ...data.method }, backends, complete: data.complete === true, answers, rows });
     if (answers && !answers.caveat_codes) reviseAnswersOfRelease11(run);
     return run;
   } catch {

@@ -9,14 +9,7 @@ from ...catalogue.case import Case
 from ...catalogue.kernels.record import NOT_INSTALLED, Backend
 from ...catalogue.kernels.registry import BACKENDS
 from ...catalogue.machine import Card
-from ...diagnosis.explain import (
-    NOTHING_TO_REPAIR,
-    UNKNOWN_REMEDY,
-    Finding,
-    find_cause,
-    finding_of_kind,
-    reinstall_remedy,
-)
+from ...diagnosis.explain import NOTHING_TO_REPAIR, UNKNOWN_REMEDY, find_cause, finding_of_kind, reinstall_remedy
 from ...diagnosis.install import sage_remedy
 from ...diagnosis.rules import Scene
 from ...diagnosis.suspects import suspect_of
@@ -31,18 +24,14 @@ _MOST_LIKE_FAILURES = 3
 _MUCH_SMALLER = 4  # in work: a fault of long calls may spare it
 
 
-def cause_of(cell: FailedCell, scene: Scene) -> Finding | None:
-    """Only a crash has a stranger's text to read. Our own code names the cause of any other failure."""
-    by_text = find_cause(cell.error[:20_000], scene) if cell.status == "crashed" else None
-    return by_text or finding_of_kind(cell.cause, scene)
-
-
 def explain_cell(
     cell: FailedCell, log: str, system: System, backend: Backend | None = None, has_died: bool = False
 ) -> FailedCell:
     """Give a failed cell its final status, its cause and a remedy, and make it fit to share."""
     status, error, scene = cell.status, cell.error, Scene(system, suspect_of(backend))
-    cause = cause_of(cell, scene)
+    # Only a crash has a stranger's text to read. Our own code names the cause of any other failure.
+    by_text = find_cause(error[:20_000], scene) if status == "crashed" else None
+    cause = by_text or finding_of_kind(cell.cause, scene)
     if status == "crashed" and (cause is None or cause.kind in ("compiler", "process_crash")):
         # A compiler, or a process that aborts, gives its real complaint only on the error stream.
         log = _PYTHON_WARNING.sub("", log).strip()

@@ -1,0 +1,278 @@
+"""The nodes, and the rules for reading workflows, against a real ComfyUI server on loopback and its front end."""
+
+import itertools
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+from attnbench.catalogue.models.registry import MODELS
+from attnbench.workflows.graph import graph_from_api, in_running_order
+from attnbench.workflows.local_files import LocalFiles
+from attnbench.workflows.overrides import Overrides
+from attnbench.workflows.reading import read_workflow
+from attnbench.workflows.rules.pictures import RESIZE_WIDGETS
+from attnbench.workflows.rules.record import Surroundings
+from attnbench.workflows.rules.registry import NODE_RULES, evaluate_nodes
+from browser import chromium
+from small_workflows import api_workflow, ksampler, node
+from support import HELPERS, ROOT, SCRIPT, only_result, run_tool, wait_for
+
+COMFYUI = os.environ.get("ATTNBENCH_COMFYUI")
+pytestmark = pytest.mark.skipif(not COMFYUI, reason="set ATTNBENCH_COMFYUI to the path of a ComfyUI checkout")
+STEPS = 4
+
+
+@pytest.fixture(scope="module", params=[["pack"], ["script"], ["pack", "script"]], ids=" and ".join)
+def server(tmp_path_factory, request):
+    base = tmp_path_factory.mktemp("comfyui")
+    (base / "custom_nodes").mkdir()
+    shutil.copy(HELPERS / "tiny_models.py", base / "custom_nodes")
+    if "script" in request.param:
+        shutil.copy(SCRIPT, base / "custom_nodes")
+    if "pack" in request.param:
+        shutil.copytree(ROOT, base / "custom_nodes" / "attnbench", ignore=shutil.ignore_patterns(".*"))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    options = ["--cpu", "--listen", "127.0.0.1", "--port", str(port), "--base-directory", base, "--disable-api-nodes"]
+    options += ["--database-url", "sqlite:///:memory:"]
+    python = os.environ.get("ATTNBENCH_COMFYUI_PYTHON", sys.executable)
+    with (base / "log.txt").open("wb") as log:
+        process = subprocess.Popen([python, Path(COMFYUI, "main.py"), *options], stdout=log, stderr=log, cwd=base)
+
+    def ask(route, body=None):
+        request = urllib.request.Request(f"http://127.0.0.1:{port}/{route}", body and json.dumps(body).encode())
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as reply:
+            return json.load(reply)
+
+    try:
+        wait_for(lambda: process.poll() is not None or "To see the GUI" in (base / "log.txt").read_text())
+        assert process.poll() is None, (base / "log.txt").read_text()
+        yield base, ask, f"http://127.0.0.1:{port}"
+    finally:
+        process.kill()
+        process.wait()
+
+
+def outputs_of(ask, graph):
+    prompt = ask("prompt", {"prompt": graph})["prompt_id"]
+    wait_for(lambda: ask(f"history/{prompt}"))
+    history = ask(f"history/{prompt}")[prompt]
+    assert history["status"]["status_str"] == "success", history["status"]
+    return history["outputs"]
+
+
+def latent_digest(ask, family, node=None, seed=1, **inputs):
+    def sampler(model):
+        settings = {
+            "seed": seed,
+            "steps": STEPS,
+            "cfg": 3.0,
+            "sampler_name": "euler",
+            "scheduler": "simple",
+            "denoise": 1,
+        }
+        wires = {"model": model, "positive": ["1", 1], "negative": ["1", 2], "latent_image": ["1", 3]}
+        return {"class_type": "KSampler", "inputs": settings | wires}
+
+    graph = {
+        "1": {"class_type": "TinyModel", "inputs": {"family": family}},
+        "2": {"class_type": node or "AttentionCapture", "inputs": {"model": ["1", 0], **inputs}},
+        "3": sampler(["2", 0] if node else ["1", 0]),
+        "4": {"class_type": "LatentDigest", "inputs": {"latent": ["3", 0]}},
+    }
+    return outputs_of(ask, graph)["4"]["digest"]
+
+
+@pytest.mark.parametrize(("family", "blocks", "patchable"), [("flux", 5, True), ("ernie", 3, False)])
+def test_capture_and_replay(server, tmp_path, family, blocks, patchable):
+    base, ask, _ = server
+    captured = latent_digest(ask, family, "AttentionCapture", name=family, save_tensors=True)
+    assert captured == latent_digest(ask, family)
+    path = base / "output" / "attnbench" / f"capture-{family}.json"
+    capture = json.loads(path.read_text())
+    assert f"advise --replay {path}" in (base / "log.txt").read_text()
+    assert (capture["steps"], capture["passes"]) == (STEPS, 2 * STEPS)
+    assert sum(call["calls"] for call in capture["calls"]) == 2 * STEPS * blocks
+    assert {(call["seq"], call.get("patchable", True)) for call in capture["calls"]} == {
+        (276, patchable),
+        (263, patchable),
+    }
+    assert len({sample["step"] for sample in capture["samples"].values()}) == STEPS
+
+    run_tool("--replay", path, cwd=tmp_path)
+    cells = [row["sdpa"] for row in only_result(tmp_path)["configs"]]
+    assert [(cell["status"], cell["accuracy_on"]) for cell in cells] == [("ok", "captured")] * len(capture["calls"])
+    answer = json.loads(run_tool("advise", "--replay", path, "--json", cwd=tmp_path).stdout)
+    assert answer["best"] == "sdpa" and answer["predicted_step_s"] == pytest.approx(capture["step_seconds"], rel=0.01)
+
+
+@pytest.mark.parametrize("family", ["flux", "ernie"])
+def test_attention_auto_tunes_once_and_then_repeats_its_picture(server, family):
+    base, ask, _ = server
+    # Another seed in between, or ComfyUI would answer from its own cache.
+    digests = [latent_digest(ask, family, "AttentionAuto", seed, quality="balanced") for seed in (1, 2, 1, 2)]
+    assert digests[1] == digests[3] != digests[2]
+    last = (base / "log.txt").read_text().rpartition("Attention Auto (balanced)")[2]
+    assert " tokens: " in last and "from an earlier generation" in last and "left as they are" not in last
+
+
+BUILD_GRAPH = """async (inSubgraph) => {
+  app.graph.clear();
+  const add = (type, x, y) => app.graph.add(Object.assign(LiteGraph.createNode(type), { pos: [x, y] }));
+  const model = add("TinyModel", 80, 150);
+  const [auto, capture] = [add("AttentionAuto", 380, 150), add("AttentionCapture", 380, 500)];
+  const [sampler, digest] = [add("KSampler", 900, 150), add("LatentDigest", 900, 500)];
+  model.connect(0, auto, 0), auto.connect(0, capture, 0), capture.connect(0, sampler, 0), sampler.connect(0, digest, 0);
+  for (const slot of [1, 2, 3]) model.connect(slot, sampler, slot);
+  sampler.widgets[0].value = 100 + inSubgraph;
+  for (const node of inSubgraph ? [auto, capture] : []) {
+    const place = [...node.pos];
+    app.graph.convertToSubgraph(new Set([node])).node.pos = place;
+  }
+  Object.assign(app.canvas.ds, { scale: 1, offset: [0, 0] });
+  await app.queuePrompt(0);
+}"""
+
+
+@pytest.mark.parametrize("in_subgraph", [False, True])
+def test_the_front_end_shows_whole_messages(server, tmp_path, in_subgraph):
+    with chromium() as browser:
+        page = browser.new_page(viewport={"width": 1300, "height": 900}, permissions=["clipboard-read"])
+        page.route(lambda url: url.startswith("http") and not url.startswith(server[2]), lambda route: route.abort())
+        page.goto(server[2])
+        page.wait_for_function(
+            "!!(window.app?.graph && window.LiteGraph?.registered_node_types.TinyModel)", timeout=120_000
+        )
+        page.wait_for_timeout(3000)
+        page.keyboard.press("Escape")  # the templates that greet a new user
+        page.evaluate(BUILD_GRAPH, in_subgraph)
+        page.get_by_role("button", name="Copy the command").click(timeout=180_000)
+        page.screenshot(path=tmp_path / "nodes.png")
+        assert page.evaluate("navigator.clipboard.readText()").split()[2:4] == ["advise", "--replay"]
+        boxes = page.locator("textarea[readonly]:visible").evaluate_all(
+            "boxes => boxes.map((box) => [box.value, box.scrollHeight <= box.clientHeight])"
+        )
+    assert sorted((text[:14], fits) for text, fits in boxes) == [("Attention Auto", True), ("Attention Capt", True)]
+
+
+once = pytest.mark.parametrize("server", [["script"]], indirect=True, ids=["script"])
+
+
+def saved_widgets(definition):
+    """In the order in which the editor saves them, up to the first whose choice adds more."""
+    for name, (kind, *options) in (definition["required"] | definition.get("optional", {})).items():
+        if isinstance(kind, list) or kind in ("INT", "FLOAT", "STRING", "BOOLEAN", "COMBO", "COMFY_DYNAMICCOMBO_V3"):
+            yield name
+        if options and options[0].get("control_after_generate"):
+            yield "control_after_generate"
+
+
+@once
+def test_the_rules_know_the_order_of_widgets(server):
+    definitions = server[1]("object_info")
+    ours = {kind: rule.widgets for kind, rule in NODE_RULES.items() if kind in definitions}
+    assert len(ours) > 120
+    for kind, widgets in ours.items():
+        theirs = dict(enumerate(saved_widgets(definitions[kind]["input"])))
+        assert all(name in ("_", theirs.get(place, name)) for place, name in enumerate(widgets)), kind
+
+
+def sizing_nodes():
+    picture, latent, method = {"image": ["a", 0]}, {"samples": ["latent", 0]}, {"upscale_method": "area"}
+    yield node("ImageScale", **picture, **method, width=0, height=333, crop="disabled")
+    yield node("ImageScaleBy", **picture, **method, scale_by=0.37)
+    yield node("ImageScaleToTotalPixels", **picture, **method, megapixels=0.3, resolution_steps=32)
+    yield node("ImageScaleToMaxDimension", **picture, **method, largest_size=501)
+    yield node("FluxKontextImageScale", **picture)
+    yield node("ImagePadForOutpaint", **picture, left=8, top=16, right=24, bottom=0, feathering=0)
+    yield node("ImageFromBatch", **picture, batch_index=1, length=9)
+    yield node("RepeatImageBatch", **picture, amount=2)
+    yield node("BatchImagesNode", images__image0=["b", 0], images__image1=["a", 0])
+    for direction, matches in itertools.product(("left", "down"), (True, False)):
+        style = {"match_image_size": matches, "spacing_width": 6, "spacing_color": "white"}
+        yield node("ImageStitch", image1=["a", 0], image2=["b", 0], direction=direction, **style)
+    for choice, widgets in RESIZE_WIDGETS.items():
+        values = {f"resize_type.{name}": 0.3 if name.endswith(("plier", "pixels")) else 150 for name in widgets.split()}
+        values["resize_type.crop"] = "center"
+        yield node("ResizeImageMaskNode", input=["a", 0], resize_type=choice, scale_method="area", **values)
+    yield node("LatentUpscale", **latent, **method, width=640, height=0, crop="disabled")
+    yield node("LatentUpscaleBy", **latent, **method, scale_by=1.3)
+    yield node("RepeatLatentBatch", **latent, amount=2)
+    yield node("LatentFromBatch", **latent, batch_index=1, length=9)
+
+
+@once
+def test_the_rules_give_the_sizes_that_comfyui_does(server, tmp_path):
+    graph = {
+        "a": node("EmptyImage", width=413, height=275, batch_size=3, color=0),
+        "b": node("EmptyImage", width=201, height=390, batch_size=3, color=0),
+        "latent": node("EmptyLatentImage", width=408, height=280, batch_size=3),
+    }
+    for number, sizing in enumerate(sizing_nodes()):
+        graph |= {str(number): sizing, f"shape{number}": node("TensorShape", value=[str(number), 0])}
+    read = evaluate_nodes(in_running_order(graph_from_api(graph)).values(), Surroundings(LocalFiles(tmp_path, None)))
+    outputs = outputs_of(server[1], graph)
+    assert len(outputs) == len(graph) // 2 - 1
+    for key, output in outputs.items():
+        extent, sizing = read[key].extent("value"), graph[key.removeprefix("shape")]
+        count, (width, height) = extent.frames * extent.batch, extent.size
+        expected = [count, 4, height // 8, width // 8] if "samples" in sizing["inputs"] else [count, height, width, 3]
+        assert output["shape"] == expected, sizing
+
+
+@once
+def test_the_rules_count_each_samplers_passes(server, tmp_path):
+    base, ask, _ = server
+    names = ask("object_info/KSampler")["KSampler"]["input"]["required"]["sampler_name"][0]
+    wires = {"model": ["capture", 0], "positive": ["1", 1], "negative": ["1", 2], "latent_image": ["1", 3]}
+    counted, captured = {}, {}
+    for name in sorted(set(names) - {"dpm_adaptive"}):
+        graph = {
+            "1": node("TinyModel", family="flux"),
+            "capture": node("AttentionCapture", model=["1", 0], name=name),
+            "sampler": ksampler(sampler_name=name, scheduler="simple", steps=6, **wires),
+            "shape": node("TensorShape", value=["sampler", 0]),
+        }
+        outputs_of(ask, graph)
+        capture = json.loads((base / "output" / "attnbench" / f"capture-{name}.json").read_text())
+        (tmp_path / "w.json").write_text(json.dumps(graph))
+        (stage,) = read_workflow(tmp_path / "w.json", Overrides(MODELS["flux1"], (256, 256))).stages
+        counted[name], captured[name] = sum(passes.count for passes in stage.passes), capture["passes"]
+    assert counted == captured
+
+
+MAKE_INPUTS = """
+import av, PIL.Image
+exif = PIL.Image.Exif()
+exif[0x0112] = 6  # turned a quarter
+PIL.Image.new("RGB", (640, 480)).save("phone.jpg", exif=exif)
+with av.open("clip.mp4", "w") as video:
+    stream = video.add_stream("mpeg4", rate=16, width=320, height=240)
+    for frame in [*(av.VideoFrame(320, 240, "yuv420p") for _ in range(33)), None]:
+        video.mux(stream.encode(frame))
+"""
+
+
+def test_comfyuis_python_reads_the_size_of_photos_and_videos(tmp_path):
+    python = os.environ.get("ATTNBENCH_COMFYUI_PYTHON", sys.executable)
+    subprocess.run([python, "-c", MAKE_INPUTS], cwd=tmp_path, check=True)
+    sources = {
+        (480, 640, 1): {"picture": node("LoadImage", image="phone.jpg")},
+        (320, 240, 33): {
+            "file": node("LoadVideo", file="clip.mp4"),
+            "picture": node("GetVideoComponents", video=["file", 0]),
+        },
+    }
+    for expected, nodes in sources.items():
+        workflow = api_workflow("wan2.2.gguf", latent=node("VAEEncode", pixels=["picture", 0]), **nodes)
+        (tmp_path / "w.json").write_text(json.dumps(workflow))
+        done = run_tool("advise", "w.json", "--dry-run", "--json", cwd=tmp_path, program=(python, SCRIPT))
+        (stage,) = json.loads(done.stdout)["stages"]
+        assert (stage["width"], stage["height"], stage["frames"]) == expected
