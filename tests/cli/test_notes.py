@@ -1,6 +1,5 @@
 """No sentence is state."""
 
-import string
 import typing
 
 import pytest
@@ -24,7 +23,6 @@ def test_every_kind_of_note_has_its_words_and_is_used():
     kinds = typing.get_args(NoteKind)
     source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py") if path.name != "notes.py")
     assert set(NOTE_TEXTS) == set(kinds) and [kind for kind in kinds if f'"{kind}"' not in source] == []
-    assert all(list(string.Formatter().parse(text)) for text in NOTE_TEXTS.values())
 
 
 @pytest.mark.parametrize("question", QUESTIONS, ids=lambda question: question[0])

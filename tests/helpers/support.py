@@ -12,7 +12,7 @@ import pytest
 from attnbench.catalogue.case import case_to_row
 from attnbench.catalogue.limits import ACCURACY_LIMITS
 from attnbench.catalogue.suites import SUITES, standard_cases
-from attnbench.results.ranking import ranking_of
+from attnbench.results.cells import ranking_of
 from forked import CAN_FORK, run_forked
 
 ROOT = Path(__file__).resolve().parents[2]

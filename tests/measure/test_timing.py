@@ -13,7 +13,7 @@ from attnbench.measure.device import RecentLoad
 from attnbench.measure.method import Budget, Method, Standing, relative_noise, standings_of, stop_reason
 from attnbench.measure.process.messages import Doing
 from attnbench.measure.process.plan import Forecast
-from attnbench.results.ranking import Ranking, ranking_of
+from attnbench.results.cells import Ranking, ranking_of
 from attnbench.results.result import Row
 from simulated_gpu import SimulatedGpu, measure_row
 

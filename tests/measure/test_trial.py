@@ -7,9 +7,9 @@ import faulty_kernels
 from attnbench.catalogue.case import Case
 from attnbench.catalogue.kernels.record import Operands
 from attnbench.measure.device import CpuDevice
+from attnbench.measure.inputs import BorrowedTensors
 from attnbench.measure.method import Budget, Method
 from attnbench.measure.pace import measure_pace
-from attnbench.measure.tensors import BorrowedTensors
 from attnbench.measure.timing import Timer
 from attnbench.measure.trial import run_trial
 from simulated_gpu import SimulatedGpu, own_kernel, use_virtual_clock

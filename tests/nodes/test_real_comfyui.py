@@ -19,7 +19,7 @@ from attnbench.workflows.overrides import Overrides
 from attnbench.workflows.reading import read_workflow
 from attnbench.workflows.rules.pictures import RESIZE_WIDGETS
 from attnbench.workflows.rules.record import Surroundings
-from attnbench.workflows.rules.registry import NODE_RULES, evaluate_nodes
+from attnbench.workflows.walk import NODE_RULES, evaluate_nodes
 from browser import chromium
 from small_workflows import api_workflow, ksampler, node
 from support import HELPERS, ROOT, SCRIPT, only_result, run_tool, wait_for

@@ -94,7 +94,7 @@ def by_standing(choosers: Sequence[Chooser]) -> list[Chooser]:
 
 
 def runs_by_card(choosers: Sequence[Chooser]) -> dict[str, list[Chooser]]:
-    """The cards by their score, and each one's runs by their standing."""
+    """Sort the cards by their score, and each card's runs by their standing."""
     cards: dict[str, list[Chooser]] = {}
     for chooser in by_standing(choosers):
         cards.setdefault(chooser.result.env.card_title, []).append(chooser)

@@ -45,7 +45,7 @@ def workflow_caveats(advice: Advice) -> list[Note]:
 
 
 def fault_of(option: Option) -> Note | None:
-    """None unless its kernel is at fault."""
+    """Return None unless its kernel is at fault."""
     status = next((status for status in get_args(FaultNote) if status == option.status), None)
     return status and (option.notes[0] if option.notes[0].kind == "known_fault" else noted(status))
 

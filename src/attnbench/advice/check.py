@@ -10,8 +10,7 @@ from ..base.privacy import has_home_folder, without_personal_details
 from ..base.text import JsonDict
 from ..catalogue.case import Case
 from ..catalogue.limits import ACCURACY_LIMITS, LIMIT_SLACK
-from ..results.cells import CELL_WARNINGS, Cell, FailedCell, TimedCell
-from ..results.ranking import ranking_of
+from ..results.cells import CELL_WARNINGS, Cell, FailedCell, TimedCell, ranking_of
 from ..results.result import MethodRecord, Result
 
 _LOOSEST_REL_L2 = ACCURACY_LIMITS["4-bit"].rel_l2 * max(LIMIT_SLACK.values())
@@ -111,7 +110,7 @@ def _personal_details(value: Any, where: str) -> Iterator[str]:
 
 
 def check_result(document: JsonDict, result: Result) -> tuple[list[str], list[str]]:
-    """Faults, which make the file unfit to share, and remarks. `document` is the same file, with any unknown keys."""
+    """Return the faults that make a file unfit to share, and remarks. `document` still has any unknown keys."""
     faults = list(_personal_details(document, ""))
     if result.is_old:
         return [*faults, "the old tool wrote it, so no output was checked; it still compares. Run attnbench."], []

@@ -25,9 +25,8 @@ from ..catalogue.notes import noted
 from ..results.cells import TimedCell
 from ..results.result import Result, Row
 from .check import damage_in
-from .contest import Contest, Way
+from .contest import Contest, Way, node_plan
 from .estimate import Estimator, NoAnswerError, measured_defaults, rows_under
-from .node_plan import node_plan
 from .options import Option, StageLoad, add_up, guessed_pace, stage_load, with_stress
 from .record import Advice, has_own_kernels
 from .score import score_of
@@ -143,7 +142,7 @@ class Chooser:
         return self._card.kind != "cpu" and not (generation.is_compiled or has_own_kernels(generation, self.comfyui))
 
     def _captured_step_seconds(self, generation: Generation, baseline: Option, others: list[Option]) -> float | None:
-        """As it would be with the default. It holds only on the same card, and for a kernel that we know."""
+        """Convert a capture's s/it to the default's. That works only on the same card, and for a kernel that we know."""
         seen = generation.seen
         if seen is None or seen.gpu != (self.result.env.gpu if self._card.kind != "cpu" else "cpu"):
             return None

@@ -57,7 +57,7 @@ def compare_cells(reference: Cell | None, cell: Cell | None) -> Change | None:
 
 
 def _keyed_rows(result: Result) -> Iterator[tuple[tuple[object, int], Row]]:
-    """By the call, and by which repeat of it in its file a row is."""
+    """A row's key is its call, and which repeat of that call it is in its file."""
     repeats: collections.Counter[object] = collections.Counter()
     for row in result.rows:
         call = call_key(row.case)
@@ -71,7 +71,7 @@ def paired_rows(reference: Result, run: Result) -> Iterator[tuple[Row | None, Ro
 
 
 def cell_changes(reference: Result, run: Result) -> Iterator[tuple[Row, str, Cell | None, Change | None]]:
-    """For each cell of `run`: its row, its backend, the reference's cell and the change."""
+    """Yield each cell of `run` as its row, its backend, the reference's cell and the change."""
     for before, row in paired_rows(reference, run):
         for key, cell in row.cells.items():
             old = before.cells.get(key) if before and run is not reference else None
@@ -86,7 +86,7 @@ def _fastest_cells(*rows: Row) -> list[Cell | None]:
 
 
 def _ratio_entries(reference: Result, run: Result) -> Iterator[tuple[bool, JsonDict]]:
-    """Each entry, and whether it compares each card's fastest cells rather than one backend."""
+    """Yield each entry, and whether it compares the cards' fastest cells rather than one backend."""
     changes: dict[tuple[str | None, str | None], list[Change]] = {}
     for before, row in paired_rows(reference, run):
         if before is None:
@@ -183,7 +183,7 @@ def _fault(old: TimedCell, new: Cell) -> str:
 
 
 def gated_cells(old: Result, new: Result) -> Iterator[Gated]:
-    """Each cell that was ok, of the rows and the kernels that both runs were asked to measure."""
+    """Judge each cell that was ok, among the rows and kernels that both runs were asked to measure."""
     for before, row in paired_rows(old, new):
         for key, cell in before.timed().items() if before and not row.skip else ():
             if key in row.cells:

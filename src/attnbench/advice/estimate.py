@@ -17,8 +17,8 @@ from ..catalogue.kernels.registry import BACKENDS
 from ..results.cells import FAILED_STATUSES, Cell, CellWarning, FailedCell, TimedCell
 from ..results.result import Result, Row
 
-_MOST_WORK = 2.0  # times that of the largest row
-_LEAST_WORK = 1 / 8  # of the smallest row's
+_MOST_WORK = 2.0  # a call may have this many times the work of the largest row
+_LEAST_WORK = 1 / 8  # and this share of the work of the smallest
 _MINOR_SHARE = 0.10  # calls that make up less of the work may be guessed roughly
 # Attending costs time for each pair. Reading a token, or quantising it too, costs about as much as this many pairs.
 _PAIRS_PER_TOKEN = {"exact": 128, "8-bit": 512, "4-bit": 512}
@@ -46,7 +46,7 @@ def _ordered_sdpa(result: Result, row: Row, comfyui: ComfyUI) -> str:
 
 
 def rows_under(result: Result, comfyui: ComfyUI) -> list[Row]:
-    """Its rows, with that ComfyUI's defaults. The old tool's files do not say which kernel SDPA took."""
+    """Give its rows that ComfyUI's defaults. The old tool's files do not say which kernel SDPA took."""
     if result.is_old or comfyui.sdpa_order == result.comfyui.sdpa_order:
         return result.rows
     return [
@@ -74,7 +74,7 @@ def _work(case: Case, key: str) -> float:
 
 
 def _interpolate(points: Sequence[tuple[float, float]], x: float, power_below: float) -> float:
-    """Straight on log axes between the neighbours, and in proportion above the last point. `points` is sorted."""
+    """Follow a straight line on log axes between neighbours, and scale above the last point. `points` is sorted."""
     index = bisect.bisect(points, (x, math.inf))
     if index == 0:
         return float(points[0][1] * (x / points[0][0]) ** power_below)
@@ -101,7 +101,7 @@ def _copies_of(case: Case) -> tuple[str, bool]:
 
 @functools.lru_cache(maxsize=1024)  # every file is asked about the same calls
 def _known_cells(case: Case) -> dict[str, FailedCell | None]:
-    """For the kernels of which other rows say nothing here. None where it would have to be tried."""
+    """For these kernels, other rows say nothing about this call. None means that it would have to be tried."""
     cells: dict[str, FailedCell | None] = {}
     for key, backend in BACKENDS.items():
         if reason := refusal(backend, case):
@@ -137,7 +137,7 @@ class _Curve:
             if cell.extra_vram_mib:
                 point = case.tokens * case.head_dim, cell.extra_vram_mib
                 bisect.insort(self._memory.setdefault(_copies_of(case), []), point)
-                bisect.insort(self._memory.setdefault(None, []), point)  # for a layout that no row has
+                bisect.insort(self._memory.setdefault(None, []), point)  # these serve a layout that no row has
 
     def _around(self, work: float) -> slice:
         """The one or two points that give that work its time."""

@@ -20,10 +20,10 @@ from .winner import Candidate
 _REST_OVER_MATMULS = 1.3  # norms, activations and copies add to the matrix products
 _LAYERS_PER_OPERATION = 0.6
 _USUAL_LAYER_MS = 0.01  # assumed, for a desktop CPU
-_ROUGH_ABOVE = 0.25  # of an option's time
+_ROUGH_ABOVE = 0.25  # an option is rough if more than this share of its time is
 
 
-@dataclass(slots=True)  # not frozen, for the same reason as TimedCell
+@dataclass(slots=True)  # a frozen one takes several times as long to make
 class Option:
     """One setting over a whole generation. `advise --json` prints these fields, the setting and notes in words."""
 
@@ -45,7 +45,7 @@ class Option:
     fits: bool | None = None
     rel_l2: float | None = None
     selectable: bool = True
-    density: float | None = None  # of a sparse kernel, whose `rel_l2` is with every block kept
+    density: float | None = None  # only a sparse kernel has one; its `rel_l2` is with every block kept
     large_values: str | None = None  # its status on the large-value stress input, where that is known
     overflows: bool = False  # it gave NaN or infinity there
     notes: tuple[Note, ...] = ()
@@ -71,7 +71,7 @@ class StageLoad:
 
 
 def guessed_pace(rows: Sequence[Row]) -> Pace | None:
-    """For a file without one. It is good enough to tell whether launches hide behind the card's work, and no more."""
+    """A file without a pace gets this, which can only tell whether launches hide behind the card's work."""
     cells = [(row.case, cell) for row in rows for key, cell in row.timed().items() if key in DEFAULT_CANDIDATES]
     tflops = max((case.flops / cell.card_ms / 1e9 for case, cell in cells if cell.gpu_ms), default=None)
     return Pace(dict.fromkeys(DTYPE_BYTES, tflops), _USUAL_LAYER_MS) if tflops else None

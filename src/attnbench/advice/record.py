@@ -29,16 +29,16 @@ class Advice:
     comfyui: ComfyUI
     defaults: Defaults  # ComfyUI's own, for the heaviest call
     options: list[Option]  # the quickest first
-    sparse: list[Option]  # never among them
+    sparse: list[Option]  # these are never ranked
     baseline: Option  # the default, or the kernel that stands in for it
-    best: Option | None  # without our node
-    with_node: Option | None  # under Attention Auto, where that beats `best`
+    best: Option | None  # it needs no node of ours
+    with_node: Option | None  # Attention Auto is here only where it beats `best`
     doubtful_cells: list[tuple[Row, str]]  # measured ones, whose intervals could change the answer
-    offered: dict[str, Setting]  # for the backends, tested or not, that this ComfyUI would run for this workload
+    offered: dict[str, Setting]  # this ComfyUI would run these backends for this workload, tested or not
     untested: list[str]
     interpolated: list[Case]
     total_s: float | None  # the whole generation with the baseline, where that is known
-    step_seconds: float | None  # with the default, as the user gave it or a capture saw it
+    step_seconds: float | None  # the default's s/it, as the user gave it or a capture saw it
     card_mib: float | None
     room_mib: float | None  # what ComfyUI leaves of it
 
@@ -106,7 +106,7 @@ class Advice:
 
     @property
     def follows_given_step(self) -> bool:
-        """False too where attention alone would take longer than the step that was given."""
+        """This is also false where attention alone would take longer than the step that was given."""
         given_s = (self.step_seconds or 0.0) * self.generation.steps
         return self.baseline.attention_s is not None and given_s > self.baseline.attention_s
 

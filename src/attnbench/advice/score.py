@@ -30,7 +30,7 @@ class Score:
 
 
 def _cells_of(rows: Sequence[Row], keys: Sequence[str], failed: set[str]) -> list[TimedCell]:
-    """Empty unless each row has a time of its key."""
+    """Return nothing unless each row has a time of its key."""
     cells = [cell for row, key in zip(rows, keys, strict=True) if (cell := row.timed().get(key)) and key not in failed]
     return cells if len(cells) == len(rows) else []
 
@@ -40,7 +40,7 @@ def _tflops(cells: Sequence[TimedCell]) -> float:
 
 
 def score_of(result: Result) -> Score | None:
-    """The work of the five rows over their time, with the one kernel that does them quickest."""
+    """Divide the work of the five rows by their time, with the one kernel that does them quickest."""
     by_call = {call_key(row.case): row for row in reversed(result.rows)}
     rows = [by_call[call_key(case)] for case in SCORE_ROWS if call_key(case) in by_call]
     if result.is_old or not result.complete or len(rows) < len(SCORE_ROWS):

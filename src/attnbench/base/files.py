@@ -32,7 +32,7 @@ def replace_file(path: Path, data: bytes) -> None:
             try:
                 os.replace(staging, path)
                 return
-            except PermissionError:  # on Windows, while a virus scanner or a viewer has it open
+            except PermissionError:  # Windows refuses while a virus scanner or a viewer has it open
                 if not tries_left:
                     raise
                 time.sleep(0.1)
@@ -42,7 +42,7 @@ def replace_file(path: Path, data: bytes) -> None:
 
 
 def write_failure(error: OSError) -> str:
-    """Its cause and remedy."""
+    """Name the cause and the remedy."""
     remedy = "Free some space on that disk" if error.errno == errno.ENOSPC else "Check that you can write there"
     if sys.platform == "win32" and isinstance(error, PermissionError):
         remedy = "Another program, such as an editor or a viewer, probably has it open: close that program"

@@ -62,7 +62,7 @@ def _names_pattern(text: str) -> str:
 
 
 def has_home_folder(text: str) -> bool:
-    """Or another folder that is named after its user."""
+    """Any other folder that is named after its user counts too."""
     is_named = any(not _COMMON_NAME.fullmatch(owner) for owner in _FOLDER_OWNER.findall(text))
     return is_named or bool(_HOME_OWNER.search(text) or _ROOTS_HOME.search(text))
 

@@ -5,7 +5,7 @@ GIB = 2**30
 
 
 def figure(value: float | None, unit: str = "") -> str:
-    """Three significant digits, never an exponent."""
+    """Write three significant digits, and never an exponent."""
     if value is None:
         return "-"
     decimals = 0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2 if abs(value) >= 0.9995 else 3

@@ -45,11 +45,11 @@ class Case:
     mask_shape: tuple[int, ...] = ()
     lengths: tuple[int, ...] = ()  # packed sequences, which add up to seq
     layout: str = "HND"
-    strides: tuple[int, ...] = ()  # of q, k and v, where no layout names them; a last stride of 1 may be left out
+    strides: tuple[int, ...] = ()  # q, k and v have these where no layout fits; a last stride of 1 may be left out
     inputs: str = "normal"
     merge_heads: bool = False  # the call includes the model's reshape to (batch, tokens, heads * dim)
     backward: bool = False
-    scale: float = 0.0  # of the softmax; 0 means 1 / sqrt(head_dim)
+    scale: float = 0.0  # the softmax scale; 0 means 1 / sqrt(head_dim)
     model: str = ""
     calls: int = 0
     low_precision: bool = True  # False where the model refuses low-precision kernels
@@ -79,7 +79,7 @@ class Case:
 
     @property
     def shapes(self) -> list[tuple[int, int, int, int]]:
-        """Of q, k and v, as (batch, heads, tokens, dim)."""
+        """The shapes of q, k and v, each as (batch, heads, tokens, dim)."""
         return [
             (self.batch, self.heads, self.seq, self.head_dim),
             (self.batch, self.key_heads, self.key_len, self.head_dim),
@@ -88,18 +88,18 @@ class Case:
 
     @functools.cached_property
     def pairs(self) -> int:
-        """Query-key pairs over all heads."""
+        """The number of query-key pairs over all heads."""
         per_head = sum(n * n for n in self.lengths) if self.lengths else self.seq * self.key_len
         return self.batch * self.heads * per_head
 
     @functools.cached_property
     def tokens(self) -> int:
-        """Query and key rows over all heads."""
+        """The number of query and key rows over all heads."""
         return self.batch * (self.heads * self.seq + self.key_heads * self.key_len)
 
     @functools.cached_property
     def flops(self) -> float:
-        """Two matrix products; half when causal; the backward pass adds five more."""
+        """There are two matrix products, and five more in the backward pass. A causal call does half of each."""
         forward = 2.0 * self.pairs * (self.head_dim + self.value_dim)
         backward = 2.0 * self.pairs * (3 * self.head_dim + 2 * self.value_dim) if self.backward else 0.0
         return (forward + backward) / (2 if self.causal else 1)
@@ -119,7 +119,7 @@ OPTIONAL_CALL_DEFAULTS = {
 
 @functools.lru_cache(maxsize=4096)
 def call_key(case: Case) -> tuple[Any, ...]:
-    """Equal for two cases that make the same call, whatever their labels."""
+    """Two cases that make the same call have the same key, whatever their labels."""
     return tuple(getattr(case, name) for name in CASE_FIELDS if name not in DESCRIPTIVE_FIELDS)
 
 

@@ -17,7 +17,7 @@ class Placement:
 
 
 def named_strides(memory: str, shape: tuple[int, int, int, int]) -> tuple[int, int, int]:
-    """Batch, head and token strides for "hnd", "nhd" or "fusedX"."""
+    """Return the batch, head and token strides for "hnd", "nhd" or "fusedX"."""
     _, heads, tokens, dim = shape
     if memory == "hnd":
         return heads * tokens * dim, tokens * dim, dim

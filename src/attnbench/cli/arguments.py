@@ -230,8 +230,8 @@ def _interrupt(number: int, frame: object) -> None:
 
 def _treat_endings_as_ctrl_c() -> None:
     for name in ("SIGTERM", "SIGHUP", "SIGBREAK"):
-        with contextlib.suppress(AttributeError, ValueError):  # not on this system, or not the main thread
-            if signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:  # as under nohup
+        with contextlib.suppress(AttributeError, ValueError):  # this system lacks it, or this is not the main thread
+            if signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:  # nohup ignores it, and that stays
                 signal.signal(getattr(signal, name), _interrupt)
 
 

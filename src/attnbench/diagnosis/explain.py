@@ -72,7 +72,7 @@ def _cache_remedy(system: System) -> str:
 
 
 def _rule_out_remedy(scene: Scene) -> str:
-    """For a fault that can show far from its cause. Empty unless the log points to attention, or a kernel was on."""
+    """A fault can show far from its cause. This is empty unless the log points to attention, or a kernel was on."""
     if scene.suspect:
         return scene.suspect.turn_off
     if scene.active and (scene.in_attention or scene.active.name not in ("pytorch", "xformers")):

@@ -60,7 +60,6 @@ def _not_in_tables(system: System, page: str) -> str:
 
 
 def why_no_triton(system: System) -> str:
-    """Empty if it can be had."""
     if not system.is_measured:
         return f"it is not made for {system.maker} GPUs"
     if system.arch and major_minor(system.arch) < major_minor(_TURING):

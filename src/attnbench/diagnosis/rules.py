@@ -17,7 +17,7 @@ class Scene:
     system: System
     suspect: Suspect | None = None  # the kernel that it points to
     active: Suspect | None = None  # the kernel that was turned on
-    package: str = ""  # that raised it
+    package: str = ""  # this package raised it
     is_by_a_node: bool = False  # the suspect is not what ComfyUI was started with
     in_attention: bool = False  # its stack or its words are attention's, even if they name no kernel
     plans_memory: bool = False  # ComfyUI's memory compiler was on
@@ -495,7 +495,7 @@ RULES = (
         "It runs, but its output is wrong.",
         "Compare its output with that of PyTorch's attention on this shape.",
         "a kernel",
-        when=lambda scene: scene.suspect is not None and not scene.suspect.distribution,  # the user's own
+        when=lambda scene: scene.suspect is not None and not scene.suspect.distribution,  # these are the user's own
     ),
     Rule(
         "wrong_output",

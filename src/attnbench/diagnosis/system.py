@@ -23,7 +23,7 @@ _MAKERS = {
 
 
 def major_minor(text: str) -> Version:
-    """Empty if the text begins with no version."""
+    """Return an empty tuple if the text does not begin with a version."""
     match = re.match(r"([0-9]{1,3})\.([0-9]{1,3})", text)
     return (int(match[1]), int(match[2])) if match else ()
 
@@ -41,7 +41,7 @@ class System:
     cuda: str = ""
     arch: str = ""  # NVIDIA's compute capability
     windows: bool | None = None
-    maker: str = ""  # of the GPU
+    maker: str = ""  # the GPU's maker
     python_command: str = "python"
     has_headers: bool = False  # known to have Python.h
 
@@ -61,7 +61,7 @@ class System:
     def from_log(log: str) -> "System":
         """A pasted log may come from another machine, so only its own lines count."""
         torch = _last(r"orch [Vv]ersion:\*{0,2} (\d[\w.+]{0,40})", log)
-        torch = torch or _last(r"\ntorch(?: +|==)(\d[\w.+]{0,40})", log)  # from pip's list
+        torch = torch or _last(r"\ntorch(?: +|==)(\d[\w.+]{0,40})", log)  # pip lists it so
         cuda = re.search(r"\+cu(\d+)(\d)", torch)
         device = _last(r"Device: ((?:cuda|xpu|mps)[^\n]{0,100})", log)
         windows: bool | None = None

@@ -34,7 +34,7 @@ class Diagnosis:
 
 
 def _by_package(report: dict[str, KernelReport]) -> dict[str, tuple[str, KernelReport]]:
-    """Each package's main backend, which is its first, with its state."""
+    """A package is judged by its first backend."""
     main: dict[str, tuple[str, KernelReport]] = {}
     for key, state in report.items():
         main.setdefault(BACKENDS[key].package.name if key in BACKENDS else key, (key, state))

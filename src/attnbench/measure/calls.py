@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..catalogue.kernels.record import Attend, LoadedKernel, UnsupportedError
-from .tensors import Tensors
+from .inputs import Tensors
 
 
 @contextlib.contextmanager
@@ -85,7 +85,7 @@ class KernelCall:
 
     @contextlib.contextmanager
     def watched(self, for_profiler: bool) -> Iterator[None]:
-        """For the first call: see which code really runs."""
+        """See which code the first call really runs."""
         names = ("attnbench", self.backend.key, self.inputs.case.label) if for_profiler else ()
         guard = contextlib.nullcontext() if self.backend.may_call_sdpa else _refusing_sdpa(self.backend.title)
         seen: list[str] = []

@@ -1,21 +1,21 @@
-"""The inputs of a row, which are the same for every kernel: seeded numbers, or what a capture saved."""
+"""The tensors that a trial works on: seeded numbers, which are the same for every kernel, or a model's own."""
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 import itertools
 import math
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ..catalogue.case import Case, call_key
 from ..catalogue.kernels.record import Operands
 from ..catalogue.layout import has_overlap, mask_dimensions, place_inputs, visible_keys
 from ..workflows.captures import read_tensor_index, sample_case
 from .needles import Needles, place_needles, plant_needles, shrink_ordinary_keys, sweep_needles
-from .tensors import BorrowedTensors
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,6 +24,62 @@ MASK_WINDOW = 128
 _CHECKSUM_WIDTH = 512
 _BUFFER_MULTIPLE = 8 * _CHECKSUM_WIDTH
 _SIGN_PATTERNS = 509
+
+
+class Tensors(Protocol):
+    case: Case
+    grad_out: Tensor | None
+    are_real: bool  # a model's own values, not our random ones
+    needles: Needles | None
+    signs: Tensor  # `vary` has multiplied each channel of v, and so of the right output, by these
+
+    def operands(self) -> Operands:
+        """Make new views each time, so that a kernel which reshapes them in place affects no other."""
+
+    def vary(self) -> None:
+        """Make the last answer a wrong one, without a new reference. It does not wait for the device."""
+
+    def sweep(self, afresh: bool) -> Iterator[Needles]:
+        """Plant each further set of needles in turn, then restore. `afresh` is for a kernel that changes its inputs."""
+
+    def changed(self) -> bool:
+        """Say whether a kernel has changed them. This undoes `vary`."""
+
+    def restore(self) -> None: ...
+
+
+class BorrowedTensors:
+    """A caller's q, k and v. With `protect`, kernels get copies: give it for a backend that `may_change_inputs`."""
+
+    are_real = True
+
+    def __init__(self, case: Case, operands: Operands, protect: bool) -> None:
+        self.case, self._lent = case, operands
+        self.grad_out: Tensor | None = None
+        self.needles: Needles | None = None
+        self.signs = operands.v.new_ones(())
+        self._own = [operands.q, operands.k, operands.v]
+        self._copies = []
+        if protect:
+            self._copies = [tensor.new_empty_strided(tensor.shape, tensor.stride()) for tensor in self._own]
+            self.restore()
+
+    def operands(self) -> Operands:
+        q, k, v = (tensor.detach() for tensor in self._copies or self._own)
+        return dataclasses.replace(self._lent, q=q, k=k, v=v)
+
+    def vary(self) -> None:
+        """The caller's values stay as they are."""
+
+    def sweep(self, afresh: bool) -> Iterator[Needles]:
+        return iter(())
+
+    def changed(self) -> bool:
+        return not all(copy.equal(tensor) for copy, tensor in zip(self._copies, self._own, strict=False))
+
+    def restore(self) -> None:
+        for copy, tensor in zip(self._copies, self._own, strict=False):
+            copy.copy_(tensor)
 
 
 def torch_dtype(name: str) -> Any:
@@ -75,7 +131,7 @@ class Inputs:
         return Operands(q, k, v, None if self.mask is None else self.mask.detach(), self.offsets)
 
     def redraw(self) -> None:
-        """Other numbers in the same memory."""
+        """Put other numbers into the same memory."""
         self._seed += 1
         self.restore()
         self._checksums = self._checksum()
@@ -116,7 +172,7 @@ class Inputs:
     def _flip(self, signs: Tensor) -> None:
         self._values.mul_(signs)
         if self.grad_out is not None:
-            self.grad_out.mul_(signs)  # which leaves the gradients of q and k as they were
+            self.grad_out.mul_(signs)  # this leaves the gradients of q and k as they were
         self.signs = self.signs * signs
 
     def _random_signs(self, shape: tuple[int, ...], generator: Any) -> Tensor:
@@ -136,7 +192,7 @@ class Inputs:
         self.signs = self._no_flip
 
     def _checksum(self) -> Tensor:
-        """Sums of the raw bits, for every 4 KiB. A tensor's version counter misses writes by a compiled kernel."""
+        """Sum the raw bits of every 4 KiB. A tensor's version counter misses writes by a compiled kernel."""
         import torch
 
         grids = [buffer.view(torch.int64).view(-1, _CHECKSUM_WIDTH) for buffer in self._buffers]

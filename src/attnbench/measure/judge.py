@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 from ..catalogue.limits import ACCURACY_LIMITS, LIMIT_SLACK, Deviation
+from .inputs import Tensors
 from .needles import Needles
 from .reference import EDGE_ROWS, Expected, expected_gradients, expected_needles, expected_output
-from .tensors import Tensors
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -80,7 +80,7 @@ class _Norms:
     own: Tensor
     errors: Tensor
     needle_errors: Tensor | None
-    smallest: Tensor  # of all its rows
+    smallest: Tensor  # these two are over all its rows
     largest: Tensor
 
 
@@ -108,7 +108,7 @@ def _scale_error(error: Tensor, size: Tensor, product: Tensor, rows: int) -> Ten
 
 
 def _worst_row(figures: Tensor, rows: Tensor) -> tuple[str, int]:
-    """Its name and its place in `rows`, from figures by call, batch, head and row."""
+    """Return its name and its place in `rows`. `figures` is indexed by call, batch, head and row."""
     head, place = divmod(int(figures.amax((0, 1)).argmax()), rows.shape[1])
     return f"token {int(rows[head, place])} in head {head}", place
 
@@ -215,7 +215,7 @@ class Judge:
         self._slack = LIMIT_SLACK.get(kind, 1.0)
 
     def renew(self) -> None:
-        """After the inputs were drawn anew."""
+        """Call this after the inputs were drawn anew."""
         case, operands, grad_out = self._inputs.case, self._inputs.operands(), self._inputs.grad_out
         self._references: list[_Reference] = []  # their memory is needed
         expected = [expected_output(case, operands)]

@@ -83,7 +83,7 @@ def growth_bound(known: Case, known_bytes: int, case: Case) -> float:
 
 
 def worst_case_bytes(case: Case) -> int:
-    """Four fp32 score matrices, and eight fp32 copies of the inputs."""
+    """Allow for four fp32 score matrices, and eight fp32 copies of the inputs."""
     return 16 * case.pairs + 32 * case.tokens * max(case.head_dim, case.value_dim)
 
 
@@ -105,7 +105,7 @@ class MemoryPredictor:
             self._largest_seen[kind] = (case, peak_bytes)
 
     def surely_fits(self, backend: Backend, case: Case, room: int) -> bool:
-        """Without a probe: even quadratic growth, from nothing or from an earlier row, leaves room."""
+        """No probe is needed if even quadratic growth, from nothing or from an earlier row, leaves room."""
         seen = self._largest_seen.get((backend.key, features_of(case)))
         return worst_case_bytes(case) <= room or (seen is not None and 2 * growth_bound(*seen, case) <= room)
 

@@ -5,31 +5,31 @@ import statistics
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from ..results.ranking import Ranking, ranking_of
+from ..results.cells import Ranking, ranking_of
 
 
 @dataclass(frozen=True)
 class Budget:
-    """Where the time goes. The result file holds it."""
+    """How a run spends its time. The result file holds it."""
 
     error_target: float = 0.02
     noisy_above: float = 0.03
     wall_limit_ms: float = 250.0
-    leaders_within: float = 1.3  # times the fastest
+    leaders_within: float = 1.3  # a kernel within this factor of the fastest is a leader
     leader_blocks: int = 3
     most_blocks: int = 10
-    long_call_ms: float = 500.0  # two blocks will do
-    rested_below_flops: float = 1e12  # by work, not by time, so that a row is measured the same way on every card
-    settles_above_ms: float = 4.0  # of a row's fastest call: from here each kernel sets the clock for itself
+    long_call_ms: float = 500.0  # two blocks will do for a call this long
+    rested_below_flops: float = 1e12  # work decides, not time, so every card measures a row in the same way
+    settles_above_ms: float = 4.0  # if a row's fastest call is this long, each kernel sets the clock for itself
     shared_above_ms: float = 40.0  # launch time is under 1%: one set of calls gives every figure
     settled_above_ms: float = 150.0  # the clocks settle within the call
     rest_ms: float = 80.0
-    busy_share: float = 0.8  # at most, of the second that ends with a settled block
+    busy_share: float = 0.8  # a card rests so that it works for at most this share of any second
     settle_ms: float = 50.0
     short_block_ms: float = 2.5
-    settled_block_ms: float = 40.0  # half of it for a kernel that is far behind
+    settled_block_ms: float = 40.0  # a kernel that is far behind gets half of it
     wall_ms: float = 5.0
-    pace_ms: float = 250.0  # of matrix products to settle the clocks, and as much again to time them
+    pace_ms: float = 250.0  # matrix products run this long to settle the clock, and as long again to be timed
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Method:
         return self.warmup is not None or self.iters is not None
 
     def usual_calls(self, call_s: float, is_behind: bool = False) -> int:
-        """About how many calls of this length a cell takes."""
+        """Estimate how many calls of this length a cell takes."""
         if self.check_only or (is_behind and not self.has_counts and 1000 * call_s >= self.budget.settled_above_ms):
             return 1
         is_long = 1000 * call_s >= self.budget.long_call_ms
@@ -90,7 +90,7 @@ def standings_of(times: dict[str, Ranking], selectable: Collection[str], budget:
 
 
 def stop_reason(blocks_ms: Sequence[float], spent_ms: float, standing: Standing, budget: Budget) -> str | None:
-    """None while more blocks are wanted. It needs one at least."""
+    """Return None while more blocks are wanted. It needs one block at least."""
     if not standing.is_leader:
         return "far_behind"
     time, count = ranking_of(blocks_ms), len(blocks_ms)

@@ -28,7 +28,7 @@ class Needles:
     rows: Tensor
     keys: Tensor  # each once
     words: Tensor  # a pattern of signs for each of them
-    aims: Tensor  # for each row, a place in `keys`
+    aims: Tensor  # each row looks at this place in `keys`
 
 
 def _code_basis(head_dim: int) -> list[list[bool]]:
@@ -55,7 +55,7 @@ def _word_count(case: Case) -> int:
 
 
 def _tile_count(length: int) -> int:
-    """So many places, spread over `length` with both ends, leave no tile without one."""
+    """Count the places that, spread over `length` with both ends, leave no tile without one."""
     return min(length, math.ceil(length / SMALLEST_TILE) + 1)
 
 
@@ -66,7 +66,7 @@ def _spread(count: int, length: int) -> Tensor:
 
 
 def _aimed_at(keys: Tensor, case: Case, mask: Tensor | None, device: str) -> Needles | None:
-    """A needle in every tile of queries. One that may not see its key is left out."""
+    """Put a needle in every tile of queries, unless that query may not see its key."""
     import torch
 
     rows = _spread(max(_tile_count(case.seq), len(keys)), case.seq)
@@ -89,7 +89,7 @@ def _aimed_at(keys: Tensor, case: Case, mask: Tensor | None, device: str) -> Nee
 
 
 def place_needles(case: Case, mask: Tensor | None, device: str) -> Needles | None:
-    """Those of the timed calls: one for every tile of keys, as long as half of the queries stay ordinary."""
+    """Give the timed calls a needle for every tile of keys, as long as half of the queries stay ordinary."""
     if min(case.seq, case.key_len) < 64 or case.head_dim < 16 or case.backward or has_overlap(case):
         return None
     key_len = visible_keys(case)
@@ -97,7 +97,7 @@ def place_needles(case: Case, mask: Tensor | None, device: str) -> Needles | Non
 
 
 def sweep_needles(case: Case, placed: Needles | None, mask: Tensor | None, device: str) -> Iterator[Needles]:
-    """Where `placed` misses a tile: the needles of as many further calls as it takes to reach them all."""
+    """If `placed` misses a tile, yield the needles of as many further calls as it takes to reach them all."""
     keys = _spread(_tile_count(visible_keys(case)), visible_keys(case))
     if has_overlap(case) or (placed and len(placed.keys) == len(keys)):
         return
@@ -108,7 +108,7 @@ def sweep_needles(case: Case, placed: Needles | None, mask: Tensor | None, devic
 
 
 def shrink_ordinary_keys(case: Case, k: Tensor) -> None:
-    """In a narrow head. Larger needles would stand out as well, but are hard on 4-bit kernels."""
+    """Needles stand out less in a narrow head. Larger needles would help too, but are hard on 4-bit kernels."""
     if case.head_dim < _OWN_DEVIATIONS**2:
         k.mul_(math.sqrt(case.head_dim) / _OWN_DEVIATIONS)
 

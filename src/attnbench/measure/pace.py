@@ -18,7 +18,7 @@ def _repeat(run: Callable[[], object], count: int) -> None:
 
 
 def _matmul_tflops(device: Device, dtype: str, budget: Budget) -> float:
-    """Under sustained load and on random values, since the power limit sets the rate."""
+    """The load is sustained and the values are random, since the power limit sets the rate."""
     import torch
 
     side, load_ms = (4096, budget.pace_ms) if device.is_gpu else (256, 10.0)
@@ -31,7 +31,7 @@ def _matmul_tflops(device: Device, dtype: str, budget: Budget) -> float:
 
 
 def _layer_ms(device: Device) -> float:
-    """Layers so small that only their launch counts."""
+    """These layers are so small that only their launch counts."""
     import torch
 
     layers = torch.nn.Sequential(torch.nn.LayerNorm(64), torch.nn.Linear(64, 64), torch.nn.GELU()).to(device.name)

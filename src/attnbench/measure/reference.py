@@ -29,7 +29,7 @@ class Expected:
 
 
 def sample_rows(case: Case, heads: int, tokens: int, device: str) -> Tensor:
-    """Both ends, where padding and overflow faults live, and rows between that differ from head to head."""
+    """Pick both ends, where padding and overflow faults live, and rows between that differ from head to head."""
     import torch
 
     # Gradients have no needles, and their reference visits every row anyway.
@@ -74,7 +74,7 @@ def _masked(
 
 
 def _attend(case: Case, operands: Operands, batch: int, heads: Tensor, rows: Tensor, key_step: int) -> Tensor:
-    """Softmax over all keys, a piece at a time."""
+    """Take the softmax over all keys, a piece at a time."""
     import torch
 
     q = operands.q[batch][heads[:, None], rows].double() * case.softmax_scale
@@ -112,7 +112,7 @@ def expected_output(case: Case, operands: Operands) -> Expected:
 
 
 def expected_gradients(case: Case, operands: Operands, grad_out: Tensor) -> list[Expected]:
-    """dq, dk and dv. A key's gradient depends on every query, so this visits all pairs."""
+    """A key's gradient depends on every query, so this visits all pairs."""
     import torch
 
     device, scale, group = str(grad_out.device), case.softmax_scale, case.heads // case.key_heads

@@ -27,7 +27,7 @@ class SpotEvidence(NamedTuple):
 
 
 def _exact_rows(case: Case, operands: Operands, rows: slice) -> Tensor:
-    """Not cuDNN, which may be the kernel under test, and builds a plan for each shape."""
+    """This avoids cuDNN, which may be the kernel under test, and builds a plan for each shape."""
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
 

@@ -10,7 +10,7 @@ from typing import Any
 from .device import Device, GpuDevice
 from .method import Method
 
-_MOST_SINGLES = 50  # in a turn, whose evidence is held until it ends
+_MOST_SINGLES = 50  # a turn's evidence is held until it ends, so a turn must be short
 _COUNTED_BLOCKS = 5  # --iters is divided into so many
 
 
@@ -40,7 +40,7 @@ class Sample:
 
 
 def timed_call(device: Device, run: Callable[[], Any], on_device_too: bool) -> tuple[Any, Sample]:
-    """One synchronised call. Events cost microseconds, so short calls are timed without them."""
+    """Time one synchronised call. Events cost microseconds, so short calls are timed without them."""
     gpu = device if on_device_too and isinstance(device, GpuDevice) else None
     device.synchronize()
     start = gpu.event() if gpu else None

@@ -3,8 +3,7 @@
 import enum
 import statistics
 
-from ..results.cells import CellWarning, TimedCell
-from ..results.ranking import Ranking, ranking_of
+from ..results.cells import CellWarning, Ranking, TimedCell, ranking_of
 from .device import Device, GpuDevice
 from .method import Method, Standing, relative_noise, stop_reason
 from .regimes import CpuCalls, LongCalls, Regime, SettledCalls, ShortCalls, time_rested_calls
@@ -101,7 +100,6 @@ class Timer:
         return stop_reason(watch.blocks_ms, watch.spent_ms, self._standing, watch.budget)
 
     def cell(self) -> TimedCell:
-        """The times, and the warnings about them."""
         watch = self._watch
         wall = tuple(round(sample.wall_ms, 4) for sample in watch.singles)
         median_ms, (card_ms, queued_ms) = statistics.median(wall), self._regime.card_times()

@@ -14,10 +14,10 @@ from ..catalogue.limits import LOW_ACCURACY_REL_L2
 from ..results.cells import CellWarning, CheckedCell, FailedCell, TimedCell
 from .calls import KernelCall
 from .environment import error_text
+from .inputs import Tensors
 from .judge import Evidence, Fault, Judge, Judgement, NeedleAnswers
 from .method import Standing
 from .stopwatch import Sample, Subject, timed_call
-from .tensors import Tensors
 from .timing import Phase, Timer
 
 TrialCell = TimedCell | CheckedCell | FailedCell
@@ -62,7 +62,7 @@ class Trial:
         self._mutates = False
 
     def check(self, follows_inputs: bool = False) -> None:
-        """Only a kernel that `follows_inputs` to follow a change of inputs may be left with this one call."""
+        """A kernel may be left with this one call only if it was seen before to follow a change of inputs."""
         first = self._first_call()
         self.accuracy = CheckedCell(*self._review(""))
         if not self.timer.method.nvtx:  # a profiler is promised one call

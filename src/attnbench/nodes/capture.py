@@ -30,7 +30,7 @@ _SPARSE_NODE = (
 
 @dataclass
 class _Captures:
-    """Those of one generation, from all its samplers and Capture nodes."""
+    """The captures of one generation, from all its samplers and Capture nodes."""
 
     generation: object = None
     calls: dict[Path, int] = field(default_factory=dict)

@@ -32,7 +32,7 @@ class StepClock:
         self._paused_s = 0.0
 
     def now(self) -> float:
-        """Once the card has done what it was given."""
+        """Wait until the card has done what it was given, and read the clock."""
         import torch
 
         if getattr(self._latent_device, "type", "") == "cuda":
@@ -62,11 +62,11 @@ class StepClock:
         return len(self.passes) / (self.step + 1)
 
     def _warm_passes(self) -> list[PassTime]:
-        """From the last pass of the first step, which loads the model."""
+        """They begin with the last pass of the first step, since that step loads the model."""
         return self.passes[max(0, math.ceil(self.passes_per_step) - 1) :]
 
     def step_seconds(self) -> float | None:
-        """ComfyUI's s/it. None before the second step has ended."""
+        """This is ComfyUI's s/it, or None before the second step has ended."""
         warm = self._warm_passes()
         return (warm[-1].ended - warm[0].ended) / (len(warm) - 1) * self.passes_per_step if len(warm) > 1 else None
 

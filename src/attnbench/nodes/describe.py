@@ -78,7 +78,7 @@ class AttentionCall:
         return AttentionCall((*tensors, *self.args[3:]), self.kwargs)
 
     def signature(self) -> tuple[Any, ...]:
-        """Equal for calls with the same case, and far cheaper than the case."""
+        """Calls with the same case have the same signature, which is far cheaper to work out."""
         given, (q, k, v) = self.given, self._tensors()
         mask = given.get("mask")
         return (
@@ -90,23 +90,23 @@ class AttentionCall:
         )
 
     def operands(self) -> Operands:
-        """Views: nothing is copied or changed."""
+        """These are views: nothing is copied or changed."""
         (q, k, v), mask = self._tensors(), self.given.get("mask")
         if not self.given.get("skip_reshape"):
             heads = self.given["heads"]
             key_heads = k.shape[-1] // (q.shape[-1] // heads)
             q = q.view(*q.shape[:2], heads, -1).transpose(1, 2)
             k, v = (tensor.view(*tensor.shape[:2], key_heads, -1).transpose(1, 2) for tensor in (k, v))
-        if mask is not None:  # as ComfyUI widens it
+        if mask is not None:  # ComfyUI widens a mask in this way
             mask = mask[:, None] if mask.ndim == 3 else mask[(None,) * (4 - mask.ndim)]
         return Operands(q, k, v, mask)
 
     def as_returned(self, output: Tensor) -> Tensor:
-        """From (batch, heads, tokens, dim) to what the model expects."""
+        """Turn (batch, heads, tokens, dim) into what the model expects."""
         return output if self.given.get("skip_output_reshape") else output.transpose(1, 2).flatten(2)
 
     def by_heads(self, returned: Tensor) -> Tensor:
-        """The other way round."""
+        """Turn what the model expects into (batch, heads, tokens, dim)."""
         if self.given.get("skip_output_reshape"):
             return returned
         return returned.view(*returned.shape[:2], self.given["heads"], -1).transpose(1, 2)

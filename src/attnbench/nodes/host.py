@@ -10,12 +10,12 @@ from typing import Any
 
 
 def comfy_module(name: str) -> Any:
-    """None where it is not loaded."""
+    """Return None if it is not loaded."""
     return sys.modules.get(name)
 
 
 def own_folder() -> Path:
-    """In ComfyUI's user folder, which outlives updates."""
+    """It lies in ComfyUI's user folder, which outlives updates."""
     return Path(getattr(comfy_module("folder_paths"), "get_user_directory", tempfile.gettempdir)(), "attnbench")
 
 
@@ -24,7 +24,7 @@ def _prompt_server() -> Any:
 
 
 def generation_id() -> object:
-    """The same for all samplers of one queued prompt."""
+    """All samplers of one queued prompt get the same id."""
     return getattr(_prompt_server(), "last_prompt_id", None)
 
 

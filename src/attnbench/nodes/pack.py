@@ -13,7 +13,7 @@ NODE_DISPLAY_NAME_MAPPINGS = {"AttentionAuto": "Attention Auto", "AttentionCaptu
 
 
 def _offer_front_end_script() -> None:
-    """ComfyUI serves one only from a folder, which the single script lacks."""
+    """ComfyUI serves such a script only from a folder, which the single file lacks."""
     if (folders := getattr(comfy_module("nodes"), "EXTENSION_WEB_DIRS", None)) is not None:
         with contextlib.suppress(OSError):
             folder = own_folder() / "web"

@@ -22,7 +22,7 @@ from .describe import AttentionCall
 from .interception import INTERCEPTION, AttentionFunction, has_own_kernel, override_of
 from .samples import SampleKeeper
 
-CAPTURE_MARK = "attnbench_capture"  # in transformer_options: a call that has it can be reached by a patch node
+CAPTURE_MARK = "attnbench_capture"  # a patch node can reach a call that has this in its transformer_options
 
 
 def _has_sparse_node(options: JsonDict) -> bool:
@@ -55,7 +55,7 @@ class Recorder:
         self.has_sparse_node |= _has_sparse_node(options)
 
     def record(self, function: AttentionFunction, args: tuple[Any, ...], kwargs: JsonDict) -> None:
-        """Never raises: the user's generation matters more than its record."""
+        """This never raises: the user's generation matters more than its record."""
         try:
             call, patchable = AttentionCall(args, kwargs), CAPTURE_MARK in (kwargs.get("transformer_options") or {})
             if (signature := (call.signature(), patchable)) not in self._cases:

@@ -10,9 +10,9 @@ from ..catalogue.case import Case
 if TYPE_CHECKING:
     from torch import Tensor
 
-_STAGES = 4  # of the sampling; each gives one sample of each call, from ever deeper layers
+_STAGES = 4  # each stage of a sampling gives one sample of each call, from ever deeper layers
 _SAMPLES_THAT_MUST_FIT = 8
-_HEADER_BYTES = 1024  # for each sample in the file's index
+_HEADER_BYTES = 1024  # each sample takes this much of the file's index
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class SampleKeeper:
             del self._spread[min(self._spread, key=lambda slot: (slot[0].flops, slot[1] in (0, stages - 1)))]
 
     def _cut(self, case: Case, tensors: list[Tensor], batch: int, head: int, query: int, key: int) -> list[Tensor]:
-        """Two heads if they fit, else one, else windows of tokens around the given ones."""
+        """Keep two heads if they fit, or else one, or else windows of tokens around the given ones."""
         row_bytes = max(case.head_dim, case.value_dim) * tensors[0].element_size()
         rows = (self._cap_bytes // _SAMPLES_THAT_MUST_FIT - _HEADER_BYTES) // row_bytes
         heads = (

@@ -1,12 +1,14 @@
-"""What became of one kernel on one call. docs/result-format.md explains the fields."""
+"""What became of one kernel on one call, and its ranking time. docs/result-format.md explains the fields."""
 
-from __future__ import annotations
-
+import math
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from .ranking import Ranking
-
+_T_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23)  # Student's t, from two blocks up
+# What the blocks of one run cannot show: the card's state in another run. docs/method.md has the evidence.
+_LEAST_ERRORS = (0.08, 0.015, 0.01)  # these are for one block, two, and more
 Failure = Literal["wrong", "unsupported", "oom", "crashed", "timeout"]
 CellWarning = Literal["noisy", "throttled", "gpu_busy", "host_bound", "mutates_input", "low_accuracy"]
 # The reader holds a field to the name of its type.
@@ -28,6 +30,27 @@ CELL_WARNINGS: dict[CellWarning, str] = {
 }
 
 
+class Ranking(NamedTuple):
+    ms: float
+    error: float  # half the width of its 95% interval, as a share of it
+
+    def ties_with(self, other: "Ranking") -> bool:
+        return abs(self.ms - other.ms) <= self.ms * self.error + other.ms * other.error
+
+
+def ranking_of(blocks_ms: Sequence[float]) -> Ranking:
+    """A trimmed mean with Yuen's interval, so that from five blocks one hiccup spoils neither."""
+    count, trim = len(blocks_ms), len(blocks_ms) // 5
+    kept = sorted(blocks_ms)[trim : count - trim]
+    mean, scatter = statistics.fmean(kept), 0.0
+    if count > 1:
+        winsorised = [kept[0]] * trim + kept + [kept[-1]] * trim
+        centre = statistics.fmean(winsorised)
+        variance = sum((block - centre) ** 2 for block in winsorised) / (len(kept) * (len(kept) - 1))
+        scatter = _T_95[min(len(kept) - 2, len(_T_95) - 1)] * math.sqrt(variance) / mean
+    return Ranking(mean, math.hypot(scatter, _LEAST_ERRORS[min(count, len(_LEAST_ERRORS)) - 1]))
+
+
 @dataclass(slots=True)  # never changed, but a frozen one takes several times as long to make
 class TimedCell:
     status = "ok"
@@ -47,7 +70,7 @@ class TimedCell:
     tflops: Amount | None = None
     stopped: str | None = None
     samples_ms: tuple[Time, ...] = ()
-    density: Amount | None = None  # only of a sparse kernel, which is never ranked
+    density: Amount | None = None  # only a sparse kernel has one, and it is never ranked
     kernel_only_ms: Amount | None = None
     peak_vram_mib: Amount | None = None
     extra_vram_mib: Amount | None = None
@@ -81,7 +104,7 @@ class TimedCell:
 
     @property
     def doubt(self) -> float:
-        """Its error, widened by its warnings."""
+        """Its warnings widen its error."""
         widest = self.error_share
         for warning in self.warnings:
             widest = max(widest, UNSTEADY_WARNINGS.get(warning, 0.0))

@@ -45,8 +45,8 @@ class MethodRecord:
     seed: Count | None = None
     thresholds: JsonDict | None = None
     threshold_slack: JsonDict | None = None
-    kernels: tuple[str, ...] = ()  # the user's own
-    precision: str | None = None  # that they were held to
+    kernels: tuple[str, ...] = ()  # these are the user's own
+    precision: str | None = None  # the user's kernels were held to these limits
     comfyui: str | None = None
     comfyui_version: str | None = None
     comfyui_origin: str | None = None
@@ -63,7 +63,7 @@ class Row:
     defaults: Defaults = field(default_factory=Defaults)
     skip: str = ""
     cells: dict[str, Cell] = field(default_factory=dict)
-    sources: dict[str, list[Row]] = field(default_factory=dict)  # of an estimate: the rows that each cell comes from
+    sources: dict[str, list[Row]] = field(default_factory=dict)  # an estimated cell comes from these rows
 
     @property
     def group(self) -> str:
@@ -107,12 +107,12 @@ class Result:
 
     @property
     def backend_keys(self) -> list[str]:
-        """Those that have a cell."""
+        """The backends that have a cell."""
         return list(dict.fromkeys(key for row in self.rows for key in row.cells))
 
     @property
     def failed_keys(self) -> set[str]:
-        """Those that were at fault on an ordinary input."""
+        """The backends that were at fault on an ordinary input."""
         usual = (row for row in self.rows if row.case.inputs == "normal")
         return {key for row in usual for key, cell in row.cells.items() if cell.status in FAILED_STATUSES}
 

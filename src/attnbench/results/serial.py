@@ -159,7 +159,6 @@ def row_to_json(row: Row) -> JsonDict:
 
 
 def head_to_json(result: Result) -> JsonDict:
-    """All but the rows."""
     head = {
         "format": RESULT_FORMAT,
         "complete": result.complete,

@@ -76,7 +76,7 @@ def _object_lines(mapping: JsonDict, indent: str) -> str:
 
 
 class ResultStore:
-    """One cell a line. Rows are kept as text, since the file is written again after every cell."""
+    """Writes one cell a line. Rows are kept as text, since the file is written again after every cell."""
 
     def __init__(self, result: Result, path: Path, exists: bool) -> None:
         self.result = result

@@ -58,7 +58,7 @@ class _Scope:
         self.host_values = self._host_values()
 
     def _host_values(self) -> dict[tuple[str, str], object]:
-        """By the inner node's id and the widget's name; the id is -1 for an input of the subgraph."""
+        """The keys are an inner node's id and a widget's name. The id is -1 for an input of the subgraph."""
         properties = self.host.get("properties") or {}
         places = properties.get("proxyWidgets") or [("-1", name) for name in self.canvas.widget_names]
         saved = self.host.get("widgets_values")
@@ -84,7 +84,7 @@ def _types_fit(first: object, second: object) -> bool:
 
 
 def _bypassing_link(node: JsonDict, slot: int, wanted: object) -> object:
-    """The input opposite the output if its type fits, else the first of that type, else the first that fits."""
+    """Take the input opposite the output if its type fits, else the first of that type, else the first that fits."""
     inputs, outputs = _input_slots(node), node.get("outputs") or []
     given = outputs[slot].get("type") if slot < len(outputs) else wanted
     fitting = [one for one in inputs if _types_fit(one.get("type"), given) and _types_fit(one.get("type"), wanted)]

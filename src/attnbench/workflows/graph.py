@@ -23,7 +23,7 @@ class GraphNode:
 
     @property
     def label(self) -> str:
-        """Never its title, which can hold a prompt."""
+        """It never holds the node's title, which can be a prompt."""
         return f"{one_line(self.type, 60)} (node {one_line(self.id, 40)})"
 
     @property
@@ -67,7 +67,7 @@ def graph_from_api(data: JsonDict) -> Graph:
 
 
 def in_running_order(graph: Graph) -> Graph:
-    """Each node after those that feed it. A wire from a node that is absent, as a muted one is, is dropped."""
+    """Put each node after those that feed it. A wire from an absent node, such as a muted one, is dropped."""
     nodes = {}
     for node in graph.values():
         loose = {name for name, wire in node.wires.items() if wire.node not in graph}

@@ -1,6 +1,7 @@
-"""The pictures, videos and checkpoints that a workflow names, where they are on this machine."""
+"""The pictures, videos and checkpoints that a workflow names: where they are on this machine, and what they hold."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import os
@@ -9,10 +10,56 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
 from ..base.text import one_line
-from ..catalogue.models.record import Size
+from ..catalogue.models.generation import Weights
+from ..catalogue.models.record import Model, Size
+from ..catalogue.models.registry import MODELS, model_by_file_name, models_by_header
 from .png import png_size
 
+_OWN_KERNEL_KEY = ".comfy_attention.config"
 _MODEL_FOLDERS = ("models/diffusion_models", "models/unet", "models/checkpoints")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    model: Model | None = None
+    by_header: bool = False
+    kernels: tuple[str, ...] | None = None  # it names these for its layers; None means that its header was not read
+    is_quantised: bool = False  # its header says so
+
+
+def weights_by_name(file_name: str) -> Weights:
+    name = PureWindowsPath(file_name[-300:]).name.lower()
+    if name.endswith(".gguf"):
+        return "gguf"
+    return "quantised" if re.search(r"fp[48]|int[48]|nf4|e4m3|e5m2|w[48]a\d", name) else "16-bit"
+
+
+def _read_header(path: Path) -> tuple[dict[str, list[int]], Checkpoint]:
+    """Return the tensors' shapes, and all that the header says but its model."""
+    with importlib.import_module("safetensors").safe_open(path, "numpy") as file:
+        names = file.keys()
+        shapes = {name: file.get_slice(name).get_shape() for name in names}
+        dtypes = {file.get_slice(name).get_dtype() for name in names if name.endswith(".weight")}
+        configs = [name for name in names if name.endswith(_OWN_KERNEL_KEY)]
+        text = b" ".join(file.get_slice(name)[: min(1000, shapes[name][0])].tobytes() for name in configs)
+    kernels = dict.fromkeys(name.decode() for name in re.findall(rb'"attention":\s*"(\w{1,40})"', text))
+    own_kernels = tuple(kernels or ["a kernel of its own"] if configs else [])
+    return shapes, Checkpoint(kernels=own_kernels, is_quantised=bool(dtypes - {"F16", "BF16", "F32", "F64"}))
+
+
+def identify_checkpoint(file_name: str, path: Path | None) -> Checkpoint:
+    named = model_by_file_name(file_name)
+    if path is None:
+        return Checkpoint(named)
+    try:
+        shapes, header = _read_header(path)
+    except Exception:  # GGUF, a pickle, half a download, or no such library
+        return Checkpoint(named)
+    ids = models_by_header(shapes)
+    if ids is None:
+        return dataclasses.replace(header, model=named)
+    model = named if named and named.id in ids else MODELS[ids[0]] if ids else None
+    return dataclasses.replace(header, model=model, by_header=True)
 
 
 @dataclass(frozen=True)
@@ -63,7 +110,7 @@ class LocalFiles:
         return self._find(name, [base / folder for base in self._bases for folder in _MODEL_FOLDERS])
 
     def _footage(self, name: str, is_video: bool) -> Footage | str:
-        """Or why there is none."""
+        """A string says why the file gives none."""
         tagged = re.fullmatch(r"(.*) \[(input|output|temp)\]", name)
         name, folder = tagged.groups() if tagged else (name, "input")
         path = self._find(name, [*(base / folder for base in self._bases), self._beside])

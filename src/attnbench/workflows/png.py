@@ -16,14 +16,14 @@ _MAX_CHUNKS = 200_000
 
 
 def png_size(path: Path) -> Size | None:
-    """None if it is not a PNG."""
+    """Return None if it is not a PNG."""
     with path.open("rb") as file:
         start = file.read(24)
     return struct.unpack(">II", start[16:]) if start.startswith(_PNG_SIGNATURE) and len(start) == 24 else None
 
 
 def _chunks(file: BinaryIO) -> Iterator[tuple[bytes, int]]:
-    """The kind and length of each, with the file at its data."""
+    """Yield the kind and length of each chunk, with the file at its data."""
     place = len(_PNG_SIGNATURE)
     for _ in range(_MAX_CHUNKS):
         file.seek(place)

@@ -26,11 +26,10 @@ from ..catalogue.notes import Note, noted
 from .graph import Graph
 from .local_files import LocalFiles, shown_file_name
 from .overrides import Overrides, Settings, apply_overrides, settings_of
-from .reach import Reach, find_reach
 from .rules.record import Surroundings, not_modelled
-from .rules.registry import evaluate_nodes
 from .source import read_graph
 from .values import Conditioning, Schedule, Unread
+from .walk import Reach, evaluate_nodes, find_reach
 
 MAX_SAMPLERS = 64
 _SUPPLIED_BY = {
@@ -49,7 +48,7 @@ _SUPPLIED_BY = {
 class SamplerStage:
     settings: Settings
     ref_count: int
-    workloads: list[Workload]  # of the positive pass, then of the negative one if that runs; empty if not known
+    workloads: list[Workload]  # the positive pass, then the negative one if that runs; empty if not known
 
     @property
     def model(self) -> Model | None:
@@ -84,7 +83,7 @@ class WorkflowReading:
     missing: dict[str, str] = field(default_factory=dict)  # a sentence, and the value that it is about
     gaps: list[str] = field(default_factory=list)  # there is an answer, but it leaves these out
     notes: list[Note] = field(default_factory=list)
-    inputs: dict[str, Size] = field(default_factory=dict)  # as read from their files
+    inputs: dict[str, Size] = field(default_factory=dict)  # these sizes were read from the files
     idle: list[str] = field(default_factory=list)  # samplers that do not run
     is_model_given: bool = False
 
@@ -134,7 +133,7 @@ class WorkflowReading:
 
 
 class _StageReader:
-    """For a sampler whose model is known."""
+    """Reads the stage of a sampler whose model is known."""
 
     def __init__(self, settings: Settings, model: Model, options: Overrides, reading: WorkflowReading) -> None:
         self._settings, self._model, self._options, self._reading = settings, model, options, reading

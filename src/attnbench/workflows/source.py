@@ -8,7 +8,7 @@ from ..base.text import os_reason, parse_json, read_text_file
 from .editor_form import graph_from_editor
 from .graph import Graph, graph_from_api, in_running_order, is_api_form
 from .png import png_size, png_text
-from .rules.registry import widget_names_of
+from .walk import widget_names_of
 
 WORKFLOW_LIMIT_MIB = 32
 _HOW_TO_EXPORT = "Open the workflow in ComfyUI, choose Export in its menu, and give that file."

@@ -9,9 +9,9 @@ from typing import TypeVar
 
 from ..catalogue.models.generation import KernelNode, Weights
 from ..catalogue.models.record import Model, Size
-from .checkpoints import Checkpoint, weights_by_name
+from .local_files import Checkpoint, weights_by_name
 
-MEGAPIXEL_AREA = 1024 * 1024  # as ComfyUI's nodes count it
+MEGAPIXEL_AREA = 1024 * 1024  # ComfyUI's nodes count it so
 _Known = TypeVar("_Known")
 
 
@@ -46,7 +46,7 @@ class Extent:
     """Pictures, a video or a latent. Sizes are in pixels."""
 
     size: Size | Unread
-    frames: int | Unread = 1  # or the number of pictures
+    frames: int | Unread = 1  # for pictures, this is their number
     batch: int | Unread = 1
     seconds: float | Unread = 0
     fps: float | Unread = 0
@@ -54,7 +54,7 @@ class Extent:
     is_empty: bool = False  # a sampler then fits it to the model's cells
     guides: int = 0  # frames that were added to the latent
     soft_guides: bool = False
-    zoom: float = 1  # since its size became Unread
+    zoom: float = 1  # it has grown by this much since its size became Unread
     gaps: tuple[str, ...] = ()
 
     def picture_count(self) -> int:

@@ -24,8 +24,8 @@ _AMD_WITH_SDPA_FROM_ROCM_7 = r"gfx120[01]"
 class Defaults:
     """Backend keys for one call."""
 
-    kernel: str = "sdpa"  # with no flag
-    sdpa: str = "sdpa"  # under its own order of SDPA's kernels, which is what other kernels fall back to
+    kernel: str = "sdpa"  # it runs this with no flag
+    sdpa: str = "sdpa"  # its own order of SDPA's kernels picks this, and other kernels fall back to it
 
     def with_sdpa(self, key: str) -> "Defaults":
         return Defaults("xformers" if self.kernel == "xformers" else key, key)
@@ -46,12 +46,12 @@ class Setting(NamedTuple):
 
 
 def starting_defaults(card: Card, xformers_works: bool) -> Defaults:
-    """Until PyTorch has said which of SDPA's kernels it takes."""
+    """These hold until PyTorch has said which of SDPA's kernels it takes."""
     return Defaults("xformers" if xformers_works and card.kind != "cpu" else "sdpa")
 
 
 def sdpa_order_for(comfyui: ComfyUI, card: Card, case: Case) -> tuple[str, ...]:
-    """Empty where it makes the bare call."""
+    """The order is empty where ComfyUI makes the bare call."""
     is_large = case.batch * case.heads * case.seq * case.head_dim >= _ORDER_APPLIES_FROM
     return comfyui.sdpa_order if is_large and card.kind != "cpu" else ()
 

@@ -16,7 +16,7 @@ Edition = Literal["portable", "desktop", "old desktop", "manual", "unknown"]
 
 
 def parse_version(text: object) -> Version:
-    """Empty if the text is no version."""
+    """Return an empty tuple if the text is no version."""
     match = re.fullmatch(r"v?([0-9]{1,3}(?:\.[0-9]{1,3}){1,2})", str(text).strip(), re.IGNORECASE)
     return tuple(map(int, match[1].split("."))) if match else ()
 
@@ -29,7 +29,7 @@ def version_text(version: Version) -> str:
 class ComfyUI:
     version: Version = ()  # empty where it is not known
     origin: Origin = "assumed"
-    flash_first: bool = True  # in its order of SDPA's kernels
+    flash_first: bool = True  # flash leads its order of SDPA's kernels
     windows: bool = False
     edition: Edition = "unknown"
 
@@ -45,7 +45,7 @@ class ComfyUI:
 
     @property
     def sdpa_order(self) -> tuple[str, ...]:
-        """Empty where it leaves the choice to PyTorch."""
+        """The order is empty where it leaves the choice to PyTorch."""
         if self.flash_first:
             return ("flash", "cudnn", "efficient", "math")
         return ("cudnn", "flash", "efficient", "math") if self.windows else ()

@@ -28,7 +28,7 @@ NOT_INSTALLED = "not installed"
 NOT_IN_THIS_BUILD = "the installed build has no code of this kernel for this card, which is usual"
 WORD_START = r"(?<![\w-])"
 Precision = Literal["exact", "8-bit", "4-bit"]
-DEFAULT_PRECISION: Precision = "8-bit"  # for a kernel of the user's own. The 4-bit limits would pass 20% of noise
+DEFAULT_PRECISION: Precision = "8-bit"  # the 4-bit limits would pass a user's kernel that is 20% noise
 Version = tuple[int, ...]
 
 
@@ -56,7 +56,7 @@ class BoundKernel:
     # For a dispatcher: a context in which the names of the kernels that it calls are added to the list.
     watch_dispatch: Callable[[list[str]], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     prepare_kernel_only: Callable[[Operands], Callable[[], object]] | None = None
-    least_bytes: int = 0  # of its peak memory, where short probes cannot show it
+    least_bytes: int = 0  # its peak memory is at least this, which short probes cannot show
     # A sparse kernel's real call. Its `attend` keeps every block, since only that can be checked on random inputs.
     attend_sparsely: Attend | None = None
 
@@ -125,7 +125,7 @@ class Switch:
     flag: str = ""
     node: Node | None = None  # the only way, or another way than the flag
     since: Version = ()
-    falls_back: bool = False  # to SDPA, when the kernel raises
+    falls_back: bool = False  # SDPA takes a call on which the kernel raises
     mask_falls_back: bool = False
     low_precision: bool = False  # models can refuse it
     beats_xformers_since: Version = ()
@@ -170,7 +170,7 @@ class Backend:
     some_builds_run_on: Callable[[Card], bool] = lambda card: False
     memory_in_outputs: float = 1.0  # its peak above the inputs, for a file that did not measure it
     replaced_by: str = ""  # the key of a later version, which cannot be installed beside it
-    density: float | None = None  # for a sparse kernel: the share of key blocks that it keeps of random inputs
+    density: float | None = None  # a sparse kernel keeps this share of the key blocks of random inputs
     takes_long_offsets: bool = False  # known to be right past 2^31 elements
     # How it fails on a call that it accepts, where that has been seen. docs/accuracy.md lists these faults.
     known_fault: Callable[[Case], FailureSeen | None] = lambda case: None

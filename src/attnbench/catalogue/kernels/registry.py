@@ -18,7 +18,7 @@ BACKENDS = {
     for backend in (*SDPA_BACKENDS, *SAGE_BACKENDS, *KITCHEN_BACKENDS, *FLASH_BACKENDS, XFORMERS_BACKEND)
 }
 CLASSIC_KEYS = ("sdpa", "sa2", "sa1", "sa2_fp8", "sa3")  # the old tool's
-SPARSE_KEYS = tuple(key for key, backend in BACKENDS.items() if backend.density)  # not measured unless asked for
+SPARSE_KEYS = tuple(key for key, backend in BACKENDS.items() if backend.density)  # they run only if asked for
 # Cells share a row with these keys.
 ROW_KEYS = (*CASE_FIELDS, "skip", "baseline", "comfy_sdpa")
 

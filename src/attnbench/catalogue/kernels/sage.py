@@ -297,9 +297,9 @@ def _sage3_correction_elements(case: Case) -> int:
 
 
 def _sage3_correction_bytes(case: Case, copies: bool) -> int:
-    """While `delta_s` goes from 16 to 32 bits. That is the peak only from about 50,000 tokens."""
+    """From about 50,000 tokens, its memory peaks while `delta_s` goes from 16 to 32 bits."""
     is_padded = case.seq % 128 or case.key_len % 128
-    held = (3 if copies else 0) + (3 if is_padded else 1)  # of q, k and v
+    held = (3 if copies else 0) + (3 if is_padded else 1)  # copies of q, k and v
     return 6 * _sage3_correction_elements(case) + held * output_bytes(case)
 
 

@@ -57,7 +57,8 @@ class Generation:
     seen: SeenPace | None = None
     gaps: tuple[str, ...] = ()  # what is left out of it
     kernel_nodes: tuple[KernelNode, ...] = ()
-    checkpoint_kernels: tuple[str, ...] | None = None  # that its checkpoints name; None if a header was not read
+    # Its checkpoints name these; None means that a header was not read.
+    checkpoint_kernels: tuple[str, ...] | None = None
     weights: Weights = "16-bit"
     is_compiled: bool = False
 
@@ -150,7 +151,7 @@ def usual_refs(count: int, model: Model, size: Size | None) -> tuple[Size, ...]:
 
 
 def text_tokens_with(model: Model, pictures: Sequence[Size]) -> int:
-    """Its usual text, when its text encoder sees these pictures."""
+    """Count its usual text tokens when its text encoder sees these pictures."""
     if model.picture_text is None:
         return model.default.text
     without = model.default.text - sum(map(model.picture_text, model.default.refs))
@@ -227,7 +228,7 @@ def model_cases(model: Model, workload: Workload, passes: int = 1, dtype: str | 
 
 
 def retyped(case: Case, dtype: str) -> Case:
-    """One of `model_cases` in another dtype."""
+    """Give one of `model_cases` another dtype."""
     return dataclasses.replace(case, dtype=dtype, label=case.label.removesuffix(case.dtype) + dtype)
 
 

@@ -22,11 +22,11 @@ from .record import (
     self_attention,
 )
 
-QWEN_PICTURE_TEXT = 196  # of any size: it is scaled to about 384x384 first
+QWEN_PICTURE_TEXT = 196  # any picture is first scaled to about 384x384
 
 
 def _of_controlnets(calls: list[ModelCall], w: Workload) -> list[ModelCall]:
-    """From the calls of one. ComfyUI passes it no options, so no node can choose its kernel."""
+    """`calls` are those of one ControlNet. ComfyUI passes it no options, so no node can choose its kernel."""
     return [
         dataclasses.replace(call, role=f"control-{call.role}", calls=count, patchable=False)
         for call in calls

@@ -57,8 +57,8 @@ Formula = Callable[[Workload], list[ModelCall]]
 class Bulk:
     """A forward pass outside attention, as benchmarks/observe_calls.py counts it in ComfyUI's code."""
 
-    billion_weights: float  # that a token of the longest call meets
-    operations: int  # that the host launches
+    billion_weights: float  # a token of the longest call meets so many
+    operations: int  # the host launches so many
 
 
 class FileName(NamedTuple):
@@ -111,7 +111,7 @@ class Model:
     frame_step: int = 4  # frame counts are first_frames + k * frame_step
     first_frames: int = 1
     frames_round_up: bool = False
-    half_size_steps: int = 0  # of the default steps, those that run at half the size
+    half_size_steps: int = 0  # so many of the default steps run at half the size
     batches_cfg: bool = False  # its text has one length, so both passes of a step are launched as one
     low_precision: bool = True
     patchable: bool = True
@@ -119,7 +119,7 @@ class Model:
     takes_refs: bool = False
     refs_need_method: bool = False  # ComfyUI ignores its references until a node names a method for them
     picture_text: Callable[[Size], int] | None = None  # what a picture that its text encoder sees adds to the text
-    vision_tokens: int = 0  # for each picture from a CLIP vision model; 0 where it ignores them
+    vision_tokens: int = 0  # each picture from a CLIP vision model adds these; 0 where it ignores them
     takes_batch: bool = True
     controlnets: tuple[tuple[str, float], ...] = ()  # a pattern for a name, and that size against the formula's
 

@@ -160,7 +160,7 @@ def _probed(advice: Advice, supervisor: Supervisor) -> Advice:
 def _measured(
     args: argparse.Namespace, question: _Question, tensor_files: tuple[str, ...]
 ) -> tuple[AdviceReport, CannotMeasureError | None]:
-    """With what went wrong after the times were in, which must not cost the answer."""
+    """An error that comes after the times are in is returned, so that it does not cost the answer."""
     keys = select_backends(args.backends and [*args.backends, *DEFAULT_CANDIDATES], args.kernel)
     destination = parse_destination(args.out)
     if args.out:
@@ -229,7 +229,7 @@ def _advise_on_workflow(args: argparse.Namespace) -> int:
     if args.verbose or reading.missing:
         gap = [""] if reading.missing or args.source is None else []
         say(reading_lines(reading) + gap, sys.stderr if args.json else sys.stdout)
-    elif args.source is None:  # so that a misreading can be stopped before the wait
+    elif args.source is None:  # a user can then stop a misreading before the wait
         say([*reading_lines(reading), ""], sys.stderr)
     if reading.missing:
         raise no_answer_for(reading)

@@ -109,7 +109,7 @@ def show_system(supervisor: Supervisor, stream: TextIO) -> None:
 
 
 def unused_card_notice(torch_version: str, cuda: str) -> str | None:
-    """For a run that found no GPU: why, if an NVIDIA card is there."""
+    """Say why torch does not use an NVIDIA card, if the machine has one."""
     cards = ask_nvidia_smi("name")
     if not cards:
         return None

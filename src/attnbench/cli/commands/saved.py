@@ -37,7 +37,7 @@ def read_choosers(paths: Sequence[str], args: argparse.Namespace, max_vram_gib: 
 
 
 def _write_utf8() -> None:
-    """For output that is saved or pasted, whatever the code page."""
+    """Output that is saved or pasted must not depend on the code page."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
 
@@ -54,7 +54,7 @@ def share_command(args: argparse.Namespace) -> int:
 
 
 def _gates(choosers: Sequence[Chooser]) -> dict[str, list[Gated]]:
-    """For each file after the first. A gate that has nothing to judge must not pass."""
+    """Judge each file after the first. A gate that has nothing to judge must not pass."""
     if len(choosers) < 2:
         raise InputError("--gate needs two files: the reference, and then the new run.")
     if damaged := next((chooser for chooser in choosers if chooser.damage), None):

@@ -45,7 +45,7 @@ def sentences_of(text: str) -> list[str]:
 
 
 def fitted(cautions: Sequence[str], words: int) -> list[str]:
-    """Each one, cut to whole sentences; empty where none fits. All first sentences come before any second one."""
+    """Cut each caution to whole sentences, or to nothing. All first sentences come before any second one."""
     waiting = list(map(sentences_of, cautions))
     kept: list[list[str]] = [[] for _ in cautions]
     while any(waiting):
@@ -62,7 +62,7 @@ def fitted(cautions: Sequence[str], words: int) -> list[str]:
 class AdviceReport:
     advice: Advice
     source: str  # the file's name; empty if it was measured here
-    notes: Sequence[Note] = ()  # on how it was worked out
+    notes: Sequence[Note] = ()  # these say how it was worked out
     saved: Sequence[str] = ()  # where the measurement was saved
 
     @property
@@ -101,7 +101,7 @@ class AdviceReport:
         return [*caveats(self.advice), *workflow_caveats(self.advice)]
 
     def _cautions(self) -> list[str]:
-        """Those that apply to this answer, the gravest first."""
+        """The gravest caution comes first."""
         advice, chosen = self.advice, self.advice.recommended
         first = [*failure_warnings(advice), *stress_warnings(chosen), *memory_warnings(advice)]
         first += [accuracy_note(option) for option in chosen[:1] if not has_usual_accuracy(option)]

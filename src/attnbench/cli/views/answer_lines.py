@@ -58,7 +58,7 @@ def advice_cells(advice: Advice) -> list[str]:
 
 
 def answer_rows(answers: Sequence[Answer]) -> list[list[str]]:
-    """Under ANSWER_HEADER, for those that say what to do."""
+    """Only the answers that say what to do get a row under ANSWER_HEADER."""
     return [[answer.group, *advice_cells(answer.advice)] for answer in answers if answer.advice and answer.is_given]
 
 
@@ -161,7 +161,7 @@ def _page_answer(answer: Answer, sentences: dict[Note, int]) -> JsonDict:
 
 
 def page_answers(chooser: Chooser) -> JsonDict:
-    """All that the page shows of a choice. It chooses nothing itself, so a finished result holds this too."""
+    """Work out all that the page shows of a choice. The page chooses nothing, so a finished result holds this too."""
     answers = answers_of(chooser, every_model=True)
     before = dict.fromkeys(note for answer in answers if answer.advice for note in caveats(answer.advice))
     if chooser.damage:

@@ -50,7 +50,7 @@ def _spreadsheet_text(value: str) -> str:
 
 
 def _csv_figures(cell: Cell) -> tuple[list[float | None], list[str], str]:
-    """Its figures, its marks and its error."""
+    """Return its figures, its marks and its error."""
     if isinstance(cell, FailedCell):
         return [None] * 6, [], shareable(cell.error)
     marks = [*cell.warnings, *(mark for mark in ("unchecked", "kernel_only") if getattr(cell, mark))]

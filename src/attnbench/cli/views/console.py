@@ -53,7 +53,7 @@ def say_json(value: object) -> None:
 
 
 def wrapped(text: str, indent: str = "", hanging: str = "  ") -> list[str]:
-    """Wrapped for a terminal; in a pipe a sentence stays on one line, where grep can find it."""
+    """Wrap for a terminal. In a pipe a sentence stays on one line, where grep can find it."""
     if not sys.stdout.isatty():
         return [indent + one_line(text)]
     options = {"break_long_words": False, "break_on_hyphens": False}
@@ -61,7 +61,7 @@ def wrapped(text: str, indent: str = "", hanging: str = "  ") -> list[str]:
 
 
 def paragraph(sentences: Iterable[str], indent: str = "") -> list[str]:
-    """After an empty line; nothing at all if no sentence has any text."""
+    """An empty line comes first, unless no sentence has any text."""
     lines = [line for sentence in sentences if sentence for line in wrapped(sentence, indent)]
     return ["", *lines] if lines else []
 

@@ -35,7 +35,7 @@ PAGE_SCRIPTS = (
     read_asset("cli/page/app.js"),
 )
 
-PAGE_MARK = "<!-- Written by attnbench report. -->"  # in the template
+PAGE_MARK = "<!-- Written by attnbench report. -->"  # the template holds it
 _METHOD_SHOWN = ("iters", "comfyui", "comfyui_version", "max_vram_gib", "date", "elapsed_s")
 _SCRIPT_NAMES = ("bench_windows.py", "bench_linux.py")
 

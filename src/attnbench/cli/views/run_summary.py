@@ -83,7 +83,7 @@ def _row_summary(row: Row) -> list[str]:
 
 
 def _row_table(groups: dict[str, list[Row]], result: Result) -> list[str]:
-    """For a user's own shapes, where the kernel's speed is the question."""
+    """A user who gives shapes is asking about the kernels' own speed."""
     table = [["", "baseline ms", "fastest correct", "ms", "+/-", "speed-up", ""]]
     for group, rows in groups.items():
         table += [[group, "", "", "", "", "", ""], *map(_row_summary, rows)]

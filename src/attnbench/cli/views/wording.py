@@ -89,7 +89,7 @@ def _bound(advice: Advice, option: Option) -> str:
 
 
 def _step_change(advice: Advice, option: Option) -> str:
-    """In seconds where a step's length is not known well enough for a share of it."""
+    """The change is in seconds where a step's length is not known well enough for a percentage."""
     amount, steps = percent(option.step_gain or 0.0), advice.generation.steps
     if advice.step_gain_is == "unknown" and steps:
         amount = figure(abs(option.saved_s or 0.0) / steps, " s")
@@ -98,7 +98,7 @@ def _step_change(advice: Advice, option: Option) -> str:
 
 
 def gain_text(advice: Advice, option: Option) -> str:
-    """Of a step where that is known. Never a ratio: a kernel five times as quick may save a twelfth of a step."""
+    """Give a step's gain, and never a ratio: a kernel five times as quick may save a twelfth of a step."""
     if option.saved_s is None or not advice.baseline.attention_s:
         return f"no gain is known (the default: {advice.baseline.status})"
     over = f" than {advice.baseline.backend}" if advice.has_stand_in else ""
@@ -153,7 +153,7 @@ def _recommendation(advice: Advice) -> str:
 
 
 def _part_of_a_step(advice: Advice, lead: Option) -> str:
-    """Where only attention's own time is known."""
+    """This is the sentence for when only attention's own time is known."""
     generation = advice.generation
     attention = sum(case.flops * case.calls for case in generation.cases)
     other = sum(stage.other_flops for stage in generation.stages)

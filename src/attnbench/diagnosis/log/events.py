@@ -78,12 +78,12 @@ class LogEvent:
     frames: list[str] = field(default_factory=list)  # the outermost, then the inner ones with their source lines
     pack: str = ""  # the custom node pack that failed to import
     count: int = 1
-    position: int = 0  # of its last occurrence
+    position: int = 0  # this is where it last occurred
     prompt: int = 0  # the number of the prompt that it was in then
-    default_line: str = ""  # of the start that it was in
+    default_line: str = ""  # ComfyUI named its attention with this line, when it started
     was_outlived: bool = False  # ComfyUI went on starting
-    has_traceback_line: bool = False  # so its stack is there from the start
-    was_sampling: bool = False  # by any of its frames, kept or not
+    has_traceback_line: bool = False  # its stack is then whole from the start
+    was_sampling: bool = False  # any of its frames may say so, kept or not
 
     @property
     def what_it_stopped(self) -> Stopped | None:
@@ -102,7 +102,7 @@ class LogEvent:
 class ParsedLog:
     text: str
     events: list[LogEvent]
-    default_line: str  # of the last start
+    default_line: str  # ComfyUI named its attention with this line, at its last start
     node_line: str  # the last node that set a kernel after that
 
 
@@ -126,7 +126,7 @@ class _EventReader:
         self.events: dict[tuple[bool, str], LogEvent] = {}
         self.default_line = self.node_line = ""
         self._open: LogEvent | None = None
-        self._last: LogEvent | None = None  # unless ComfyUI has gone on since
+        self._last: LogEvent | None = None  # it is None once ComfyUI has gone on
         self._previous = self._type_name = ""  # the role of the last line; the report's "Exception Type"
         self._expects_more = self._is_notice = self._in_prompt = False
         self._at_start: list[LogEvent] = []

@@ -58,7 +58,7 @@ def _files(event: LogEvent) -> list[str]:
 
 
 def is_in_attention(event: LogEvent) -> bool:
-    """By its words, its node pack, or its innermost frame outside torch and Triton."""
+    """Go by its words, its node pack, and its innermost frame outside torch and Triton."""
     if event.pack:
         return _ATTENTION_PACK.search(event.pack) is not None
     own = [frame for frame in _files(event) if not re.search(r"-packages[\\/]+(?:torch|triton)[\\/]", frame)]

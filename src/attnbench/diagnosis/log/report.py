@@ -100,7 +100,7 @@ def _known_fault(event: LogEvent, scene: Scene) -> tuple[Rule, Finding] | None:
 
 
 def _is_about_attention(event: LogEvent, scene: Scene, rule: Rule | None) -> bool | None:
-    """None where the log does not say."""
+    """Return None where the log does not say."""
     if scene.suspect or scene.in_attention or (rule and rule.scope == "attention"):
         return True
     owners = owners_of(event)
@@ -117,7 +117,6 @@ def _first_words(event: LogEvent) -> str:
 
 
 def _general_remedy(event: LogEvent) -> str:
-    """By the kind of error, and by whose it is."""
     text = "\n".join(event.heads)
     remedy = next((remedy for pattern, remedy in _USUAL_CAUSES.items() if re.search(pattern, text)), "")
     if pack := next((owner.title for owner in owners_of(event)[:2] if owner.is_node_pack), ""):

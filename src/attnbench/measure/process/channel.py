@@ -11,7 +11,7 @@ import time
 from .messages import Doing, Reply, Request, decode_message, encode_message
 
 MESSAGE_MARK = "@attnbench "  # start-up hooks can print before the channel is made private
-LOG_MARK = b"@attnbench-log "  # on the error stream: whose output follows
+LOG_MARK = b"@attnbench-log "  # this says on the error stream whose output follows
 ANNOUNCE_EVERY_S = 0.05
 
 

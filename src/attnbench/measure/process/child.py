@@ -63,7 +63,7 @@ def start_child(command: list[str], **pipes: Any) -> "subprocess.Popen[bytes]":
 
 
 def kill_child(child: "subprocess.Popen[bytes]") -> None:
-    """With all the processes that it started."""
+    """The processes that it started end too."""
     with contextlib.suppress(OSError):
         if sys.platform != "win32":
             os.killpg(child.pid, signal.SIGKILL)

@@ -21,7 +21,7 @@ from .messages import Outcome
 
 _PYTHON_WARNING = re.compile(r"^.*:\d+: \w*Warning: .*\n(?:  .*)?", re.MULTILINE)
 _MOST_LIKE_FAILURES = 3
-_MUCH_SMALLER = 4  # in work: a fault of long calls may spare it
+_MUCH_SMALLER = 4  # a fault of long calls may spare a call with this many times less work
 
 
 def explain_cell(
@@ -92,7 +92,7 @@ def _way_of(cell: FailedCell) -> tuple[str, str]:
 
 class Setbacks:
     def __init__(self) -> None:
-        self.hopeless: dict[str, FailedCell] = {}  # at any shape
+        self.hopeless: dict[str, FailedCell] = {}  # these fail at any shape
         self._has_returned: set[str] = set()
         self._failures: dict[str, list[tuple[Case, FailedCell]]] = {}
 

@@ -24,7 +24,7 @@ class Setup:
     kernels: tuple[str, ...] = ()
     max_vram: float | None = None
     timeout_s: float | None = None
-    precision: Precision = DEFAULT_PRECISION  # of the user's kernels
+    precision: Precision = DEFAULT_PRECISION  # the user's kernels are held to it
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class Finished:
 
 @dataclass(frozen=True)
 class Disturbed:
-    """From the monitor, after the cell was finished: another program was using the card."""
+    """The monitor found, after the cell was finished, that another program was using the card."""
 
     row: int
     key: str

@@ -70,7 +70,7 @@ class Monitor:
         return (self.idle_load or 0) >= BUSY_PERCENT
 
     def _since(self, start: float) -> list[Reading]:
-        """From a little earlier, since a short cell may have no reading of its own."""
+        """Begin a little earlier, since a short cell may have no reading of its own."""
         return list(itertools.takewhile(lambda reading: reading.time >= start - 0.5, reversed(self.readings)))
 
     def _during(self, windows: Sequence[Sequence[float]]) -> list[Reading]:
@@ -91,7 +91,7 @@ class Monitor:
         return any(start <= at <= end + _SHARING_LAG_S for start, end in finished.windows for at in self._shared_at)
 
     def late_warnings(self, waits: bool = False) -> Iterator[Disturbed]:
-        """For cells that `annotate` passed before the driver could tell. Give `waits` after the last cell."""
+        """Mark the cells that `annotate` passed before the driver could tell. Give `waits` after the last cell."""
         while self._unsettled:
             finished = self._unsettled[0]
             wait_s = finished.windows[-1][1] + _SHARING_LAG_S - time.time()
@@ -106,7 +106,7 @@ class Monitor:
         self._unsettled.clear()
 
     def annotate(self, finished: Finished) -> TimedCell:
-        """Its cell, with what the card did while it was timed."""
+        """Add to its cell what the card did while it was timed."""
         cell, readings = finished.outcome, self._during(finished.windows)
         assert isinstance(cell, TimedCell)
 

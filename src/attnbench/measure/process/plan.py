@@ -23,12 +23,12 @@ from .messages import Finished
 from .supervisor import Supervisor
 
 CPU_BUDGET_S = 45.0
-_FP64_FLOPS_PER_S = 1e10  # of the reference for gradients, which visits every pair
+_FP64_FLOPS_PER_S = 1e10  # the reference for gradients visits every pair at this rate
 CPU_SKIP_REASON = "skipped on the CPU, to keep the run to about a minute; use a GPU, or name a row with --shape"
 _PROBE = Case(1, 8, 16384, 128)  # shortened where every row is smaller
-_FEW_CALLS = Method(warmup=1, iters=2, budget=Budget(shared_above_ms=0.0))  # and no blocks
+_FEW_CALLS = Method(warmup=1, iters=2, budget=Budget(shared_above_ms=0.0))  # it times no blocks
 _CELL_OVERHEAD_S = 0.1
-_CALL_OVERHEAD_S = 0.001  # its check
+_CALL_OVERHEAD_S = 0.001  # each call is checked
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Plan:
     dtype: str | None = None  # the user's choice for the models' own calls
 
     def in_dtypes(self, dtype_of: Callable[[Model], str]) -> "Plan":
-        """With the catalogue's calls in the user's dtype, or else in the one that `dtype_of` gives."""
+        """Put the catalogue's calls in the user's dtype, or else in the one that `dtype_of` gives."""
         built_in = [
             retyped(case, self.dtype or dtype_of(MODELS[case.model])) if case.model else case
             for case in self.cases[: self.built_in_rows]
@@ -106,7 +106,7 @@ def cpu_seconds(case: Case, flops_per_s: dict[str, float], method: Method) -> fl
 
 
 def rows_too_slow_for_cpu(cases: Sequence[Case], flops_per_s: dict[str, float], method: Method) -> set[int]:
-    """All but the cheapest rows that fit the budget together."""
+    """The cheapest rows that fit the budget together are kept."""
     seconds = [cpu_seconds(case, flops_per_s, method) for case in cases]
     spent, skipped = 0.0, set()
     for row in sorted(range(len(cases)), key=lambda row: seconds[row]):
@@ -117,12 +117,12 @@ def rows_too_slow_for_cpu(cases: Sequence[Case], flops_per_s: dict[str, float], 
 
 
 class Forecast:
-    """From each kernel's rate on its largest row so far."""
+    """Predicts the time left from each kernel's rate on its largest row so far."""
 
     def __init__(self, rows: list[Row], method: Method) -> None:
         self.cases, self._method = [row.case for row in rows], method
         self._known: dict[tuple[str, str], tuple[float, float]] = {}  # FLOPs and seconds, by kernel and dtype
-        self._is_behind: dict[str, bool] = {}  # on its latest row
+        self._is_behind: dict[str, bool] = {}  # each kernel's latest row decides
 
     def learn(self, case: Case, key: str, cell: TimedCell) -> None:
         seen = (case.flops, 0.0 if cell.same_as else cell.card_ms / 1000)
@@ -130,7 +130,7 @@ class Forecast:
         self._is_behind[key] = cell.stopped == "far_behind"
 
     def probe(self, supervisor: Supervisor) -> None:
-        """Before any row. A user's kernel gets no call beyond its counts, and is taken to be as quick as the others."""
+        """Learn rates before any row. A user's kernel gets no extra call, and is taken to be as quick as the others."""
         if supervisor.env.is_cpu:
             self._known = {("sdpa", dtype): (1.0, 1 / rate) for dtype, rate in supervisor.speeds(self.cases).items()}
             return

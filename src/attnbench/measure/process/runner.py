@@ -105,7 +105,7 @@ def careful_events(
 
 
 def unsteady_rivals(row: Row) -> list[tuple[Row, str]]:
-    """For a row whose own fastest kernel is the answer: the unsteady cells that could be that one, or not."""
+    """Where a row's own fastest kernel is the answer, find the unsteady cells that could change it."""
     dense = {key: cell for key, cell in row.timed().items() if not (cell.density or cell.same_as)}
     to_beat_ms = min((cell.card_ms * (1 + cell.doubt) for cell in dense.values()), default=0.0)
     close = [key for key, cell in dense.items() if cell.card_ms * (1 - cell.doubt) <= to_beat_ms]
@@ -113,7 +113,7 @@ def unsteady_rivals(row: Row) -> list[tuple[Row, str]]:
 
 
 def _twins(row: Row, key: str) -> list[str]:
-    """The backends that share its measurement, with itself."""
+    """Name the backends that share its measurement, itself among them."""
     original = row.cells[key].same_as or key
     return [other for other, cell in row.cells.items() if (cell.same_as or other) == original]
 
@@ -125,7 +125,7 @@ def cells_to_repeat(
     method: Method,
     card_stays_busy: bool,
 ) -> dict[int, list[str]]:
-    """Those that another measurement can narrow. Fixed counts ask for no error bar."""
+    """Pick the cells that another measurement can narrow. Fixed counts ask for no error bar."""
     numbers = {id(row.cells): number for number, row in enumerate(result.rows)}
     wanted: dict[int, set[str]] = {}
     for row, key in doubtful:
@@ -138,7 +138,7 @@ def cells_to_repeat(
 
 
 def _tells_more(new: Cell, old: TimedCell) -> bool:
-    """By the width of the interval, never by the time itself. A fault always counts."""
+    """The narrower interval wins, and never the shorter time. A fault always counts."""
     return new.doubt < old.doubt if isinstance(new, TimedCell) else new.status in FAILED_STATUSES
 
 

@@ -66,7 +66,7 @@ class NvmlSensor:
     def _ask(self, function: str, *args: Any, then: Callable[[Any], Any] = lambda value: value) -> Any:
         try:
             return then(getattr(self._nvml, function)(*args))
-        except Exception:  # not supported, no permission, an older NVML, or a lost card
+        except Exception:  # it is not supported or not allowed, NVML is older, or the card is lost
             return None
 
     def constants(self) -> JsonDict:
@@ -117,7 +117,7 @@ def _smi_number(text: str) -> float | None:
 
 
 def ask_nvidia_smi(fields: str, *options: str) -> list[list[str]]:
-    """One list of values for each card; empty if nvidia-smi is absent or refuses."""
+    """Return a list of values for each card, or nothing if nvidia-smi is absent or refuses."""
     program = shutil.which("nvidia-smi")
     try:
         command = [program or "nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits", *options]
@@ -129,7 +129,7 @@ def ask_nvidia_smi(fields: str, *options: str) -> list[list[str]]:
 
 
 class SmiSensor:
-    """One nvidia-smi that keeps printing: starting one for each reading would disturb the timing."""
+    """Reads one nvidia-smi that keeps printing, since starting one for each reading would disturb the timing."""
 
     name = "nvidia-smi"
     _FIELDS = "memory.used,clocks.sm,power.draw,temperature.gpu,utilization.gpu"

@@ -11,7 +11,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from types import TracebackType
 
 from ...base.errors import CannotMeasureError, InputError, TorchUnusableError
 from ...base.privacy import shareable
@@ -122,7 +121,7 @@ class Supervisor:
     def __enter__(self) -> "Supervisor":
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.stop_worker()
         self.monitor.close()
 
@@ -244,7 +243,7 @@ class Supervisor:
         return list((self._worker or self._start_worker()).request(request, lambda doing: START_LIMIT_S))
 
     def speeds(self, cases: Sequence[Case]) -> dict[str, float]:
-        """FLOPs a second by dtype. On a CPU a half-precision backward pass can be a hundred times slower."""
+        """Measure FLOPs a second for each dtype. On a CPU, a 16-bit backward pass can be a hundred times slower."""
         try:
             replies = self._ask(AskSpeed(tuple(sorted({case.dtype for case in cases})), cases[0].backward))
         except WorkerLostError as lost:
@@ -252,7 +251,7 @@ class Supervisor:
         return {reply.dtype: reply.flops_per_s for reply in replies if isinstance(reply, Speed)}
 
     def pace(self, dtypes: Sequence[str], budget: Budget) -> Pace | None:
-        """None if it cannot be measured, as on a full card. The cells are still worth having."""
+        """Return None if it cannot be measured, as on a full card. The cells are still worth having."""
         try:
             return next(reply for reply in self._ask(AskPace(tuple(dtypes), budget)) if isinstance(reply, Pace))
         except WorkerLostError:
@@ -274,7 +273,7 @@ class Supervisor:
         return self._serve(lambda jobs: Measure(jobs, method), rows, pending)
 
     def check(self, case: Case, keys: list[str]) -> Checked:
-        """One checked call of each backend."""
+        """Make one checked call of each backend."""
         cells, defaults = {}, starting_defaults(self.env.card, self.xformers_works)
         for event in self.measure([Row(case)], {0: keys}, Method(check_only=True)):
             if isinstance(event, SdpaChosen):
@@ -284,7 +283,7 @@ class Supervisor:
         return Checked(cells, defaults)
 
     def predict(self, cases: Sequence[Case]) -> list[dict[str, Prediction | FailedCell]]:
-        """For each case, each working backend's predicted memory, or why there is none."""
+        """Predict each working backend's memory for each case, or say why there is no prediction."""
         predictions: list[dict[str, Prediction | FailedCell]] = [{} for _ in cases]
         for event in self._serve(Predict, list(map(Row, cases)), dict.fromkeys(range(len(cases)), self.working)):
             if isinstance(event, Finished) and isinstance(event.outcome, Prediction | FailedCell):
@@ -343,7 +342,7 @@ class Supervisor:
                 yield Finished(row, key, self._completed(Finished(row, key, lost.cell), worker))
 
     def _completed(self, finished: Finished, worker: WorkerProcess) -> Outcome:
-        """With what only the supervisor knows: the card's readings, and an error's cause."""
+        """Add what only the supervisor knows: the card's readings, and an error's cause."""
         outcome, backend = finished.outcome, BACKENDS.get(finished.key)
         if isinstance(outcome, TimedCell) and finished.windows:
             outcome = self._unless_spilled(self.monitor.annotate(finished))

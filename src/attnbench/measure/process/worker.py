@@ -108,7 +108,7 @@ def _serve_predict(bench: Bench, request: Predict) -> None:
 
 
 def _serve_speed(bench: Bench, request: AskSpeed) -> None:
-    """SDPA's rate here, from which the supervisor picks the rows that a CPU has time for."""
+    """Measure SDPA's rate, from which the supervisor picks the rows that a CPU has time for."""
     sdpa = LoadedKernel(BACKENDS["sdpa"], BACKENDS["sdpa"].load(bench.device.card), bench.comfyui.call_style)
     heads, tokens = (2, 512) if request.backward else (4, 768)
     for dtype in request.dtypes:

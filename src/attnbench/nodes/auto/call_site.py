@@ -85,7 +85,7 @@ class Site:
         )
 
     def bytes_for(self, key: str) -> int:
-        """Above the inputs. On a CPU a screening measures none."""
+        """Estimate its memory above the inputs. On a CPU a screening measures none."""
         measured = self._screenings[key].memory_in_outputs if key in self._screenings else 0.0
         outputs = (measured or self.backends[key].memory_in_outputs) + _CHECK_OUTPUTS
         # Quantising copies the keys and values, which may be the larger part.
@@ -100,7 +100,7 @@ class Site:
         return LoadedKernel(dataclasses.replace(self.backends[key], bind=lambda *_: bound), None, CallStyle())
 
     def attend(self, key: str, call: AttentionCall) -> Tensor:
-        """As (batch, heads, tokens, dim)."""
+        """The output is (batch, heads, tokens, dim)."""
         if key in self.functions:
             return call.by_heads(self.functions[key](*call.args, **call.kwargs))
         if key not in self._attends:

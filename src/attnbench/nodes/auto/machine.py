@@ -34,7 +34,7 @@ class CardFaultError(RuntimeError):
 
 @dataclasses.dataclass(frozen=True)
 class KernelChoice:
-    """For tests and benchmarks: only these `keys`, and kernels of their own as `--kernel` takes them."""
+    """Tests and benchmarks can allow only these `keys`, and add kernels of their own as `--kernel` takes them."""
 
     keys: tuple[str, ...] = ()
     own: tuple[str, ...] = ()
@@ -72,7 +72,7 @@ class Machine:
         return {key: Screening(**screening) for key, screening in self.store.screenings.get(dtype, {}).items()}
 
     def screen(self, keys: Collection[str], dtypes: Sequence[str], node_id: object) -> None:
-        """Those that have no screening yet. An attempt that failed would only delay every generation."""
+        """Screen the kernels that have no result yet. A failed attempt is not repeated before a restart."""
         for dtype in dtypes:
             screenings = self.store.screenings.setdefault(dtype, {})
             if self.screening_trouble or not (missing := [key for key in keys if key not in screenings]):
@@ -92,7 +92,7 @@ class Machine:
                 self.screening_trouble = f"Some kernels could not be tested, until ComfyUI is restarted. {trouble}"
 
     def absent(self, keys: Collection[str], dtypes: Sequence[str]) -> list[str]:
-        """Those that are not used for now."""
+        """Name the kernels that are not used for now."""
         faulted = self.faulted()
         return [key for key in keys if key in faulted or any(key not in self.store.screenings[one] for one in dtypes)]
 
@@ -112,7 +112,7 @@ class Machine:
         return self._loaded[backend.key]
 
     def raise_if_fatal(self, error: BaseException, keys: Collection[str]) -> None:
-        """For an error while these kernels were in use. It returns if the generation can go on."""
+        """Handle an error that came while these kernels were in use. It returns if the generation can go on."""
         if is_cancellation(error) or isinstance(error, CardFaultError):
             raise error
         try:

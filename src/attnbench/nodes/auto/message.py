@@ -50,7 +50,7 @@ def _replaced_flag(state: SizeState) -> Backend | None:
 
 
 def _layer_counts(state: SizeState) -> collections.Counter[tuple[str, str]]:
-    """By kind of call, and by the kernel that really serves the layer."""
+    """Count the layers by their kind of call, and by the kernel that really serves them."""
     sites, plan = _sites(state), state.tuning.winner or state.tuning.leader()
     return collections.Counter(
         (name, [*state.ladder(sites[name], plan, layer), COMFY_EXACT][0])

@@ -17,7 +17,7 @@ from .serving import ServedPass, SizeState
 from .tuning import COMFY_EXACT
 
 WRAPPER_KEY = "attnbench_auto"
-_DENSE_SHARE = 0.2  # of the first steps, which lay the picture out; ComfyUI's sparse node has the same default
+_DENSE_SHARE = 0.2  # the first steps lay the picture out; ComfyUI's sparse node has the same default
 _FEW_STEPS = 10  # under this, the three steps that are compared weigh so much that another plan may win
 _REPEATS_S = 2.0
 

@@ -32,11 +32,11 @@ QUICK_METHOD = Method(
 
 @dataclass
 class Screening:
-    """Of one kernel in one dtype."""
+    """What one kernel showed in one dtype, in a worker process."""
 
     passed: list[str] = field(default_factory=list)  # types of attention
     fault: str = ""
-    call_ms: float = 0.0  # on the first row
+    call_ms: float = 0.0  # this is its time on the first row
     memory_in_outputs: float = 0.0
     changes_inputs: bool = False
     has_twin: bool = False  # an earlier backend runs the same code

@@ -146,7 +146,7 @@ class ServedPass:
         return site.functions[COMFY_EXACT](*call.args, **call.kwargs)
 
     def _attempt(self, site: Site, kind: CallKind, key: str, call: AttentionCall) -> Any:
-        """None if the next kernel must do it."""
+        """Return None if the next kernel must make the call."""
         backend, layer, suspect = site.backends[key], self.layers, self._suspect
         if suspect and (suspect.layer, suspect.key) == (layer, key):
             return self._refuse(suspect, call)

@@ -74,7 +74,7 @@ class FaultRecord:
             replace_file(self.path_of(build), f"{reason}\nDelete this file to have it tried again.\n".encode())
 
     def note_running(self, build: str) -> None:
-        """Around every call, so it is a write to memory. The system saves that even if the process dies."""
+        """This runs around every call, so it only writes to memory. The system saves that even if the process dies."""
         self._note[:] = build.encode().ljust(_NOTE_BYTES)
 
     def _blame_for_deaths(self) -> None:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple, get_args
 
-from ...advice.node_plan import CALL_TIES, ROUTING_MS
+from ...advice.contest import CALL_TIES, ROUTING_MS
 from ...advice.winner import Candidate
 from ...base.text import one_line
 from ...base.units import MIB
 from ...catalogue.kernels.record import Precision, UnsupportedError
+from ...measure.inputs import BorrowedTensors
 from ...measure.judge import Judge
 from ...measure.method import Standing, standings_of
-from ...measure.tensors import BorrowedTensors
 from ...measure.timing import Timer
 from ...measure.trial import Trial, failure_cell
 from ...results.cells import TimedCell
@@ -23,7 +23,7 @@ from .screening import QUICK_METHOD
 from .tuning import COMFY_EXACT, COMFY_FLAG, CallKind
 
 _REFERENCE_ROOM = 192 * MIB
-_FAR_BEHIND = 1.5  # in its screening, a kernel as exact that works on this call
+_FAR_BEHIND = 1.5  # a kernel is skipped if one as exact, which works here, was this much quicker when screened
 
 
 class LeftAlone(NamedTuple):

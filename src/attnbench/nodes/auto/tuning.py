@@ -10,7 +10,7 @@ from ...advice.winner import Candidate, Ties
 from ...base.text import JsonDict
 from ...catalogue.case import Case
 from ...measure.judge import Fault
-from ...results.ranking import Ranking, ranking_of
+from ...results.cells import Ranking, ranking_of
 
 # Beside the backends' keys: ComfyUI's exact function, and the approximate one that a flag has put in its place.
 COMFY_EXACT, COMFY_FLAG = "comfyui", "comfyui_flag"
@@ -38,7 +38,7 @@ class CallKind:
     dense: list[str] = field(default_factory=list)
     sparse: list[str] = field(default_factory=list)
     call_ms: dict[str, float] = field(default_factory=dict)
-    left_out: dict[str, str] = field(default_factory=dict)  # with the reason
+    left_out: dict[str, str] = field(default_factory=dict)  # each kernel has its reason
 
     def ladder(self, plan: str) -> list[str]:
         keys = {"before": self.before, "exact": self.exact, "dense": self.dense + self.exact}
@@ -70,26 +70,26 @@ class Tuning:
         return list(by_kernels.values())
 
     def time_of(self, plan: str) -> Ranking | None:
-        """In seconds. One of two passes may still hold a first use."""
+        """The time is in seconds. Of two passes the quicker counts, since one may hold a first use."""
         seconds = self.pass_seconds.get(plan, [])
         if len(seconds) < 3:
             return Ranking(min(seconds), _FEW_PASSES_ERROR) if seconds else None
         return ranking_of(seconds)
 
     def usual_seconds(self, plan: str) -> float:
-        """A mean, so that the passes with checks count. A hiccup does not."""
+        """Take a mean, so that the passes with checks count. A hiccup is capped."""
         longest = 1.1 * statistics.median(self.pass_seconds[plan])
         return statistics.fmean(min(seconds, longest) for seconds in self.pass_seconds[plan])
 
     def _doubt_in_lead_of(self, plan: str) -> float:
-        """As a share of a pass before. Plans take turns, so their ratios hold while the machine's pace drifts."""
+        """The doubt is a share of a pass. Plans take turns, so their ratios hold while the machine's pace drifts."""
         pairs = zip(self.pass_seconds[plan], self.pass_seconds.get("before", []), strict=False)
         ratios = [after / before for after, before in pairs]
         ratio = ranking_of(ratios) if len(ratios) >= 3 else Ranking(1.0, 0.0)
         return max(_LEAST_GAIN, ratio.ms * ratio.error)
 
     def leader(self) -> str:
-        """Before any pass is timed, the plan that single calls favour."""
+        """Before any pass is timed, the leader is the plan that single calls favour."""
         timed = {plan: time for plan in self.distinct_plans() if (time := self.time_of(plan))}
         if not timed:
             return self.distinct_plans()[-1]
@@ -100,7 +100,7 @@ class Tuning:
         )
 
     def plans_to_time(self) -> list[str]:
-        """The one with the fewest passes first. A plan gets more while it ties with the quickest."""
+        """The plan with the fewest passes comes first. A plan gets more while it ties with the quickest."""
         times = {plan: self.time_of(plan) for plan in reversed(self.distinct_plans())}
         known = sorted(filter(None, times.values()))
         if len(times) == 1:

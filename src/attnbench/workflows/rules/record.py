@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from ...catalogue.models.record import Model, Size
-from ..checkpoints import Checkpoint, identify_checkpoint
 from ..graph import GraphNode
-from ..local_files import LocalFiles
+from ..local_files import Checkpoint, LocalFiles, identify_checkpoint
 from ..values import Conditioning, Extent, ModelChain, Opaque, SamplerInputs, Unread, attempt, known
 
 _Kind = TypeVar("_Kind")
@@ -67,10 +66,10 @@ class NodeInputs:
         value = self.values.get(name)
         if value is None and default is not None:
             return default
-        if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,9}(\.[0-9]{1,20})?", value):  # as the server allows
+        if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,9}(\.[0-9]{1,20})?", value):  # the server allows this
             return float(value) if "." in value else int(value)
         number = value if isinstance(value, int) else self.of(name, float)
-        if not abs(number) < _LARGEST_VALUE:  # or NaN
+        if not abs(number) < _LARGEST_VALUE:  # NaN fails this too
             raise self.unusable(name)
         return number
 
@@ -107,7 +106,7 @@ Evaluate = Callable[[NodeInputs], Outputs]
 
 @dataclass(frozen=True)
 class NodeRule:
-    widgets: list[str]  # in the order in which the editor saves them
+    widgets: list[str]  # the editor saves them in this order
     evaluate: Evaluate
 
 
@@ -122,5 +121,5 @@ class RuleBook(dict[str, NodeRule]):
         return add
 
     def passes_on(self, types: str, name: str) -> None:
-        """For nodes whose first output is, for attention, the same as that input."""
+        """Add nodes whose first output is, for attention, the same as that input."""
         self.rule(types)(lambda inputs: [inputs.values.get(name)])

@@ -1,20 +1,65 @@
-"""Which samplers ComfyUI would run, and what else in the workflow may run a model."""
+"""Applying every rule to a graph, and finding which samplers ComfyUI would run."""
 
 import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from .rules.numbers import chosen_input
-from .rules.record import NodeInputs, not_modelled
-from .rules.registry import NODE_RULES
-from .rules.samplers import SAMPLER_TYPES
-from .values import Unread, attempt
+from .graph import GraphNode, Wire
+from .rules.conditioning import CONDITIONING_RULES
+from .rules.latents import LATENT_RULES
+from .rules.models import MODEL_RULES, opaque_output
+from .rules.numbers import NUMBER_RULES, chosen_input
+from .rules.pictures import PICTURE_RULES, RESIZE_WIDGETS
+from .rules.record import NodeInputs, Outputs, Surroundings, not_modelled
+from .rules.samplers import SAMPLER_RULES, SAMPLER_TYPES
+from .values import Opaque, Unread, attempt
 
+NODE_RULES = NUMBER_RULES | PICTURE_RULES | LATENT_RULES | CONDITIONING_RULES | MODEL_RULES | SAMPLER_RULES
 _OUTPUT_NODE = re.compile(r"(?i)save|preview|videocombine|compare")
 _REPEATING_NODE = re.compile(r"Loop|(?<!From)List|Rebatch")
 _PROMPT_INPUTS = {"positive", "text_embeds", "image_embeds"}
 _BUNDLED_INPUTS = {"guider", "basic_pipe", "pipe", "dit"}
+
+
+def widget_names_of(node_type: str, values: Sequence[object]) -> list[str]:
+    names = NODE_RULES[node_type].widgets if node_type in NODE_RULES else []
+    if node_type == "ResizeImageMaskNode" and values:
+        return [*names, *(f"resize_type.{name}" for name in RESIZE_WIDGETS.get(str(values[0]), "").split())]
+    return names
+
+
+def _outputs_of(inputs: NodeInputs) -> Outputs | Opaque | Unread:
+    """A single value stands for every output."""
+    if inputs.node.type not in NODE_RULES:
+        return opaque_output(inputs)
+    try:
+        return NODE_RULES[inputs.node.type].evaluate(inputs)
+    except Unread as unread:
+        return unread
+    except (ArithmeticError, ValueError):  # such as a side of 0
+        return Unread(f"the values of {inputs.label} give no result")
+
+
+def evaluate_nodes(nodes: Iterable[GraphNode], world: Surroundings) -> dict[str, NodeInputs]:
+    """`nodes` are in running order. The samplers among them end up in `world`."""
+    outputs: dict[str, Outputs | Opaque | Unread] = {}
+    evaluated: dict[str, NodeInputs] = {}
+
+    def value_of(given: object) -> object:
+        if not isinstance(given, Wire):
+            return given
+        found = outputs[given.node]
+        if isinstance(found, Opaque | Unread):
+            return found
+        if 0 <= given.slot < len(found):
+            return found[given.slot]
+        return Unread(f"it comes from an output of {evaluated[given.node].label} that attnbench cannot read")
+
+    for node in nodes:
+        evaluated[node.id] = NodeInputs(node, {name: value_of(given) for name, given in node.inputs.items()}, world)
+        outputs[node.id] = _outputs_of(evaluated[node.id])
+    return evaluated
 
 
 @dataclass(frozen=True)
