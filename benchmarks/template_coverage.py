@@ -1,4 +1,7 @@
-"""How much of the official templates' usage `advise FILE` answers, and whether it reads both forms of one alike."""
+"""How much of the official templates' usage `advise FILE` answers, and whether it reads both forms of one alike.
+
+The templates are in the package comfyui-workflow-templates-json, under templates/. Its index has their usage.
+"""
 
 import argparse
 import collections

@@ -142,7 +142,7 @@ class Chooser:
         return self._card.kind != "cpu" and not (generation.is_compiled or has_own_kernels(generation, self.comfyui))
 
     def _captured_step_seconds(self, generation: Generation, baseline: Option, others: list[Option]) -> float | None:
-        """Convert a capture's s/it to the default's. That works only on the same card, and for a kernel that we know."""
+        """Convert a capture's s/it to the default's. That needs the same card, and a kernel that we know."""
         seen = generation.seen
         if seen is None or seen.gpu != (self.result.env.gpu if self._card.kind != "cpu" else "cpu"):
             return None

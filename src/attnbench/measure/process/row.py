@@ -217,7 +217,7 @@ class RowMeasurement:
         return standings_of(times, self._selectable, self._method.budget)
 
     def _time_entrants(self) -> None:
-        """Time them in rounds. The inputs differ from the first calls', so that nothing which a kernel kept can pass."""
+        """Time them in rounds. The inputs are drawn again, so that nothing which a kernel kept can pass."""
         is_redrawn, last = False, ""
         while self._entrants:
             standings = self._standings()
