@@ -2968,7 +2968,7 @@ class Ranking(NamedTuple):
     ms: float
     error: float  # half the width of its 95% interval, as a share of it
 
-    def ties_with(self, other: "Ranking") -> bool:
+    def ties_with(self, other: Ranking) -> bool:
         return abs(self.ms - other.ms) <= self.ms * self.error + other.ms * other.error
 
 

@@ -1,5 +1,7 @@
 """What became of one kernel on one call, and its ranking time. docs/result-format.md explains the fields."""
 
+from __future__ import annotations
+
 import math
 import statistics
 from collections.abc import Sequence
@@ -34,7 +36,7 @@ class Ranking(NamedTuple):
     ms: float
     error: float  # half the width of its 95% interval, as a share of it
 
-    def ties_with(self, other: "Ranking") -> bool:
+    def ties_with(self, other: Ranking) -> bool:
         return abs(self.ms - other.ms) <= self.ms * self.error + other.ms * other.error
 
 
