@@ -124,11 +124,12 @@ import textwrap
 import threading
 import time
 import warnings
+import weakref
 import zlib
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
-from typing import Any, BinaryIO, IO, Literal, NamedTuple, Protocol, TYPE_CHECKING, TextIO, TypeVar, get_args
+from typing import Any, BinaryIO, Generic, IO, Literal, NamedTuple, Protocol, TYPE_CHECKING, TextIO, TypeVar, get_args
 
 sys.modules.setdefault(__name__, type(sys)(__name__))
 
@@ -769,6 +770,17 @@ class Operands:
     mask: Tensor | None = None
     offsets: Tensor | None = None  # where each packed sequence starts, and the last one ends
 
+    def head_groups(self, count: int) -> Iterator[tuple[slice, Operands]]:
+        """Give views of equal groups of heads, each with its place among them. `count` divides the key heads."""
+        if count == 1:
+            yield slice(None), self
+            return
+        size, key_size = self.q.shape[1] // count, self.k.shape[1] // count
+        for group in range(count):
+            heads, keys = slice(group * size, (group + 1) * size), slice(group * key_size, (group + 1) * key_size)
+            mask = self.mask if self.mask is None or self.mask.shape[1] == 1 else self.mask[:, heads]
+            yield heads, Operands(self.q[:, heads], self.k[:, keys], self.v[:, keys], mask)
+
 
 Attend = Callable[[Operands], Any]
 
@@ -897,6 +909,7 @@ class Backend:
     some_builds_run_on: Callable[[Card], bool] = lambda card: False
     memory_in_outputs: float = 1.0  # its peak above the inputs, for a file that did not measure it
     replaced_by: str = ""  # the key of a later version, which cannot be installed beside it
+    mode_of: str = ""  # the key of the dispatcher that chooses among this kernel and its kin
     density: float | None = None  # a sparse kernel keeps this share of the key blocks of random inputs
     takes_long_offsets: bool = False  # known to be right past 2^31 elements
     # How it fails on a call that it accepts, where that has been seen. docs/accuracy.md lists these faults.
@@ -2474,6 +2487,7 @@ def _sage2(key: str, title: str, entry: str, switch: Switch, **mode: str) -> Bac
         switch=switch,
         other_switch=other_switches.get(key),
         memory_in_outputs=4.5,
+        mode_of="" if switch.flag else "sa2",
         known_fault=_sage2_fp16_fault if entry == _SAGE_FP16 else long_offset_fault,
         comfy_function="attention_sage" if switch.flag else "",
         suspect=_SAGE_SUSPECT,
@@ -3577,37 +3591,32 @@ class Tensors(Protocol):
 
 
 class BorrowedTensors:
-    """A caller's q, k and v. With `protect`, kernels get copies: give it for a backend that `may_change_inputs`."""
+    """Captured q, k and v, which serve one kernel once."""
 
     are_real = True
 
-    def __init__(self, case: Case, operands: Operands, protect: bool) -> None:
+    def __init__(self, case: Case, operands: Operands) -> None:
         self.case, self._lent = case, operands
         self.grad_out: Tensor | None = None
         self.needles: Needles | None = None
         self.signs = operands.v.new_ones(())
-        self._own = [operands.q, operands.k, operands.v]
-        self._copies = []
-        if protect:
-            self._copies = [tensor.new_empty_strided(tensor.shape, tensor.stride()) for tensor in self._own]
-            self.restore()
 
     def operands(self) -> Operands:
-        q, k, v = (tensor.detach() for tensor in self._copies or self._own)
-        return dataclasses.replace(self._lent, q=q, k=k, v=v)
+        return dataclasses.replace(
+            self._lent, q=self._lent.q.detach(), k=self._lent.k.detach(), v=self._lent.v.detach()
+        )
 
     def vary(self) -> None:
-        """The caller's values stay as they are."""
+        """The values stay as they are."""
 
     def sweep(self, afresh: bool) -> Iterator[Needles]:
         return iter(())
 
     def changed(self) -> bool:
-        return not all(copy.equal(tensor) for copy, tensor in zip(self._copies, self._own, strict=False))
+        return False
 
     def restore(self) -> None:
-        for copy, tensor in zip(self._copies, self._own, strict=False):
-            copy.copy_(tensor)
+        """No later call reads them."""
 
 
 def torch_dtype(name: str) -> Any:
@@ -3773,7 +3782,7 @@ def captured_tensors(case: Case, sample: str, tensor_files: Sequence[str], devic
     views = laid_out.operands()
     for view, tensor in zip((views.q, views.k, views.v), tensors, strict=True):
         view.copy_(tensor)
-    return BorrowedTensors(laid_out.case, views, protect=False)  # they are used once
+    return BorrowedTensors(laid_out.case, views)
 
 
 # ---- measure/calls.py ----
@@ -17533,77 +17542,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
-# ---- nodes/clock.py ----
-# Where a sampling stands, and how long its steps take.
-
-@dataclass
-class PassTime:
-    began: float
-    ended: float = 0.0
-
-    @property
-    def seconds(self) -> float:
-        return self.ended - self.began
-
-
-class StepClock:
-    """A pass is one forward call of the model. A step has one or more."""
-
-    def __init__(self, sigmas: Sequence[float] | None) -> None:
-        self._sigmas = [] if sigmas is None else [float(sigma) for sigma in sigmas]
-        self.steps, self.step = max(0, len(self._sigmas) - 1), 0
-        self.passes: list[PassTime] = []
-        self._latent_device: Any = None
-        self._paused_s = 0.0
-
-    def now(self) -> float:
-        """Wait until the card has done what it was given, and read the clock."""
-        import torch
-
-        if getattr(self._latent_device, "type", "") == "cuda":
-            torch.cuda.current_stream(self._latent_device).synchronize()
-        return time.perf_counter() - self._paused_s
-
-    @contextlib.contextmanager
-    def timing_pass(self, latent: Any, sigma: Any) -> Iterator[None]:
-        self._latent_device = getattr(latent, "device", None)
-        with contextlib.suppress(AttributeError, RuntimeError, TypeError):
-            now = float(sigma.max()) * 1.0001
-            self.step = max(0, min(self.steps - 1, sum(earlier > now for earlier in self._sigmas)))
-        began = self.now()
-        yield
-        self.passes.append(PassTime(began, self.now()))
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        began = self.now()
-        try:
-            yield
-        finally:
-            self._paused_s += self.now() - began
-
-    @property
-    def passes_per_step(self) -> float:
-        return len(self.passes) / (self.step + 1)
-
-    def _warm_passes(self) -> list[PassTime]:
-        """They begin with the last pass of the first step, since that step loads the model."""
-        return self.passes[max(0, math.ceil(self.passes_per_step) - 1) :]
-
-    def step_seconds(self) -> float | None:
-        """This is ComfyUI's s/it, or None before the second step has ended."""
-        warm = self._warm_passes()
-        return (warm[-1].ended - warm[0].ended) / (len(warm) - 1) * self.passes_per_step if len(warm) > 1 else None
-
-    def step_seconds_with(self, pass_s: float) -> float:
-        """What it would be if each pass took this long."""
-        warm = self._warm_passes()
-        gaps = [later.began - earlier.ended for earlier, later in itertools.pairwise(warm)]
-        return (pass_s + sum(gaps) / max(1, len(gaps))) * self.passes_per_step
-
-
 # ---- nodes/host.py ----
 # What the nodes ask of the ComfyUI that they run in. A script that imports them may have no server.
+
+# ComfyUI calls these after a node has failed, so that the next one starts clean.
+_CLEAN_UPS = (
+    ("comfy.model_management", "reset_cast_buffers"),
+    ("comfy.model_prefetch", "cleanup_prefetch_queues"),
+    ("comfy_aimdo.model_vbar", "vbars_reset_watermark_limits"),
+    ("comfy.model_management", "unload_all_models"),
+    ("comfy.model_management", "soft_empty_cache"),
+)
+
 
 def comfy_module(name: str) -> Any:
     """Return None if it is not loaded."""
@@ -17613,28 +17563,6 @@ def comfy_module(name: str) -> Any:
 def own_folder() -> Path:
     """It lies in ComfyUI's user folder, which outlives updates."""
     return Path(getattr(comfy_module("folder_paths"), "get_user_directory", tempfile.gettempdir)(), "attnbench")
-
-
-def _prompt_server() -> Any:
-    return getattr(getattr(comfy_module("server"), "PromptServer", None), "instance", None)
-
-
-def generation_id() -> object:
-    """All samplers of one queued prompt get the same id."""
-    return getattr(_prompt_server(), "last_prompt_id", None)
-
-
-def show_on_node(text: str, node_id: object) -> None:
-    """The id of a node in a subgraph is a path, such as 5:2. Each subgraph around it shows the text too."""
-    path = str(node_id).split(":")
-    for depth in range(len(path)):
-        with contextlib.suppress(Exception):
-            _prompt_server().send_progress_text(text, ":".join(path[: depth + 1]))
-
-
-def tell_user(text: str, node_id: object) -> None:
-    logging.info("%s", text)
-    show_on_node(text, node_id)
 
 
 def raise_if_cancelled() -> None:
@@ -17647,6 +17575,19 @@ def is_cancellation(error: BaseException) -> bool:
     return type(error).__name__ == "InterruptProcessingException"
 
 
+def clean_up_after_failure() -> None:
+    """Each version of ComfyUI has some of these functions, and dynamic VRAM's work only while it is on."""
+    gc.collect()
+    for module, name in _CLEAN_UPS:
+        with contextlib.suppress(Exception):
+            getattr(comfy_module(module), name)()
+
+
+def outside_memory_plan() -> contextlib.AbstractContextManager[Any]:
+    """ComfyUI's memory compiler replays a block's allocations. Ours vary, and a kernel's first call keeps some."""
+    return getattr(comfy_module("comfy.model_prefetch"), "pause_malloc_graph", contextlib.nullcontext)()
+
+
 def model_class_name(patcher: Any) -> str:
     return re.sub(r"\W", "", type(getattr(patcher, "model", patcher)).__name__, flags=re.ASCII)
 
@@ -17655,11 +17596,73 @@ def wrapper_argument(args: tuple[Any, ...], kwargs: dict[str, Any], place: int, 
     return args[place] if len(args) > place else kwargs.get(name)
 
 
+def with_wrappers(model: Any, key: str, around_sampling: Callable[..., Any], around_pass: Callable[..., Any]) -> Any:
+    """Return a clone. Of two nodes with one key, the later holds."""
+    clone = model.clone()
+    for kind, wrapper in (("outer_sample", around_sampling), ("apply_model", around_pass)):
+        clone.wrappers.get(kind, {}).pop(key, None)
+        clone.add_wrapper_with_key(kind, key, wrapper)
+    return clone
+
+
+# ---- nodes/display.py ----
+# Showing a node's text. node.js keeps it for the workflow that was run, whichever tab is open.
+
+_TEXT_EVENT = "attnbench.text"
+
+
+def _prompt_server() -> Any:
+    return getattr(getattr(comfy_module("server"), "PromptServer", None), "instance", None)
+
+
+def generation_id() -> object:
+    """All samplers of one queued prompt get the same id."""
+    return getattr(_prompt_server(), "last_prompt_id", None)
+
+
+def _sampler_id() -> str:
+    """Name the node that ComfyUI is running. That is empty for a prompt that no browser sent."""
+    return str(getattr(_prompt_server(), "last_node_id", None) or "")
+
+
+def _workflow_id() -> str:
+    with contextlib.suppress(AttributeError, LookupError, TypeError):
+        running, *_ = _prompt_server().prompt_queue.currently_running.values()
+        return str(running[3]["extra_pnginfo"]["workflow"]["id"])
+    return ""
+
+
+def show_on_node(text: str, node_id: object) -> None:
+    with contextlib.suppress(AttributeError):
+        server = _prompt_server()
+        server.send_sync(
+            _TEXT_EVENT, {"text": text, "node": str(node_id), "workflow": _workflow_id()}, server.client_id
+        )
+
+
+class NodeText:
+    """One node's text in a generation. Each sampler that it serves has a paragraph."""
+
+    def __init__(self, node_id: object) -> None:
+        self._node_id = node_id
+        self._generation: object = None
+        self._by_sampler: dict[str, str] = {}
+
+    def say(self, text: str) -> None:
+        """It replaces what was said about the sampler that is running."""
+        logging.info("%s", text)
+        if self._generation != generation_id():
+            self._generation, self._by_sampler = generation_id(), {}
+        self._by_sampler[_sampler_id()] = text
+        paragraphs = [f"Sampler #{sampler}\n{said}" for sampler, said in self._by_sampler.items()]
+        show_on_node("\n\n".join(paragraphs) if len(paragraphs) > 1 else text, self._node_id)
+
+
 # ---- nodes/interception.py ----
 # Getting between a model and ComfyUI's attention function.
 #
 # An attention override would miss the models that do not pass it on, switch off a checkpoint's own kernel, and make
-# ComfyUI unpack its containers. So each module's own name for the function is replaced, for as long as a sampling runs.
+# ComfyUI unpack its containers. So each module's own name for the function is replaced, for as long as it is needed.
 
 ATTENTION_MODULE = "comfy.ldm.modules.attention"
 OVERRIDE_KEY = "optimized_attention_override"
@@ -17669,15 +17672,40 @@ AttentionFunction = Callable[..., Any]
 CallHandler = Callable[[AttentionFunction, tuple[Any, ...], JsonDict], Any]
 
 
+@functools.lru_cache(maxsize=1)
+def _modules_with_attention(module_count: int) -> list[str]:
+    """ComfyUI loads thousands of modules, so they are searched only when their number has changed."""
+    modules = [(name, module) for name, module in list(sys.modules.items()) if isinstance(module, type(sys))]
+    return [name for name, module in modules if not vars(module).keys().isdisjoint(_ATTENTION_NAMES)]
+
+
 def _attention_bindings() -> Iterator[tuple[JsonDict, str]]:
     core = vars(sys.modules.get(ATTENTION_MODULE, sys))
     functions = [core.get(name) for name in _ATTENTION_NAMES]
-    for module_name, module in list(sys.modules.items()):
-        namespace = vars(module) if isinstance(module, type(sys)) else {}
+    for module_name in _modules_with_attention(len(sys.modules)):
+        namespace = vars(sys.modules.get(module_name, sys))
         for name in _ATTENTION_NAMES:
             value = namespace.get(name)
             if callable(value) and (module_name.startswith("comfy.ldm.") or any(value is f for f in functions)):
                 yield namespace, name
+
+
+def is_comfyuis(function: Any) -> bool:
+    """Another pack's function may have taken the name of ComfyUI's, or be inside ComfyUI's own wrapper."""
+    source = getattr(getattr(function, "__code__", None), "co_filename", None)
+    is_from_core = source == sys.modules[ATTENTION_MODULE].__file__
+    return is_from_core and (not hasattr(function, "__wrapped__") or is_comfyuis(function.__wrapped__))
+
+
+def selected_function(override: Any) -> AttentionFunction | None:
+    """The override of ComfyUI's node ModelAttentionBackend only calls one of ComfyUI's own functions."""
+    if "set_model_optimized_attention." in getattr(override, "__qualname__", "") and not hasattr(
+        override, "__wrapped__"
+    ):
+        return next(
+            (cell.cell_contents for cell in override.__closure__ or () if is_comfyuis(cell.cell_contents)), None
+        )
+    return None
 
 
 class _ThisThread(threading.local):
@@ -17723,8 +17751,9 @@ class Interception:
         try:
             if observer:
                 self._observers.append(observer)
+            hook_for = functools.cache(self._hook_for)
             for namespace, name in bindings:
-                namespace[name] = self._hook_for(namespace[name])
+                namespace[name] = hook_for(namespace[name])
             yield
         finally:
             self._users -= 1
@@ -17742,9 +17771,15 @@ class Interception:
         """It makes this thread's calls, in place of ComfyUI's function."""
         self._thread.server = server
         try:
-            yield
+            with self.installed():
+                yield
         finally:
             self._thread.server = None
+
+    def functions(self) -> list[AttentionFunction]:
+        """These are what the models call when no hook is installed."""
+        bound = {namespace[name] for namespace, name in _attention_bindings()}
+        return [self._originals.get(function, function) for function in bound]
 
     @property
     def is_served(self) -> bool:
@@ -17887,276 +17922,51 @@ class AttentionCall:
         return checked_case(case)
 
 
-# ---- nodes/auto/screening.py ----
-# Before a kernel runs inside ComfyUI, it must pass the benchmark's check in a worker, which may die.
+# ---- nodes/auto/crashes.py ----
+# Which kernel was running when ComfyUI ended. It may have crashed, or the user may have closed the window.
 
-# Whole passes have the last word, so single calls get far less time than in the benchmark.
-QUICK_METHOD = Method(
-    budget=Budget(
-        wall_limit_ms=30.0,
-        leader_blocks=2,
-        most_blocks=3,
-        rest_ms=0.0,
-        busy_share=1.0,
-        settle_ms=15.0,
-        settled_block_ms=20.0,
-        wall_ms=1.0,
-    )
-)
+_NOTE_BYTES = 1024
+NO_KERNEL = b" " * _NOTE_BYTES
 
 
-@dataclass
-class Screening:
-    """What one kernel showed in one dtype, in a worker process."""
+class LastCall(NamedTuple):
+    key: str
+    case: Case
+    is_trial: bool
 
-    passed: list[str] = field(default_factory=list)  # types of attention
-    fault: str = ""
-    call_ms: float = 0.0  # this is its time on the first row
-    memory_in_outputs: float = 0.0
-    changes_inputs: bool = False
-    has_twin: bool = False  # an earlier backend runs the same code
+    def as_note(self) -> bytes:
+        return json.dumps([self.key, case_to_row(self.case), self.is_trial]).encode().ljust(_NOTE_BYTES)[:_NOTE_BYTES]
 
 
-def attention_type(case: Case) -> str:
-    return "masked" if case.mask else "self" if case.key_len == case.seq else "cross"
-
-
-def _screening_cases(dtype: str, is_gpu: bool) -> list[Case]:
-    """Whole and ragged lengths at both usual head dims, so that Triton compiles here what a model will need."""
-    long, short = (8192, 1024) if is_gpu else (256, 128)
-    cases = [
-        Case(1, 8, long, 128),
-        Case(1, 8, short + 6, 128, kv_len=77),
-        Case(2, 8, short, 64),
-        Case(2, 8, short + 6, 64, kv_len=77),
-        Case(1, 8, short, 128, mask="padding", mask_dtype="additive"),
-    ]
-    return [checked_case(dataclasses.replace(case, dtype=dtype, layout="NHD", merge_heads=True)) for case in cases]
-
-
-def _screening_from(rows: Sequence[Row], key: str) -> Screening:
-    """A wrong output rules out that type of attention; a crash or a hang, all of them."""
-    cells = [(row.case, row.cells[key]) for row in rows]
-    timed = [(case, cell) for case, cell in cells if isinstance(cell, TimedCell)]
-    failed = [(case, cell) for case, cell in cells if isinstance(cell, FailedCell) and cell.status != "unsupported"]
-    fault = next(
-        (f"{cell.status} in its test: {cell.error.rstrip('.')}. {cell.remedy}".strip() for _, cell in failed), ""
-    )
-    if not timed or any(cell.status != "wrong" for _, cell in failed):
-        return Screening(fault=fault)
-    case, first = timed[0]
-    return Screening(
-        sorted({attention_type(case) for case, _ in timed} - {attention_type(case) for case, _ in failed}),
-        fault,
-        first.card_ms if case is rows[0].case else 0.0,
-        (first.extra_vram_mib or 0.0) * MIB / output_bytes(case),
-        any("mutates_input" in cell.warnings for _, cell in timed),
-        bool(first.same_as),
-    )
-
-
-def screen_kernels(
-    setup: Setup, keys: Sequence[str], dtype: str, while_waiting: Callable[[], None]
-) -> dict[str, Screening]:
-    """A kernel that had no room for its test is left out of the answer. Raises CannotMeasureError."""
-    with Supervisor(setup) as supervisor:
-        supervisor.while_waiting = while_waiting
-        supervisor.survey(keys)
-        rows = [Row(case) for case in _screening_cases(dtype, setup.device != "cpu")]
-        for event in supervisor.measure(rows, dict.fromkeys(range(len(rows)), supervisor.working), QUICK_METHOD):
-            if isinstance(event, Finished) and isinstance(event.outcome, TimedCell | FailedCell):
-                rows[event.row].cells[event.key] = event.outcome
-    screenings = {}
-    for key, state in supervisor.states.items():
-        if state.state != "ok":
-            screenings[key] = Screening(fault=f"it does not load: {state.reason}" if state.state == "broken" else "")
-        elif not any(row.cells[key].status == "oom" for row in rows):
-            screenings[key] = _screening_from(rows, key)
-    return screenings
-
-
-# ---- nodes/auto/tuning.py ----
-# What was learnt about one model at one size: kernels for each kind of call, and which plan wins whole passes.
-
-# Beside the backends' keys: ComfyUI's exact function, and the approximate one that a flag has put in its place.
-COMFY_EXACT, COMFY_FLAG = "comfyui", "comfyui_flag"
-PLANS = ("before", "exact", "dense", "sparse")  # the simplest first
-_LONG_PASS_S = 1.0  # such passes repeat within about 1%
-_FEW_PASSES_ERROR = 0.01
-_TIE_OF_PASS = 0.01
-_LEAST_GAIN = 0.02  # less is not worth a change, and the checks may cost as much
-
-
-def kind_of_call(case: Case) -> str:
-    """Lengths count in steps of a quarter, so that another prompt makes the same kinds of call."""
-    lengths = [round(3 * math.log2(max(length, 128))) for length in (case.seq, case.key_len)]
-    heads = [case.batch, case.heads, case.key_heads, case.head_dim, case.value_dim]
-    details = [case.dtype, case.layout, case.mask, case.mask_dtype, case.low_precision, case.key_len == case.seq]
-    return " ".join(map(str, [*lengths, *heads, *details]))
-
-
-@dataclass
-class CallKind:
-    """Each list holds the kernels to try in turn. ComfyUI's exact function follows them all."""
-
-    before: list[str] = field(default_factory=list)  # the flag's function, where it may run
-    exact: list[str] = field(default_factory=list)
-    dense: list[str] = field(default_factory=list)
-    sparse: list[str] = field(default_factory=list)
-    call_ms: dict[str, float] = field(default_factory=dict)
-    left_out: dict[str, str] = field(default_factory=dict)  # each kernel has its reason
-
-    def ladder(self, plan: str) -> list[str]:
-        keys = {"before": self.before, "exact": self.exact, "dense": self.dense + self.exact}
-        keys["sparse"] = self.sparse + keys["dense"]
-        return [*(key for key in keys[plan] if key not in self.left_out), COMFY_EXACT]
-
-
-@dataclass
-class Tuning:
-    kinds: dict[str, CallKind] = field(default_factory=dict)
-    refusals: dict[str, dict[str, Fault]] = field(default_factory=dict)  # by layer and kernel
-    pass_seconds: dict[str, list[float]] = field(default_factory=dict)  # by plan
-    winner: str | None = None
-
-    @staticmethod
-    def from_json(data: JsonDict) -> Tuning:
-        kinds = {name: CallKind(**kind) for name, kind in data["kinds"].items()}
-        refusals = {layer: {key: Fault(*own[key]) for key in own} for layer, own in data["refusals"].items()}
-        return Tuning(kinds, refusals, data["pass_seconds"], data["winner"])
-
-    def reopen(self) -> None:
-        """The plans have changed, so their times no longer hold."""
-        self.pass_seconds, self.winner = {}, None
-
-    def distinct_plans(self) -> list[str]:
-        by_kernels: dict[tuple[str, ...], str] = {}
-        for plan in PLANS:
-            by_kernels.setdefault(tuple(kind.ladder(plan)[0] for kind in self.kinds.values()), plan)
-        return list(by_kernels.values())
-
-    def time_of(self, plan: str) -> Ranking | None:
-        """The time is in seconds. Of two passes the quicker counts, since one may hold a first use."""
-        seconds = self.pass_seconds.get(plan, [])
-        if len(seconds) < 3:
-            return Ranking(min(seconds), _FEW_PASSES_ERROR) if seconds else None
-        return ranking_of(seconds)
-
-    def usual_seconds(self, plan: str) -> float:
-        """Take a mean, so that the passes with checks count. A hiccup is capped."""
-        longest = 1.1 * statistics.median(self.pass_seconds[plan])
-        return statistics.fmean(min(seconds, longest) for seconds in self.pass_seconds[plan])
-
-    def _doubt_in_lead_of(self, plan: str) -> float:
-        """The doubt is a share of a pass. Plans take turns, so their ratios hold while the machine's pace drifts."""
-        pairs = zip(self.pass_seconds[plan], self.pass_seconds.get("before", []), strict=False)
-        ratios = [after / before for after, before in pairs]
-        ratio = ranking_of(ratios) if len(ratios) >= 3 else Ranking(1.0, 0.0)
-        return max(_LEAST_GAIN, ratio.ms * ratio.error)
-
-    def leader(self) -> str:
-        """Before any pass is timed, the leader is the plan that single calls favour."""
-        timed = {plan: time for plan in self.distinct_plans() if (time := self.time_of(plan))}
-        if not timed:
-            return self.distinct_plans()[-1]
-        doubt = self._doubt_in_lead_of(min(timed, key=timed.__getitem__))
-        return Ties(_TIE_OF_PASS).winner(
-            Candidate(plan, time.ms, doubt * time.ms if plan == "before" else 0.0, (PLANS.index(plan),))
-            for plan, time in timed.items()
-        )
-
-    def plans_to_time(self) -> list[str]:
-        """The plan with the fewest passes comes first. A plan gets more while it ties with the quickest."""
-        times = {plan: self.time_of(plan) for plan in reversed(self.distinct_plans())}
-        known = sorted(filter(None, times.values()))
-        if len(times) == 1:
-            return []
-        least, most = (1, 2) if known and known[0].ms >= _LONG_PASS_S else (3, 7)
-        close = [plan for plan, time in times.items() if time and time.ties_with(known[0])]
-        counts = {plan: len(self.pass_seconds.get(plan, [])) for plan in times}
-        wanted = [plan for plan in times if counts[plan] < (most if plan in close and len(close) > 1 else least)]
-        return sorted(wanted, key=counts.__getitem__)
-
-    def settle(self, is_last_chance: bool = False) -> None:
-        """At the end of a sampling one pass of each plan must do, so that the next generation starts with a choice."""
-        has_all_times = all(map(self.time_of, self.distinct_plans()))
-        if self.kinds and self.winner is None and (not self.plans_to_time() or (is_last_chance and has_all_times)):
-            self.winner = self.leader()
-
-
-# ---- nodes/auto/store.py ----
-# What Attention Auto remembers about a machine, in ComfyUI's user folder.
-
-_MOST_TUNINGS = 200
-_NOTE_BYTES = 256
-
-
-def digest_of(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
-
-
-class TuningStore:
-    """A file that is damaged or cannot be written only costs a new tuning."""
-
-    def __init__(self, folder: Path, machine: JsonDict) -> None:
-        self.folder, self._machine = folder, machine
-        self._path = folder / f"tunings-{digest_of(machine)}.json"
-        self.screenings: dict[str, JsonDict] = {}  # by dtype and kernel
-        self._tunings: dict[str, Tuning] = {}
-        self._saved_digest = ""
-        self.write_error: OSError | None = None
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-            document = json.loads(self._path.read_bytes())
-            if document["digest"] == digest_of(content := document["content"]):
-                self._tunings = {name: Tuning.from_json(data) for name, data in content["tunings"].items()}
-                self.screenings, self._saved_digest = content["screenings"], document["digest"]
-
-    def tuning_for(self, name: str) -> Tuning:
-        if name not in self._tunings and len(self._tunings) >= _MOST_TUNINGS:
-            del self._tunings[next(iter(self._tunings))]
-        return self._tunings.setdefault(name, Tuning())
-
-    def save(self) -> None:
-        tunings = {name: dataclasses.asdict(tuning) for name, tuning in self._tunings.items()}
-        content = {"machine": self._machine, "screenings": self.screenings, "tunings": tunings}
-        if (digest := digest_of(content)) == self._saved_digest:
-            return
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            replace_file(self._path, json.dumps({"digest": digest, "content": content}, indent=1).encode())
-            self._saved_digest, self.write_error = digest, None
-        except OSError as error:
-            self.write_error = error
-
-
-class FaultRecord:
-    """Kernels that took ComfyUI down. Each is a file of its own, which outlives the tunings and can be deleted."""
-
+class CrashRecord:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._note: mmap.mmap | bytearray = bytearray(_NOTE_BYTES)
-        self._blame_for_deaths()
+        self._note: mmap.mmap | bytearray = bytearray(NO_KERNEL)
 
-    def path_of(self, build: str) -> Path:
+    def ban_file(self, build: str) -> Path:
+        """A ban is a file of its own, which outlives the tunings and can be deleted."""
         return self._folder / f"faulted-{build}.txt"
 
-    def add(self, build: str, reason: str) -> None:
+    def ban(self, build: str, reason: str) -> None:
         with contextlib.suppress(OSError):
-            replace_file(self.path_of(build), f"{reason}\nDelete this file to have it tried again.\n".encode())
+            replace_file(self.ban_file(build), f"{reason}\nDelete this file to have it tried again.\n".encode())
 
-    def note_running(self, build: str) -> None:
+    def note(self, note: bytes) -> None:
         """This runs around every call, so it only writes to memory. The system saves that even if the process dies."""
-        self._note[:] = build.encode().ljust(_NOTE_BYTES)
+        self._note[:] = note
 
-    def _blame_for_deaths(self) -> None:
+    def take_last_calls(self) -> list[LastCall]:
+        calls = []
         for path in self._folder.glob("running-*"):
-            with contextlib.suppress(OSError):  # locked, by another ComfyUI that is still running
+            with contextlib.suppress(OSError):  # it is locked by another ComfyUI that is still running
                 with path.open("r+b") as file:
                     lock_until_closed(file.fileno())
-                    build = file.read(_NOTE_BYTES).decode("ascii", "ignore").strip(" \0")
-                if build.replace("-", "_").isidentifier():
-                    self.add(build, "ComfyUI ended while this kernel was running.")
+                    note = file.read(_NOTE_BYTES)
                 path.unlink()
+                with contextlib.suppress(ValueError, TypeError, AttributeError, InputError):
+                    key, row, is_trial = json.loads(note)
+                    calls.append(LastCall(str(key), case_from_row(row), bool(is_trial)))
+        return calls
 
     @contextlib.contextmanager
     def keeping_notes(self) -> Iterator[None]:
@@ -18168,15 +17978,357 @@ class FaultRecord:
                 file.truncate(_NOTE_BYTES)
                 self._note = stack.enter_context(mmap.mmap(file.fileno(), _NOTE_BYTES))
                 lock_until_closed(file.fileno())
-            atexit.register(self.note_running, "")  # Ctrl-C ends ComfyUI without ending this thread's work
+            atexit.register(self.note, NO_KERNEL)  # Ctrl-C ends ComfyUI without ending this thread's work
             try:
                 yield
             finally:
-                atexit.unregister(self.note_running)
-                self._note = bytearray(_NOTE_BYTES)
+                atexit.unregister(self.note)
+                self._note = bytearray(NO_KERNEL)
                 stack.close()
                 with contextlib.suppress(OSError):
                     path.unlink()
+
+
+# ---- nodes/auto/screening.py ----
+# Before a kernel runs inside ComfyUI, it must pass the benchmark's check in a worker, which may die.
+
+_Checks = list[tuple[Case, CheckedCell | FailedCell]]
+
+
+@dataclass
+class Screening:
+    """What one kernel showed in a worker process."""
+
+    passed: list[str] = field(default_factory=list)  # types of attention
+    fault: str = ""
+    changes_inputs: bool = False
+
+
+def attention_type(case: Case) -> str:
+    return "masked" if case.mask else "self" if case.key_len == case.seq else "cross"
+
+
+def _screening_cases(dtype: str, is_gpu: bool) -> list[Case]:
+    """There are few, since Triton compiles for each. The trials then check a kernel on the model's own calls."""
+    tokens = 1030 if is_gpu else 134
+    cases = [
+        Case(2, 8, tokens, 128),
+        Case(2, 8, tokens, 128, kv_len=77),
+        Case(2, 8, tokens, 128, mask="padding", mask_dtype="additive"),
+    ]
+    return [checked_case(dataclasses.replace(case, dtype=dtype, layout="NHD", merge_heads=True)) for case in cases]
+
+
+def _screening_from(checks: _Checks) -> Screening:
+    """A wrong output rules out that type of attention; a crash or a hang, all of them."""
+    right = [(case, cell) for case, cell in checks if isinstance(cell, CheckedCell)]
+    failed = [(case, cell) for case, cell in checks if isinstance(cell, FailedCell) and cell.status != "unsupported"]
+    fault = next((f"{cell.status} in its test: {cell.error}" for _, cell in failed), "")
+    if any(cell.status != "wrong" for _, cell in failed):
+        return Screening(fault=fault)
+    # Where an earlier backend runs the same code, that one is enough.
+    passed = {attention_type(case) for case, cell in right if not cell.same_as}
+    return Screening(
+        sorted(passed - {attention_type(case) for case, _ in failed}),
+        fault,
+        any("mutates_input" in cell.warnings for _, cell in right),
+    )
+
+
+def _has_a_quick_kernel(checks: _Checks) -> bool:
+    """Whether a dispatcher works, and picks something better than Triton on this card."""
+    return any(isinstance(cell, CheckedCell) and "triton" not in cell.ran for _, cell in checks[:1])
+
+
+def screen_kernels(
+    setup: Setup,
+    backends: Sequence[Backend],
+    dtype: str,
+    last_calls: Mapping[str, Case],
+    while_waiting: Callable[[], None],
+) -> dict[str, Screening]:
+    """A kernel that had no room for its test is left out of the answer. Raises CannotMeasureError."""
+    checks: dict[str, _Checks] = {backend.key: [] for backend in backends}
+
+    def check(cases: Sequence[Case], keys: Sequence[str]) -> None:
+        for case in cases:
+            for key, cell in supervisor.check(case, [key for key in keys if key in supervisor.working]).cells.items():
+                checks[key].append((case, cell))
+
+    with Supervisor(setup) as supervisor:
+        supervisor.while_waiting = while_waiting
+        supervisor.survey(list(checks))
+        cases = _screening_cases(dtype, setup.device != "cpu")
+        check(cases, [backend.key for backend in backends if backend.mode_of not in checks])
+        modes = [backend for backend in backends if backend.mode_of in checks]
+        check(cases, [mode.key for mode in modes if not _has_a_quick_kernel(checks[mode.mode_of])])
+        had_room = [key for key in checks if all(cell.status != "oom" for _, cell in checks[key])]
+        for key, case in last_calls.items():
+            check([case], [key] if key in had_room else [])
+    screenings = {}
+    for key, state in supervisor.states.items():
+        if state.state == "broken":
+            screenings[key] = Screening(fault=f"it does not load: {state.reason}")
+        elif key in had_room:
+            screenings[key] = _screening_from([(case, cell) for case, cell in checks[key] if cell.status != "oom"])
+    return screenings
+
+
+# ---- nodes/auto/tuning.py ----
+# What was learnt about one set of calls and patches: kernels for each kind of call, and the plan that wins.
+
+# Beside the backends' keys: ComfyUI's exact function, and an approximate one that the user has put in its place.
+COMFY_EXACT, COMFY_FLAG = "comfyui", "comfyui_flag"
+PLANS = ("before", "exact", "dense", "sparse")  # the simplest first
+_LONG_PASS_S = 0.5  # such passes repeat within about 1%
+_LONG_CALL_MS = 10.0  # with such calls the host never sets the pace, so single calls rank the kernels well
+_TIE_OF_PASS = 0.005
+_LEAST_GAIN = 0.01
+_NEAR_LENGTHS = 1.5
+_SAME_WORK = 1.03
+_LONGEST_PROMPT = 1024
+
+
+def are_near(one: float, other: float, factor: float) -> bool:
+    return max(one, other) <= factor * min(one, other)
+
+
+class LeftAlone(NamedTuple):
+    """Why Attention Auto has no part in a call."""
+
+    kind: Literal["not_understood", "unusual", "other_node", "other_pack", "own_kernel", "unchecked", "error"]
+    detail: str = ""
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether the next generation could be luckier."""
+        return self.kind in ("unchecked", "error")
+
+
+@dataclass
+class CallKind:
+    """Calls that differ only a little in length. Each list holds the kernels to try in turn."""
+
+    features: str = ""
+    seq: int = 0
+    key_len: int = 0
+    before: list[str] = field(default_factory=list)  # the user's approximate function, where it may run
+    exact: list[str] = field(default_factory=list)
+    dense: list[str] = field(default_factory=list)
+    sparse: list[str] = field(default_factory=list)
+    call_ms: float = 0.0  # the time of the quickest dense kernel
+    left_out: dict[str, str] = field(default_factory=dict)  # each kernel has its reason
+
+    @staticmethod
+    def of(case: Case, function_name: str) -> CallKind:
+        heads = [case.batch, case.heads, case.key_heads, case.head_dim, case.value_dim]
+        details = [case.dtype, case.layout, case.mask, case.mask_dtype, case.low_precision, case.key_len == case.seq]
+        features = " ".join(map(str, [*heads, *details, function_name]))
+        return CallKind(features, case.seq, max(case.key_len, _LONGEST_PROMPT))
+
+    def is_like(self, other: CallKind) -> bool:
+        lengths = ((self.seq, other.seq), (self.key_len, other.key_len))
+        return self.features == other.features and all(are_near(*pair, _NEAR_LENGTHS) for pair in lengths)
+
+    def ladder(self, plan: str) -> list[str]:
+        """ComfyUI's exact function follows these."""
+        dense = self.dense + self.exact
+        return {"before": self.before, "exact": self.exact, "dense": dense, "sparse": self.sparse + dense}[plan]
+
+
+class Work(NamedTuple):
+    """The attention in one pass. Plans are compared only on passes with the same work."""
+
+    calls: int
+    served_flops: float
+
+
+@dataclass
+class PassTimes:
+    calls: int
+    served_flops: float
+    seconds: dict[str, list[float]] = field(default_factory=dict)  # by plan
+
+    def ratios(self, plan: str) -> list[float]:
+        """Plans take turns, so their ratios hold while the machine's pace drifts."""
+        pairs = zip(self.seconds.get(plan, []), self.seconds.get("before", []), strict=False)
+        return [after / before for after, before in pairs]
+
+    def before_and_after(self, plan: str) -> tuple[float, float] | None:
+        if not (ratios := self.ratios(plan)):
+            return None
+        before = statistics.median(self.seconds["before"])
+        return before, before * statistics.median(ratios)
+
+
+@dataclass
+class Tuning:
+    size: int = 0  # the elements of the latent and of its reference pictures
+    kinds: list[CallKind] = field(default_factory=list)
+    refusals: dict[str, dict[str, Fault]] = field(default_factory=dict)  # by layer and kernel
+    times: list[PassTimes] = field(default_factory=list)
+    left_alone: list[LeftAlone] = field(default_factory=list)
+    winner: str | None = None
+    has_seen_calls: bool = False
+    has_flag: bool = False  # the user has chosen an approximate kernel, which is checked even where it stays
+    was_short_of_memory: bool = False  # a trial did not fit, so the choice is not worth keeping for long
+
+    @staticmethod
+    def from_json(data: JsonDict) -> Tuning:
+        return Tuning(
+            data["size"],
+            [CallKind(**kind) for kind in data["kinds"]],
+            {layer: {key: Fault(*own[key]) for key in own} for layer, own in data["refusals"].items()},
+            [PassTimes(**times) for times in data["times"]],
+            [LeftAlone(*reason) for reason in data["left_alone"]],
+            data["winner"],
+            data["has_seen_calls"],
+            data["has_flag"],
+        )
+
+    def times_for(self, work: Work) -> PassTimes | None:
+        alike = (times for times in self.times if times.calls == work.calls)
+        return next((times for times in alike if are_near(times.served_flops, work.served_flops, _SAME_WORK)), None)
+
+    def add_time(self, work: Work, plan: str, seconds: float) -> None:
+        """Once there is a winner, only work that has a time from before can use another."""
+        if (times := self.times_for(work)) is None:
+            times = PassTimes(*work)
+            self.times += [] if self.winner else [times]
+        times.seconds.setdefault(plan, []).append(seconds)
+
+    def refuse(self, layer: int, key: str, fault: Fault) -> None:
+        """The plans with that kernel have changed, so their times no longer hold."""
+        self.refusals.setdefault(str(layer), {})[key] = fault
+        for plan in PLANS:
+            if any(key in kind.ladder(plan) for kind in self.kinds):
+                for times in self.times:
+                    times.seconds.pop(plan, None)
+
+    def same_plan(self, plan: str) -> str:
+        """Name the simplest plan that has the same kernels."""
+        return next(one for one in PLANS if all(k.ladder(one)[:1] == k.ladder(plan)[:1] for k in self.kinds))
+
+    @property
+    def favourite(self) -> str:
+        """It is the plan that single calls favour."""
+        return self.same_plan("sparse")
+
+    @property
+    def has_long_calls(self) -> bool:
+        return any(kind.call_ms >= _LONG_CALL_MS for kind in self.kinds)
+
+    @property
+    def rivals(self) -> list[str]:
+        """These are the plans that are compared with `before`, the favourite first."""
+        plans = ("sparse", "dense") if self.has_long_calls else ("sparse", "dense", "exact")
+        return [plan for plan in dict.fromkeys(map(self.same_plan, plans)) if plan != "before"]
+
+    def ratios(self, plan: str) -> list[float]:
+        return [ratio for times in self.times for ratio in times.ratios(plan)]
+
+    def _candidates(self) -> list[Candidate]:
+        """Their times are shares of the time before. A lead over that must be more than its own interval."""
+        timed = {plan: ratios for plan in self.rivals if (ratios := self.ratios(plan))}
+        best = min(timed.values(), key=statistics.median, default=[])
+        doubt = ranking_of(best).error if len(best) >= 3 else _LEAST_GAIN
+        rivals = [Candidate(plan, statistics.median(timed[plan]), effort=(PLANS.index(plan),)) for plan in timed]
+        return [Candidate("before", 1.0, doubt, (0,)), *rivals]
+
+    def untimed_plans(self) -> list[str]:
+        """A sampling of two steps can time only `before`. The next one then times the winner."""
+        has_before = any("before" in times.seconds for times in self.times)
+        return [plan for plan in self.rivals if has_before and not self.ratios(plan)]
+
+    def leader(self) -> str:
+        """Single calls decide until whole passes have tested the favourite, where that can wait or cannot matter."""
+        if self.favourite in self.untimed_plans() or (self.has_long_calls and not self.times):
+            return self.favourite
+        return Ties(_TIE_OF_PASS).winner(self._candidates())
+
+    def plans_to_time(self, work: Work | None) -> list[str]:
+        """The plan with the fewest such passes comes first. Plans get more while the lead is in doubt."""
+        seconds = times.seconds if work and (times := self.times_for(work)) else {}
+        least, most = (1, 2) if min(seconds.get("before", [0.0])) >= _LONG_PASS_S else (4, 10)
+        wanted = [plan for plan in self.rivals if len(self.ratios(plan)) < (most if self._is_in_doubt(plan) else least)]
+        return sorted(["before", *wanted], key=lambda plan: len(seconds.get(plan, []))) if wanted else []
+
+    def _is_in_doubt(self, plan: str) -> bool:
+        """Whether it may be the quickest, and its gain is not yet known to about a point."""
+        if len(ratios := self.ratios(plan)) < 2:
+            return len(ratios) == 1 and ratios[0] > 0.9
+        ratio, best = ranking_of(ratios), min(one.time for one in self._candidates())
+        return ratio.error > 0.015 and ratio.ms * (1 - ratio.error) < best
+
+
+# ---- nodes/auto/store.py ----
+# What Attention Auto remembers about a machine, in ComfyUI's user folder.
+
+_MOST_TUNINGS = 200
+_NEAR_SIZES = 1.3
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+class CacheFile:
+    """A file that is deleted, damaged or cannot be written only costs a new tuning."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._stamp: tuple[int, int] | None = None
+        self.write_error: OSError | None = None
+
+    def _stamp_now(self) -> tuple[int, int] | None:
+        with contextlib.suppress(OSError):
+            status = self._path.stat()
+            return status.st_mtime_ns, status.st_size
+        return None
+
+    def read_if_changed(self) -> JsonDict | None:
+        """Return None if it is as we last read or wrote it."""
+        if (stamp := self._stamp_now()) == self._stamp:
+            return None
+        self._stamp = stamp
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+            document = json.loads(self._path.read_bytes())
+            if document["digest"] == digest_of(document["content"]):
+                return dict(document["content"])
+        return {}
+
+    def write(self, content: JsonDict) -> None:
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            replace_file(self._path, json.dumps({"digest": digest_of(content), "content": content}, indent=1).encode())
+            self._stamp, self.write_error = self._stamp_now(), None
+        except OSError as error:
+            self.write_error = error
+
+
+class TuningStore:
+    def __init__(self, path: Path) -> None:
+        self.file = CacheFile(path)
+        self._tunings: list[tuple[str, Tuning]] = []  # each has its set-up; the oldest is first
+
+    def refresh(self) -> None:
+        if (content := self.file.read_if_changed()) is not None:
+            self._tunings = [(setup, Tuning.from_json(data)) for setup, data in content.get("tunings", [])]
+
+    def tuning_for(self, setup: str, size: int) -> Tuning:
+        """The oldest near size holds, so that a later tuning never changes an earlier one's pictures."""
+        for known, tuning in self._tunings:
+            if known == setup and are_near(tuning.size, size, _NEAR_SIZES):
+                return tuning
+        self._tunings = [*self._tunings[1 - _MOST_TUNINGS :], (setup, Tuning(size))]
+        return self._tunings[-1][1]
+
+    def forget_unfinished(self) -> None:
+        self._tunings = [(setup, tuning) for setup, tuning in self._tunings if tuning.winner]
+
+    def save(self) -> None:
+        kept = [(setup, tuning) for setup, tuning in self._tunings if not tuning.was_short_of_memory]
+        self.file.write({"tunings": [(setup, dataclasses.asdict(tuning)) for setup, tuning in kept]})
 
 
 # ---- nodes/auto/machine.py ----
@@ -18191,7 +18343,7 @@ class CardFaultError(RuntimeError):
 
 @dataclasses.dataclass(frozen=True)
 class KernelChoice:
-    """Tests and benchmarks can allow only these `keys`, and add kernels of their own as `--kernel` takes them."""
+    """Tests can allow only these `keys`, and add kernels of their own as `--kernel` takes them."""
 
     keys: tuple[str, ...] = ()
     own: tuple[str, ...] = ()
@@ -18208,7 +18360,7 @@ class Machine:
     def __init__(self, torch_device: Any, folder: Path, choice: KernelChoice) -> None:
         import torch
 
-        self.torch_device, is_gpu = torch_device, torch_device.type == "cuda"
+        self.torch_device, self.folder, is_gpu = torch_device, folder, torch_device.type == "cuda"
         index = torch_device.index or 0
         self.device: Device = GpuDevice(index, None) if is_gpu else CpuDevice(None)
         comfyui, where = _running_comfyui(), str(index) if is_gpu else "cpu"
@@ -18220,45 +18372,67 @@ class Machine:
         base = [card, str(torch.__version__), installed_version("triton", "triton-windows")]
         versions = {key: installed_version(*backend.package.distributions) for key, backend in self.backends.items()}
         self._builds = {key: f"{key}-{digest_of([base, version])}" for key, version in versions.items()}
-        facts = {"base": base, "kernels": versions, "own": choice.own, "comfyui": comfyui.release}
-        self.store, self.faults = TuningStore(folder, facts | tool_record()), FaultRecord(folder)
+        name = digest_of([self._builds, choice.own, comfyui.release, tool_record()])
+        self.store, self.crashes = TuningStore(folder / f"tunings-{name}.json"), CrashRecord(folder)
+        self._screenings_file = CacheFile(folder / f"kernels-{name}.json")
+        self.screenings: dict[str, Screening] = {}
+        self._died_in_trial: list[str] = []
+        self.bans: dict[str, Path] = {}
         self.screening_trouble = ""
+        self.is_lean = False  # the card has run out of memory, so its figure for free memory is not trusted again
+        self.given_up: dict[tuple[str, int], str] = {}  # set-ups and sizes that ran only without us, and the error
+        self.passes = 0  # it goes on from one sampling to the next, so that short ones check other layers
+        self.has_run: set[tuple[str, Case]] = set()
         self._loaded: dict[str, LoadedKernel] = {}
 
-    def screenings_in(self, dtype: str) -> dict[str, Screening]:
-        return {key: Screening(**screening) for key, screening in self.store.screenings.get(dtype, {}).items()}
+    def prepare(self, keys: Collection[str], dtype: str, say: Callable[[str], None]) -> list[str]:
+        """Screen the kernels that have no result yet, and return those that may be used."""
+        self.store.refresh()
+        if (content := self._screenings_file.read_if_changed()) is not None:
+            self.screenings = {key: Screening(**one) for key, one in content.get("screenings", {}).items()}
+            self._died_in_trial = content.get("died_in_trial", [])
+        last_calls = self._doubt_last_calls()
+        missing = [key for key in keys if key not in self.screenings]
+        if (missing or last_calls) and not self.screening_trouble:  # a failed attempt waits for a restart
+            again = " ComfyUI ended while one was running." if last_calls else " It does so once."
+            say(f"Attention Auto is testing the installed kernels.{again} Allow up to a minute.")
+            self._screen(list(dict.fromkeys([*missing, *last_calls])), dtype, last_calls)
+        passed = [key for key in keys if key in self.screenings and self.screenings[key].passed]
+        self.bans = {key: path for key in passed if (path := self.crashes.ban_file(self._builds[key])).exists()}
+        return [key for key in passed if key not in self.bans]
 
-    def screen(self, keys: Collection[str], dtypes: Sequence[str], node_id: object) -> None:
-        """Screen the kernels that have no result yet. A failed attempt is not repeated before a restart."""
-        for dtype in dtypes:
-            screenings = self.store.screenings.setdefault(dtype, {})
-            if self.screening_trouble or not (missing := [key for key in keys if key not in screenings]):
-                continue
-            tell_user("Attention Auto is testing the installed kernels. It does so once; allow a minute.", node_id)
-            if self.device.is_gpu and (management := comfy_module("comfy.model_management")):
-                management.free_memory(_SCREENING_ROOM, self.torch_device)
-                management.soft_empty_cache()
-            trouble = "The card was too full. Close other programs that use it."
-            try:
-                screened = screen_kernels(self._setup, missing, dtype, raise_if_cancelled)
-            except (CannotMeasureError, OSError) as error:
-                screened, trouble = {}, one_line(error, 300)
-            screenings.update({key: dataclasses.asdict(screening) for key, screening in screened.items()})
-            self.store.save()
-            if len(screened) < len(missing):
-                self.screening_trouble = f"Some kernels could not be tested, until ComfyUI is restarted. {trouble}"
+    def _doubt_last_calls(self) -> dict[str, Case]:
+        """A trial is too short for a user to close the window in it twice, so the second time is a crash."""
+        calls = [call for call in self.crashes.take_last_calls() if call.key in self.backends]
+        for key, _, is_trial in calls:
+            self.screenings.pop(key, None)
+            if is_trial and key in self._died_in_trial:
+                self.crashes.ban(self._builds[key], "ComfyUI ended twice while this kernel was being tried.")
+            self._died_in_trial += [key] * is_trial
+        if calls:
+            self._save_screenings()
+        return {call.key: call.case for call in calls}
 
-    def absent(self, keys: Collection[str], dtypes: Sequence[str]) -> list[str]:
-        """Name the kernels that are not used for now."""
-        faulted = self.faulted()
-        return [key for key in keys if key in faulted or any(key not in self.store.screenings[one] for one in dtypes)]
+    def _save_screenings(self) -> None:
+        screenings = {key: dataclasses.asdict(screening) for key, screening in self.screenings.items()}
+        self._screenings_file.write({"screenings": screenings, "died_in_trial": self._died_in_trial})
 
-    def faulted(self) -> dict[str, Path]:
-        paths = {key: self.faults.path_of(build) for key, build in self._builds.items()}
-        return {key: path for key, path in paths.items() if path.exists()}
-
-    def note_running(self, key: str = "") -> None:
-        self.faults.note_running(self._builds.get(key, ""))
+    def _screen(self, keys: list[str], dtype: str, last_calls: dict[str, Case]) -> None:
+        """One dtype will do: a build that crashes does so in any, and the trials check the others."""
+        if self.device.is_gpu and (management := comfy_module("comfy.model_management")):
+            needed = _SCREENING_ROOM + 3 * max(map(input_bytes, last_calls.values()), default=0)
+            management.free_memory(needed, self.torch_device)
+            management.soft_empty_cache()
+        dtype = "fp32" if not self.device.is_gpu else "bf16" if dtype == "bf16" else "fp16"
+        trouble = "The card was too full. Close other programs that use it."
+        try:
+            backends = [self.backends[key] for key in keys]
+            self.screenings |= screen_kernels(self._setup, backends, dtype, last_calls, raise_if_cancelled)
+        except (CannotMeasureError, OSError) as error:
+            trouble = one_line(error, 300)
+        self._save_screenings()
+        if any(key not in self.screenings for key in keys):
+            self.screening_trouble = f"Some kernels could not be tested, until ComfyUI is restarted. {trouble}"
 
     def loaded(self, backend: Backend) -> LoadedKernel:
         if backend.key not in self._loaded:
@@ -18275,11 +18449,11 @@ class Machine:
         try:
             self.device.synchronize()
         except RuntimeError as fault:
-            ours = [key for key in keys if key not in (COMFY_EXACT, COMFY_FLAG)]
+            ours = sorted(key for key in keys if key in self.backends)
             if not ours:
                 raise error from None
             for key in ours:
-                self.faults.add(self._builds[key], f"The card faulted while it was in use: {error_text(fault)}")
+                self.crashes.ban(self._builds[key], f"The card faulted while it was in use: {error_text(fault)}")
             titles = " and ".join(self.backends[key].title for key in ours)
             raise CardFaultError(
                 f"The card faulted while Attention Auto was using {titles}, which it will not use again. "
@@ -18291,7 +18465,27 @@ class Machine:
 # One of a model's calls, as it recurs in a sampling: which kernels may serve it, and how each is called.
 
 QUALITIES = {"exact": ("exact",), "balanced": ("exact", "8-bit"), "fast": ("exact", "8-bit", "4-bit", "sparse")}
-_CHECK_OUTPUTS = 1.0  # the output again, with its heads merged
+_SMALL_BYTES = 128 * MIB
+_MARGIN_BYTES = 512 * MIB
+_REFERENCE_COPIES = 5  # where exact rows need PyTorch's math kernel, it copies the keys and values in fp32
+_TINY_FLOPS = 4e9  # on any card, launching such a call takes about as long as running it
+
+
+class Offer(NamedTuple):
+    """What one sampling may use."""
+
+    machine: Machine
+    quality: str
+    keys: Sequence[str]
+    model: str
+    free_bytes: Callable[[], int]
+
+
+class _Route(NamedTuple):
+    attend: Attend
+    groups: int
+    group_case: Case
+    note: bytes
 
 
 def quality_allows(quality: str, backend: Backend) -> bool:
@@ -18299,9 +18493,8 @@ def quality_allows(quality: str, backend: Backend) -> bool:
 
 
 def _flag_backend(function: AttentionFunction) -> Backend | None:
-    """The approximate kernel that a startup flag has made ComfyUI's own, if any."""
-    backends = backends_behind(getattr(function, "__name__", ""))
-    return next((backend for backend in backends if backend.precision != "exact"), None)
+    """The approximate kernel that a flag or ComfyUI's own node has chosen, if any."""
+    return next((backend for backend in backends_behind(function.__name__) if backend.precision != "exact"), None)
 
 
 def is_ordinary_call(call: AttentionCall) -> bool:
@@ -18317,86 +18510,113 @@ def is_ordinary_call(call: AttentionCall) -> bool:
 
 
 class Site:
-    def __init__(self, machine: Machine, quality: str, function: AttentionFunction, call: AttentionCall) -> None:
+    def __init__(self, offer: Offer, function: AttentionFunction, call: AttentionCall) -> None:
         case = call.case()
         if str(call.given.get("attn_precision")) == "torch.float32":
             case = dataclasses.replace(case, low_precision=False)
-        self.case, self._machine, self._quality = case, machine, quality
-        self._screenings = machine.screenings_in(case.dtype)
-        function_name = getattr(function, "__name__", "")
-        self.name = f"{kind_of_call(case)} {has_long_offsets(case)} {can_be_sparse(case)} {function_name}"
+        self.case, self.flops, self._offer, self.machine = case, case.flops, offer, offer.machine
+        self.is_tiny = self.machine.device.is_gpu and self.flops < _TINY_FLOPS
         self.flag = _flag_backend(function)
         self.functions = {COMFY_EXACT: comfy_module(ATTENTION_MODULE).attention_pytorch if self.flag else function}
-        self.backends = {COMFY_EXACT: dataclasses.replace(BACKENDS["sdpa"], key=COMFY_EXACT)}
+        self.backends = {COMFY_EXACT: BACKENDS["sdpa"]}
+        self.kind = CallKind.of(case, function.__name__)
         if self.flag and self._allows(self.flag):
-            self.functions[COMFY_FLAG] = function
-            self.backends[COMFY_FLAG] = dataclasses.replace(self.flag, key=COMFY_FLAG, may_call_sdpa=True)
-        faulted = machine.faulted()
-        for key in sorted(self._screenings, key=lambda key: self._screenings[key].call_ms):
-            backend, screening = machine.backends[key], self._screenings[key]
-            has_passed = attention_type(case) in screening.passed and not screening.has_twin and key not in faulted
+            self.functions[COMFY_FLAG], self.backends[COMFY_FLAG] = function, self.flag
+            self.kind.before = [COMFY_FLAG]
+        for key in offer.keys:
+            backend, has_passed = (
+                self.machine.backends[key],
+                attention_type(case) in self.machine.screenings[key].passed,
+            )
             if has_passed and self._allows(backend) and not refusal(backend, case):
                 self.backends[key] = backend
-        self._attends: dict[str, Attend] = {}
+        # Quantising copies the keys and values, which may be larger than the output.
+        self._tensor_bytes = max(output_bytes(case), input_bytes(dataclasses.replace(case, mask="")) // 3)
+        self.check_groups = self._groups_for(_REFERENCE_COPIES * self._tensor_bytes)
+        self._routes: dict[str, _Route] = {}
 
     def _allows(self, backend: Backend) -> bool:
         return (
-            quality_allows(self._quality, backend)
+            quality_allows(self._offer.quality, backend)
             and (backend.precision == "exact" or self.case.low_precision)
             and is_trusted_with(backend, self.case)
             and (not backend.density or can_be_sparse(self.case))
         )
 
-    def screening_ms(self, key: str) -> float:
-        return self._screenings[key].call_ms if key in self._screenings else 0.0
+    def _groups_for(self, needed: float) -> int:
+        """Without room for twice the need, work on so few heads at a time that they take one more output.
 
-    def changes_inputs(self, key: str) -> bool:
-        return key in self._screenings and (
-            self._screenings[key].changes_inputs or self.backends[key].may_change_inputs
-        )
+        Free memory comes in pieces, and Windows would not refuse what does not fit, but crawl.
+        """
+        allowed = max(_SMALL_BYTES, self._tensor_bytes)
+        if needed <= allowed or (not self.machine.is_lean and 2 * needed + _MARGIN_BYTES <= self._offer.free_bytes()):
+            return 1
+        heads = self.case.key_heads
+        return next((count for count in range(2, heads) if heads % count == 0 and needed <= count * allowed), heads)
 
-    def bytes_for(self, key: str) -> int:
-        """Estimate its memory above the inputs. On a CPU a screening measures none."""
-        measured = self._screenings[key].memory_in_outputs if key in self._screenings else 0.0
-        outputs = (measured or self.backends[key].memory_in_outputs) + _CHECK_OUTPUTS
-        # Quantising copies the keys and values, which may be the larger part.
-        one_tensor = max(output_bytes(self.case), input_bytes(dataclasses.replace(self.case, mask="")) // 3)
-        return int(outputs * one_tensor) + (input_bytes(self.case) if self.changes_inputs(key) else 0)
+    def groups_of(self, key: str) -> int:
+        return self._routes[key].groups if key in self._routes else 1
 
-    def kernel(self, key: str, call: AttentionCall) -> LoadedKernel:
-        """ComfyUI's own functions can make only this very call."""
-        if key not in self.functions:
-            return self._machine.loaded(self.backends[key])
-        bound = BoundKernel(lambda operands: self.attend(key, call))
-        return LoadedKernel(dataclasses.replace(self.backends[key], bind=lambda *_: bound), None, CallStyle())
+    def _new_route(self, key: str) -> _Route:
+        backend, case = self.backends[key], self.case
+        kernel = self.machine.loaded(backend)
+        copies = backend.may_change_inputs or self.machine.screenings[key].changes_inputs
+        needed = max(backend.memory_in_outputs * self._tensor_bytes, kernel.bind(case).least_bytes)
+        groups = self._groups_for(needed + 3 * copies * self._tensor_bytes)
+        case = dataclasses.replace(case, heads=case.heads // groups, kv_heads=case.key_heads // groups)
+        bound = kernel.bind(case)
+        attend = bound.attend_sparsely or bound.attend
 
-    def attend(self, key: str, call: AttentionCall) -> Tensor:
+        def checked_attend(operands: Operands) -> Tensor:
+            q, k, v = operands.q, operands.k, operands.v
+            output: Tensor = attend(Operands(q.clone(), k.clone(), v.clone(), operands.mask) if copies else operands)
+            if output.shape != (*q.shape[:3], v.shape[3]) or output.dtype != q.dtype:
+                raise ValueError(f"it returned {output.dtype} of shape {tuple(output.shape)}")
+            return output
+
+        return _Route(checked_attend, groups, case, LastCall(key, case, False).as_note())
+
+    def attend(self, key: str, call: AttentionCall, is_trial: bool = False) -> Tensor:
         """The output is (batch, heads, tokens, dim)."""
         if key in self.functions:
             return call.by_heads(self.functions[key](*call.args, **call.kwargs))
-        if key not in self._attends:
-            bound = self.kernel(key, call).bind(self.case)
-            self._attends[key] = bound.attend_sparsely or bound.attend
-        operands = call.operands()
-        if self.changes_inputs(key):
-            operands = dataclasses.replace(operands, q=operands.q.clone(), k=operands.k.clone(), v=operands.v.clone())
-        output: Tensor = self._attends[key](operands)
-        if output.shape != (*operands.q.shape[:3], operands.v.shape[3]) or output.dtype != operands.q.dtype:
-            raise ValueError(f"it returned {output.dtype} of shape {tuple(output.shape)}")
-        return output
+        try:
+            return self._attend_by_route(key, call, is_trial)
+        except Exception as error:
+            if self.machine.is_lean or not is_out_of_memory(error_text(error)):
+                raise
+        self.machine.is_lean = True
+        self._routes.clear()
+        return self._attend_by_route(key, call, is_trial)
+
+    def _attend_by_route(self, key: str, call: AttentionCall, is_trial: bool) -> Tensor:
+        if key not in self._routes:
+            self._routes[key] = self._new_route(key)
+            if (first_use := (key, self._routes[key].group_case)) not in self.machine.has_run:
+                self.machine.has_run.add(first_use)
+                with outside_memory_plan():
+                    return self._attend_by_route(key, call, is_trial)
+        route, operands = self._routes[key], call.operands()
+        self.machine.crashes.note(LastCall(key, route.group_case, True).as_note() if is_trial else route.note)
+        try:
+            if route.groups == 1:
+                output: Tensor = route.attend(operands)
+                return output
+            # In this order of memory, merging the heads makes no copy.
+            output = operands.q.new_empty(self.case.batch, self.case.seq, self.case.heads, self.case.value_dim)
+            for heads, group in operands.head_groups(route.groups):
+                output[:, :, heads] = route.attend(group).transpose(1, 2)
+            return output.transpose(1, 2)
+        finally:
+            self.machine.crashes.note(NO_KERNEL)
 
 
 # ---- measure/spot_check.py ----
-# Evidence from a model's own calls, cheap enough for every generation. It stays on the card until it is read.
+# Checks on a model's own calls, cheap enough for every generation. Figures stay on the card until they are read.
 
 _COMPARED_ROWS = 64
-
-
-class SpotEvidence(NamedTuple):
-    layer: int
-    key: str
-    precision: str
-    figures: list[Tensor]  # the output's sum; then, if rows were compared, each head's error and size
+_MOST_FIGURES = 2**16
+_Place = TypeVar("_Place")
 
 
 def _exact_rows(case: Case, operands: Operands, rows: slice) -> Tensor:
@@ -18404,37 +18624,19 @@ def _exact_rows(case: Case, operands: Operands, rows: slice) -> Tensor:
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
-    q, mask = operands.q[:, :, rows], operands.mask
+    q, mask, key_heads = operands.q[:, :, rows], operands.mask, operands.k.shape[1]
     if mask is not None:
         mask = mask.expand(-1, -1, case.seq, case.key_len)[:, :, rows]
     shape = (*q.shape[:3], case.value_dim)
     if case.key_heads != case.heads:  # the heads that share keys become further rows of one head
-        mask = (
-            mask
-            if mask is None
-            else mask.expand(*q.shape[:3], -1).reshape(case.batch, case.key_heads, -1, case.key_len)
-        )
-        q = q.reshape(case.batch, case.key_heads, -1, case.head_dim)
+        if mask is not None:
+            mask = mask.expand(*q.shape[:3], -1).reshape(case.batch, key_heads, -1, case.key_len)
+        q = q.reshape(case.batch, key_heads, -1, case.head_dim)
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         exact = torch.nn.functional.scaled_dot_product_attention(
             q, operands.k, operands.v, attn_mask=mask, scale=case.softmax_scale
         )
     return exact.reshape(shape)
-
-
-def output_figures(case: Case, operands: Operands | None, output: Tensor, stage: int) -> list[Tensor]:
-    """With `operands`, rows are compared: other ones at each stage, from the first row to the last."""
-    import torch
-
-    figures = [output.sum(dtype=torch.float32).view(1)]
-    if operands is not None:
-        gap = max(1, case.seq // _COMPARED_ROWS)
-        rows = slice((0, gap // 2, (case.seq - 1) % gap)[stage], None, gap)
-        exact = _exact_rows(case, operands, rows).float()
-        figures += [
-            torch.linalg.vector_norm(part, dim=(2, 3)).flatten() for part in (output[:, :, rows] - exact, exact)
-        ]
-    return figures
 
 
 def _judge_spot(precision: str, figures: list[float]) -> Judgement:
@@ -18452,13 +18654,54 @@ def _judge_spot(precision: str, figures: list[float]) -> Judgement:
     return judge_deviation(found, limits, math.isfinite(total))
 
 
-def judge_spots(evidence: Sequence[SpotEvidence]) -> list[Judgement]:
-    """It waits for the card, once."""
-    import torch
+class SpotChecks(Generic[_Place]):
+    """All figures go into one buffer, so that nothing which is allocated in a model's block outlives it."""
 
-    tensors = [tensor for one in evidence for tensor in one.figures]
-    values = iter(torch.cat(tensors).tolist() if tensors else [])
-    return [_judge_spot(one.precision, list(itertools.islice(values, sum(map(len, one.figures))))) for one in evidence]
+    def __init__(self, device: Any) -> None:
+        import torch
+
+        self._figures = torch.empty(_MOST_FIGURES, dtype=torch.float32, device=device)
+        self._used = 0
+        self._unread: list[tuple[_Place, str, slice]] = []
+        self._judged: list[tuple[_Place, Judgement]] = []
+
+    def scan(self, place: _Place, output: Tensor, more_figures: int = 0, precision: str = "") -> Tensor:
+        """Look for NaN and infinity. Returns the room for the further figures."""
+        import torch
+
+        if self._used + 1 + more_figures > _MOST_FIGURES:
+            self._judged = self.judge()
+        span = slice(self._used, self._used + 1 + more_figures)
+        torch.sum(output, (0, 1, 2, 3), dtype=torch.float32, out=self._figures[span.start])
+        self._used = span.stop
+        self._unread.append((place, precision, span))
+        return self._figures[span.start + 1 : span.stop]
+
+    def compare(
+        self, place: _Place, precision: str, case: Case, operands: Operands, output: Tensor, groups: int, turn: int
+    ) -> None:
+        """Scan the output, and compare some rows of every head with exact ones. Each `turn` takes other rows."""
+        import torch
+
+        errors, sizes = self.scan(place, output, 2 * case.heads, precision).chunk(2)
+        gap = max(1, case.seq // _COMPARED_ROWS)
+        rows = slice(turn % gap, None, gap)
+        try:
+            for heads, group in operands.head_groups(groups):
+                exact = _exact_rows(case, group, rows)
+                torch.linalg.vector_norm(exact, dim=(0, 2, 3), dtype=torch.float32, out=sizes[heads])
+                exact -= output[:, heads, rows]
+                torch.linalg.vector_norm(exact, dim=(0, 2, 3), dtype=torch.float32, out=errors[heads])
+        except Exception:
+            self._unread.pop()  # its figures are not whole
+            raise
+
+    def judge(self) -> list[tuple[_Place, Judgement]]:
+        """Judge the calls since the last time, in their order. It waits for the card, once."""
+        figures = self._figures[: self._used].tolist() if self._unread else []
+        judged = self._judged + [(place, _judge_spot(kind, figures[span])) for place, kind, span in self._unread]
+        self._used, self._unread, self._judged = 0, [], []
+        return judged
 
 
 def inputs_are_finite(operands: Operands) -> bool:
@@ -18467,124 +18710,349 @@ def inputs_are_finite(operands: Operands) -> bool:
     return all(tensor.sum(dtype=torch.float32).isfinite() for tensor in (operands.q, operands.k, operands.v))
 
 
+# ---- nodes/auto/guard.py ----
+# Checking the calls of one sampling. Most checks are read later, so that the host need not wait for the card.
+
+_COMPARED_EVERY = 7  # passes; an odd number reaches the positive and the negative prompt's
+_READ_EVERY_S = 2.0
+_WAITED_FOR_MS = 100.0  # waiting keeps ComfyUI from fetching the next weights, which matters little after such a call
+
+
+class CallPlace(NamedTuple):
+    pass_number: int
+    layer: int
+    key: str
+
+
+class LateFault(NamedTuple):
+    place: CallPlace
+    fault: Fault
+
+
+class LateFaultError(Exception):
+    """The model has gone on with a bad output, and may have cached it. So the sampling must start again."""
+
+    def __init__(self, found: LateFault) -> None:
+        super().__init__(found.fault.text)
+        self.found = found
+
+
+class Guard:
+    def __init__(self, device: Any, suspect: LateFault | None) -> None:
+        """With a `suspect` from an earlier attempt, each call is judged before the model sees it."""
+        with outside_memory_plan():
+            self._checks: SpotChecks[tuple[CallPlace, Site]] = SpotChecks(device)
+        self._suspect, self._read_at = suspect, time.perf_counter()
+        self.largest_errors: dict[tuple[Site, str], float] = {}
+        self._compared: set[tuple[Site, str]] = set()
+
+    def fault_in(
+        self, place: CallPlace, site: Site, call: AttentionCall, output: Tensor, turn: int, is_thorough: bool
+    ) -> Fault | None:
+        """Check one call. Raises LateFaultError where that shows the fault of an earlier one."""
+        if self._suspect and self._suspect.place == place:
+            return self._suspect.fault
+        backend, is_first = site.backends[place.key], (site, place.key) not in self._compared
+        if is_thorough or is_first or backend.density or (turn + place.layer) % _COMPARED_EVERY == 0:
+            self._compared.add((site, place.key))
+            with outside_memory_plan():
+                operands, groups = call.operands(), site.check_groups
+                self._checks.compare((place, site), backend.precision, site.case, operands, output, groups, turn)
+        elif backend.precision != "exact":
+            self._checks.scan((place, site), output)
+        else:
+            return None
+        if is_thorough or self._suspect or backend.density or site.kind.call_ms >= _WAITED_FOR_MS:
+            return self.read(place)
+        return None
+
+    def read(self, current: CallPlace | None = None) -> Fault | None:
+        """Return the fault of the current call, which can still be made again."""
+        self._read_at = time.perf_counter()
+        for (place, site), judgement in self._checks.judge():
+            if judgement.fault and place != current:
+                raise LateFaultError(LateFault(place, judgement.fault))
+            if judgement.fault:
+                return judgement.fault
+            if judgement.rel_l2 is not None:
+                name = (site, place.key)
+                self.largest_errors[name] = max(judgement.rel_l2, self.largest_errors.get(name, 0.0))
+        return None
+
+    @property
+    def is_due(self) -> bool:
+        return time.perf_counter() - self._read_at >= _READ_EVERY_S
+
+
+# ---- nodes/clock.py ----
+# Where a sampling stands, and how long its steps take.
+
+@dataclass
+class PassTime:
+    began: float
+    ended: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self.ended - self.began
+
+
+class StepClock:
+    """A pass is one forward call of the model. A step has one or more."""
+
+    def __init__(self, sigmas: Any, device: Any = None) -> None:
+        self._sigmas: list[float] = [] if sigmas is None else sigmas.tolist()
+        self.steps, self.step = max(0, len(self._sigmas) - 1), 0
+        self.passes: list[PassTime] = []
+        self._latent_device = device
+        self._paused_s = 0.0
+
+    def now(self) -> float:
+        """Wait until the card has done what it was given, and read the clock."""
+        import torch
+
+        if getattr(self._latent_device, "type", "") == "cuda":
+            torch.cuda.current_stream(self._latent_device).synchronize()
+        return time.perf_counter() - self._paused_s
+
+    def find_step(self, sigma: Any) -> None:
+        with contextlib.suppress(AttributeError, RuntimeError, TypeError):
+            now = float(sigma.max()) * 1.0001
+            self.step = max(0, min(self.steps - 1, sum(earlier > now for earlier in self._sigmas)))
+
+    @contextlib.contextmanager
+    def timing_pass(self, latent: Any, sigma: Any) -> Iterator[None]:
+        self._latent_device = getattr(latent, "device", None)
+        self.find_step(sigma)
+        began = self.now()
+        yield
+        self.passes.append(PassTime(began, self.now()))
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        began = self.now()
+        try:
+            yield
+        finally:
+            self._paused_s += self.now() - began
+
+    @property
+    def passes_per_step(self) -> float:
+        return len(self.passes) / (self.step + 1)
+
+    def _warm_passes(self) -> list[PassTime]:
+        """They begin with the last pass of the first step, since that step loads the model."""
+        return self.passes[max(0, math.ceil(self.passes_per_step) - 1) :]
+
+    def step_seconds(self) -> float | None:
+        """This is ComfyUI's s/it, or None before the second step has ended."""
+        warm = self._warm_passes()
+        return (warm[-1].ended - warm[0].ended) / (len(warm) - 1) * self.passes_per_step if len(warm) > 1 else None
+
+
+# ---- nodes/auto/pass_inputs.py ----
+# Telling, before a pass runs, which calls it will make. Passes that are alike in this share a tuning.
+
+AUTO_KEY = "attnbench_auto"
+_DEEPEST = 4
+
+
+def _leaves(value: object, depth: int = 0) -> Iterator[Any]:
+    if isinstance(value, dict | list | tuple):
+        if depth < _DEEPEST:
+            for item in value.values() if isinstance(value, dict) else value:
+                yield from _leaves(item, depth + 1)
+    else:
+        yield value
+
+
+def _function_names(value: object) -> list[str]:
+    functions = [selected_function(leaf) or leaf for leaf in _leaves(value) if callable(leaf)]
+    return sorted({getattr(function, "__qualname__", type(function).__qualname__) for function in functions})
+
+
+def model_setup(patcher: Any) -> str:
+    """Two checkpoints of one architecture and weight type make the same calls, with any LoRA."""
+    replaced = [patch for name, patch in patcher.object_patches.items() if name.startswith("diffusion_model")]
+    return f"{model_class_name(patcher)} {patcher.model_size()} {_function_names(replaced)}"
+
+
+class PassInputs(NamedTuple):
+    latent: Any
+    sigma: Any
+    control: object
+    options: JsonDict
+    conditions: JsonDict  # the model's own further arguments
+
+    @staticmethod
+    def of(args: tuple[Any, ...], kwargs: JsonDict) -> PassInputs:
+        names = ("x", "t", "c_concat", "c_crossattn", "control", "transformer_options")
+        latent, sigma, _, _, control, options = (wrapper_argument(args, kwargs, *pair) for pair in enumerate(names))
+        conditions = {name: value for name, value in kwargs.items() if name not in names and value is not None}
+        return PassInputs(latent, sigma, control, options or {}, conditions)
+
+    def setup(self) -> str:
+        """It leaves the prompt's length out, and the patches' settings."""
+        patches = [sorted(map(str, self.options)), _function_names(self.options), self.control is not None]
+        return f"{len(self.latent)} {sorted(self.conditions)} {patches} {_function_names(INTERCEPTION.functions())}"
+
+    def size(self) -> int:
+        """Reference pictures add tokens too. They have four dimensions or more, and prompts have fewer."""
+        pictures = [leaf for leaf in _leaves(self.conditions) if getattr(leaf, "ndim", 0) >= 4]
+        return sum(tensor.numel() for tensor in (self.latent, *pictures))
+
+    def can_be_repeated(self, model_options: JsonDict) -> bool:
+        """A UNet uses up its ControlNet's outputs, and other nodes' patches may count passes or cache them."""
+        wrappers = self.options.get("wrappers") or {}
+        return not (
+            self.control is not None
+            or any(key != AUTO_KEY for kind in ("apply_model", "diffusion_model") for key in wrappers.get(kind) or {})
+            or "model_function_wrapper" in model_options
+            or any(self.options.get(name) for name in ("patches", "patches_replace"))
+            or any("cache" in str(name) or "state" in str(name) for name in self.options)
+        )
+
+
 # ---- nodes/auto/trials.py ----
-# The benchmark's trial of each kernel, on the real tensors of one call.
+# Trying each kernel on the real tensors of one call. It holds one output at a time, as serving does.
 
-_REFERENCE_ROOM = 192 * MIB
-_FAR_BEHIND = 1.5  # a kernel is skipped if one as exact, which works here, was this much quicker when screened
-
-
-class LeftAlone(NamedTuple):
-    """Why Attention Auto has no part in a call."""
-
-    kind: Literal["not_understood", "unusual", "other_node", "own_kernel", "no_room", "unchecked", "error"]
-    detail: str = ""
+_HEAD_START_MS = 2.0  # the card waits this long, so that the launch stays out of its time
+_MOST_CALLS = 5
+_ENOUGH_MS = 50.0
+_FAR_BEHIND = 1.3
 
 
 class KindTrials:
-    def __init__(self, machine: Machine, site: Site, call: AttentionCall, free_bytes: int) -> None:
-        self._machine, self._site, self._free_bytes = machine, site, free_bytes - _REFERENCE_ROOM
-        self._call = call.unpacked(empties_containers=False)
-        self._cells: dict[str, TimedCell] = {}
-        self._kind = CallKind()
+    """Whole passes have the last word, and count the host's time. So the card's time for a few calls will do here."""
 
-    def run(self) -> CallKind | LeftAlone:
-        site, kind = self._site, self._kind
-        if any(site.bytes_for(key) > self._free_bytes for key in site.functions):
-            return LeftAlone("no_room")
-        self._judge = Judge(BorrowedTensors(site.case, self._call.operands(), protect=False))
+    def __init__(self, site: Site, call: AttentionCall) -> None:
+        self._site, self._call = site, call.unpacked(empties_containers=False)
+        self._checks: SpotChecks[str] = SpotChecks(site.machine.torch_device)
+        self._times_ms: dict[str, float] = {}
+        self.was_short_of_memory = False
+
+    def run(self) -> LeftAlone | None:
+        """Fill in the site's kind of call, or say why that cannot be done."""
+        site, kind = self._site, self._site.kind
         self._try(COMFY_EXACT)
-        if COMFY_EXACT not in self._cells:
+        if COMFY_EXACT not in self._times_ms:
             return LeftAlone("unchecked", kind.left_out[COMFY_EXACT])
-        is_tiny = self._cells[COMFY_EXACT].card_ms < ROUTING_MS and self._machine.device.is_gpu
-        for key in site.backends:
-            if key == COMFY_FLAG or not (key == COMFY_EXACT or is_tiny or self._is_far_behind(key)):
-                self._try(key)
-        # A launch may hide behind the card's other work, so being quick to launch is not enough.
-        default_ms = self._cells[COMFY_EXACT].card_ms
-        worthy = [key for key, cell in self._cells.items() if key in site.functions or cell.card_ms < default_ms]
-        dense = [key for key in worthy if not site.backends[key].density]
+        for key in list(site.backends)[1:]:
+            self._try(key)
+        dense = [key for key in self._times_ms if not site.backends[key].density]
         exact = self._choose([key for key in dense if site.backends[key].precision == "exact"])
         best = self._choose(dense)
-        kind.before = [COMFY_FLAG] if COMFY_FLAG in self._cells else []
+        kind.call_ms = self._times_ms[best]
+        kind.before = [COMFY_FLAG] if COMFY_FLAG in self._times_ms else []
         kind.exact = [] if exact == COMFY_EXACT else [exact]
         kind.dense = [] if site.backends[best].precision == "exact" else [best]
-        sparse = [key for key in worthy if key not in dense and self._choose([key, best]) == key]
-        kind.sparse = sorted(sparse, key=self._cost_ms)
-        kind.call_ms = {key: cell.card_ms for key, cell in self._cells.items()}
-        return kind
+        sparse = [key for key in self._times_ms if key not in dense and self._choose([key, best]) == key]
+        kind.sparse = sorted(sparse, key=self._times_ms.__getitem__)
+        return None
 
     def _coarseness(self, key: str) -> tuple[int, ...]:
         backend = self._site.backends[key]
         return bool(backend.density), get_args(Precision).index(backend.precision), key not in self._site.functions
 
-    def _is_far_behind(self, key: str) -> bool:
-        rivals = [rival for rival in self._cells if self._coarseness(rival) <= self._coarseness(key)]
-        return any(0 < _FAR_BEHIND * self._site.screening_ms(rival) < self._site.screening_ms(key) for rival in rivals)
-
-    def _cost_ms(self, key: str) -> float:
-        cell = self._cells[key]
-        return max(cell.card_ms, cell.host_ms + (0.0 if key == COMFY_EXACT else ROUTING_MS))
-
     def _choose(self, keys: list[str]) -> str:
-        return CALL_TIES.winner(Candidate(key, self._cost_ms(key), effort=self._coarseness(key)) for key in keys)
+        return CALL_TIES.winner(Candidate(key, self._times_ms[key], effort=self._coarseness(key)) for key in keys)
 
     def _try(self, key: str) -> None:
         raise_if_cancelled()
-        machine = self._machine
         try:
-            machine.note_running(key)
-            self._cells[key] = self._measure(key)
+            reason = self._measure(key)
         except Exception as error:
-            machine.raise_if_fatal(error, [key])
-            self._kind.left_out[key] = one_line(failure_cell(error).error, 200)
-        finally:
-            machine.note_running()
+            self._site.machine.raise_if_fatal(error, [key])
+            reason = one_line(error_text(error), 200)
+            if is_out_of_memory(reason):
+                reason, self.was_short_of_memory = "the card had too little free memory to try it", True
+        if reason:
+            self._site.kind.left_out[key] = reason
 
-    def _measure(self, key: str) -> TimedCell:
-        site, kernel = self._site, self._site.kernel(key, self._call)
-        if (needed := max(site.bytes_for(key), kernel.bind(site.case).least_bytes)) > self._free_bytes:
-            raise UnsupportedError(f"it needs about {needed // MIB} MiB, and {self._free_bytes // MIB} MiB was free")
-        tensors = BorrowedTensors(site.case, self._call.operands(), protect=site.changes_inputs(key))
-        trial = Trial(kernel, tensors, self._judge, Timer(self._machine.device, site.case.flops, QUICK_METHOD))
-        trial.check(follows_inputs=True)
-        rivals = {rival: cell.ranking for rival, cell in self._cells.items()}
-        while True:
-            so_far = trial.timer.so_far()
-            standings = standings_of({**rivals, key: so_far} if so_far else {}, (), QUICK_METHOD.budget)
-            if (phase := trial.next_phase(standings.get(key, Standing()))) is None:
-                return trial.timer.cell()
-            trial.take_turn(phase)
+    def _timed_call(self, key: str) -> tuple[Tensor, float, float]:
+        """Return the output, the card's time and the host's."""
+        device = self._site.machine.device
+        if isinstance(device, GpuDevice):
+            device.spin(_HEAD_START_MS)
+            start = device.event()
+        began = time.perf_counter()
+        output = self._site.attend(key, self._call, is_trial=True)
+        returned = self._call.as_returned(output)  # for some kernels that is a copy
+        host_ms = 1000 * (time.perf_counter() - began)
+        if not isinstance(device, GpuDevice):
+            return self._call.by_heads(returned), host_ms, host_ms
+        end = device.event()
+        end.synchronize()
+        return self._call.by_heads(returned), start.elapsed_time(end), host_ms
+
+    def _measure(self, key: str) -> str:
+        """Return its fault, if it has one. A sparse kernel's error differs by layer, so serving judges it."""
+        site, backend = self._site, self._site.backends[key]
+        output, first_ms, host_ms = self._timed_call(key)
+        if backend.density:
+            self._checks.scan(key, output)
+        else:
+            self._checks.compare(key, backend.precision, site.case, self._call.operands(), output, site.check_groups, 0)
+        del output
+        if fault := self._checks.judge()[-1][1].fault:
+            return fault.text
+        samples = [first_ms] if host_ms < 0.05 * first_ms else []  # a slow launch may have compiled something
+        rivals = [ms for rival, ms in self._times_ms.items() if self._coarseness(rival) <= self._coarseness(key)]
+        to_beat_ms = _FAR_BEHIND * min(rivals, default=first_ms)
+        while not samples or (len(samples) < _MOST_CALLS and sum(samples) < _ENOUGH_MS and min(samples) < to_beat_ms):
+            samples.append(self._timed_call(key)[1])
+        self._times_ms[key] = sum(samples) / len(samples)
+        return ""
 
 
 # ---- nodes/auto/serving.py ----
-# The calls of one forward pass: each goes to its kernel, and is made again if the result is bad.
+# The calls of one forward pass: each goes to its kernel, and to the next if the result is bad.
 
-_LONG_CALL_MS = 10.0  # waiting for its check costs nothing, and doing its pass again would cost much
+class TuningInUse:
+    """What one sampling adds to a tuning."""
 
+    def __init__(self, offer: Offer, tuning: Tuning) -> None:
+        self.offer, self.tuning, self.is_tuning = offer, tuning, tuning.winner is None
+        self.untimed_plans = tuning.untimed_plans()
+        self.sites: dict[tuple[Any, ...], Site | LeftAlone] = {}
+        self.sites_by_layer: dict[int, Site] = {}
+        self.dropped: dict[str, str] = {}  # kernels that raised, with the reason
+        self.left_alone: set[LeftAlone] = set()
+        self.passes: list[tuple[Work | None, str]] = []  # each has its plan
+        self.timed_plans: dict[int, str | None] = {}  # by step
+        self.last_work: Work | None = None
+        self.pass_s = 0.0  # the last time that was taken
+        self.changes_pictures = False  # later generations will not make the same calls as this one
+        self.needs_saving = False
 
-class LayerFault(NamedTuple):
-    layer: int
-    key: str
-    fault: Fault
+    def count_pass(self, work: Work | None, plan: str, is_timed: bool) -> None:
+        self.passes.append((work, self.tuning.same_plan(plan)))
+        if work and work.served_flops:
+            self.last_work = work
+            if is_timed:
+                self.tuning.add_time(work, plan, self.pass_s)
+                self.needs_saving = True
 
+    def settle(self) -> None:
+        """At the end of a sampling the times so far must do, so that the next one starts with a choice."""
+        tuning, earlier = self.tuning, self.tuning.winner
+        if self.is_tuning or (earlier in self.untimed_plans and tuning.ratios(earlier)):
+            tuning.winner, self.needs_saving = tuning.leader(), True
+            self.changes_pictures |= bool(tuning.rivals) and tuning.winner != earlier
+        if self.is_tuning:
+            tuning.has_seen_calls = bool(self.sites or self.left_alone)
+            tuning.left_alone = sorted(reason for reason in self.left_alone if not reason.may_pass)
+            if tuning.winner == "before" and any(reason.may_pass for reason in self.left_alone):
+                tuning.winner = None
 
-@dataclass
-class SizeState:
-    """What one sampling knows about its passes at one size."""
-
-    machine: Machine
-    quality: str
-    tuning: Tuning
-    free_bytes: Callable[[], int]
-    sites: dict[tuple[Any, ...], Site | LeftAlone] = field(default_factory=dict)
-    compared: set[tuple[int, int, str]] = field(default_factory=set)  # stage, layer and kernel
-    largest_errors: dict[tuple[str, str], float] = field(default_factory=dict)  # by kind and kernel
-    out_of_memory: set[str] = field(default_factory=set)  # kernels; the next generation may have more room
-    left_alone: set[LeftAlone] = field(default_factory=set)
-    kinds_by_layer: dict[int, str] = field(default_factory=dict)
-    most_layers: int = 0
-    has_tuned: bool = False
+    def savings(self) -> Iterator[float | None]:
+        """Give the seconds that each pass saved, or None where no such pass has been measured."""
+        for work, plan in self.passes:
+            times = self.tuning.times_for(work) if work else None
+            if pair := times.before_and_after(plan) if times else None:
+                yield pair[0] - pair[1]
+            elif work is None or (work.served_flops and plan != "before"):
+                yield None
 
     def site_of(self, function: AttentionFunction, call: AttentionCall) -> Site | LeftAlone:
         try:
@@ -18597,54 +19065,60 @@ class SizeState:
 
     def _new_site(self, function: AttentionFunction, call: AttentionCall) -> Site | LeftAlone:
         try:
+            if not is_comfyuis(function):
+                return LeftAlone("other_pack")
             if not is_ordinary_call(call):
                 return LeftAlone("unusual")
-            site = Site(self.machine, self.quality, function, call)
-            if site.name not in self.tuning.kinds:
-                kind = KindTrials(self.machine, site, call, self.free_bytes()).run()
-                if isinstance(kind, LeftAlone):
-                    return kind
-                self.tuning.kinds[site.name] = kind
-                self.plans_changed()
+            site = Site(self.offer, function, call)
+            self.tuning.has_flag |= bool(site.flag)
+            if known := next((kind for kind in self.tuning.kinds if kind.is_like(site.kind)), None):
+                site.kind = known
+            elif not site.is_tiny:
+                return self._tried(site, call)
+            elif site.flag and not self.tuning.winner:  # plans differ in it: only `before` gives it the flag's kernel
+                self.tuning.kinds.append(site.kind)
         except Exception as error:
-            self.machine.raise_if_fatal(error, ())
+            self.offer.machine.raise_if_fatal(error, ())
             return LeftAlone("error", one_line(error_text(error), 200))
-        # Windows would not refuse a kernel that no longer fits, but crawl.
-        ours = {*self.tuning.kinds[site.name].ladder("sparse")} & {*site.backends} - {*site.functions}
-        self.out_of_memory |= {key for key in ours if site.bytes_for(key) > self.free_bytes()}
+        return site
+
+    def _tried(self, site: Site, call: AttentionCall) -> Site | LeftAlone:
+        with outside_memory_plan():
+            trials = KindTrials(site, call)
+            if reason := trials.run():
+                return reason
+        self.tuning.kinds.append(site.kind)
+        self.tuning.was_short_of_memory |= trials.was_short_of_memory
+        self.needs_saving = True
         return site
 
     def ladder(self, site: Site, plan: str, layer: int) -> list[str]:
         """A layer that a sparse kernel fails goes dense. One that a dense kernel fails stays exact."""
-        kind, backends = self.tuning.kinds[site.name], self.machine.backends
-        keys = [key for key in kind.ladder(plan)[:-1] if key in site.backends]
+        keys = [key for key in site.kind.ladder(plan) if key in site.backends]
         if refused := self.tuning.refusals.get(str(layer)):
-            is_exact = any(key not in backends or not backends[key].density for key in refused)
-            keys = [key for key in keys if key not in refused and (key in kind.exact or not is_exact)]
-        return [key for key in keys if key not in self.out_of_memory]
-
-    def plans_changed(self) -> None:
-        self.tuning.reopen()
-        self.has_tuned = True
-
-    def drop(self, kind: CallKind, key: str, reason: str) -> None:
-        kind.left_out[key] = reason
-        self.plans_changed()
+            is_exact = any(key not in site.kind.sparse for key in refused)
+            keys = [key for key in keys if key not in refused and (key in site.kind.exact or not is_exact)]
+        return keys
 
 
 class ServedPass:
-    """With `waits`, each call is judged before the model sees it. Without, the caller asks `first_fault` at the end."""
+    def __init__(
+        self, state: TuningInUse, guard: Guard, plan: str, number: int, is_thorough: bool, used: set[str]
+    ) -> None:
+        """`is_thorough` judges every layer before the model sees it. The kernels that run are added to `used`."""
+        self._state, self._guard, self._machine = state, guard, state.offer.machine
+        self._plan, self._number, self._is_thorough = plan, number, is_thorough
+        self._known_kinds, self._layer, self._flops = len(state.tuning.kinds), 0, 0.0
+        self._has_repeated_a_call, self._used = False, used
 
-    def __init__(self, state: SizeState, plan: str, stage: int, waits: bool, suspect: LayerFault | None = None) -> None:
-        self._state, self._machine, self._tuning = state, state.machine, state.tuning
-        self._plan, self._stage, self._waits, self._suspect = plan, stage, waits, suspect
-        self._unread: list[SpotEvidence] = []
-        self.layers = 0
-        self.used: set[str] = set()
-        self.is_typical = True  # nothing was done twice
+    @property
+    def work(self) -> Work | None:
+        """It is None if the pass did not go as its plan usually does."""
+        has_tried = len(self._state.tuning.kinds) != self._known_kinds
+        return None if has_tried or self._has_repeated_a_call else Work(self._layer, self._flops)
 
     def serve(self, function: AttentionFunction, args: tuple[Any, ...], kwargs: JsonDict) -> Any:
-        self.layers += 1
+        self._layer += 1
         if override := override_of(kwargs):
             return self._under_override(override, function, args, kwargs)
         if has_own_kernel(kwargs):
@@ -18657,6 +19131,10 @@ class ServedPass:
     ) -> Any:
         """Another node's override runs as ever. Where it hands the call on to ComfyUI, we take it."""
         options, handed_on = kwargs["transformer_options"], []
+        if is_comfyuis(function) and (selected := selected_function(override)):
+            others = {name: value for name, value in options.items() if name != OVERRIDE_KEY}
+            kwargs = {name: value for name, value in kwargs.items() if name != "preferred_attention"}
+            return self._route(selected, *args, **kwargs | {"transformer_options": others})
 
         def take(inner: AttentionFunction, *args: Any, **kwargs: Any) -> Any:
             handed_on.append(inner)
@@ -18673,198 +19151,156 @@ class ServedPass:
         return output
 
     def _route(self, function: AttentionFunction, /, *args: Any, **kwargs: Any) -> Any:
-        call = AttentionCall(args, kwargs)
-        site = self._state.site_of(function, call)
+        call, state = AttentionCall(args, kwargs), self._state
+        site = state.site_of(function, call)
         if isinstance(site, LeftAlone):
-            self._state.left_alone.add(site)
+            state.left_alone.add(site)
             return function(*args, **kwargs)
-        kind, self._state.kinds_by_layer[self.layers] = self._tuning.kinds[site.name], site.name
-        for key in self._state.ladder(site, self._plan, self.layers):
+        self._flops += site.flops
+        state.sites_by_layer[self._layer] = site
+        for key in state.ladder(site, self._plan, self._layer):
             call = call.unpacked(empties_containers=True)
-            if (output := self._attempt(site, kind, key, call)) is not None:
+            if key not in state.dropped and (output := self._attempt(site, key, call)) is not None:
                 return output
-            self.is_typical = False
+            self._has_repeated_a_call = True
         return site.functions[COMFY_EXACT](*call.args, **call.kwargs)
 
-    def _attempt(self, site: Site, kind: CallKind, key: str, call: AttentionCall) -> Any:
+    def _attempt(self, site: Site, key: str, call: AttentionCall) -> Any:
         """Return None if the next kernel must make the call."""
-        backend, layer, suspect = site.backends[key], self.layers, self._suspect
-        if suspect and (suspect.layer, suspect.key) == (layer, key):
-            return self._refuse(suspect, call)
-        compares = backend.density or (self._stage, layer, key) not in self._state.compared
-        self.used.add(key)
+        state, place = self._state, CallPlace(self._number, self._layer, key)
+        self._used.add(key)
         try:
-            self._machine.note_running(key)
             output = site.attend(key, call)
-            self._machine.note_running()
-            returned = call.as_returned(output)
-            if backend.precision == "exact" and not compares:
-                return returned
-            operands = call.operands() if compares else None
-            figures = output_figures(site.case, operands, output, self._stage)
+            fault = self._guard.fault_in(place, site, call, output, self._machine.passes, self._is_thorough)
+            if fault is None:
+                return call.as_returned(output)
+        except LateFaultError:
+            raise
         except Exception as error:
-            self._machine.note_running()
-            return self._drop_for(error, kind, key)
-        evidence = SpotEvidence(layer, key, backend.precision, figures)
-        if not (self._waits or backend.density or kind.call_ms[key] >= _LONG_CALL_MS):
-            self._unread.append(evidence)
-        elif fault := self._first_fault_in([evidence]):
-            return self._refuse(fault, call)
-        return returned
-
-    def _drop_for(self, error: Exception, kind: CallKind, key: str) -> None:
-        self._machine.raise_if_fatal(error, sorted(self.used))
-        if is_out_of_memory(error_text(error)):
-            self._state.out_of_memory.add(key)
-        else:
-            self._state.drop(kind, key, one_line(error_text(error), 200))
-
-    def _refuse(self, found: LayerFault, call: AttentionCall) -> None:
-        """No kernel is to blame for what was bad before it ran."""
-        if inputs_are_finite(call.operands()):
-            self._tuning.refusals.setdefault(str(self.layers), {})[found.key] = found.fault
-            self._state.plans_changed()
-
-    def _first_fault_in(self, evidence: list[SpotEvidence]) -> LayerFault | None:
-        """What follows a fault had bad inputs, and says nothing."""
-        state = self._state
-        for (layer, key, *_), judgement in zip(evidence, judge_spots(evidence), strict=True):
-            if judgement.fault:
-                return LayerFault(layer, key, judgement.fault)
-            if judgement.rel_l2 is not None:
-                state.compared.add((self._stage, layer, key))
-                name = (state.kinds_by_layer[layer], key)
-                state.largest_errors[name] = max(judgement.rel_l2, state.largest_errors.get(name, 0.0))
+            self._machine.raise_if_fatal(error, self._used)
+            reason = one_line(error_text(error), 200)
+            state.dropped[key] = "the card was out of memory for it" if is_out_of_memory(reason) else reason
+            return None
+        if inputs_are_finite(call.operands()):  # no kernel is to blame for what was bad before it ran
+            state.tuning.refuse(self._layer, key, fault)
+            state.needs_saving = state.changes_pictures = True
         return None
-
-    def first_fault(self) -> LayerFault | None:
-        return self._first_fault_in(self._unread)
 
 
 # ---- nodes/auto/sampling.py ----
 # One sampling under Attention Auto: which plan each pass gets, until whole passes have shown the quickest.
 
-WRAPPER_KEY = "attnbench_auto"
 _DENSE_SHARE = 0.2  # the first steps lay the picture out; ComfyUI's sparse node has the same default
-_FEW_STEPS = 10  # under this, the three steps that are compared weigh so much that another plan may win
-_REPEATS_S = 2.0
+_REPEATS_S = 2.5
+_Forward = Callable[[], Any]
 
 
-def can_be_repeated(control: object, options: JsonDict, model_options: JsonDict) -> bool:
-    """A UNet uses up its ControlNet's outputs, and a node that caches inside a pass would keep a bad pass's work."""
-    wrappers = options.get("wrappers") or {}
-    others = [key for kind in ("apply_model", "diffusion_model") for key in wrappers.get(kind) or {}]
-    return not (
-        control is not None
-        or any(not str(key).startswith("attnbench") for key in others)
-        or "model_function_wrapper" in model_options
-        or any(options.get(name) for name in ("patches", "patches_replace"))
-        or any("cache" in str(name) or "state" in str(name) for name in options)
-    )
+class Sampling(contextlib.ExitStack):
+    """One attempt at it. `suspect` is the fault that ended the attempt before."""
 
+    def __init__(self, offer: Offer, model_options: JsonDict, sigmas: Any, suspect: LateFault | None) -> None:
+        super().__init__()
+        self.offer, self.machine, self.suspect = offer, offer.machine, suspect
+        self._clock = StepClock(sigmas, offer.machine.torch_device)
+        self._model, self._model_options = f"{offer.model} {offer.quality} {offer.keys}", model_options
+        self.states: dict[tuple[str, int], TuningInUse] = {}  # by set-up and size
+        self.guard: Guard | None = None  # there is one from the first pass that we have a part in
+        self._used_kernels: set[str] = set()  # these have run since the card last answered
+        self.has_other_cards = False
+        self._passes = 0
+        self._repeats_s = 0.0
 
-class Sampling:
-    def __init__(self, machine: Machine, quality: str, patcher: Any, clock: StepClock, absent: list[str]) -> None:
-        """A choice that was made without the `absent` kernels holds only as long as they are."""
-        self.machine, self.quality, self.clock, self.patcher = machine, quality, clock, patcher
-        self.states: dict[str, SizeState] = {}  # by the latent's shape
-        self._timed_prompts: dict[str, object] = {}
-        self._idle: set[str] = set()
-        self._has_had_a_fault = False
-        size = patcher.model_size() if hasattr(patcher, "model_size") else 0
-        self._model = f"{model_class_name(patcher)} {size} {quality} {clock.steps < _FEW_STEPS} {absent}"
-
-    def _free_bytes(self) -> int:
-        """The patcher's figure includes the weights that ComfyUI would move out of the way."""
-        import torch
-
-        device = self.machine.torch_device
-        for owner in (self.patcher, comfy_module("comfy.model_management")):
-            if hasattr(owner, "get_free_memory"):
-                return int(owner.get_free_memory(device))
-        return torch.cuda.mem_get_info(device)[0] if self.machine.device.is_gpu else system_memory()[0]
-
-    def _stage(self) -> int:
-        step, steps = self.clock.step, self.clock.steps
-        return 0 if step < max(1, steps // 2) else 1 if step < steps - 1 else 2
-
-    def _may_be_sparse(self) -> bool:
-        return self.clock.step >= _DENSE_SHARE * self.clock.steps
-
-    def run_pass(self, forward: Callable[[], Any], latent: Any, prompt: Any, is_repeatable: bool) -> Any:
-        """Passes are compared only on the first pass's prompt, since the negative one may be shorter."""
-        size = "x".join(map(str, getattr(latent, "shape", ())))
-        if size in self._idle:
-            return forward()
-        is_first = size not in self.states
-        if is_first:
-            tuning = self.machine.store.tuning_for(f"{self._model} {size}")
-            self.states[size] = SizeState(self.machine, self.quality, tuning, self._free_bytes)
-        state, prompt_shape = self.states[size], getattr(prompt, "shape", None)
-        is_timed = self._timed_prompts.setdefault(size, prompt_shape) == prompt_shape
-        waits = self._has_had_a_fault or not is_repeatable
-        one_pass = functools.partial(self._one_pass, forward, state, waits)
-        output, seconds = one_pass(is_timed and not is_first)
-        # A short sampling ends before the plans have had their passes, so its last one is made again for them.
-        if self.clock.step >= self.clock.steps - 1 and is_timed and not waits:
-            spent_s, limit_s = 0.0, max(_REPEATS_S, seconds)
-            while self._plan_to_time(state) and spent_s + seconds <= limit_s:
-                raise_if_cancelled()
-                state.compared.clear()
-                with self.clock.paused():
-                    seconds = one_pass(True)[1]
-                spent_s += seconds
-        if self.clock.step > 0 and self._has_no_part_in(state):
-            self._idle.add(size)
-        return output
-
-    def _has_no_part_in(self, state: SizeState) -> bool:
-        kinds = state.tuning.kinds.values()
-        is_unwatched = all(kind.ladder("before") == [COMFY_EXACT] for kind in kinds)
-        has_flag = any(site.flag for site in state.sites.values() if isinstance(site, Site))
-        return state.tuning.winner == "before" and bool(kinds) and is_unwatched and not has_flag
-
-    def _plan_to_time(self, state: SizeState) -> str | None:
-        wanted = [] if state.tuning.winner else state.tuning.plans_to_time()
-        return next((plan for plan in wanted if plan != "sparse" or self._may_be_sparse()), None)
-
-    def _one_pass(self, forward: Callable[[], Any], state: SizeState, waits: bool, is_timed: bool) -> tuple[Any, float]:
-        tuning = state.tuning
-        timed_plan = self._plan_to_time(state) if is_timed else None
-        plan = timed_plan or tuning.winner or (tuning.leader() if tuning.kinds else "dense")
-        if plan == "sparse" and not self._may_be_sparse():
-            plan = "dense"
-        state.has_tuned |= tuning.winner is None and bool(tuning.kinds)
-        times, began = tuning.pass_seconds, self.clock.now()
-        served = ServedPass(state, plan, self._stage(), waits)
-        output = self._served(forward, served)
-        if suspect := served.first_fault():
-            del output
-            # A new kind of call may have been left alone for its bad tensors.
-            state.sites = {signature: site for signature, site in state.sites.items() if isinstance(site, Site)}
-            self._has_had_a_fault, served = True, ServedPass(state, plan, self._stage(), True, suspect)
-            output = self._served(forward, served)
-        seconds = self.clock.now() - began
-        # A cache node may skip some layers, or all.
-        state.most_layers = max(state.most_layers, served.layers if is_timed else 1)
-        is_whole = served.layers == state.most_layers and served.is_typical and not suspect
-        # The winner's later passes count too: they hold the checks, and the clock that lasting load leaves the card.
-        counts = timed_plan or (is_timed and state.has_tuned and plan == tuning.winner)
-        if counts and is_whole and times is tuning.pass_seconds:
-            times.setdefault(plan, []).append(seconds)
-        tuning.settle()
-        return output, seconds
-
-    def _served(self, forward: Callable[[], Any], served: ServedPass) -> Any:
-        """A fault on the card shows some time after the call that caused it."""
+    def run_pass(self, forward: _Forward, inputs: PassInputs) -> Any:
         try:
-            with INTERCEPTION.served_by(served.serve):
-                output = forward()
-            self.clock.now()
-        except Exception as error:
-            self.machine.raise_if_fatal(error, sorted(served.used))
-            raise
+            state = self._state_to_serve(inputs)
+        except Exception:  # a model may take arguments that we do not understand
+            state = None
+        if state is None:
+            return forward()
+        tuning = state.tuning
+        if self.guard is None:
+            self.enter_context(self.machine.crashes.keeping_notes())
+            self.guard = Guard(inputs.latent.device, self.suspect)
+        if tuning.winner in (None, "sparse"):  # reading the step waits for the card
+            self._clock.find_step(inputs.sigma)
+        if tuning.winner is None:
+            return self._tuning_pass(forward, state, inputs)
+        plan = self._allowed(tuning.winner)
+        # The first pass loads the model.
+        return self._one_pass(forward, state, plan, is_timed=plan in state.untimed_plans and bool(state.passes))
+
+    def _state_to_serve(self, inputs: PassInputs) -> TuningInUse | None:
+        if inputs.latent.device != self.machine.torch_device:
+            self.has_other_cards = True
+            return None
+        name = f"{self._model} {inputs.setup()}", inputs.size()
+        if name not in self.states:
+            self.states[name] = TuningInUse(self.offer, self.machine.store.tuning_for(*name))
+        tuning = self.states[name].tuning
+        steps_aside = name in self.machine.given_up or (tuning.winner == "before" and not tuning.has_flag)
+        return None if steps_aside else self.states[name]
+
+    def _allowed(self, plan: str) -> str:
+        return "dense" if plan == "sparse" and self._clock.step < _DENSE_SHARE * self._clock.steps else plan
+
+    def _plan_to_time(self, state: TuningInUse) -> str | None:
+        plans = state.tuning.plans_to_time(state.last_work)
+        return next((plan for plan in plans if self._allowed(plan) == plan), None)
+
+    def _tuning_pass(self, forward: _Forward, state: TuningInUse, inputs: PassInputs) -> Any:
+        """The passes of one step get one plan. A pass that is not timed has all its layers compared."""
+        step, tuning = self._clock.step, state.tuning
+        if step not in state.timed_plans:
+            state.timed_plans[step] = self._plan_to_time(state) if state.passes else None
+        timed = state.timed_plans[step]
+        plan = timed or self._allowed(tuning.leader() if state.passes else "sparse")
+        output = self._one_pass(forward, state, plan, is_timed=bool(timed), is_thorough=not timed)
+        # A short sampling ends before the plans have had their passes, so its last one is made again for them.
+        if step >= self._clock.steps - 1 and inputs.can_be_repeated(self._model_options):
+            while (timed := self._plan_to_time(state)) and self._has_time_to_repeat(state):
+                raise_if_cancelled()
+                self._one_pass(forward, state, timed, is_timed=True)
+                self._repeats_s += state.pass_s
         return output
+
+    def _has_time_to_repeat(self, state: TuningInUse) -> bool:
+        if state.pass_s:
+            return self._repeats_s + state.pass_s <= _REPEATS_S
+        return not state.tuning.has_long_calls
+
+    def _one_pass(
+        self, forward: _Forward, state: TuningInUse, plan: str, is_timed: bool, is_thorough: bool = False
+    ) -> Any:
+        assert self.guard
+        self._passes += 1
+        self.machine.passes += 1
+        served = ServedPass(state, self.guard, plan, self._passes, is_thorough, self._used_kernels)
+        began = self._clock.now() if is_timed else 0.0
+        with INTERCEPTION.served_by(served.serve):
+            output = forward()
+        if is_timed:
+            state.pass_s = self._clock.now() - began
+            self._used_kernels.clear()
+        if is_timed or self.guard.is_due:
+            self.guard.read()
+        state.count_pass(served.work, plan, is_timed and not self.suspect)
+        return output
+
+    def finish(self) -> None:
+        """Raises LateFaultError."""
+        if self.guard:
+            self.guard.read()
+        for name, state in self.states.items():
+            if name not in self.machine.given_up:
+                state.settle()
+
+    def may_have_caused(self, error: Exception) -> bool:
+        """It raises if the card is lost, which shows some time after the call that faulted it."""
+        self.machine.raise_if_fatal(error, self._used_kernels)
+        return self.guard is not None
+
+    def give_up(self, reason: str) -> None:
+        self.machine.given_up |= dict.fromkeys(self.states, reason)
 
 
 # ---- nodes/auto/message.py ----
@@ -18879,86 +19315,97 @@ _LEFT_ALONE = {
     "not_understood": "their arguments are not understood",
     "unusual": "their arguments or memory layout are unusual",
     "other_node": "another node chooses their kernel",
+    "other_pack": "another node pack has replaced ComfyUI's attention for them",
     "own_kernel": "the checkpoint names their kernel",
-    "no_room": "the card has too little free memory to try kernels on them",
     "unchecked": "ComfyUI's own result for them could not be checked ({})",
     "error": "no kernel could be tried on them ({})",
 }
 
 
-def _sites(state: SizeState) -> dict[str, Site]:
-    return {site.name: site for site in state.sites.values() if isinstance(site, Site)}
+def _sites(state: TuningInUse) -> list[Site]:
+    return [site for site in state.sites.values() if isinstance(site, Site)]
 
 
-def _title(key: str, state: SizeState) -> str:
-    flag = next((site.flag for site in _sites(state).values() if site.flag), None)
+def _title(key: str, state: TuningInUse) -> str:
+    flag = next((site.flag for site in _sites(state) if site.flag), None)
     if key == COMFY_EXACT:
         return "PyTorch's attention" if flag else "ComfyUI's default"
     if key == COMFY_FLAG:
-        return f"{flag.title if flag else 'the kernel'} from your startup flag"
-    return state.machine.backends[key].title
+        return f"{flag.title if flag else 'the kernel'} (your own setting)"
+    return state.offer.machine.backends[key].title
 
 
-def _replaced_flag(state: SizeState) -> Backend | None:
-    """A startup flag's kernel that may not serve some calls."""
-    sites = [site for site in _sites(state).values() if site.flag and site.case.low_precision]
-    return next((s.flag for s in sites if state.tuning.kinds[s.name].ladder("before") == [COMFY_EXACT]), None)
+def _replaced_flag(state: TuningInUse) -> Backend | None:
+    """The user's own kernel, where it may not serve some calls."""
+    sites = [site for site in _sites(state) if site.flag and site.case.low_precision]
+    return next((site.flag for site in sites if COMFY_FLAG not in {*site.kind.before} & {*site.backends}), None)
 
 
-def _layer_counts(state: SizeState) -> collections.Counter[tuple[str, str]]:
-    """Count the layers by their kind of call, and by the kernel that really serves them."""
-    sites, plan = _sites(state), state.tuning.winner or state.tuning.leader()
-    return collections.Counter(
-        (name, [*state.ladder(sites[name], plan, layer), COMFY_EXACT][0])
-        for layer, name in state.kinds_by_layer.items()
-    )
-
-
-def _verdict(sampling: Sampling, state: SizeState) -> str:
-    tuning, clock = state.tuning, sampling.clock
-    if not _sites(state):
-        return "It changed nothing."
-    if tuning.winner is None:
-        return "Still tuning: this sampling had too few passes to compare. The next one goes on with it."
-    times = {plan: tuning.usual_seconds(plan) for plan in tuning.pass_seconds}
-    no_change = "It keeps to PyTorch's attention" if _replaced_flag(state) else "It steps aside"
-    if len(times) < 2:
-        return f"{no_change}: no other kernel that it may use here is quicker."
-    before = clock.step_seconds_with(times.pop("before"))
-    after = clock.step_seconds_with(times.get(tuning.winner, min(times.values())))
-    if tuning.winner == "before":
-        noise = " That lead is too small or too unsteady." if after < before else ""
+def _verdict(sampling: Sampling, seconds: float) -> str:
+    """The gain is that of the whole sampling, from the savings that were measured on passes like its own."""
+    states, took = sampling.states.values(), f"took {figure(seconds)} s"
+    if reason := next(filter(None, map(sampling.machine.given_up.get, sampling.states)), ""):
         return (
-            f"{no_change}: other kernels are not clearly quicker here. Measured: {figure(before)} s/it as it is, "
-            f"and {figure(after)} s/it with the best of them.{noise}"
+            f"It steps aside at this size until ComfyUI is restarted: with the node, {reason.rstrip('.')}. "
+            "The picture was made without it."
         )
-    is_sparse = any(key in tuning.kinds[name].sparse for name, key in _layer_counts(state))
-    where = " in its sparse steps" if is_sparse else ""
-    measured = f"Measured when tuning: {figure(before)} s/it before, {figure(after)} s/it after."
-    return f"{percent(1 - after / before)} quicker{where}. {measured}" if after < before else measured
+    if not any(state.tuning.has_seen_calls for state in states):
+        return "It saw no attention call, so it changed nothing. The model or a node may call its own kernel."
+    if not any(state.tuning.kinds for state in states) and any(s.tuning.left_alone or s.left_alone for s in states):
+        return "It changed nothing."
+    if all(state.tuning.winner in (None, "before") for state in states):
+        if any(map(_replaced_flag, states)):
+            return "It keeps to PyTorch's attention: no other kernel that it may use is clearly quicker here."
+        action = "keeps your own setting, and checks it" if any(s.tuning.has_flag for s in states) else "steps aside"
+        return f"It {action}: no other kernel is clearly quicker here."
+    if any(state.is_tuning for state in states):
+        return f"Tuned. This sampling {took} with the tuning; the next one shows what is saved."
+    savings = [saving for state in states for saving in state.savings()]
+    saved = sum(filter(None, savings))
+    if saved <= 0 or sampling.suspect or sampling.has_other_cards or any(state.dropped for state in states):
+        return f"This sampling {took}. What was saved has not been measured for exactly this work."
+    share = percent(saved / (seconds + saved)).capitalize()
+    least = "At least " if None in savings and share[0].isdigit() else ""
+    return f"{least}{share} quicker: this sampling {took}, and {figure(saved)} s were saved."
 
 
-def _kind_lines(state: SizeState) -> Iterator[str]:
+def _measured_lines(state: TuningInUse) -> Iterator[str]:
     tuning = state.tuning
-    for (name, key), count in _layer_counts(state).items():
-        kind, case = tuning.kinds[name], _sites(state)[name].case
-        before = kind.ladder("before")[0]
+    plans = tuning.rivals if tuning.winner == "before" else [tuning.winner or "before"]
+    pairs = [pair for times in tuning.times for plan in plans if (pair := times.before_and_after(plan))]
+    if pairs and tuning.winner:
+        before, after = (figure(seconds) for seconds in max(pairs, key=lambda pair: (pair[0], -pair[1])))
+        others = "the best other kernels" if tuning.winner == "before" else "these kernels"
+        yield f"Measured when tuning: one pass of the model took {before} s as it was, and {after} s with {others}."
+
+
+def _kind_lines(state: TuningInUse, guard: Guard) -> Iterator[str]:
+    """Say which kernel the choice gives each layer. A tuning's last pass may have had another plan."""
+    plan = state.tuning.winner or "before"
+    counts = collections.Counter(
+        (site, next((key for key in state.ladder(site, plan, layer) if key not in state.dropped), COMFY_EXACT))
+        for layer, site in state.sites_by_layer.items()
+    )
+    by_text: dict[tuple[str, str], list[tuple[int, float]]] = collections.defaultdict(list)
+    for (site, key), count in counts.items():
+        case, groups = site.case, site.groups_of(key)
         tokens = f"{case.seq:,}" if case.key_len == case.seq else f"{case.seq:,} on {case.key_len:,}"
-        line = f"- {count} layer{'s' if count > 1 else ''} of {tokens} tokens: {_title(key, state)}"
-        if kind.call_ms[key] < kind.call_ms[before]:
-            line += f", {figure(kind.call_ms[key])} ms a call instead of {figure(kind.call_ms[before])}"
-        if (error := state.largest_errors.get((name, key))) is not None:
-            line += f"; error at most {max(error, 0.001):.1%}"
-        yield f"{line}."
+        lean = f", {count_text(case.heads // groups, 'head')} at a time to save memory" if groups > 1 else ""
+        if key != COMFY_EXACT or not site.is_tiny:
+            by_text[tokens, _title(key, state) + lean].append((count, guard.largest_errors.get((site, key), -1.0)))
+    for (tokens, title), parts in by_text.items():
+        error = max(error for _, error in parts)
+        seen = f"; largest error seen {max(error, 0.001):.1%}" if error >= 0 else ""
+        yield f"- {count_text(sum(count for count, _ in parts), 'layer')} of {tokens} tokens: {title}{seen}."
 
 
-def _refusal_lines(state: SizeState) -> Iterator[str]:
+def _refusal_lines(state: TuningInUse) -> Iterator[str]:
     layers: dict[str, list[tuple[str, Fault]]] = collections.defaultdict(list)
     for layer, refused in state.tuning.refusals.items():
         for key, fault in refused.items():
             layers[key].append((layer, fault))
     for key, failed in layers.items():
-        backend = state.machine.backends.get(key)
+        backend = state.offer.machine.backends.get(key)
         way = "dense" if backend and backend.density else "exact"
         count = f"{len(failed)} layers stay" if len(failed) > 1 else "1 layer stays"
         layer, fault = failed[0]
@@ -18966,132 +19413,166 @@ def _refusal_lines(state: SizeState) -> Iterator[str]:
         yield f"{count} {way}, since {_title(key, state)} failed there. In layer {layer} {why}."
 
 
-def _left_out_lines(sampling: Sampling, state: SizeState) -> Iterator[str]:
-    machine, sites = sampling.machine, _sites(state)
-    reasons = {key: why for name in sites for key, why in state.tuning.kinds[name].left_out.items()}
-    reasons |= dict.fromkeys(state.out_of_memory, "the card was out of memory for it in this generation")
-    for key, path in machine.faulted().items():
-        reasons[key] = f"it was running when ComfyUI crashed or was closed. To try it again, delete {path}"
+def _left_out_lines(state: TuningInUse) -> Iterator[str]:
+    machine, quality = state.offer.machine, state.offer.quality
+    reasons = {key: why for kind in state.tuning.kinds for key, why in kind.left_out.items()}
+    reasons |= {key: f"{why.rstrip('.')}. The next generation tries it again" for key, why in state.dropped.items()}
+    for key, path in machine.bans.items():
+        reasons[key] = f"it crashed ComfyUI. To try it again, delete {path}"
     by_reason: dict[str, list[str]] = collections.defaultdict(list)
     for key, reason in reasons.items():
         by_reason[reason.rstrip(".")].append(_title(key, state))
     for reason, titles in by_reason.items():
         yield f"Left out {', '.join(titles)}: {reason}."
-    screenings = [item for site in sites.values() for item in machine.screenings_in(site.case.dtype).items()]
-    if failed := dict.fromkeys(_title(key, state) for key, screening in screenings if screening.fault):
+    if failed := [_title(key, state) for key, screening in machine.screenings.items() if screening.fault]:
         yield (
             f"Failed the test, on some calls or all: {', '.join(failed)}. attnbench's doctor says why. After a repair, "
-            f"close ComfyUI and delete {machine.store.folder}."
+            f"delete {machine.folder}."
         )
-    for kind, detail in sorted(state.left_alone):
+    for kind, detail in sorted({*state.left_alone, *state.tuning.left_alone}):
         yield f"Some calls are left as they are, and not checked: {_LEFT_ALONE[kind].format(detail)}."
     if flag := _replaced_flag(state):
-        why = "is not safe for these calls"
-        if not quality_allows(sampling.quality, flag):
-            why = f"quality {sampling.quality} does not allow"
+        why = "is not safe for these calls" if quality_allows(quality, flag) else f"quality {quality} does not allow"
         yield (
-            f"Your startup flag selects {flag.title}, which {why}. "
-            "Times are compared with PyTorch's attention, and may be longer than with the flag."
+            f"Your own setting selects {flag.title}, which {why}. "
+            "Times are compared with PyTorch's attention, and may be longer than without the node."
         )
 
 
-def sampling_message(sampling: Sampling) -> str:
-    heading, lines = f"Attention Auto ({sampling.quality}):", []
-    for size, state in sampling.states.items():
-        at_size = f" at {size}:" if len(sampling.states) > 1 else ""
-        lines += [f"{heading}{at_size} {_verdict(sampling, state)}", *_kind_lines(state)]
-        lines += [*_refusal_lines(state), *_left_out_lines(sampling, state)]
-    states = sampling.states.values()
-    if not any(state.sites or state.left_alone for state in states):
-        lines = [
-            f"{heading} It saw no attention call, so it changed nothing. The model or a node may call its own kernel."
-        ]
-    if any(state.has_tuned for state in states):
-        lines.append(
-            "This generation did the tuning, so its picture may differ slightly from later ones with its seed."
-        )
-    elif seconds := sampling.clock.step_seconds():
-        lines.append(f"The choice is from an earlier generation. This one ran at {figure(seconds)} s/it.")
-    if error := sampling.machine.store.write_error:
-        lines.append(f"The choice could not be saved in {sampling.machine.store.folder}: {write_failure(error)}")
-    return "\n".join(dict.fromkeys(filter(None, [*lines, sampling.machine.screening_trouble])))
+def sampling_message(sampling: Sampling, seconds: float) -> str:
+    machine, states = sampling.machine, sampling.states.values()
+    lines = [f"Attention Auto ({sampling.offer.quality}): {_verdict(sampling, seconds)}"]
+    for name, state in sampling.states.items():
+        if name not in machine.given_up:
+            lines += _kind_lines(state, sampling.guard) if sampling.guard else []
+            lines += [*_measured_lines(state), *_refusal_lines(state), *_left_out_lines(state)]
+    if sampling.suspect:
+        lines.append("A layer's output was bad, so the sampling was started again.")
+    if sampling.has_other_cards:
+        lines.append("Only the model's main card is served.")
+    if any(state.changes_pictures for state in states):
+        lines.append("This picture may differ slightly from later ones with the same seed.")
+    if error := machine.store.file.write_error:
+        lines.append(f"The choice could not be saved in {machine.folder}: {write_failure(error)}")
+    return "\n".join(dict.fromkeys(filter(None, [*lines, machine.screening_trouble])))
 
 
 # ---- nodes/auto/node.py ----
 # The node itself, and what it wraps around ComfyUI's sampling.
 
-_machine_for = functools.cache(Machine)
+@functools.cache
+def _machine_for(device: Any, *place: Any) -> Machine:
+    import torch
+
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):  # opening a card makes it the current one
+        return Machine(device, *place)
 
 
-def _inference_dtypes(patcher: Any) -> list[str]:
+def _inference_dtype(patcher: Any) -> str:
     with contextlib.suppress(AttributeError, InputError):
-        return [dtype_name(patcher.model.get_dtype_inference())]
-    return list(DTYPE_BYTES)
+        return dtype_name(patcher.model.get_dtype_inference())
+    return "fp16"
+
+
+def _free_bytes(patcher: Any) -> int:
+    """The patcher's free memory includes the weights that ComfyUI would move out of the way."""
+    owner = patcher if hasattr(patcher, "get_free_memory") else comfy_module("comfy.model_management")
+    return int(owner.get_free_memory(patcher.load_device))
+
+
+def _copy_of_prompts(prompts: JsonDict) -> JsonDict:
+    """A sampling changes the guider's own in place."""
+    return {name: [dict(part) for part in parts] for name, parts in prompts.items()}
 
 
 class AutoHooks:
-    """What one node puts on its model."""
+    """What one node puts on its model. It holds no model, so that ComfyUI can unload one at once."""
 
-    def __init__(self, patcher: Any, quality: str, node_id: object, choice: KernelChoice | None = None) -> None:
-        self._patcher, self._quality, self._node_id, self._choice = patcher, quality, node_id, choice or KernelChoice()
+    def __init__(self, quality: str, node_id: object, choice: KernelChoice) -> None:
+        self._quality, self._text, self._choice = quality, NodeText(node_id), choice
         self._sampling: Sampling | None = None
-        self._thread = 0
 
     def around_pass(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
-        # The passes of a second card come from threads of their own.
-        if self._sampling is None or threading.get_ident() != self._thread or INTERCEPTION.is_served:
+        if self._sampling is None or INTERCEPTION.is_served:
             return executor(*args, **kwargs)
-        argument = functools.partial(wrapper_argument, args, kwargs)
-        latent, options = argument(0, "x"), argument(5, "transformer_options") or {}
-        is_repeatable = can_be_repeated(argument(4, "control"), options, self._sampling.patcher.model_options)
-        with self._sampling.clock.timing_pass(latent, argument(1, "t")):
-            forward = functools.partial(executor, *args, **kwargs)
-            return self._sampling.run_pass(forward, latent, argument(3, "c_crossattn"), is_repeatable)
+        return self._sampling.run_pass(functools.partial(executor, *args, **kwargs), PassInputs.of(args, kwargs))
 
     def around_sampling(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
-        import torch
-
-        # The sampler's own patcher has what later nodes added too.
-        patcher = getattr(getattr(executor, "class_obj", None), "model_patcher", self._patcher)
-        device = torch.device(getattr(patcher, "load_device", "cpu"))
-        if reason := self._reason_to_stay_out(patcher, device):
-            tell_user(f"Attention Auto changed nothing: {reason}.", self._node_id)
-            return executor(*args, **kwargs)
-        machine = _machine_for(device, own_folder(), self._choice)
-        keys = [key for key, backend in machine.backends.items() if quality_allows(self._quality, backend)]
-        dtypes, clock = _inference_dtypes(patcher), StepClock(wrapper_argument(args, kwargs, 3, "sigmas"))
-        machine.screen(keys, dtypes, self._node_id)
-        sampling = Sampling(machine, self._quality, patcher, clock, machine.absent(keys, dtypes))
-        self._sampling, self._thread = sampling, threading.get_ident()
+        guider, began = executor.class_obj, time.perf_counter()
+        sample = functools.partial(executor, *args, **kwargs)
         try:
-            with machine.faults.keeping_notes(), INTERCEPTION.installed():
-                result = executor(*args, **kwargs)
-            for state in sampling.states.values():
-                state.tuning.settle(is_last_chance=True)
+            offer = self._offer_for(guider.model_patcher)  # that patcher has what later nodes added too
+            if isinstance(offer, str):
+                self._text.say(f"Attention Auto changed nothing: {offer}.")
+                return sample()
+            try:
+                result, sampling = self._sample_until_right(
+                    sample, guider, offer, wrapper_argument(args, kwargs, 3, "sigmas")
+                )
+            finally:
+                offer.machine.store.forget_unfinished()
         except BaseException:
-            tell_user("Attention Auto: the sampling stopped early.", self._node_id)
+            self._text.say("Attention Auto: the sampling stopped early.")
             raise
-        finally:
-            self._sampling = None
-            machine.store.save()
-        tell_user(sampling_message(sampling), self._node_id)
+        if any(state.needs_saving for state in sampling.states.values()):
+            offer.machine.store.save()
+        self._text.say(sampling_message(sampling, time.perf_counter() - began))
         return result
 
-    def _reason_to_stay_out(self, patcher: Any, device: Any) -> str:
-        if device.type not in ("cuda", "cpu"):
+    def _offer_for(self, patcher: Any) -> Offer | str:
+        """Return the reason to stay out, if there is one."""
+        if patcher.load_device.type not in ("cuda", "cpu"):
             return "it works on NVIDIA and AMD cards only"
-        if "torch.compile" in (getattr(patcher, "wrappers", {}).get("apply_model") or ()):
+        if "torch.compile" in patcher.wrappers.get("apply_model", ()):
             return "the model is compiled, and checking its calls would undo that gain. Bypass one of the two nodes"
-        return ""
+        try:
+            machine = _machine_for(patcher.load_device, own_folder(), self._choice)
+            allowed = [key for key, backend in machine.backends.items() if quality_allows(self._quality, backend)]
+            keys = machine.prepare(allowed, _inference_dtype(patcher), self._text.say)
+            return Offer(machine, self._quality, keys, model_setup(patcher), functools.partial(_free_bytes, patcher))
+        except Exception as error:
+            if is_cancellation(error):
+                raise
+            return f"it could not start ({one_line(error_text(error), 200)})"
+
+    def _sample_until_right(
+        self, sample: Callable[[], Any], guider: Any, offer: Offer, sigmas: Any
+    ) -> tuple[Any, Sampling]:
+        """A new start is the one repair that no cache survives, whether it is the model's or another node's."""
+        machine, was_lean = offer.machine, offer.machine.is_lean
+        prompts, suspect, failure = _copy_of_prompts(guider.conds), None, ""
+        while not failure:
+            with Sampling(offer, guider.model_options, sigmas, suspect) as sampling:
+                self._sampling = sampling
+                try:
+                    result = sample()
+                    sampling.finish()
+                    return result, sampling
+                except LateFaultError as error:
+                    suspect, reason = error.found, "a layer's output was bad"
+                except Exception as error:
+                    if not sampling.may_have_caused(error):
+                        raise
+                    reason = failure = f"it failed ({one_line(error_text(error), 200)})"
+                    if is_out_of_memory(error_text(error)):
+                        reason = "the card ran out of memory"
+                        failure, machine.is_lean = reason if machine.is_lean else "", True
+                finally:
+                    self._sampling = None
+            logging.warning("Attention Auto starts this sampling again: %s.", reason)
+            clean_up_after_failure()
+            guider.conds = _copy_of_prompts(prompts)
+        machine.is_lean = was_lean
+        result = sample()  # if it fails without us too, that error is the user's to see
+        sampling.give_up(failure)
+        return result, sampling
 
 
 def with_attention_auto(model: Any, quality: str, node_id: object = None, choice: KernelChoice | None = None) -> Any:
-    clone = model.clone()
-    hooks = AutoHooks(clone, quality, node_id, choice)
-    for kind, wrapper in (("outer_sample", hooks.around_sampling), ("apply_model", hooks.around_pass)):
-        if hasattr(clone, "remove_wrappers_with_key"):  # of two such nodes on one model, the later one holds
-            clone.remove_wrappers_with_key(kind, WRAPPER_KEY)
-        clone.add_wrapper_with_key(kind, WRAPPER_KEY, wrapper)
+    hooks = AutoHooks(quality, node_id, choice or KernelChoice())
+    clone = with_wrappers(model, AUTO_KEY, hooks.around_sampling, hooks.around_pass)
+    # Ours goes outermost, so that a new start resets the other nodes' state too.
+    clone.wrappers["outer_sample"] = {AUTO_KEY: [], **clone.wrappers["outer_sample"]}
     return clone
 
 
@@ -19105,7 +19586,7 @@ class AttentionAuto:
     @classmethod
     def INPUT_TYPES(cls) -> JsonDict:
         tooltip = (
-            "exact: exact kernels only. balanced: 8-bit kernels too, such as SageAttention. "
+            "Start with balanced, which allows 8-bit kernels such as SageAttention. exact: exact kernels only. "
             "fast: 4-bit and sparse kernels too, which can change the picture."
         )
         return {
@@ -19252,7 +19733,7 @@ class Recorder:
         is_replaced = override_of(kwargs) or has_own_kernel(kwargs) or INTERCEPTION.is_served
         self._functions.add("other" if is_replaced else getattr(function, "__name__", "other"))
         if self._keeper:
-            with contextlib.suppress(Exception), self._clock.paused():
+            with contextlib.suppress(Exception), self._clock.paused(), outside_memory_plan():
                 operands, layer, layers = call.operands(), self._in_this_pass[case], self._in_a_pass[case]
                 tensors = [operands.q, operands.k, operands.v]
                 self._keeper.offer(case, tensors, self._clock.step, self._clock.steps, layer, layers)
@@ -19338,11 +19819,15 @@ class _Captures:
     generation: object = None
     calls: dict[Path, int] = field(default_factory=dict)
     remarks: dict[str, None] = field(default_factory=dict)
+    is_whole: bool = True
+    last: tuple[weakref.ref[Any], Path] | None = None  # the noise that the last sampling began with, and its file
     node_ids: set[object] = field(default_factory=set)
 
     def message(self) -> str:
         samplers = f" from {len(self.calls)} samplers" if len(self.calls) > 1 else ""
         sentences = [f"Attention Capture saved {sum(self.calls.values())} calls{samplers}.", *self.remarks]
+        if not self.is_whole:
+            sentences.append("The sampling stopped early, so the capture is not whole. Generate again for true totals.")
         replays = " ".join(f"--replay {quote_path(path)}" for path in self.calls)
         return f"{' '.join(sentences)} Close ComfyUI, then run:\n{own_command()} advise {replays}"
 
@@ -19375,9 +19860,11 @@ class CaptureHooks:
             return result
         finally:
             self._running = None
-            tell_user(self._save(recorder, finished), self._node_id)
+            text = self._save(recorder, wrapper_argument(args, kwargs, 0, "noise"), finished)
+            logging.info("%s", text)
+            show_on_node(text, self._node_id)
 
-    def _save(self, recorder: Recorder, finished: bool) -> str:
+    def _save(self, recorder: Recorder, noise: Any, finished: bool) -> str:
         if not recorder.counts:
             return _NO_CALLS
         try:
@@ -19388,7 +19875,10 @@ class CaptureHooks:
         if self._captures.generation != (generation := generation_id() or self):
             CaptureHooks._captures = _Captures(generation)
         captures = self._captures
-        captures.calls[path] = recorder.counts.total()
+        if captures.last and captures.last[0]() is noise:  # Attention Auto has started that sampling again
+            del captures.calls[captures.last[1]]
+        captures.calls[path], captures.last = recorder.counts.total(), (weakref.ref(noise), path)
+        captures.is_whole = finished
         if recorder.has_samples:
             captures.remarks["The .safetensors file derives from your prompt and images."] = None
         if recorder.has_sparse_node:
@@ -19422,12 +19912,10 @@ class AttentionCapture:
     def capture(
         self, model: Any, name: str = "", save_tensors: bool = False, max_tensor_mib: int = 256, node_id: object = None
     ) -> tuple[Any]:
-        clone = model.clone()
         cap_bytes = max(1, max_tensor_mib) * MIB if save_tensors else 0
-        hooks = CaptureHooks(name, cap_bytes, model_class_name(clone), node_id)
+        hooks = CaptureHooks(name, cap_bytes, model_class_name(model), node_id)
+        clone = with_wrappers(model, "attnbench_capture", hooks.around_sampling, hooks.around_pass)
         clone.model_options.setdefault("transformer_options", {})[CAPTURE_MARK] = True
-        clone.add_wrapper_with_key("outer_sample", "attnbench", hooks.around_sampling)
-        clone.add_wrapper_with_key("apply_model", "attnbench", hooks.around_pass)
         return (clone,)
 
 
@@ -19439,16 +19927,23 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
 const EXTENSION = "attnbench";
-const BOX_NAME = "$$node-text-preview"; // ComfyUI then fills this box, and adds no small one of its own
+const BOX_NAME = "attnbench_text";
 const HINTS = {
-  AttentionAuto: "Generate once. What was chosen, and the s/it before and after, will show here.",
+  AttentionAuto: "Generate. What was chosen, and the time that it saves, will show here.",
   AttentionCapture: "Generate once. The command to run next will show here.",
 };
 
+// A tab switch and an undo build all nodes anew, so the texts are kept here. They are not saved with the workflow,
+// since they can name the user's folders.
+const textsByTab = new WeakMap();
+const tabThatQueued = new Map(); // by the workflow's id, which two tabs share if they were opened from one file
+
+const rootGraph = () => app.rootGraph ?? app.graph;
+const openTab = () => app.extensionManager?.workflow?.activeWorkflow ?? rootGraph();
+
 function boxOf(node) {
   const found = node.widgets?.find((widget) => widget.name === BOX_NAME);
-  if (found?.isAttnbench) return found;
-  if (found) node.removeWidget(found);
+  if (found) return found;
   const box = document.createElement("div");
   box.style.cssText = "display: flex; flex-direction: column; gap: 4px; height: 100%";
   const text = box.appendChild(document.createElement("textarea"));
@@ -19465,31 +19960,52 @@ function boxOf(node) {
     text.setSelectionRange(commandStart(), text.value.length);
     document.execCommand("copy"); // the clipboard API is absent when ComfyUI is reached over a network
   };
-  const setValue = (value) => {
-    text.value = value ?? "";
+  const show = (value) => {
+    text.value = value;
     button.textContent = commandStart() ? "Copy the command" : "Copy";
   };
-  const options = { getValue: () => text.value, setValue, getMinHeight: () => 210, serialize: false, hideOnZoom: false };
-  const widget = Object.assign(node.addDOMWidget(BOX_NAME, EXTENSION, box, options), { serialize: false, isAttnbench: true });
+  const options = { getValue: () => "", setValue() {}, getMinHeight: () => 210, serialize: false, hideOnZoom: false };
+  const widget = Object.assign(node.addDOMWidget(BOX_NAME, EXTENSION, box, options), { serialize: false, show });
   node.setSize([Math.max(node.size[0], 460), Math.max(node.size[1], node.computeSize()[1])]);
   return widget;
 }
 
-function showMessage({ detail }) {
-  let graph = app.rootGraph ?? app.graph;
-  let node;
-  for (const id of String(detail.nodeId).split(":")) {
-    node = graph?.getNodeById(id);
+// The id of a node in a subgraph is a path, such as 5:2. Each subgraph around it shows the text too.
+function nodesOnPath(path) {
+  let graph = rootGraph();
+  return path.split(":").map((id) => {
+    const node = graph?.getNodeById(id);
     graph = node?.subgraph;
+    return node;
+  });
+}
+
+function showTexts() {
+  const texts = new Map();
+  for (const [path, text] of textsByTab.get(openTab()) ?? []) {
+    const nodes = nodesOnPath(path);
+    if (!(nodes.at(-1)?.comfyClass in HINTS)) continue;
+    for (const node of nodes) texts.set(node, texts.has(node) ? `${texts.get(node)}\n\n${text}` : text);
   }
-  const isOurs = node && (node.comfyClass in HINTS || node.subgraph) && /^Attention (Auto|Capture)/.test(detail.text);
-  if (isOurs) boxOf(node).value = detail.text;
+  for (const [node, text] of texts) boxOf(node).show(text);
+}
+
+function keepText({ detail }) {
+  const tab = tabThatQueued.get(detail.workflow) ?? (detail.workflow === rootGraph().id ? openTab() : null);
+  if (!tab) return;
+  if (!textsByTab.has(tab)) textsByTab.set(tab, new Map());
+  textsByTab.get(tab).set(detail.node, detail.text);
+  showTexts();
 }
 
 app.registerExtension({
   name: EXTENSION,
-  nodeCreated: (node) => node.comfyClass in HINTS && boxOf(node),
-  setup: () => api.addEventListener("progress_text", showMessage),
+  nodeCreated(node) {
+    if (node.comfyClass in HINTS) boxOf(node).beforeQueued = () => tabThatQueued.set(rootGraph().id, openTab());
+  },
+  // The new tab counts as open only after this hook.
+  afterConfigureGraph: () => void setTimeout(showTexts),
+  setup: () => api.addEventListener("attnbench.text", keepText),
 });
 """
 NODE_CLASS_MAPPINGS = {"AttentionAuto": AttentionAuto, "AttentionCapture": AttentionCapture}

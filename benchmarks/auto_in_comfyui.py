@@ -1,165 +1,237 @@
-"""Attention Auto on whole generations of ComfyUI's own model code. Real width, random weights.
+"""Attention Auto in a real ComfyUI server with dynamic VRAM, by a stopwatch around the whole sampler node.
 
-Needs a GPU with 40 GB, SageAttention 2, and ComfyUI 0.33 with its requirements.
+Run it with the Python of a ComfyUI from 0.32. It needs SageAttention 2, a card of 24 GB, and 50 GB for checkpoints.
 """
 
 import argparse
-import dataclasses
-import importlib
-import logging
+import contextlib
+import functools
+import itertools
+import math
+import os
 import re
+import shutil
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
+from typing import NamedTuple
 
-from common import show
-from advice_in_comfyui import FUNCTIONS, WORKLOADS, as_override, pass_ms, passes_together
-from attnbench.catalogue.models.registry import MODELS
-from attnbench.nodes.auto.machine import KernelChoice
-from attnbench.nodes.auto.node import with_attention_auto
+from common import ROOT, SCRIPT, show
+from comfy_server import ComfyServer, PromptFailedError
 
-STEPS = 20
-MESSAGES = []
-
-
-def comfy(name):
-    return importlib.import_module(f"comfy.{name}")
-
-
-def auto_patcher(name, dtype, quality="balanced", choice=None):
-    import torch
-
-    model = type(name, (torch.nn.Module,), {"get_dtype_inference": lambda self: dtype})()
-    management = comfy("model_management")
-    patcher = comfy("model_patcher").ModelPatcher(model, management.get_torch_device(), torch.device("cpu"))
-    return with_attention_auto(patcher, quality, choice=choice)
+FIXED = {"default": None, "Sage": "sage", "kitchen": "comfy_kitchen_int8"}
+FLAGS = {"default": [], "Sage": ["--use-sage-attention"], "Auto": []}
+SEEDS = itertools.count(1)
+# It takes the GiB that it is told, and answers with what is then free.
+BALLAST = """
+import sys, torch
+for line in sys.stdin:
+    held = None
+    torch.cuda.empty_cache()
+    held = torch.empty(int(float(line) * 2**30), dtype=torch.uint8, device="cuda")
+    print(torch.cuda.mem_get_info()[0] / 2**30, flush=True)
+"""
 
 
-def generate(patcher, run, steps=STEPS):
-    """ComfyUI's own wrappers around the passes, as its sampler has them. Returns the seconds and the outputs."""
-    import torch
+class Workload(NamedTuple):
+    model: str
+    weights: str
+    prompt: tuple  # its tokens and width
+    latent: tuple  # a node and its inputs
+    steps: int
+    cfg: float = 1.0
+    quality: str = "balanced"
+    free_gib: float = 0.0  # all that the server gets, its CUDA context included; 0 is the whole card
 
-    def wrapped(kind, function):
-        return comfy("patcher_extension").WrapperExecutor.new_executor(function, patcher.get_all_wrappers(kind)).execute
-
-    def passes(noise, latent, sampler, sigmas):
-        apply = wrapped("apply_model", lambda x, t, c_concat, c_crossattn, control, options: run(dict(options)))
-        return [apply(noise, sigma, None, None, None, {"step": step}) for step, sigma in enumerate(sigmas[:-1])]
-
-    noise, began = torch.zeros(1, device=patcher.load_device), time.perf_counter()
-    outputs = wrapped("outer_sample", passes)(noise, None, None, torch.linspace(1, 0, steps + 1))
-    return time.perf_counter() - began, outputs
-
-
-def cudnn_attention(q, k, v, heads, mask=None, skip_reshape=False, skip_output_reshape=False, **kwargs):
-    import torch
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-
-    if not skip_reshape:
-        q, k, v = (tensor.unflatten(2, (heads, -1)).transpose(1, 2) for tensor in (q, k, v))
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
-    return out if skip_output_reshape else out.transpose(1, 2).flatten(2)
+    @property
+    def checkpoint(self):
+        return f"{self.model}-{self.weights}.safetensors"
 
 
-cudnn_attention.container_function = None
+def video(frames):
+    return "EmptyHunyuanLatentVideo", {"width": 832, "height": 480, "length": frames}
 
 
-def show_model(name, dtype, run, rounds):
-    attention = comfy("ldm.modules.attention")
-    singles = {"default": {}, "cudnn": as_override(cudnn_attention)}
-    singles |= {key: as_override(getattr(attention, function)) for key, function in FUNCTIONS.items()}
-    patcher = auto_patcher(name, dtype)
-    generate(patcher, run, steps=0)  # the one-off screening
-    run({})
-    tuning_s, _ = generate(patcher, run)  # before any other kernel has met these shapes in this process
-    print(message := MESSAGES[-1])
-    first = {key: pass_ms(run, options, 0.4) for key, options in singles.items()}
-    best = min(first, key=first.get)
-    times = {"default": [], best: [], "auto": []}
-    for _ in range(max(rounds, round(200 * rounds / first["default"]))):  # short passes vary more, and cost less
-        for key in dict.fromkeys(["default", best]):
-            times[key].append(pass_ms(run, singles[key]))
-        times["auto"].append(1000 * generate(patcher, run)[0] / STEPS)
-    print("  single kernels, ms:", {key: round(ms, 1) for key, ms in first.items()})
-    print("  rounds, ms:", {key: [round(ms, 1) for ms in samples] for key, samples in times.items()})
-    default_ms, best_ms, auto_ms = (statistics.median(times[key]) for key in ("default", best, "auto"))
-    show(
-        f"  a pass, over the best single kernel, {best} (target 1.03)",
-        f"{auto_ms / best_ms:.3f}",
-        auto_ms <= 1.03 * best_ms,
-    )
-    show("  a pass, over the default (target 1.02)", f"{auto_ms / default_ms:.3f}", auto_ms <= 1.02 * default_ms)
-    cost_s = tuning_s - auto_ms * STEPS / 1000
-    passes = 1000 * cost_s / default_ms
-    show("  tuning (target 5 s, or 3 passes)", f"{cost_s:.2f} s, {passes:.1f} passes", cost_s <= 5 or passes <= 3)
-    seen = re.search(r"([\d.]+) s/it before, ([\d.]+) s/it after", message)
-    reported, gain = 1 - float(seen[2]) / float(seen[1]) if seen else 0.0, 1 - auto_ms / default_ms
-    show("  gain, reported and measured (target 3 points)", f"{reported:.1%}, {gain:.1%}", abs(reported - gain) <= 0.03)
+SQUARE = {"width": 1024, "height": 1024}
+Z_IMAGE = Workload("z-image", "bf16", (32, 2560), ("EmptySD3LatentImage", SQUARE), 8)
+WAN = Workload("wan2.1", "fp8", (512, 4096), video(49), 4)
+LONG_WAN = WAN._replace(latent=video(81), steps=2)
+WORKLOADS = {
+    "klein": Workload("flux2-klein-4b", "bf16", (512, 7680), ("EmptyFlux2LatentImage", SQUARE), 4),
+    "z-image": Z_IMAGE,
+    "z-image-8gb": Z_IMAGE._replace(free_gib=8),
+    "z-image-int8": Z_IMAGE._replace(weights="int8"),
+    "sdxl": Workload("sdxl", "fp16", (77, 2048), ("EmptyLatentImage", SQUARE), 20, 7.0),
+    "wan": WAN,
+    "wan-fast": WAN._replace(quality="fast"),
+    "wan-8gb": WAN._replace(free_gib=8),
+    "wan-81-6.5gb": LONG_WAN._replace(free_gib=6.5),
+    "wan-81-5.5gb": LONG_WAN._replace(free_gib=5.5),
+}
 
 
-def show_large_values(tokens):
-    """ComfyUI's split attention is slow, which makes the Triton kernel the favourite. It overflows from step 5."""
-    import torch
+def graph_of(workload, setting):
+    def node(kind, **inputs):
+        return {"class_type": kind, "inputs": inputs}
 
-    attention, device = comfy("ldm.modules.attention"), comfy("model_management").get_torch_device()
-    q, k, v = torch.randn(3, 1, 16, tokens, 128, dtype=torch.float16, device=device)
-    values = {False: v, True: 2000 * v + 2000}
+    prompt, loader = dict(zip(("tokens", "width"), workload.prompt, strict=True)), ["loader", 0]
+    graph = {
+        "loader": node("UNETLoader", unet_name=workload.checkpoint, weight_dtype="default"),
+        "prompt": node("RandomPrompt", **prompt),
+        "latent": node(workload.latent[0], **workload.latent[1], batch_size=1),
+    }
+    if setting == "Auto":
+        graph["patch"] = node("AttentionAuto", model=loader, quality=workload.quality)
+    elif FIXED[setting]:
+        graph["patch"] = node("FixedAttention", model=loader, name=FIXED[setting])
+    wires = {"model": ["patch", 0] if "patch" in graph else loader, "latent_image": ["latent", 0]}
+    wires |= {"positive": ["prompt", 0], "negative": ["prompt", 0], "sampler_name": "euler", "scheduler": "simple"}
+    sampler = node("TimedSampler", seed=next(SEEDS), steps=workload.steps, cfg=workload.cfg, denoise=1.0, **wires)
+    return graph | {"sampler": sampler}
 
-    def run(options, attend=None):
-        large = [False, options["step"] >= 5, False]
-        attend = attend or attention.optimized_attention
-        return torch.stack([attend(q / 2, k, values[is_large], 16, skip_reshape=True) for is_large in large])
 
-    default, attention.optimized_attention = attention.optimized_attention, attention.attention_split
-    patcher = auto_patcher("large", torch.float16, choice=KernelChoice(keys=("sa2_fp16_triton",)))
-    _, outputs = generate(patcher, run)
-    attention.optimized_attention = default
-    print(MESSAGES[-1])
-    exact = [run({"step": step}, attention.attention_pytorch).float() for step in range(STEPS)]
-    errors = [
-        ((out - want).flatten(1).norm(dim=1) / want.flatten(1).norm(dim=1)).max()
-        for out, want in zip(outputs, exact, strict=True)
-    ]
-    worst = float(torch.stack(errors).max())
-    met = worst <= 0.1 and "Triton failed there" in MESSAGES[-1] and "NaN" in MESSAGES[-1]
-    show("large values in V, with Triton as the favourite: the worst error (target 10%)", f"{worst:.2%}", met)
+def seconds_of(server, workload, setting):
+    """It is infinite if the card runs out of memory."""
+    try:
+        return server.run(graph_of(workload, setting))["sampler"]["seconds"][0]
+    except PromptFailedError as error:
+        if "memory" not in str(error).lower():
+            raise
+        return math.inf
+
+
+def last_message(server):
+    return "Attention Auto (" + re.split(r"\n.*Prompt executed", server.log().rpartition("Attention Auto (")[2])[0]
+
+
+def empty_card(server):
+    server.run({"empty": {"class_type": "EmptyCard", "inputs": {"turn": next(SEEDS)}}})
+
+
+def forget_tunings(server):
+    for path in server.base.glob("user/attnbench/tunings-*"):
+        path.unlink()
+
+
+class Ballast(subprocess.Popen):
+    """A second process that makes the card a small one."""
+
+    def __init__(self):
+        super().__init__([sys.executable, "-c", BALLAST], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.room_gib = self.hold(0)  # what one server has without it
+
+    def hold(self, gib):
+        print(gib, file=self.stdin, flush=True)
+        return float(self.stdout.readline())
+
+    def leave(self, server, gib):
+        empty_card(server)
+        self.hold(self.room_gib - gib if gib else 0)
+
+
+def take_turns(server, workload, seconds):
+    """A fixed kernel that is far behind gets one round. Returns each setting's times, and the gains that Auto said."""
+    times, said, settings = {setting: [] for setting in (*FIXED, "Auto")}, [], [*FIXED, "Auto"]
+    deadline = time.monotonic() + seconds
+    while len(times["Auto"]) < 2 or time.monotonic() < deadline:
+        for setting in settings:
+            times[setting].append(seconds_of(server, workload, setting))
+        gain = re.match(r".*?(\d+)% quicker", last_message(server))
+        said.append(int(gain[1]) / 100 if gain else 0.0)
+        best = min(statistics.median(times[setting]) for setting in FIXED)
+        settings = [s for s in [*settings[1:], settings[0]] if s == "Auto" or min(times[s]) < 1.15 * best]
+    return times, said
+
+
+def show_workload(server, ballast, name, workload, seconds):
+    print(f"\n{name}", flush=True)
+    ballast.leave(server, workload.free_gib)
+    forget_tunings(server)
+    one_step = workload._replace(steps=1)
+    seconds_of(server, one_step, "default")  # it loads the model
+    first_s = seconds_of(server, workload, "Auto")  # before the fixed kernels have compiled anything for it
+    print(last_message(server))
+    for setting in ("Sage", "kitchen") if workload.model != "wan2.1" else ():
+        seconds_of(server, one_step, setting)
+    times, said = take_turns(server, workload, seconds)
+    print(last_message(server))
+    medians = {setting: statistics.median(samples) for setting, samples in times.items()}
+    for setting, samples in times.items():
+        show(f"  {setting}: {' '.join(f'{sample:.3f}' for sample in samples)}", f" median {medians[setting]:.3f} s")
+    auto_s = medians.pop("Auto")
+    ratio, gain = auto_s / min(medians.values()), 1 - auto_s / medians["default"]
+    show("  Auto over the best fixed kernel (target 1.02)", f"{ratio:.3f}", ratio <= 1.02)
+    claim = statistics.median(said)
+    show("  gain, said and measured (target 3 points)", f"{claim:.0%}, {gain:.1%}", abs(claim - gain) <= 0.03)
+    show("  the first generation takes longer by (target 10 s)", f"{first_s - auto_s:.1f} s", first_s - auto_s <= 10)
+
+
+def show_least_memory(server, ballast, setting, low_gib, high_gib, within_gib):
+    """The server is fresh, so what its kernels' code takes counts. Each of Auto's generations is a first one."""
+    while high_gib - low_gib > within_gib:
+        free_gib = (low_gib + high_gib) / 2
+        ballast.leave(server, free_gib)
+        forget_tunings(server)
+        seconds = seconds_of(server, LONG_WAN, setting)
+        print(f"  {setting} with {free_gib} GiB free: {seconds:.2f} s", flush=True)
+        if setting == "Auto" and seconds < math.inf:
+            print("   ", last_message(server).splitlines()[0])
+        low_gib, high_gib = (low_gib, free_gib) if seconds < math.inf else (free_gib, high_gib)
+    show(f"the least free memory for {setting}, Wan at 81 frames", f"{high_gib} GiB")
+    ballast.hold(0)
+
+
+def prepare_folder(comfyui, base, workloads):
+    """Returns the processes that write the checkpoints."""
+    folder = base / "models" / "diffusion_models"
+    for made in (folder, base / "custom_nodes", base / "web"):
+        made.mkdir(parents=True, exist_ok=True)
+    (base / "web" / "index.html").touch()
+    shutil.rmtree(base / "user", ignore_errors=True)
+    for script in (SCRIPT, ROOT / "benchmarks" / "stopwatch_nodes.py"):
+        shutil.copy(script, base / "custom_nodes")
+    missing = {(w.model, w.weights, folder / w.checkpoint) for w in workloads if not (folder / w.checkpoint).exists()}
+    writer = [sys.executable, ROOT / "benchmarks" / "random_checkpoint.py", comfyui]
+    return [subprocess.Popen([*writer, *checkpoint]) for checkpoint in missing]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("comfyui", help="the path of a ComfyUI checkout")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--models", nargs="*", default=[name for name, *_ in WORKLOADS[:5]])
+    parser.add_argument("folder", type=Path, help="a new folder for the server; its checkpoints are used again")
+    parser.add_argument("--rows", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--seconds", type=float, default=30, help="each row's settings take turns for this long")
+    parser.add_argument("--least-memory", nargs="*", choices=FLAGS, default=list(FLAGS))
+    parser.add_argument("--search", nargs=3, type=float, default=[3, 7, 0.125], metavar=("LOW", "HIGH", "WITHIN"))
     args = parser.parse_args()
-    sys.path.insert(0, args.comfyui)
-    importlib.import_module("cuda_malloc")  # ComfyUI's choice of allocator, which must come before torch
-    import torch
-
-    from comfy_models import BUILDERS, Maker
-
-    importlib.import_module("folder_paths").set_user_directory(tempfile.mkdtemp())
-    logging.getLogger().setLevel(logging.INFO)
-    logging.getLogger().addFilter(lambda record: MESSAGES.append(record.getMessage()))
-    print(torch.cuda.get_device_name(), torch.cuda.get_allocator_backend())
-    with torch.inference_mode():
-        for name, size, options in WORKLOADS[:5]:
-            if name in args.models:
-                print(name, size, options, flush=True)
-                model = MODELS[name]
-                make = Maker(
-                    dtype := {"fp16": torch.float16, "bf16": torch.bfloat16}[model.dtypes[0]],
-                    "cuda",
-                    passes_together(name),
-                )
-                show_model(
-                    name,
-                    dtype,
-                    BUILDERS[name](make, dataclasses.replace(model.default, **size), **options),
-                    args.rounds,
-                )
-        show_large_values(4096)
+    base = args.folder.resolve()
+    if (base / "user").exists() and not (base / "custom_nodes" / "stopwatch_nodes.py").exists():
+        parser.error(f"{base} is another ComfyUI's folder. Name a new one.")
+    workloads = [WORKLOADS[name] for name in args.rows] + [LONG_WAN] * bool(args.least_memory)
+    writers = prepare_folder(args.comfyui, base, workloads)
+    start = functools.partial(ComfyServer, sys.executable, args.comfyui, base, "--front-end-root", base / "web")
+    with contextlib.ExitStack() as stack:
+        os.environ["TRITON_CACHE_DIR"] = stack.enter_context(tempfile.TemporaryDirectory())  # as on a first day
+        ballast = stack.enter_context(Ballast())
+        server = stack.enter_context(start())
+        fresh = {setting: stack.enter_context(start(*FLAGS[setting])) for setting in args.least_memory}
+        if any(writer.wait() for writer in writers):
+            sys.exit("A checkpoint could not be written.")
+        for one in (server, *fresh.values()):
+            one.wait_until_up()
+        idle_gib = (ballast.room_gib - ballast.hold(0)) / (1 + len(fresh))
+        ballast.room_gib -= len(fresh) * idle_gib
+        print(*re.findall(r"(?:Device:|ComfyUI version|pytorch version|DynamicVRAM).*", server.log()), sep="\n")
+        show("an idle server takes", f"{idle_gib:.2f} GiB")
+        for name in args.rows:
+            show_workload(server, ballast, name, WORKLOADS[name], args.seconds)
+        for setting, one in fresh.items():
+            server.stop()
+            server, ballast.room_gib = one, ballast.room_gib + idle_gib
+            show_least_memory(server, ballast, setting, *args.search)
 
 
 if __name__ == "__main__":

@@ -222,7 +222,7 @@ def indexes_out_of_bounds(q, k, v):
 
 
 def kills_comfyui(q, k, v):
-    """It passes its proof, since only the process that has ComfyUI's modules dies."""
+    """It passes its screening, since only the process that has ComfyUI's modules dies."""
     if "comfy.ldm.tiny" in sys.modules:
         os.abort()
     return sdpa(q, k, v)

@@ -1,5 +1,6 @@
 """What the nodes meet in ComfyUI: its attention wrapper, patcher, sampler and server."""
 
+import contextlib
 import copy
 import functools
 import sys
@@ -53,12 +54,33 @@ def wrapped(function):
     return attention
 
 
+def comfy_function(name, after=lambda out: out):
+    """One of ComfyUI's own, since its code is in this file. `after` sees its output."""
+
+    def function(*args, **kwargs):
+        return after(plain(*args, **kwargs))
+
+    function.__name__ = function.__qualname__ = name
+    return wrapped(function)
+
+
+class Executor:
+    def __init__(self, original, class_obj, wrappers):
+        self.original, self.class_obj, self.wrappers = original, class_obj, wrappers
+
+    def __call__(self, *args, **kwargs):
+        if not self.wrappers:
+            return self.original(*args, **kwargs)
+        return self.wrappers[0](Executor(self.original, self.class_obj, self.wrappers[1:]), *args, **kwargs)
+
+
 class Patcher:
-    free_bytes, control = 2**34, None
+    free_bytes, control, load_device = 2**34, None, torch.device("cpu")
 
     def __init__(self):
         self.model_options, self.wrappers, self.callbacks = {"transformer_options": {}}, {}, {}
-        self.model = types.SimpleNamespace(get_dtype_inference=lambda: torch.float32)
+        self.model = types.SimpleNamespace(get_dtype_inference=lambda: torch.float32, cache={})
+        self.object_patches = {}
 
     def clone(self):
         clone = copy.copy(self)
@@ -71,48 +93,78 @@ class Patcher:
         }
         return clone
 
+    def model_size(self):
+        return 2**20
+
     def get_free_memory(self, device):
         return self.free_bytes
 
     def add_wrapper_with_key(self, kind, key, wrapper):
         self.wrappers.setdefault(kind, {}).setdefault(key, []).append(wrapper)
 
-    def remove_wrappers_with_key(self, kind, key):
-        self.wrappers.get(kind, {}).pop(key, None)
+    def set_model_optimized_attention(self, function):
+        self.model_options["transformer_options"][OVERRIDE] = lambda _, *args, **kwargs: function(*args, **kwargs)
 
-    def _wrapped(self, kind, function):
-        wrappers = [wrapper for found in self.wrappers.get(kind, {}).values() for wrapper in found]
-        return functools.reduce(lambda inner, outer: functools.partial(outer, inner), reversed(wrappers), function)
+    def _wrapped(self, kind, function, owner):
+        return Executor(function, owner, [one for found in self.wrappers.get(kind, {}).values() for one in found])
 
-    def sample(self, forward, steps=4, tokens=80):
+    def sample(self, forward, steps=4, tokens=80, run_step=lambda apply, *arguments: apply(*arguments), **conditions):
         """`forward` takes the latent and transformer_options, which here also hold the step."""
-        apply = self._wrapped("apply_model", lambda x, t, c_concat, c_crossattn, control, options: forward(x, options))
+        guider = types.SimpleNamespace(model_patcher=self, model_options=self.model_options, conds={"positive": [{}]})
+        apply = self._wrapped("apply_model", lambda x, *arguments, **_: forward(x, arguments[4]), self.model)
 
         def passes(x, latent, sampler, sigmas):
+            assert guider.conds == {"positive": [{}]}
+            guider.conds["positive"][0]["is_processed"] = True
+            self.model.cache.clear()  # as Qwen-Image 2.1 clears its prefix cache
             for step, sigma in enumerate(sigmas[:-1]):
                 known = {"wrappers": self.wrappers, "callbacks": self.callbacks, "step": step}
-                x = apply(x, sigma, None, None, self.control, self.model_options["transformer_options"] | known)
+                options = self.model_options["transformer_options"] | known
+                x = run_step(functools.partial(apply, **conditions), x, sigma, None, None, self.control, options)
             return x
 
         noise = torch.randn(1, tokens, 128, generator=torch.Generator().manual_seed(0))
         with torch.inference_mode():
-            return self._wrapped("outer_sample", passes)(noise, None, None, torch.linspace(1, 0, steps + 1))
+            return self._wrapped("outer_sample", passes, guider)(noise, None, None, torch.linspace(1, 0, steps + 1))
+
+
+class MemoryCompiler:
+    """Later versions record each block's allocations, except those made while that is paused."""
+
+    def __init__(self):
+        self.pauses = 0
+
+    @contextlib.contextmanager
+    def pause_malloc_graph(self, sync=False):
+        self.pauses += 1
+        try:
+            yield
+        finally:
+            self.pauses -= 1
 
 
 def install_comfyui(add_module, folder, attention):
-    """`add_module` takes a name and a module. Returns the model's module, the server, and the text on each node."""
-    shown, state = {}, types.SimpleNamespace(is_cancelled=False)
+    """`add_module` takes a name and a module. Returns the server, with the model's module and the text on each node."""
+    state = types.SimpleNamespace(is_cancelled=False, shown={}, compiler=MemoryCompiler(), clean_ups=0)
 
     def throw_if_cancelled():
         if state.is_cancelled:
             raise InterruptProcessingException
 
-    state.shown, state.last_prompt_id = shown, "first"
-    state.send_progress_text = lambda text, node_id: shown.update({node_id: text})
+    def clean_up():
+        state.clean_ups += 1
+
+    state.last_prompt_id, state.last_node_id, state.client_id = "first", "3", None
+    state.send_sync = lambda event, data, sid: state.shown.update({data["node"]: data["text"]})
+    core = {"optimized_attention": attention, "attention_pytorch": attention, "__file__": __file__}
     contents = {
-        "comfy.ldm.modules.attention": {"optimized_attention": attention, "attention_pytorch": attention},
+        "comfy.ldm.modules.attention": core,
         "comfy.ldm.tiny": {"optimized_attention": attention},
         "comfy.model_management": {"throw_exception_if_processing_interrupted": throw_if_cancelled},
+        "comfy.model_prefetch": {
+            "pause_malloc_graph": state.compiler.pause_malloc_graph,
+            "cleanup_prefetch_queues": clean_up,
+        },
         "folder_paths": {"get_output_directory": lambda: folder / "out", "get_user_directory": lambda: folder / "user"},
         "server": {"PromptServer": types.SimpleNamespace(instance=state)},
     }

@@ -1,9 +1,13 @@
 """Test nodes for a real ComfyUI: tiny random-weight models, and a digest of a latent."""
 
 import hashlib
+import sys
+import time
+from pathlib import Path
 
 import comfy.model_patcher
 import comfy.supported_models
+import nodes
 import torch
 
 FLUX = {
@@ -68,4 +72,53 @@ class TensorShape:
         return {"ui": {"shape": list((value["samples"] if isinstance(value, dict) else value).shape)}}
 
 
-NODE_CLASS_MAPPINGS = {"TinyModel": TinyModel, "LatentDigest": LatentDigest, "TensorShape": TensorShape}
+class WaitForFile:
+    """It holds a generation up for as long as the file `hold` is there."""
+
+    RETURN_TYPES = ("LATENT",)
+    FUNCTION = "wait"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"latent": ("LATENT",)}}
+
+    def wait(self, latent):
+        while Path("hold").exists():
+            time.sleep(0.1)
+        return (latent,)
+
+
+FAULTY_KERNEL = """
+import torch
+def attend(q, k, v):
+    torch.calls_left = getattr(torch, "calls_left", 0) - 1
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v)
+    return out * torch.nan if torch.calls_left == 0 else out
+"""
+
+
+class FaultyAuto:
+    """Attention Auto with one kernel, which gives NaN on that call. ComfyUI's own is slowed, so that it loses."""
+
+    RETURN_TYPES = ("MODEL",)
+    FUNCTION = "apply"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL",), "bad_call": ("INT",)}}
+
+    def apply(self, model, bad_call):
+        def slow_sdpa(*args, **kwargs):
+            time.sleep(0.01)
+            return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)
+
+        Path("faulty.py").write_text(FAULTY_KERNEL)
+        torch.calls_left, comfy.ops.scaled_dot_product_attention = bad_call, slow_sdpa
+        model = model.clone()
+        model.set_model_optimized_attention(comfy.ldm.modules.attention.attention_pytorch)
+        script = sys.modules[nodes.NODE_CLASS_MAPPINGS["AttentionAuto"].__module__]
+        choice = script.KernelChoice(("faulty",), (f"faulty={Path('faulty.py').resolve()}:attend",))
+        return (script.with_attention_auto(model, "balanced", None, choice),)
+
+
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (TinyModel, LatentDigest, TensorShape, WaitForFile, FaultyAuto)}

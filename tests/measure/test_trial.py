@@ -18,26 +18,21 @@ CASE = Case(1, 2, 96, 32, dtype="fp32")
 
 
 def trial_on_views(function, device):
-    """Returns the cell, and whether the caller's buffer is as it was."""
     fused = torch.randn(1, 96, 3, 2, 32, generator=torch.Generator().manual_seed(0))
-    before = fused.clone()
-    tensors = BorrowedTensors(CASE, Operands(*(part.transpose(1, 2) for part in fused.unbind(2))), protect=True)
-    cell = run_trial(own_kernel(function), tensors, Timer(device, CASE.flops, Method(iters=3)))
-    return cell, fused.equal(before)
+    tensors = BorrowedTensors(CASE, Operands(*(part.transpose(1, 2) for part in fused.unbind(2))))
+    return run_trial(own_kernel(function), tensors, Timer(device, CASE.flops, Method(iters=3)))
 
 
 @pytest.mark.parametrize(
     ("function", "status"),
     [
         (faulty_kernels.good, "ok"),
-        (faulty_kernels.mutates, "ok"),
         (lambda q, k, v: v, "wrong"),
         (faulty_kernels.raises, "crashed"),
     ],
 )
-def test_it_gives_a_cell_and_leaves_the_tensors_alone(function, status):
-    cell, is_unchanged = trial_on_views(function, CpuDevice(None))
-    assert (cell.status, is_unchanged) == (status, True)
+def test_it_gives_a_cell(function, status):
+    assert trial_on_views(function, CpuDevice(None)).status == status
 
 
 def test_it_keeps_the_strides_and_claims_no_memory(monkeypatch):
@@ -50,7 +45,7 @@ def test_it_keeps_the_strides_and_claims_no_memory(monkeypatch):
         strides.add(k.stride()[1:])
         return faulty_kernels.good(q, k, v)
 
-    cell, _ = trial_on_views(kernel, gpu)
+    cell = trial_on_views(kernel, gpu)
     assert (cell.card_ms, cell.host_ms, strides) == (2, 0.25, {(32, 192, 1)})
 
 

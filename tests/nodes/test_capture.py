@@ -114,7 +114,7 @@ def test_one_command_covers_all_samplers_of_a_generation(comfy, tmp_path):
     comfy.capture(name="high", node_id="7")
     comfy.capture(name="low", node_id="5:2")
     high, low = (tmp_path / "out" / "attnbench" / f"capture-{name}.json" for name in ("high", "low"))
-    (message,) = {comfy.server.shown[node] for node in ("7", "5", "5:2")}
+    (message,) = {comfy.server.shown[node] for node in ("7", "5:2")}
     assert f"{4 * STEPS * LAYERS} calls from 2 samplers" in message
     assert message.endswith(f"advise --replay {high} --replay {low}")
     comfy.server.last_prompt_id = "second"
@@ -275,3 +275,20 @@ def test_saved_tensors_need_their_library(comfy, monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors", None)
     generation, tensor_files = read_replay([path])
     assert generation.notes[0].kind == "tensors_need_library" and not tensor_files
+
+
+def test_of_two_capture_nodes_the_later_counts_each_call_once(comfy):
+    _, path = comfy.capture(AttentionCapture().capture(Patcher(), name="earlier")[0], name="later")
+    assert [one.name for one in path.parent.iterdir()] == ["capture-later.json"]
+    assert sum(case.calls for case in read_replay([path])[0].cases) == 2 * STEPS * LAYERS
+
+
+def test_a_cancelled_capture_says_that_it_is_not_whole(comfy):
+    def cancelled_later(x, options):
+        if options["step"] == 2:
+            raise KeyboardInterrupt
+        return comfy.forward(x, options)
+
+    with pytest.raises(KeyboardInterrupt):
+        comfy.capture(forward=cancelled_later, node_id="8")
+    assert "not whole" in comfy.server.shown["8"]

@@ -1,18 +1,26 @@
 """The nodes as ComfyUI loads them, and Attention Auto with real workers."""
 
+import dataclasses
 import functools
 import json
 import re
 import sys
+import time
 
 import pytest
 
 from attnbench import __version__
+from attnbench.catalogue.case import Case
+from attnbench.catalogue.comfyui.version import ComfyUI
+from attnbench.catalogue.kernels.user import user_backend
 from attnbench.measure.process import child
+from attnbench.measure.process.messages import Setup
 from attnbench.nodes.auto import machine
+from attnbench.nodes.auto.crashes import LastCall
 from attnbench.nodes.auto.node import with_attention_auto
+from attnbench.nodes.auto.screening import screen_kernels
 from attnbench.nodes.pack import NODE_CLASS_MAPPINGS
-from stand_in_comfyui import InterruptProcessingException, Patcher, install_comfyui, plain, wrapped
+from stand_in_comfyui import InterruptProcessingException, Patcher, comfy_function, install_comfyui, plain, wrapped
 from support import ROOT, SCRIPT, run_tool
 
 LOAD = """
@@ -32,13 +40,10 @@ GENERATE = """
 import pathlib, sys, time
 from attnbench.nodes.auto.machine import KernelChoice
 from attnbench.nodes.auto.node import with_attention_auto
-from stand_in_comfyui import Patcher, install_comfyui, plain, wrapped
+from stand_in_comfyui import Patcher, comfy_function, install_comfyui
 
-def slow(*args, **kwargs):
-    time.sleep(0.03)
-    return plain(*args, **kwargs)
-
-server = install_comfyui(sys.modules.__setitem__, pathlib.Path.cwd(), wrapped(slow))
+slow = comfy_function("slow", lambda out: time.sleep(0.03) or out)
+server = install_comfyui(sys.modules.__setitem__, pathlib.Path.cwd(), slow)
 choice = KernelChoice(tuple(sys.argv[1:]), tuple(f"{name}=faulty_kernels:{name}" for name in sys.argv[1:]))
 model = with_attention_auto(Patcher(), "balanced", "9", choice)
 assert model.sample(lambda x, options: server.module.optimized_attention(x, x, x, 2), 12).isfinite().all()
@@ -74,16 +79,44 @@ def test_the_registry_gets_the_programs_version():
 
 def test_kernels_that_fail_in_the_worker_never_run_in_comfyui(tmp_path):
     text = run_tool("segfaults", "scaled_output", "good", cwd=tmp_path, program=(sys.executable, "-c", GENERATE)).stdout
-    assert "of 80 tokens: good" in text and "quicker. Measured when" in text
+    assert "of 80 tokens: good" in text and "Measured when" in text
     assert re.search("Failed the test.*: segfaults, scaled_output", text)
 
 
-def test_a_kernel_that_kills_comfyui_does_so_once(tmp_path):
+def test_a_kernel_that_kills_comfyui_in_two_trials_is_not_used_again(tmp_path):
     options = {"cwd": tmp_path, "program": (sys.executable, "-c", GENERATE)}
-    run_tool("kills_comfyui", "good", status=-6, **options)
+    for _ in range(2):
+        run_tool("kills_comfyui", "good", status=-6, **options)
     text = run_tool("kills_comfyui", "good", **options).stdout
-    assert "of 80 tokens: good" in text and "Left out kills_comfyui: it was running when ComfyUI crashed" in text
+    assert "of 80 tokens: good" in text and "Left out kills_comfyui: it crashed ComfyUI" in text
     assert not list(tmp_path.rglob("running-*"))
+
+
+@pytest.mark.parametrize("is_healthy", [True, False])
+def test_the_kernel_that_ran_when_comfyui_ended_is_tested_again_on_that_call(tmp_path, monkeypatch, is_healthy):
+    slow = comfy_function("slow", lambda out: time.sleep(0.03) or out)
+    server = install_comfyui(functools.partial(monkeypatch.setitem, sys.modules), tmp_path, slow)
+    (tmp_path / "mine.py").write_text(
+        "import os, torch\n"
+        "def attend(q, k, v):\n"
+        f"    {'pass' if is_healthy else 'q.shape[2] == 96 and os.abort()'}\n"
+        "    return torch.nn.functional.scaled_dot_product_attention(q, k, v)\n"
+    )
+    choice = machine.KernelChoice(("mine",), (f"mine={tmp_path / 'mine.py'}:attend",))
+    model, folder = with_attention_auto(Patcher(), "balanced", "9", choice), tmp_path / "user" / "attnbench"
+    for window_was_closed in (False, True, True):
+        if window_was_closed:
+            (folder / "running-1").write_bytes(LastCall("mine", Case(1, 2, 96, 64, dtype="fp32"), False).as_note())
+        model.sample(lambda x, options: server.module.optimized_attention(x, x, x, 2))
+    assert ("tokens: mine" in server.shown["9"]) == is_healthy == ("Failed the test" not in server.shown["9"])
+
+
+@pytest.mark.parametrize(("dispatcher", "tries_the_mode"), [("good", False), ("scaled_output", True)])
+def test_a_dispatchers_modes_are_screened_only_where_it_fails(dispatcher, tries_the_mode):
+    specs = (f"first=faulty_kernels:{dispatcher}", "mode=faulty_kernels:good")
+    backends = [user_backend(specs[0]), dataclasses.replace(user_backend(specs[1]), mode_of="first")]
+    screenings = screen_kernels(Setup(ComfyUI(), "cpu", specs), backends, "fp32", {}, lambda: None)
+    assert bool(screenings["mode"].passed) == tries_the_mode != bool(screenings["first"].passed)
 
 
 def test_cancel_ends_the_screening_and_its_worker(tmp_path, monkeypatch):
@@ -98,4 +131,5 @@ def test_cancel_ends_the_screening_and_its_worker(tmp_path, monkeypatch):
     monkeypatch.setattr(child, "start_child", start_and_cancel)
     with pytest.raises(InterruptProcessingException):
         with_attention_auto(Patcher(), "exact", "9", machine.KernelChoice(("sdpa_flash",))).sample(print)
+    assert "stopped early" in server.shown["9"]
     assert [one.poll() is not None for one in children] == [True]

@@ -3,12 +3,10 @@
 import itertools
 import json
 import os
+import re
 import shutil
-import socket
 import subprocess
 import sys
-import urllib.request
-from pathlib import Path
 
 import pytest
 
@@ -21,6 +19,7 @@ from attnbench.workflows.rules.pictures import RESIZE_WIDGETS
 from attnbench.workflows.rules.record import Surroundings
 from attnbench.workflows.walk import NODE_RULES, evaluate_nodes
 from browser import chromium
+from comfy_server import ComfyServer
 from small_workflows import api_workflow, ksampler, node
 from support import HELPERS, ROOT, SCRIPT, only_result, run_tool, wait_for
 
@@ -38,37 +37,17 @@ def server(tmp_path_factory, request):
         shutil.copy(SCRIPT, base / "custom_nodes")
     if "pack" in request.param:
         shutil.copytree(ROOT, base / "custom_nodes" / "attnbench", ignore=shutil.ignore_patterns(".*"))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    options = ["--cpu", "--listen", "127.0.0.1", "--port", str(port), "--base-directory", base, "--disable-api-nodes"]
-    options += ["--database-url", "sqlite:///:memory:"]
-    python = os.environ.get("ATTNBENCH_COMFYUI_PYTHON", sys.executable)
-    with (base / "log.txt").open("wb") as log:
-        process = subprocess.Popen([python, Path(COMFYUI, "main.py"), *options], stdout=log, stderr=log, cwd=base)
-
-    def ask(route, body=None):
-        request = urllib.request.Request(f"http://127.0.0.1:{port}/{route}", body and json.dumps(body).encode())
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as reply:
-            return json.load(reply)
-
-    try:
-        wait_for(lambda: process.poll() is not None or "To see the GUI" in (base / "log.txt").read_text())
-        assert process.poll() is None, (base / "log.txt").read_text()
-        yield base, ask, f"http://127.0.0.1:{port}"
-    finally:
-        process.kill()
-        process.wait()
+    with ComfyServer(os.environ.get("ATTNBENCH_COMFYUI_PYTHON", sys.executable), COMFYUI, base, "--cpu") as server:
+        server.wait_until_up()
+        yield server
 
 
-def outputs_of(ask, graph):
-    prompt = ask("prompt", {"prompt": graph})["prompt_id"]
-    wait_for(lambda: ask(f"history/{prompt}"))
-    history = ask(f"history/{prompt}")[prompt]
-    assert history["status"]["status_str"] == "success", history["status"]
-    return history["outputs"]
+once = pytest.mark.parametrize("server", [["script"]], indirect=True, ids=["script"])
 
 
-def latent_digest(ask, family, node=None, seed=1, **inputs):
+def latent_digest(server, family, node=None, seed=1, before=None, **inputs):
+    """`before` is a node between the model and ours."""
+
     def sampler(model):
         settings = {
             "seed": seed,
@@ -83,21 +62,20 @@ def latent_digest(ask, family, node=None, seed=1, **inputs):
 
     graph = {
         "1": {"class_type": "TinyModel", "inputs": {"family": family}},
-        "2": {"class_type": node or "AttentionCapture", "inputs": {"model": ["1", 0], **inputs}},
+        "2": {"class_type": node or "AttentionCapture", "inputs": {"model": ["5" if before else "1", 0], **inputs}},
         "3": sampler(["2", 0] if node else ["1", 0]),
         "4": {"class_type": "LatentDigest", "inputs": {"latent": ["3", 0]}},
     }
-    return outputs_of(ask, graph)["4"]["digest"]
+    return server.run(graph | ({"5": before} if before else {}))["4"]["digest"]
 
 
 @pytest.mark.parametrize(("family", "blocks", "patchable"), [("flux", 5, True), ("ernie", 3, False)])
 def test_capture_and_replay(server, tmp_path, family, blocks, patchable):
-    base, ask, _ = server
-    captured = latent_digest(ask, family, "AttentionCapture", name=family, save_tensors=True)
-    assert captured == latent_digest(ask, family)
-    path = base / "output" / "attnbench" / f"capture-{family}.json"
+    captured = latent_digest(server, family, "AttentionCapture", name=family, save_tensors=True)
+    assert captured == latent_digest(server, family)
+    path = server.base / "output" / "attnbench" / f"capture-{family}.json"
     capture = json.loads(path.read_text())
-    assert f"advise --replay {path}" in (base / "log.txt").read_text()
+    assert f"advise --replay {path}" in server.log()
     assert (capture["steps"], capture["passes"]) == (STEPS, 2 * STEPS)
     assert sum(call["calls"] for call in capture["calls"]) == 2 * STEPS * blocks
     assert {(call["seq"], call.get("patchable", True)) for call in capture["calls"]} == {
@@ -115,12 +93,31 @@ def test_capture_and_replay(server, tmp_path, family, blocks, patchable):
 
 @pytest.mark.parametrize("family", ["flux", "ernie"])
 def test_attention_auto_tunes_once_and_then_repeats_its_picture(server, family):
-    base, ask, _ = server
     # Another seed in between, or ComfyUI would answer from its own cache.
-    digests = [latent_digest(ask, family, "AttentionAuto", seed, quality="balanced") for seed in (1, 2, 1, 2)]
+    digests = [latent_digest(server, family, "AttentionAuto", seed, quality="balanced") for seed in (1, 2, 1, 2)]
     assert digests[1] == digests[3] != digests[2]
-    last = (base / "log.txt").read_text().rpartition("Attention Auto (balanced)")[2]
-    assert " tokens: " in last and "from an earlier generation" in last and "left as they are" not in last
+    last = server.log().rpartition("Attention Auto (balanced)")[2]
+    assert re.search("quicker|steps aside", last) and not re.search("Tuned|may differ|left as they are", last)
+
+
+@once
+@pytest.mark.parametrize(
+    "cache",
+    [None, node("EasyCache", model=["1", 0], reuse_threshold=0.0, start_percent=0.0, end_percent=1.0, verbose=False)],
+)
+def test_a_fault_in_a_later_generation_starts_the_real_sampler_again(server, cache):
+    latent_digest(server, "flux", "FaultyAuto", before=cache, bad_call=0)
+    repaired = latent_digest(server, "flux", "FaultyAuto", before=cache, bad_call=13)
+    assert "the sampling was started again" in server.log().rpartition("Attention Auto (balanced)")[2]
+    assert repaired == latent_digest(server, "flux", "FaultyAuto", before=cache, bad_call=0)
+
+
+@once
+def test_comfyuis_own_backend_node_is_served(server):
+    backend = node("ModelAttentionBackend", model=["1", 0], attention="pytorch attention")
+    latent_digest(server, "flux", "AttentionAuto", before=backend, quality="exact")
+    last = server.log().rpartition("Attention Auto (exact)")[2]
+    assert " tokens: " in last and "left as they are" not in last
 
 
 BUILD_GRAPH = """async (inSubgraph) => {
@@ -137,32 +134,83 @@ BUILD_GRAPH = """async (inSubgraph) => {
     app.graph.convertToSubgraph(new Set([node])).node.pos = place;
   }
   Object.assign(app.canvas.ds, { scale: 1, offset: [0, 0] });
-  await app.queuePrompt(0);
+  app.extensionManager.workflow.activeWorkflow.changeTracker.checkState();
+}"""
+# The copy has the same ids, as when one picture is dropped on ComfyUI twice.
+OPEN_A_COPY = "app.loadGraphData(JSON.parse(JSON.stringify(app.graph.serialize())), true, true, 'copy')"
+CHANGE_AND_UNDO = """async () => {
+  const tracker = app.extensionManager.workflow.activeWorkflow.changeTracker, count = app.graph.nodes.length;
+  app.graph.add(LiteGraph.createNode("LatentDigest"));
+  tracker.checkState();
+  await tracker.undo();
+  if (app.graph.nodes.length !== count) throw new Error("nothing was undone");
+}"""
+ADD_A_SAMPLER = """() => {
+  const find = (type) => app.graph.findNodesByType(type)[0];
+  const [sampler, wait] = ["KSampler", "WaitForFile"].map((type) => app.graph.add(LiteGraph.createNode(type)));
+  find("TinyModel").connect(3, wait, 0), wait.connect(0, find("KSampler"), 3), find("KSampler").connect(0, sampler, 3);
+  find("AttentionCapture").connect(0, sampler, 0), sampler.connect(0, find("LatentDigest"), 0);
+  for (const slot of [1, 2]) find("TinyModel").connect(slot, sampler, slot);
+  find("KSampler").widgets[0].value = 200;
+  app.extensionManager.workflow.activeWorkflow.changeTracker.checkState();
 }"""
 
 
-@pytest.mark.parametrize("in_subgraph", [False, True])
-def test_the_front_end_shows_whole_messages(server, tmp_path, in_subgraph):
+@pytest.fixture
+def page(server):
     with chromium() as browser:
         page = browser.new_page(viewport={"width": 1300, "height": 900}, permissions=["clipboard-read"])
-        page.route(lambda url: url.startswith("http") and not url.startswith(server[2]), lambda route: route.abort())
-        page.goto(server[2])
+        page.route(
+            lambda url: url.startswith("http") and not url.startswith(server.address), lambda route: route.abort()
+        )
+        page.goto(server.address)
         page.wait_for_function(
             "!!(window.app?.graph && window.LiteGraph?.registered_node_types.TinyModel)", timeout=120_000
         )
         page.wait_for_timeout(3000)
         page.keyboard.press("Escape")  # the templates that greet a new user
-        page.evaluate(BUILD_GRAPH, in_subgraph)
-        page.get_by_role("button", name="Copy the command").click(timeout=180_000)
-        page.screenshot(path=tmp_path / "nodes.png")
-        assert page.evaluate("navigator.clipboard.readText()").split()[2:4] == ["advise", "--replay"]
-        boxes = page.locator("textarea[readonly]:visible").evaluate_all(
-            "boxes => boxes.map((box) => [box.value, box.scrollHeight <= box.clientHeight])"
-        )
-    assert sorted((text[:14], fits) for text, fits in boxes) == [("Attention Auto", True), ("Attention Capt", True)]
+        yield page
 
 
-once = pytest.mark.parametrize("server", [["script"]], indirect=True, ids=["script"])
+def texts_on(page):
+    page.wait_for_timeout(1000)
+    return sorted(page.locator("textarea[readonly]:visible").evaluate_all("boxes => boxes.map((box) => box.value)"))
+
+
+@pytest.mark.parametrize("in_subgraph", [False, True])
+def test_the_front_end_shows_whole_messages_and_keeps_them_for_their_tab(page, tmp_path, in_subgraph):
+    page.evaluate(BUILD_GRAPH, in_subgraph)
+    page.evaluate("app.queuePrompt(0)")
+    page.get_by_role("button", name="Copy the command").click(timeout=180_000)
+    auto, capture = texts = texts_on(page)
+    page.screenshot(path=tmp_path / "nodes.png")
+    assert page.evaluate("navigator.clipboard.readText()").split()[2:4] == ["advise", "--replay"]
+    assert auto.startswith("Attention Auto (balanced)") and capture.startswith("Attention Capture saved")
+    boxes = page.locator("textarea[readonly]:visible")
+    assert all(boxes.evaluate_all("boxes => boxes.map((box) => box.scrollHeight <= box.clientHeight)"))
+    assert "--replay" not in page.evaluate("JSON.stringify(app.graph.serialize())")
+    page.evaluate(OPEN_A_COPY)
+    assert not any(texts_on(page))
+    page.locator(".workflow-tab").first.click()
+    assert texts_on(page) == texts
+    page.evaluate(CHANGE_AND_UNDO)
+    assert texts_on(page) == texts
+
+
+@once
+def test_a_result_lands_on_the_tab_that_was_run_with_each_samplers_text(server, page):
+    page.evaluate(BUILD_GRAPH, False)
+    page.evaluate(ADD_A_SAMPLER)
+    finished, hold = server.log().count("Prompt executed"), server.base / "hold"
+    hold.touch()
+    page.evaluate("app.queuePrompt(0)")
+    page.evaluate(OPEN_A_COPY)
+    hold.unlink()
+    wait_for(lambda: server.log().count("Prompt executed") > finished)
+    assert texts_on(page) == ["", ""]
+    page.locator(".workflow-tab").first.click()
+    capture, auto = texts_on(page)
+    assert len(re.findall(r"^Sampler #\d+\nAttention Auto", auto, re.MULTILINE)) == 2 and "from 2 samplers" in capture
 
 
 def saved_widgets(definition):
@@ -176,7 +224,7 @@ def saved_widgets(definition):
 
 @once
 def test_the_rules_know_the_order_of_widgets(server):
-    definitions = server[1]("object_info")
+    definitions = server.ask("object_info")
     ours = {kind: rule.widgets for kind, rule in NODE_RULES.items() if kind in definitions}
     assert len(ours) > 120
     for kind, widgets in ours.items():
@@ -218,7 +266,7 @@ def test_the_rules_give_the_sizes_that_comfyui_does(server, tmp_path):
     for number, sizing in enumerate(sizing_nodes()):
         graph |= {str(number): sizing, f"shape{number}": node("TensorShape", value=[str(number), 0])}
     read = evaluate_nodes(in_running_order(graph_from_api(graph)).values(), Surroundings(LocalFiles(tmp_path, None)))
-    outputs = outputs_of(server[1], graph)
+    outputs = server.run(graph)
     assert len(outputs) == len(graph) // 2 - 1
     for key, output in outputs.items():
         extent, sizing = read[key].extent("value"), graph[key.removeprefix("shape")]
@@ -229,8 +277,7 @@ def test_the_rules_give_the_sizes_that_comfyui_does(server, tmp_path):
 
 @once
 def test_the_rules_count_each_samplers_passes(server, tmp_path):
-    base, ask, _ = server
-    names = ask("object_info/KSampler")["KSampler"]["input"]["required"]["sampler_name"][0]
+    names = server.ask("object_info/KSampler")["KSampler"]["input"]["required"]["sampler_name"][0]
     wires = {"model": ["capture", 0], "positive": ["1", 1], "negative": ["1", 2], "latent_image": ["1", 3]}
     counted, captured = {}, {}
     for name in sorted(set(names) - {"dpm_adaptive"}):
@@ -240,8 +287,8 @@ def test_the_rules_count_each_samplers_passes(server, tmp_path):
             "sampler": ksampler(sampler_name=name, scheduler="simple", steps=6, **wires),
             "shape": node("TensorShape", value=["sampler", 0]),
         }
-        outputs_of(ask, graph)
-        capture = json.loads((base / "output" / "attnbench" / f"capture-{name}.json").read_text())
+        server.run(graph)
+        capture = json.loads((server.base / "output" / "attnbench" / f"capture-{name}.json").read_text())
         (tmp_path / "w.json").write_text(json.dumps(graph))
         (stage,) = read_workflow(tmp_path / "w.json", Overrides(MODELS["flux1"], (256, 256))).stages
         counted[name], captured[name] = sum(passes.count for passes in stage.passes), capture["passes"]

@@ -49,37 +49,32 @@ class Tensors(Protocol):
 
 
 class BorrowedTensors:
-    """A caller's q, k and v. With `protect`, kernels get copies: give it for a backend that `may_change_inputs`."""
+    """Captured q, k and v, which serve one kernel once."""
 
     are_real = True
 
-    def __init__(self, case: Case, operands: Operands, protect: bool) -> None:
+    def __init__(self, case: Case, operands: Operands) -> None:
         self.case, self._lent = case, operands
         self.grad_out: Tensor | None = None
         self.needles: Needles | None = None
         self.signs = operands.v.new_ones(())
-        self._own = [operands.q, operands.k, operands.v]
-        self._copies = []
-        if protect:
-            self._copies = [tensor.new_empty_strided(tensor.shape, tensor.stride()) for tensor in self._own]
-            self.restore()
 
     def operands(self) -> Operands:
-        q, k, v = (tensor.detach() for tensor in self._copies or self._own)
-        return dataclasses.replace(self._lent, q=q, k=k, v=v)
+        return dataclasses.replace(
+            self._lent, q=self._lent.q.detach(), k=self._lent.k.detach(), v=self._lent.v.detach()
+        )
 
     def vary(self) -> None:
-        """The caller's values stay as they are."""
+        """The values stay as they are."""
 
     def sweep(self, afresh: bool) -> Iterator[Needles]:
         return iter(())
 
     def changed(self) -> bool:
-        return not all(copy.equal(tensor) for copy, tensor in zip(self._copies, self._own, strict=False))
+        return False
 
     def restore(self) -> None:
-        for copy, tensor in zip(self._copies, self._own, strict=False):
-            copy.copy_(tensor)
+        """No later call reads them."""
 
 
 def torch_dtype(name: str) -> Any:
@@ -245,4 +240,4 @@ def captured_tensors(case: Case, sample: str, tensor_files: Sequence[str], devic
     views = laid_out.operands()
     for view, tensor in zip((views.q, views.k, views.v), tensors, strict=True):
         view.copy_(tensor)
-    return BorrowedTensors(laid_out.case, views, protect=False)  # they are used once
+    return BorrowedTensors(laid_out.case, views)

@@ -1,12 +1,10 @@
-"""Evidence from a model's own calls, cheap enough for every generation. It stays on the card until it is read."""
+"""Checks on a model's own calls, cheap enough for every generation. Figures stay on the card until they are read."""
 
 from __future__ import annotations
 
-import itertools
 import math
 import statistics
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from ..catalogue.case import Case
 from ..catalogue.kernels.record import Operands
@@ -17,13 +15,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _COMPARED_ROWS = 64
-
-
-class SpotEvidence(NamedTuple):
-    layer: int
-    key: str
-    precision: str
-    figures: list[Tensor]  # the output's sum; then, if rows were compared, each head's error and size
+_MOST_FIGURES = 2**16
+_Place = TypeVar("_Place")
 
 
 def _exact_rows(case: Case, operands: Operands, rows: slice) -> Tensor:
@@ -31,37 +24,19 @@ def _exact_rows(case: Case, operands: Operands, rows: slice) -> Tensor:
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
-    q, mask = operands.q[:, :, rows], operands.mask
+    q, mask, key_heads = operands.q[:, :, rows], operands.mask, operands.k.shape[1]
     if mask is not None:
         mask = mask.expand(-1, -1, case.seq, case.key_len)[:, :, rows]
     shape = (*q.shape[:3], case.value_dim)
     if case.key_heads != case.heads:  # the heads that share keys become further rows of one head
-        mask = (
-            mask
-            if mask is None
-            else mask.expand(*q.shape[:3], -1).reshape(case.batch, case.key_heads, -1, case.key_len)
-        )
-        q = q.reshape(case.batch, case.key_heads, -1, case.head_dim)
+        if mask is not None:
+            mask = mask.expand(*q.shape[:3], -1).reshape(case.batch, key_heads, -1, case.key_len)
+        q = q.reshape(case.batch, key_heads, -1, case.head_dim)
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         exact = torch.nn.functional.scaled_dot_product_attention(
             q, operands.k, operands.v, attn_mask=mask, scale=case.softmax_scale
         )
     return exact.reshape(shape)
-
-
-def output_figures(case: Case, operands: Operands | None, output: Tensor, stage: int) -> list[Tensor]:
-    """With `operands`, rows are compared: other ones at each stage, from the first row to the last."""
-    import torch
-
-    figures = [output.sum(dtype=torch.float32).view(1)]
-    if operands is not None:
-        gap = max(1, case.seq // _COMPARED_ROWS)
-        rows = slice((0, gap // 2, (case.seq - 1) % gap)[stage], None, gap)
-        exact = _exact_rows(case, operands, rows).float()
-        figures += [
-            torch.linalg.vector_norm(part, dim=(2, 3)).flatten() for part in (output[:, :, rows] - exact, exact)
-        ]
-    return figures
 
 
 def _judge_spot(precision: str, figures: list[float]) -> Judgement:
@@ -79,13 +54,54 @@ def _judge_spot(precision: str, figures: list[float]) -> Judgement:
     return judge_deviation(found, limits, math.isfinite(total))
 
 
-def judge_spots(evidence: Sequence[SpotEvidence]) -> list[Judgement]:
-    """It waits for the card, once."""
-    import torch
+class SpotChecks(Generic[_Place]):
+    """All figures go into one buffer, so that nothing which is allocated in a model's block outlives it."""
 
-    tensors = [tensor for one in evidence for tensor in one.figures]
-    values = iter(torch.cat(tensors).tolist() if tensors else [])
-    return [_judge_spot(one.precision, list(itertools.islice(values, sum(map(len, one.figures))))) for one in evidence]
+    def __init__(self, device: Any) -> None:
+        import torch
+
+        self._figures = torch.empty(_MOST_FIGURES, dtype=torch.float32, device=device)
+        self._used = 0
+        self._unread: list[tuple[_Place, str, slice]] = []
+        self._judged: list[tuple[_Place, Judgement]] = []
+
+    def scan(self, place: _Place, output: Tensor, more_figures: int = 0, precision: str = "") -> Tensor:
+        """Look for NaN and infinity. Returns the room for the further figures."""
+        import torch
+
+        if self._used + 1 + more_figures > _MOST_FIGURES:
+            self._judged = self.judge()
+        span = slice(self._used, self._used + 1 + more_figures)
+        torch.sum(output, (0, 1, 2, 3), dtype=torch.float32, out=self._figures[span.start])
+        self._used = span.stop
+        self._unread.append((place, precision, span))
+        return self._figures[span.start + 1 : span.stop]
+
+    def compare(
+        self, place: _Place, precision: str, case: Case, operands: Operands, output: Tensor, groups: int, turn: int
+    ) -> None:
+        """Scan the output, and compare some rows of every head with exact ones. Each `turn` takes other rows."""
+        import torch
+
+        errors, sizes = self.scan(place, output, 2 * case.heads, precision).chunk(2)
+        gap = max(1, case.seq // _COMPARED_ROWS)
+        rows = slice(turn % gap, None, gap)
+        try:
+            for heads, group in operands.head_groups(groups):
+                exact = _exact_rows(case, group, rows)
+                torch.linalg.vector_norm(exact, dim=(0, 2, 3), dtype=torch.float32, out=sizes[heads])
+                exact -= output[:, heads, rows]
+                torch.linalg.vector_norm(exact, dim=(0, 2, 3), dtype=torch.float32, out=errors[heads])
+        except Exception:
+            self._unread.pop()  # its figures are not whole
+            raise
+
+    def judge(self) -> list[tuple[_Place, Judgement]]:
+        """Judge the calls since the last time, in their order. It waits for the card, once."""
+        figures = self._figures[: self._used].tolist() if self._unread else []
+        judged = self._judged + [(place, _judge_spot(kind, figures[span])) for place, kind, span in self._unread]
+        self._used, self._unread, self._judged = 0, [], []
+        return judged
 
 
 def inputs_are_finite(operands: Operands) -> bool:

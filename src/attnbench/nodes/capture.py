@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import logging
+import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,8 @@ from ..base.shell import own_command, quote_path
 from ..base.text import JsonDict
 from ..base.units import MIB
 from .clock import StepClock
-from .host import generation_id, model_class_name, show_on_node, tell_user, wrapper_argument
+from .display import generation_id, show_on_node
+from .host import model_class_name, with_wrappers, wrapper_argument
 from .interception import INTERCEPTION
 from .recorder import CAPTURE_MARK, Recorder
 
@@ -35,11 +38,15 @@ class _Captures:
     generation: object = None
     calls: dict[Path, int] = field(default_factory=dict)
     remarks: dict[str, None] = field(default_factory=dict)
+    is_whole: bool = True
+    last: tuple[weakref.ref[Any], Path] | None = None  # the noise that the last sampling began with, and its file
     node_ids: set[object] = field(default_factory=set)
 
     def message(self) -> str:
         samplers = f" from {len(self.calls)} samplers" if len(self.calls) > 1 else ""
         sentences = [f"Attention Capture saved {sum(self.calls.values())} calls{samplers}.", *self.remarks]
+        if not self.is_whole:
+            sentences.append("The sampling stopped early, so the capture is not whole. Generate again for true totals.")
         replays = " ".join(f"--replay {quote_path(path)}" for path in self.calls)
         return f"{' '.join(sentences)} Close ComfyUI, then run:\n{own_command()} advise {replays}"
 
@@ -72,9 +79,11 @@ class CaptureHooks:
             return result
         finally:
             self._running = None
-            tell_user(self._save(recorder, finished), self._node_id)
+            text = self._save(recorder, wrapper_argument(args, kwargs, 0, "noise"), finished)
+            logging.info("%s", text)
+            show_on_node(text, self._node_id)
 
-    def _save(self, recorder: Recorder, finished: bool) -> str:
+    def _save(self, recorder: Recorder, noise: Any, finished: bool) -> str:
         if not recorder.counts:
             return _NO_CALLS
         try:
@@ -85,7 +94,10 @@ class CaptureHooks:
         if self._captures.generation != (generation := generation_id() or self):
             CaptureHooks._captures = _Captures(generation)
         captures = self._captures
-        captures.calls[path] = recorder.counts.total()
+        if captures.last and captures.last[0]() is noise:  # Attention Auto has started that sampling again
+            del captures.calls[captures.last[1]]
+        captures.calls[path], captures.last = recorder.counts.total(), (weakref.ref(noise), path)
+        captures.is_whole = finished
         if recorder.has_samples:
             captures.remarks["The .safetensors file derives from your prompt and images."] = None
         if recorder.has_sparse_node:
@@ -119,10 +131,8 @@ class AttentionCapture:
     def capture(
         self, model: Any, name: str = "", save_tensors: bool = False, max_tensor_mib: int = 256, node_id: object = None
     ) -> tuple[Any]:
-        clone = model.clone()
         cap_bytes = max(1, max_tensor_mib) * MIB if save_tensors else 0
-        hooks = CaptureHooks(name, cap_bytes, model_class_name(clone), node_id)
+        hooks = CaptureHooks(name, cap_bytes, model_class_name(model), node_id)
+        clone = with_wrappers(model, "attnbench_capture", hooks.around_sampling, hooks.around_pass)
         clone.model_options.setdefault("transformer_options", {})[CAPTURE_MARK] = True
-        clone.add_wrapper_with_key("outer_sample", "attnbench", hooks.around_sampling)
-        clone.add_wrapper_with_key("apply_model", "attnbench", hooks.around_pass)
         return (clone,)

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,11 +23,11 @@ class PassTime:
 class StepClock:
     """A pass is one forward call of the model. A step has one or more."""
 
-    def __init__(self, sigmas: Sequence[float] | None) -> None:
-        self._sigmas = [] if sigmas is None else [float(sigma) for sigma in sigmas]
+    def __init__(self, sigmas: Any, device: Any = None) -> None:
+        self._sigmas: list[float] = [] if sigmas is None else sigmas.tolist()
         self.steps, self.step = max(0, len(self._sigmas) - 1), 0
         self.passes: list[PassTime] = []
-        self._latent_device: Any = None
+        self._latent_device = device
         self._paused_s = 0.0
 
     def now(self) -> float:
@@ -39,12 +38,15 @@ class StepClock:
             torch.cuda.current_stream(self._latent_device).synchronize()
         return time.perf_counter() - self._paused_s
 
-    @contextlib.contextmanager
-    def timing_pass(self, latent: Any, sigma: Any) -> Iterator[None]:
-        self._latent_device = getattr(latent, "device", None)
+    def find_step(self, sigma: Any) -> None:
         with contextlib.suppress(AttributeError, RuntimeError, TypeError):
             now = float(sigma.max()) * 1.0001
             self.step = max(0, min(self.steps - 1, sum(earlier > now for earlier in self._sigmas)))
+
+    @contextlib.contextmanager
+    def timing_pass(self, latent: Any, sigma: Any) -> Iterator[None]:
+        self._latent_device = getattr(latent, "device", None)
+        self.find_step(sigma)
         began = self.now()
         yield
         self.passes.append(PassTime(began, self.now()))
@@ -69,9 +71,3 @@ class StepClock:
         """This is ComfyUI's s/it, or None before the second step has ended."""
         warm = self._warm_passes()
         return (warm[-1].ended - warm[0].ended) / (len(warm) - 1) * self.passes_per_step if len(warm) > 1 else None
-
-    def step_seconds_with(self, pass_s: float) -> float:
-        """What it would be if each pass took this long."""
-        warm = self._warm_passes()
-        gaps = [later.began - earlier.ended for earlier, later in itertools.pairwise(warm)]
-        return (pass_s + sum(gaps) / max(1, len(gaps))) * self.passes_per_step

@@ -1,7 +1,7 @@
 """Getting between a model and ComfyUI's attention function.
 
 An attention override would miss the models that do not pass it on, switch off a checkpoint's own kernel, and make
-ComfyUI unpack its containers. So each module's own name for the function is replaced, for as long as a sampling runs.
+ComfyUI unpack its containers. So each module's own name for the function is replaced, for as long as it is needed.
 """
 
 from __future__ import annotations
@@ -23,15 +23,40 @@ AttentionFunction = Callable[..., Any]
 CallHandler = Callable[[AttentionFunction, tuple[Any, ...], JsonDict], Any]
 
 
+@functools.lru_cache(maxsize=1)
+def _modules_with_attention(module_count: int) -> list[str]:
+    """ComfyUI loads thousands of modules, so they are searched only when their number has changed."""
+    modules = [(name, module) for name, module in list(sys.modules.items()) if isinstance(module, type(sys))]
+    return [name for name, module in modules if not vars(module).keys().isdisjoint(_ATTENTION_NAMES)]
+
+
 def _attention_bindings() -> Iterator[tuple[JsonDict, str]]:
     core = vars(sys.modules.get(ATTENTION_MODULE, sys))
     functions = [core.get(name) for name in _ATTENTION_NAMES]
-    for module_name, module in list(sys.modules.items()):
-        namespace = vars(module) if isinstance(module, type(sys)) else {}
+    for module_name in _modules_with_attention(len(sys.modules)):
+        namespace = vars(sys.modules.get(module_name, sys))
         for name in _ATTENTION_NAMES:
             value = namespace.get(name)
             if callable(value) and (module_name.startswith("comfy.ldm.") or any(value is f for f in functions)):
                 yield namespace, name
+
+
+def is_comfyuis(function: Any) -> bool:
+    """Another pack's function may have taken the name of ComfyUI's, or be inside ComfyUI's own wrapper."""
+    source = getattr(getattr(function, "__code__", None), "co_filename", None)
+    is_from_core = source == sys.modules[ATTENTION_MODULE].__file__
+    return is_from_core and (not hasattr(function, "__wrapped__") or is_comfyuis(function.__wrapped__))
+
+
+def selected_function(override: Any) -> AttentionFunction | None:
+    """The override of ComfyUI's node ModelAttentionBackend only calls one of ComfyUI's own functions."""
+    if "set_model_optimized_attention." in getattr(override, "__qualname__", "") and not hasattr(
+        override, "__wrapped__"
+    ):
+        return next(
+            (cell.cell_contents for cell in override.__closure__ or () if is_comfyuis(cell.cell_contents)), None
+        )
+    return None
 
 
 class _ThisThread(threading.local):
@@ -77,8 +102,9 @@ class Interception:
         try:
             if observer:
                 self._observers.append(observer)
+            hook_for = functools.cache(self._hook_for)
             for namespace, name in bindings:
-                namespace[name] = self._hook_for(namespace[name])
+                namespace[name] = hook_for(namespace[name])
             yield
         finally:
             self._users -= 1
@@ -96,9 +122,15 @@ class Interception:
         """It makes this thread's calls, in place of ComfyUI's function."""
         self._thread.server = server
         try:
-            yield
+            with self.installed():
+                yield
         finally:
             self._thread.server = None
+
+    def functions(self) -> list[AttentionFunction]:
+        """These are what the models call when no hook is installed."""
+        bound = {namespace[name] for namespace, name in _attention_bindings()}
+        return [self._originals.get(function, function) for function in bound]
 
     @property
     def is_served(self) -> bool:

@@ -3,16 +3,23 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
 const EXTENSION = "attnbench";
-const BOX_NAME = "$$node-text-preview"; // ComfyUI then fills this box, and adds no small one of its own
+const BOX_NAME = "attnbench_text";
 const HINTS = {
-  AttentionAuto: "Generate once. What was chosen, and the s/it before and after, will show here.",
+  AttentionAuto: "Generate. What was chosen, and the time that it saves, will show here.",
   AttentionCapture: "Generate once. The command to run next will show here.",
 };
 
+// A tab switch and an undo build all nodes anew, so the texts are kept here. They are not saved with the workflow,
+// since they can name the user's folders.
+const textsByTab = new WeakMap();
+const tabThatQueued = new Map(); // by the workflow's id, which two tabs share if they were opened from one file
+
+const rootGraph = () => app.rootGraph ?? app.graph;
+const openTab = () => app.extensionManager?.workflow?.activeWorkflow ?? rootGraph();
+
 function boxOf(node) {
   const found = node.widgets?.find((widget) => widget.name === BOX_NAME);
-  if (found?.isAttnbench) return found;
-  if (found) node.removeWidget(found);
+  if (found) return found;
   const box = document.createElement("div");
   box.style.cssText = "display: flex; flex-direction: column; gap: 4px; height: 100%";
   const text = box.appendChild(document.createElement("textarea"));
@@ -29,29 +36,50 @@ function boxOf(node) {
     text.setSelectionRange(commandStart(), text.value.length);
     document.execCommand("copy"); // the clipboard API is absent when ComfyUI is reached over a network
   };
-  const setValue = (value) => {
-    text.value = value ?? "";
+  const show = (value) => {
+    text.value = value;
     button.textContent = commandStart() ? "Copy the command" : "Copy";
   };
-  const options = { getValue: () => text.value, setValue, getMinHeight: () => 210, serialize: false, hideOnZoom: false };
-  const widget = Object.assign(node.addDOMWidget(BOX_NAME, EXTENSION, box, options), { serialize: false, isAttnbench: true });
+  const options = { getValue: () => "", setValue() {}, getMinHeight: () => 210, serialize: false, hideOnZoom: false };
+  const widget = Object.assign(node.addDOMWidget(BOX_NAME, EXTENSION, box, options), { serialize: false, show });
   node.setSize([Math.max(node.size[0], 460), Math.max(node.size[1], node.computeSize()[1])]);
   return widget;
 }
 
-function showMessage({ detail }) {
-  let graph = app.rootGraph ?? app.graph;
-  let node;
-  for (const id of String(detail.nodeId).split(":")) {
-    node = graph?.getNodeById(id);
+// The id of a node in a subgraph is a path, such as 5:2. Each subgraph around it shows the text too.
+function nodesOnPath(path) {
+  let graph = rootGraph();
+  return path.split(":").map((id) => {
+    const node = graph?.getNodeById(id);
     graph = node?.subgraph;
+    return node;
+  });
+}
+
+function showTexts() {
+  const texts = new Map();
+  for (const [path, text] of textsByTab.get(openTab()) ?? []) {
+    const nodes = nodesOnPath(path);
+    if (!(nodes.at(-1)?.comfyClass in HINTS)) continue;
+    for (const node of nodes) texts.set(node, texts.has(node) ? `${texts.get(node)}\n\n${text}` : text);
   }
-  const isOurs = node && (node.comfyClass in HINTS || node.subgraph) && /^Attention (Auto|Capture)/.test(detail.text);
-  if (isOurs) boxOf(node).value = detail.text;
+  for (const [node, text] of texts) boxOf(node).show(text);
+}
+
+function keepText({ detail }) {
+  const tab = tabThatQueued.get(detail.workflow) ?? (detail.workflow === rootGraph().id ? openTab() : null);
+  if (!tab) return;
+  if (!textsByTab.has(tab)) textsByTab.set(tab, new Map());
+  textsByTab.get(tab).set(detail.node, detail.text);
+  showTexts();
 }
 
 app.registerExtension({
   name: EXTENSION,
-  nodeCreated: (node) => node.comfyClass in HINTS && boxOf(node),
-  setup: () => api.addEventListener("progress_text", showMessage),
+  nodeCreated(node) {
+    if (node.comfyClass in HINTS) boxOf(node).beforeQueued = () => tabThatQueued.set(rootGraph().id, openTab());
+  },
+  // The new tab counts as open only after this hook.
+  afterConfigureGraph: () => void setTimeout(showTexts),
+  setup: () => api.addEventListener("attnbench.text", keepText),
 });

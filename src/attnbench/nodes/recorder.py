@@ -19,6 +19,7 @@ from ..catalogue.layout import place_inputs
 from ..workflows.captures import CAPTURE_FORMAT, CAPTURE_KIND
 from .clock import StepClock
 from .describe import AttentionCall
+from .host import outside_memory_plan
 from .interception import INTERCEPTION, AttentionFunction, has_own_kernel, override_of
 from .samples import SampleKeeper
 
@@ -69,7 +70,7 @@ class Recorder:
         is_replaced = override_of(kwargs) or has_own_kernel(kwargs) or INTERCEPTION.is_served
         self._functions.add("other" if is_replaced else getattr(function, "__name__", "other"))
         if self._keeper:
-            with contextlib.suppress(Exception), self._clock.paused():
+            with contextlib.suppress(Exception), self._clock.paused(), outside_memory_plan():
                 operands, layer, layers = call.operands(), self._in_this_pass[case], self._in_a_pass[case]
                 tensors = [operands.q, operands.k, operands.v]
                 self._keeper.offer(case, tensors, self._clock.step, self._clock.steps, layer, layers)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -41,6 +41,17 @@ class Operands:
     v: Tensor
     mask: Tensor | None = None
     offsets: Tensor | None = None  # where each packed sequence starts, and the last one ends
+
+    def head_groups(self, count: int) -> Iterator[tuple[slice, Operands]]:
+        """Give views of equal groups of heads, each with its place among them. `count` divides the key heads."""
+        if count == 1:
+            yield slice(None), self
+            return
+        size, key_size = self.q.shape[1] // count, self.k.shape[1] // count
+        for group in range(count):
+            heads, keys = slice(group * size, (group + 1) * size), slice(group * key_size, (group + 1) * key_size)
+            mask = self.mask if self.mask is None or self.mask.shape[1] == 1 else self.mask[:, heads]
+            yield heads, Operands(self.q[:, heads], self.k[:, keys], self.v[:, keys], mask)
 
 
 Attend = Callable[[Operands], Any]
@@ -170,6 +181,7 @@ class Backend:
     some_builds_run_on: Callable[[Card], bool] = lambda card: False
     memory_in_outputs: float = 1.0  # its peak above the inputs, for a file that did not measure it
     replaced_by: str = ""  # the key of a later version, which cannot be installed beside it
+    mode_of: str = ""  # the key of the dispatcher that chooses among this kernel and its kin
     density: float | None = None  # a sparse kernel keeps this share of the key blocks of random inputs
     takes_long_offsets: bool = False  # known to be right past 2^31 elements
     # How it fails on a call that it accepts, where that has been seen. docs/accuracy.md lists these faults.

@@ -272,6 +272,7 @@ def _sage2(key: str, title: str, entry: str, switch: Switch, **mode: str) -> Bac
         switch=switch,
         other_switch=other_switches.get(key),
         memory_in_outputs=4.5,
+        mode_of="" if switch.flag else "sa2",
         known_fault=_sage2_fp16_fault if entry == _SAGE_FP16 else long_offset_fault,
         comfy_function="attention_sage" if switch.flag else "",
         suspect=_SAGE_SUSPECT,

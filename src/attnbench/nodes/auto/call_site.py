@@ -3,24 +3,50 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
+from ...base.units import MIB
+from ...catalogue.case import Case
 from ...catalogue.comfyui.routing import can_be_sparse
-from ...catalogue.kernels.record import Attend, Backend, BoundKernel, CallStyle, LoadedKernel, is_trusted_with, refusal
+from ...catalogue.kernels.record import Attend, Backend, Operands, is_trusted_with, refusal
 from ...catalogue.kernels.registry import BACKENDS, backends_behind
-from ...catalogue.layout import has_long_offsets, input_bytes, output_bytes
+from ...catalogue.layout import input_bytes, output_bytes
+from ...diagnosis.rules import is_out_of_memory
+from ...measure.environment import error_text
 from ..describe import KNOWN_ARGUMENTS, AttentionCall
-from ..host import comfy_module
+from ..host import comfy_module, outside_memory_plan
 from ..interception import ATTENTION_MODULE, AttentionFunction
+from .crashes import NO_KERNEL, LastCall
 from .machine import Machine
 from .screening import attention_type
-from .tuning import COMFY_EXACT, COMFY_FLAG, kind_of_call
+from .tuning import COMFY_EXACT, COMFY_FLAG, CallKind
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 QUALITIES = {"exact": ("exact",), "balanced": ("exact", "8-bit"), "fast": ("exact", "8-bit", "4-bit", "sparse")}
-_CHECK_OUTPUTS = 1.0  # the output again, with its heads merged
+_SMALL_BYTES = 128 * MIB
+_MARGIN_BYTES = 512 * MIB
+_REFERENCE_COPIES = 5  # where exact rows need PyTorch's math kernel, it copies the keys and values in fp32
+_TINY_FLOPS = 4e9  # on any card, launching such a call takes about as long as running it
+
+
+class Offer(NamedTuple):
+    """What one sampling may use."""
+
+    machine: Machine
+    quality: str
+    keys: Sequence[str]
+    model: str
+    free_bytes: Callable[[], int]
+
+
+class _Route(NamedTuple):
+    attend: Attend
+    groups: int
+    group_case: Case
+    note: bytes
 
 
 def quality_allows(quality: str, backend: Backend) -> bool:
@@ -28,9 +54,8 @@ def quality_allows(quality: str, backend: Backend) -> bool:
 
 
 def _flag_backend(function: AttentionFunction) -> Backend | None:
-    """The approximate kernel that a startup flag has made ComfyUI's own, if any."""
-    backends = backends_behind(getattr(function, "__name__", ""))
-    return next((backend for backend in backends if backend.precision != "exact"), None)
+    """The approximate kernel that a flag or ComfyUI's own node has chosen, if any."""
+    return next((backend for backend in backends_behind(function.__name__) if backend.precision != "exact"), None)
 
 
 def is_ordinary_call(call: AttentionCall) -> bool:
@@ -46,70 +71,102 @@ def is_ordinary_call(call: AttentionCall) -> bool:
 
 
 class Site:
-    def __init__(self, machine: Machine, quality: str, function: AttentionFunction, call: AttentionCall) -> None:
+    def __init__(self, offer: Offer, function: AttentionFunction, call: AttentionCall) -> None:
         case = call.case()
         if str(call.given.get("attn_precision")) == "torch.float32":
             case = dataclasses.replace(case, low_precision=False)
-        self.case, self._machine, self._quality = case, machine, quality
-        self._screenings = machine.screenings_in(case.dtype)
-        function_name = getattr(function, "__name__", "")
-        self.name = f"{kind_of_call(case)} {has_long_offsets(case)} {can_be_sparse(case)} {function_name}"
+        self.case, self.flops, self._offer, self.machine = case, case.flops, offer, offer.machine
+        self.is_tiny = self.machine.device.is_gpu and self.flops < _TINY_FLOPS
         self.flag = _flag_backend(function)
         self.functions = {COMFY_EXACT: comfy_module(ATTENTION_MODULE).attention_pytorch if self.flag else function}
-        self.backends = {COMFY_EXACT: dataclasses.replace(BACKENDS["sdpa"], key=COMFY_EXACT)}
+        self.backends = {COMFY_EXACT: BACKENDS["sdpa"]}
+        self.kind = CallKind.of(case, function.__name__)
         if self.flag and self._allows(self.flag):
-            self.functions[COMFY_FLAG] = function
-            self.backends[COMFY_FLAG] = dataclasses.replace(self.flag, key=COMFY_FLAG, may_call_sdpa=True)
-        faulted = machine.faulted()
-        for key in sorted(self._screenings, key=lambda key: self._screenings[key].call_ms):
-            backend, screening = machine.backends[key], self._screenings[key]
-            has_passed = attention_type(case) in screening.passed and not screening.has_twin and key not in faulted
+            self.functions[COMFY_FLAG], self.backends[COMFY_FLAG] = function, self.flag
+            self.kind.before = [COMFY_FLAG]
+        for key in offer.keys:
+            backend, has_passed = (
+                self.machine.backends[key],
+                attention_type(case) in self.machine.screenings[key].passed,
+            )
             if has_passed and self._allows(backend) and not refusal(backend, case):
                 self.backends[key] = backend
-        self._attends: dict[str, Attend] = {}
+        # Quantising copies the keys and values, which may be larger than the output.
+        self._tensor_bytes = max(output_bytes(case), input_bytes(dataclasses.replace(case, mask="")) // 3)
+        self.check_groups = self._groups_for(_REFERENCE_COPIES * self._tensor_bytes)
+        self._routes: dict[str, _Route] = {}
 
     def _allows(self, backend: Backend) -> bool:
         return (
-            quality_allows(self._quality, backend)
+            quality_allows(self._offer.quality, backend)
             and (backend.precision == "exact" or self.case.low_precision)
             and is_trusted_with(backend, self.case)
             and (not backend.density or can_be_sparse(self.case))
         )
 
-    def screening_ms(self, key: str) -> float:
-        return self._screenings[key].call_ms if key in self._screenings else 0.0
+    def _groups_for(self, needed: float) -> int:
+        """Without room for twice the need, work on so few heads at a time that they take one more output.
 
-    def changes_inputs(self, key: str) -> bool:
-        return key in self._screenings and (
-            self._screenings[key].changes_inputs or self.backends[key].may_change_inputs
-        )
+        Free memory comes in pieces, and Windows would not refuse what does not fit, but crawl.
+        """
+        allowed = max(_SMALL_BYTES, self._tensor_bytes)
+        if needed <= allowed or (not self.machine.is_lean and 2 * needed + _MARGIN_BYTES <= self._offer.free_bytes()):
+            return 1
+        heads = self.case.key_heads
+        return next((count for count in range(2, heads) if heads % count == 0 and needed <= count * allowed), heads)
 
-    def bytes_for(self, key: str) -> int:
-        """Estimate its memory above the inputs. On a CPU a screening measures none."""
-        measured = self._screenings[key].memory_in_outputs if key in self._screenings else 0.0
-        outputs = (measured or self.backends[key].memory_in_outputs) + _CHECK_OUTPUTS
-        # Quantising copies the keys and values, which may be the larger part.
-        one_tensor = max(output_bytes(self.case), input_bytes(dataclasses.replace(self.case, mask="")) // 3)
-        return int(outputs * one_tensor) + (input_bytes(self.case) if self.changes_inputs(key) else 0)
+    def groups_of(self, key: str) -> int:
+        return self._routes[key].groups if key in self._routes else 1
 
-    def kernel(self, key: str, call: AttentionCall) -> LoadedKernel:
-        """ComfyUI's own functions can make only this very call."""
-        if key not in self.functions:
-            return self._machine.loaded(self.backends[key])
-        bound = BoundKernel(lambda operands: self.attend(key, call))
-        return LoadedKernel(dataclasses.replace(self.backends[key], bind=lambda *_: bound), None, CallStyle())
+    def _new_route(self, key: str) -> _Route:
+        backend, case = self.backends[key], self.case
+        kernel = self.machine.loaded(backend)
+        copies = backend.may_change_inputs or self.machine.screenings[key].changes_inputs
+        needed = max(backend.memory_in_outputs * self._tensor_bytes, kernel.bind(case).least_bytes)
+        groups = self._groups_for(needed + 3 * copies * self._tensor_bytes)
+        case = dataclasses.replace(case, heads=case.heads // groups, kv_heads=case.key_heads // groups)
+        bound = kernel.bind(case)
+        attend = bound.attend_sparsely or bound.attend
 
-    def attend(self, key: str, call: AttentionCall) -> Tensor:
+        def checked_attend(operands: Operands) -> Tensor:
+            q, k, v = operands.q, operands.k, operands.v
+            output: Tensor = attend(Operands(q.clone(), k.clone(), v.clone(), operands.mask) if copies else operands)
+            if output.shape != (*q.shape[:3], v.shape[3]) or output.dtype != q.dtype:
+                raise ValueError(f"it returned {output.dtype} of shape {tuple(output.shape)}")
+            return output
+
+        return _Route(checked_attend, groups, case, LastCall(key, case, False).as_note())
+
+    def attend(self, key: str, call: AttentionCall, is_trial: bool = False) -> Tensor:
         """The output is (batch, heads, tokens, dim)."""
         if key in self.functions:
             return call.by_heads(self.functions[key](*call.args, **call.kwargs))
-        if key not in self._attends:
-            bound = self.kernel(key, call).bind(self.case)
-            self._attends[key] = bound.attend_sparsely or bound.attend
-        operands = call.operands()
-        if self.changes_inputs(key):
-            operands = dataclasses.replace(operands, q=operands.q.clone(), k=operands.k.clone(), v=operands.v.clone())
-        output: Tensor = self._attends[key](operands)
-        if output.shape != (*operands.q.shape[:3], operands.v.shape[3]) or output.dtype != operands.q.dtype:
-            raise ValueError(f"it returned {output.dtype} of shape {tuple(output.shape)}")
-        return output
+        try:
+            return self._attend_by_route(key, call, is_trial)
+        except Exception as error:
+            if self.machine.is_lean or not is_out_of_memory(error_text(error)):
+                raise
+        self.machine.is_lean = True
+        self._routes.clear()
+        return self._attend_by_route(key, call, is_trial)
+
+    def _attend_by_route(self, key: str, call: AttentionCall, is_trial: bool) -> Tensor:
+        if key not in self._routes:
+            self._routes[key] = self._new_route(key)
+            if (first_use := (key, self._routes[key].group_case)) not in self.machine.has_run:
+                self.machine.has_run.add(first_use)
+                with outside_memory_plan():
+                    return self._attend_by_route(key, call, is_trial)
+        route, operands = self._routes[key], call.operands()
+        self.machine.crashes.note(LastCall(key, route.group_case, True).as_note() if is_trial else route.note)
+        try:
+            if route.groups == 1:
+                output: Tensor = route.attend(operands)
+                return output
+            # In this order of memory, merging the heads makes no copy.
+            output = operands.q.new_empty(self.case.batch, self.case.seq, self.case.heads, self.case.value_dim)
+            for heads, group in operands.head_groups(route.groups):
+                output[:, :, heads] = route.attend(group).transpose(1, 2)
+            return output.transpose(1, 2)
+        finally:
+            self.machine.crashes.note(NO_KERNEL)

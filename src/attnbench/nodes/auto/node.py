@@ -4,92 +4,140 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
+import logging
+import time
+from collections.abc import Callable
 from typing import Any
 
 from ...base.errors import InputError
-from ...base.text import JsonDict
-from ...catalogue.case import DTYPE_BYTES, dtype_name
-from ..clock import StepClock
-from ..host import own_folder, tell_user, wrapper_argument
+from ...base.text import JsonDict, one_line
+from ...catalogue.case import dtype_name
+from ...diagnosis.rules import is_out_of_memory
+from ...measure.environment import error_text
+from ..display import NodeText
+from ..host import clean_up_after_failure, comfy_module, is_cancellation, own_folder, with_wrappers, wrapper_argument
 from ..interception import INTERCEPTION
-from .call_site import QUALITIES, quality_allows
+from .call_site import QUALITIES, Offer, quality_allows
+from .guard import LateFaultError
 from .machine import KernelChoice, Machine
 from .message import sampling_message
-from .sampling import WRAPPER_KEY, Sampling, can_be_repeated
+from .pass_inputs import AUTO_KEY, PassInputs, model_setup
+from .sampling import Sampling
 
-_machine_for = functools.cache(Machine)
+
+@functools.cache
+def _machine_for(device: Any, *place: Any) -> Machine:
+    import torch
+
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):  # opening a card makes it the current one
+        return Machine(device, *place)
 
 
-def _inference_dtypes(patcher: Any) -> list[str]:
+def _inference_dtype(patcher: Any) -> str:
     with contextlib.suppress(AttributeError, InputError):
-        return [dtype_name(patcher.model.get_dtype_inference())]
-    return list(DTYPE_BYTES)
+        return dtype_name(patcher.model.get_dtype_inference())
+    return "fp16"
+
+
+def _free_bytes(patcher: Any) -> int:
+    """The patcher's free memory includes the weights that ComfyUI would move out of the way."""
+    owner = patcher if hasattr(patcher, "get_free_memory") else comfy_module("comfy.model_management")
+    return int(owner.get_free_memory(patcher.load_device))
+
+
+def _copy_of_prompts(prompts: JsonDict) -> JsonDict:
+    """A sampling changes the guider's own in place."""
+    return {name: [dict(part) for part in parts] for name, parts in prompts.items()}
 
 
 class AutoHooks:
-    """What one node puts on its model."""
+    """What one node puts on its model. It holds no model, so that ComfyUI can unload one at once."""
 
-    def __init__(self, patcher: Any, quality: str, node_id: object, choice: KernelChoice | None = None) -> None:
-        self._patcher, self._quality, self._node_id, self._choice = patcher, quality, node_id, choice or KernelChoice()
+    def __init__(self, quality: str, node_id: object, choice: KernelChoice) -> None:
+        self._quality, self._text, self._choice = quality, NodeText(node_id), choice
         self._sampling: Sampling | None = None
-        self._thread = 0
 
     def around_pass(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
-        # The passes of a second card come from threads of their own.
-        if self._sampling is None or threading.get_ident() != self._thread or INTERCEPTION.is_served:
+        if self._sampling is None or INTERCEPTION.is_served:
             return executor(*args, **kwargs)
-        argument = functools.partial(wrapper_argument, args, kwargs)
-        latent, options = argument(0, "x"), argument(5, "transformer_options") or {}
-        is_repeatable = can_be_repeated(argument(4, "control"), options, self._sampling.patcher.model_options)
-        with self._sampling.clock.timing_pass(latent, argument(1, "t")):
-            forward = functools.partial(executor, *args, **kwargs)
-            return self._sampling.run_pass(forward, latent, argument(3, "c_crossattn"), is_repeatable)
+        return self._sampling.run_pass(functools.partial(executor, *args, **kwargs), PassInputs.of(args, kwargs))
 
     def around_sampling(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
-        import torch
-
-        # The sampler's own patcher has what later nodes added too.
-        patcher = getattr(getattr(executor, "class_obj", None), "model_patcher", self._patcher)
-        device = torch.device(getattr(patcher, "load_device", "cpu"))
-        if reason := self._reason_to_stay_out(patcher, device):
-            tell_user(f"Attention Auto changed nothing: {reason}.", self._node_id)
-            return executor(*args, **kwargs)
-        machine = _machine_for(device, own_folder(), self._choice)
-        keys = [key for key, backend in machine.backends.items() if quality_allows(self._quality, backend)]
-        dtypes, clock = _inference_dtypes(patcher), StepClock(wrapper_argument(args, kwargs, 3, "sigmas"))
-        machine.screen(keys, dtypes, self._node_id)
-        sampling = Sampling(machine, self._quality, patcher, clock, machine.absent(keys, dtypes))
-        self._sampling, self._thread = sampling, threading.get_ident()
+        guider, began = executor.class_obj, time.perf_counter()
+        sample = functools.partial(executor, *args, **kwargs)
         try:
-            with machine.faults.keeping_notes(), INTERCEPTION.installed():
-                result = executor(*args, **kwargs)
-            for state in sampling.states.values():
-                state.tuning.settle(is_last_chance=True)
+            offer = self._offer_for(guider.model_patcher)  # that patcher has what later nodes added too
+            if isinstance(offer, str):
+                self._text.say(f"Attention Auto changed nothing: {offer}.")
+                return sample()
+            try:
+                result, sampling = self._sample_until_right(
+                    sample, guider, offer, wrapper_argument(args, kwargs, 3, "sigmas")
+                )
+            finally:
+                offer.machine.store.forget_unfinished()
         except BaseException:
-            tell_user("Attention Auto: the sampling stopped early.", self._node_id)
+            self._text.say("Attention Auto: the sampling stopped early.")
             raise
-        finally:
-            self._sampling = None
-            machine.store.save()
-        tell_user(sampling_message(sampling), self._node_id)
+        if any(state.needs_saving for state in sampling.states.values()):
+            offer.machine.store.save()
+        self._text.say(sampling_message(sampling, time.perf_counter() - began))
         return result
 
-    def _reason_to_stay_out(self, patcher: Any, device: Any) -> str:
-        if device.type not in ("cuda", "cpu"):
+    def _offer_for(self, patcher: Any) -> Offer | str:
+        """Return the reason to stay out, if there is one."""
+        if patcher.load_device.type not in ("cuda", "cpu"):
             return "it works on NVIDIA and AMD cards only"
-        if "torch.compile" in (getattr(patcher, "wrappers", {}).get("apply_model") or ()):
+        if "torch.compile" in patcher.wrappers.get("apply_model", ()):
             return "the model is compiled, and checking its calls would undo that gain. Bypass one of the two nodes"
-        return ""
+        try:
+            machine = _machine_for(patcher.load_device, own_folder(), self._choice)
+            allowed = [key for key, backend in machine.backends.items() if quality_allows(self._quality, backend)]
+            keys = machine.prepare(allowed, _inference_dtype(patcher), self._text.say)
+            return Offer(machine, self._quality, keys, model_setup(patcher), functools.partial(_free_bytes, patcher))
+        except Exception as error:
+            if is_cancellation(error):
+                raise
+            return f"it could not start ({one_line(error_text(error), 200)})"
+
+    def _sample_until_right(
+        self, sample: Callable[[], Any], guider: Any, offer: Offer, sigmas: Any
+    ) -> tuple[Any, Sampling]:
+        """A new start is the one repair that no cache survives, whether it is the model's or another node's."""
+        machine, was_lean = offer.machine, offer.machine.is_lean
+        prompts, suspect, failure = _copy_of_prompts(guider.conds), None, ""
+        while not failure:
+            with Sampling(offer, guider.model_options, sigmas, suspect) as sampling:
+                self._sampling = sampling
+                try:
+                    result = sample()
+                    sampling.finish()
+                    return result, sampling
+                except LateFaultError as error:
+                    suspect, reason = error.found, "a layer's output was bad"
+                except Exception as error:
+                    if not sampling.may_have_caused(error):
+                        raise
+                    reason = failure = f"it failed ({one_line(error_text(error), 200)})"
+                    if is_out_of_memory(error_text(error)):
+                        reason = "the card ran out of memory"
+                        failure, machine.is_lean = reason if machine.is_lean else "", True
+                finally:
+                    self._sampling = None
+            logging.warning("Attention Auto starts this sampling again: %s.", reason)
+            clean_up_after_failure()
+            guider.conds = _copy_of_prompts(prompts)
+        machine.is_lean = was_lean
+        result = sample()  # if it fails without us too, that error is the user's to see
+        sampling.give_up(failure)
+        return result, sampling
 
 
 def with_attention_auto(model: Any, quality: str, node_id: object = None, choice: KernelChoice | None = None) -> Any:
-    clone = model.clone()
-    hooks = AutoHooks(clone, quality, node_id, choice)
-    for kind, wrapper in (("outer_sample", hooks.around_sampling), ("apply_model", hooks.around_pass)):
-        if hasattr(clone, "remove_wrappers_with_key"):  # of two such nodes on one model, the later one holds
-            clone.remove_wrappers_with_key(kind, WRAPPER_KEY)
-        clone.add_wrapper_with_key(kind, WRAPPER_KEY, wrapper)
+    hooks = AutoHooks(quality, node_id, choice or KernelChoice())
+    clone = with_wrappers(model, AUTO_KEY, hooks.around_sampling, hooks.around_pass)
+    # Ours goes outermost, so that a new start resets the other nodes' state too.
+    clone.wrappers["outer_sample"] = {AUTO_KEY: [], **clone.wrappers["outer_sample"]}
     return clone
 
 
@@ -103,7 +151,7 @@ class AttentionAuto:
     @classmethod
     def INPUT_TYPES(cls) -> JsonDict:
         tooltip = (
-            "exact: exact kernels only. balanced: 8-bit kernels too, such as SageAttention. "
+            "Start with balanced, which allows 8-bit kernels such as SageAttention. exact: exact kernels only. "
             "fast: 4-bit and sparse kernels too, which can change the picture."
         )
         return {

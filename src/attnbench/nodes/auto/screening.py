@@ -3,43 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ...base.units import MIB
 from ...catalogue.case import Case, checked_case
-from ...catalogue.layout import output_bytes
-from ...measure.method import Budget, Method
-from ...measure.process.messages import Finished, Setup
+from ...catalogue.kernels.record import Backend
+from ...measure.process.messages import Setup
 from ...measure.process.supervisor import Supervisor
-from ...results.cells import FailedCell, TimedCell
-from ...results.result import Row
+from ...results.cells import CheckedCell, FailedCell
 
-# Whole passes have the last word, so single calls get far less time than in the benchmark.
-QUICK_METHOD = Method(
-    budget=Budget(
-        wall_limit_ms=30.0,
-        leader_blocks=2,
-        most_blocks=3,
-        rest_ms=0.0,
-        busy_share=1.0,
-        settle_ms=15.0,
-        settled_block_ms=20.0,
-        wall_ms=1.0,
-    )
-)
+_Checks = list[tuple[Case, CheckedCell | FailedCell]]
 
 
 @dataclass
 class Screening:
-    """What one kernel showed in one dtype, in a worker process."""
+    """What one kernel showed in a worker process."""
 
     passed: list[str] = field(default_factory=list)  # types of attention
     fault: str = ""
-    call_ms: float = 0.0  # this is its time on the first row
-    memory_in_outputs: float = 0.0
     changes_inputs: bool = False
-    has_twin: bool = False  # an earlier backend runs the same code
 
 
 def attention_type(case: Case) -> str:
@@ -47,54 +29,66 @@ def attention_type(case: Case) -> str:
 
 
 def _screening_cases(dtype: str, is_gpu: bool) -> list[Case]:
-    """Whole and ragged lengths at both usual head dims, so that Triton compiles here what a model will need."""
-    long, short = (8192, 1024) if is_gpu else (256, 128)
+    """There are few, since Triton compiles for each. The trials then check a kernel on the model's own calls."""
+    tokens = 1030 if is_gpu else 134
     cases = [
-        Case(1, 8, long, 128),
-        Case(1, 8, short + 6, 128, kv_len=77),
-        Case(2, 8, short, 64),
-        Case(2, 8, short + 6, 64, kv_len=77),
-        Case(1, 8, short, 128, mask="padding", mask_dtype="additive"),
+        Case(2, 8, tokens, 128),
+        Case(2, 8, tokens, 128, kv_len=77),
+        Case(2, 8, tokens, 128, mask="padding", mask_dtype="additive"),
     ]
     return [checked_case(dataclasses.replace(case, dtype=dtype, layout="NHD", merge_heads=True)) for case in cases]
 
 
-def _screening_from(rows: Sequence[Row], key: str) -> Screening:
+def _screening_from(checks: _Checks) -> Screening:
     """A wrong output rules out that type of attention; a crash or a hang, all of them."""
-    cells = [(row.case, row.cells[key]) for row in rows]
-    timed = [(case, cell) for case, cell in cells if isinstance(cell, TimedCell)]
-    failed = [(case, cell) for case, cell in cells if isinstance(cell, FailedCell) and cell.status != "unsupported"]
-    fault = next(
-        (f"{cell.status} in its test: {cell.error.rstrip('.')}. {cell.remedy}".strip() for _, cell in failed), ""
-    )
-    if not timed or any(cell.status != "wrong" for _, cell in failed):
+    right = [(case, cell) for case, cell in checks if isinstance(cell, CheckedCell)]
+    failed = [(case, cell) for case, cell in checks if isinstance(cell, FailedCell) and cell.status != "unsupported"]
+    fault = next((f"{cell.status} in its test: {cell.error}" for _, cell in failed), "")
+    if any(cell.status != "wrong" for _, cell in failed):
         return Screening(fault=fault)
-    case, first = timed[0]
+    # Where an earlier backend runs the same code, that one is enough.
+    passed = {attention_type(case) for case, cell in right if not cell.same_as}
     return Screening(
-        sorted({attention_type(case) for case, _ in timed} - {attention_type(case) for case, _ in failed}),
+        sorted(passed - {attention_type(case) for case, _ in failed}),
         fault,
-        first.card_ms if case is rows[0].case else 0.0,
-        (first.extra_vram_mib or 0.0) * MIB / output_bytes(case),
-        any("mutates_input" in cell.warnings for _, cell in timed),
-        bool(first.same_as),
+        any("mutates_input" in cell.warnings for _, cell in right),
     )
+
+
+def _has_a_quick_kernel(checks: _Checks) -> bool:
+    """Whether a dispatcher works, and picks something better than Triton on this card."""
+    return any(isinstance(cell, CheckedCell) and "triton" not in cell.ran for _, cell in checks[:1])
 
 
 def screen_kernels(
-    setup: Setup, keys: Sequence[str], dtype: str, while_waiting: Callable[[], None]
+    setup: Setup,
+    backends: Sequence[Backend],
+    dtype: str,
+    last_calls: Mapping[str, Case],
+    while_waiting: Callable[[], None],
 ) -> dict[str, Screening]:
     """A kernel that had no room for its test is left out of the answer. Raises CannotMeasureError."""
+    checks: dict[str, _Checks] = {backend.key: [] for backend in backends}
+
+    def check(cases: Sequence[Case], keys: Sequence[str]) -> None:
+        for case in cases:
+            for key, cell in supervisor.check(case, [key for key in keys if key in supervisor.working]).cells.items():
+                checks[key].append((case, cell))
+
     with Supervisor(setup) as supervisor:
         supervisor.while_waiting = while_waiting
-        supervisor.survey(keys)
-        rows = [Row(case) for case in _screening_cases(dtype, setup.device != "cpu")]
-        for event in supervisor.measure(rows, dict.fromkeys(range(len(rows)), supervisor.working), QUICK_METHOD):
-            if isinstance(event, Finished) and isinstance(event.outcome, TimedCell | FailedCell):
-                rows[event.row].cells[event.key] = event.outcome
+        supervisor.survey(list(checks))
+        cases = _screening_cases(dtype, setup.device != "cpu")
+        check(cases, [backend.key for backend in backends if backend.mode_of not in checks])
+        modes = [backend for backend in backends if backend.mode_of in checks]
+        check(cases, [mode.key for mode in modes if not _has_a_quick_kernel(checks[mode.mode_of])])
+        had_room = [key for key in checks if all(cell.status != "oom" for _, cell in checks[key])]
+        for key, case in last_calls.items():
+            check([case], [key] if key in had_room else [])
     screenings = {}
     for key, state in supervisor.states.items():
-        if state.state != "ok":
-            screenings[key] = Screening(fault=f"it does not load: {state.reason}" if state.state == "broken" else "")
-        elif not any(row.cells[key].status == "oom" for row in rows):
-            screenings[key] = _screening_from(rows, key)
+        if state.state == "broken":
+            screenings[key] = Screening(fault=f"it does not load: {state.reason}")
+        elif key in had_room:
+            screenings[key] = _screening_from([(case, cell) for case, cell in checks[key] if cell.status != "oom"])
     return screenings

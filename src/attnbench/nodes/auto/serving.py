@@ -1,49 +1,69 @@
-"""The calls of one forward pass: each goes to its kernel, and is made again if the result is bad."""
+"""The calls of one forward pass: each goes to its kernel, and to the next if the result is bad."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 from ...base.text import JsonDict, one_line
 from ...diagnosis.rules import is_out_of_memory
 from ...measure.environment import error_text
-from ...measure.judge import Fault
-from ...measure.spot_check import SpotEvidence, inputs_are_finite, judge_spots, output_figures
+from ...measure.spot_check import inputs_are_finite
 from ..describe import AttentionCall
-from ..interception import OVERRIDE_KEY, AttentionFunction, has_own_kernel, override_of
-from .call_site import Site, is_ordinary_call
-from .machine import Machine
-from .trials import KindTrials, LeftAlone
-from .tuning import COMFY_EXACT, CallKind, Tuning
-
-_LONG_CALL_MS = 10.0  # waiting for its check costs nothing, and doing its pass again would cost much
-
-
-class LayerFault(NamedTuple):
-    layer: int
-    key: str
-    fault: Fault
+from ..host import outside_memory_plan
+from ..interception import OVERRIDE_KEY, AttentionFunction, has_own_kernel, is_comfyuis, override_of, selected_function
+from .call_site import Offer, Site, is_ordinary_call
+from .guard import CallPlace, Guard, LateFaultError
+from .trials import KindTrials
+from .tuning import COMFY_EXACT, LeftAlone, Tuning, Work
 
 
-@dataclass
-class SizeState:
-    """What one sampling knows about its passes at one size."""
+class TuningInUse:
+    """What one sampling adds to a tuning."""
 
-    machine: Machine
-    quality: str
-    tuning: Tuning
-    free_bytes: Callable[[], int]
-    sites: dict[tuple[Any, ...], Site | LeftAlone] = field(default_factory=dict)
-    compared: set[tuple[int, int, str]] = field(default_factory=set)  # stage, layer and kernel
-    largest_errors: dict[tuple[str, str], float] = field(default_factory=dict)  # by kind and kernel
-    out_of_memory: set[str] = field(default_factory=set)  # kernels; the next generation may have more room
-    left_alone: set[LeftAlone] = field(default_factory=set)
-    kinds_by_layer: dict[int, str] = field(default_factory=dict)
-    most_layers: int = 0
-    has_tuned: bool = False
+    def __init__(self, offer: Offer, tuning: Tuning) -> None:
+        self.offer, self.tuning, self.is_tuning = offer, tuning, tuning.winner is None
+        self.untimed_plans = tuning.untimed_plans()
+        self.sites: dict[tuple[Any, ...], Site | LeftAlone] = {}
+        self.sites_by_layer: dict[int, Site] = {}
+        self.dropped: dict[str, str] = {}  # kernels that raised, with the reason
+        self.left_alone: set[LeftAlone] = set()
+        self.passes: list[tuple[Work | None, str]] = []  # each has its plan
+        self.timed_plans: dict[int, str | None] = {}  # by step
+        self.last_work: Work | None = None
+        self.pass_s = 0.0  # the last time that was taken
+        self.changes_pictures = False  # later generations will not make the same calls as this one
+        self.needs_saving = False
+
+    def count_pass(self, work: Work | None, plan: str, is_timed: bool) -> None:
+        self.passes.append((work, self.tuning.same_plan(plan)))
+        if work and work.served_flops:
+            self.last_work = work
+            if is_timed:
+                self.tuning.add_time(work, plan, self.pass_s)
+                self.needs_saving = True
+
+    def settle(self) -> None:
+        """At the end of a sampling the times so far must do, so that the next one starts with a choice."""
+        tuning, earlier = self.tuning, self.tuning.winner
+        if self.is_tuning or (earlier in self.untimed_plans and tuning.ratios(earlier)):
+            tuning.winner, self.needs_saving = tuning.leader(), True
+            self.changes_pictures |= bool(tuning.rivals) and tuning.winner != earlier
+        if self.is_tuning:
+            tuning.has_seen_calls = bool(self.sites or self.left_alone)
+            tuning.left_alone = sorted(reason for reason in self.left_alone if not reason.may_pass)
+            if tuning.winner == "before" and any(reason.may_pass for reason in self.left_alone):
+                tuning.winner = None
+
+    def savings(self) -> Iterator[float | None]:
+        """Give the seconds that each pass saved, or None where no such pass has been measured."""
+        for work, plan in self.passes:
+            times = self.tuning.times_for(work) if work else None
+            if pair := times.before_and_after(plan) if times else None:
+                yield pair[0] - pair[1]
+            elif work is None or (work.served_flops and plan != "before"):
+                yield None
 
     def site_of(self, function: AttentionFunction, call: AttentionCall) -> Site | LeftAlone:
         try:
@@ -56,54 +76,60 @@ class SizeState:
 
     def _new_site(self, function: AttentionFunction, call: AttentionCall) -> Site | LeftAlone:
         try:
+            if not is_comfyuis(function):
+                return LeftAlone("other_pack")
             if not is_ordinary_call(call):
                 return LeftAlone("unusual")
-            site = Site(self.machine, self.quality, function, call)
-            if site.name not in self.tuning.kinds:
-                kind = KindTrials(self.machine, site, call, self.free_bytes()).run()
-                if isinstance(kind, LeftAlone):
-                    return kind
-                self.tuning.kinds[site.name] = kind
-                self.plans_changed()
+            site = Site(self.offer, function, call)
+            self.tuning.has_flag |= bool(site.flag)
+            if known := next((kind for kind in self.tuning.kinds if kind.is_like(site.kind)), None):
+                site.kind = known
+            elif not site.is_tiny:
+                return self._tried(site, call)
+            elif site.flag and not self.tuning.winner:  # plans differ in it: only `before` gives it the flag's kernel
+                self.tuning.kinds.append(site.kind)
         except Exception as error:
-            self.machine.raise_if_fatal(error, ())
+            self.offer.machine.raise_if_fatal(error, ())
             return LeftAlone("error", one_line(error_text(error), 200))
-        # Windows would not refuse a kernel that no longer fits, but crawl.
-        ours = {*self.tuning.kinds[site.name].ladder("sparse")} & {*site.backends} - {*site.functions}
-        self.out_of_memory |= {key for key in ours if site.bytes_for(key) > self.free_bytes()}
+        return site
+
+    def _tried(self, site: Site, call: AttentionCall) -> Site | LeftAlone:
+        with outside_memory_plan():
+            trials = KindTrials(site, call)
+            if reason := trials.run():
+                return reason
+        self.tuning.kinds.append(site.kind)
+        self.tuning.was_short_of_memory |= trials.was_short_of_memory
+        self.needs_saving = True
         return site
 
     def ladder(self, site: Site, plan: str, layer: int) -> list[str]:
         """A layer that a sparse kernel fails goes dense. One that a dense kernel fails stays exact."""
-        kind, backends = self.tuning.kinds[site.name], self.machine.backends
-        keys = [key for key in kind.ladder(plan)[:-1] if key in site.backends]
+        keys = [key for key in site.kind.ladder(plan) if key in site.backends]
         if refused := self.tuning.refusals.get(str(layer)):
-            is_exact = any(key not in backends or not backends[key].density for key in refused)
-            keys = [key for key in keys if key not in refused and (key in kind.exact or not is_exact)]
-        return [key for key in keys if key not in self.out_of_memory]
-
-    def plans_changed(self) -> None:
-        self.tuning.reopen()
-        self.has_tuned = True
-
-    def drop(self, kind: CallKind, key: str, reason: str) -> None:
-        kind.left_out[key] = reason
-        self.plans_changed()
+            is_exact = any(key not in site.kind.sparse for key in refused)
+            keys = [key for key in keys if key not in refused and (key in site.kind.exact or not is_exact)]
+        return keys
 
 
 class ServedPass:
-    """With `waits`, each call is judged before the model sees it. Without, the caller asks `first_fault` at the end."""
+    def __init__(
+        self, state: TuningInUse, guard: Guard, plan: str, number: int, is_thorough: bool, used: set[str]
+    ) -> None:
+        """`is_thorough` judges every layer before the model sees it. The kernels that run are added to `used`."""
+        self._state, self._guard, self._machine = state, guard, state.offer.machine
+        self._plan, self._number, self._is_thorough = plan, number, is_thorough
+        self._known_kinds, self._layer, self._flops = len(state.tuning.kinds), 0, 0.0
+        self._has_repeated_a_call, self._used = False, used
 
-    def __init__(self, state: SizeState, plan: str, stage: int, waits: bool, suspect: LayerFault | None = None) -> None:
-        self._state, self._machine, self._tuning = state, state.machine, state.tuning
-        self._plan, self._stage, self._waits, self._suspect = plan, stage, waits, suspect
-        self._unread: list[SpotEvidence] = []
-        self.layers = 0
-        self.used: set[str] = set()
-        self.is_typical = True  # nothing was done twice
+    @property
+    def work(self) -> Work | None:
+        """It is None if the pass did not go as its plan usually does."""
+        has_tried = len(self._state.tuning.kinds) != self._known_kinds
+        return None if has_tried or self._has_repeated_a_call else Work(self._layer, self._flops)
 
     def serve(self, function: AttentionFunction, args: tuple[Any, ...], kwargs: JsonDict) -> Any:
-        self.layers += 1
+        self._layer += 1
         if override := override_of(kwargs):
             return self._under_override(override, function, args, kwargs)
         if has_own_kernel(kwargs):
@@ -116,6 +142,10 @@ class ServedPass:
     ) -> Any:
         """Another node's override runs as ever. Where it hands the call on to ComfyUI, we take it."""
         options, handed_on = kwargs["transformer_options"], []
+        if is_comfyuis(function) and (selected := selected_function(override)):
+            others = {name: value for name, value in options.items() if name != OVERRIDE_KEY}
+            kwargs = {name: value for name, value in kwargs.items() if name != "preferred_attention"}
+            return self._route(selected, *args, **kwargs | {"transformer_options": others})
 
         def take(inner: AttentionFunction, *args: Any, **kwargs: Any) -> Any:
             handed_on.append(inner)
@@ -132,69 +162,37 @@ class ServedPass:
         return output
 
     def _route(self, function: AttentionFunction, /, *args: Any, **kwargs: Any) -> Any:
-        call = AttentionCall(args, kwargs)
-        site = self._state.site_of(function, call)
+        call, state = AttentionCall(args, kwargs), self._state
+        site = state.site_of(function, call)
         if isinstance(site, LeftAlone):
-            self._state.left_alone.add(site)
+            state.left_alone.add(site)
             return function(*args, **kwargs)
-        kind, self._state.kinds_by_layer[self.layers] = self._tuning.kinds[site.name], site.name
-        for key in self._state.ladder(site, self._plan, self.layers):
+        self._flops += site.flops
+        state.sites_by_layer[self._layer] = site
+        for key in state.ladder(site, self._plan, self._layer):
             call = call.unpacked(empties_containers=True)
-            if (output := self._attempt(site, kind, key, call)) is not None:
+            if key not in state.dropped and (output := self._attempt(site, key, call)) is not None:
                 return output
-            self.is_typical = False
+            self._has_repeated_a_call = True
         return site.functions[COMFY_EXACT](*call.args, **call.kwargs)
 
-    def _attempt(self, site: Site, kind: CallKind, key: str, call: AttentionCall) -> Any:
+    def _attempt(self, site: Site, key: str, call: AttentionCall) -> Any:
         """Return None if the next kernel must make the call."""
-        backend, layer, suspect = site.backends[key], self.layers, self._suspect
-        if suspect and (suspect.layer, suspect.key) == (layer, key):
-            return self._refuse(suspect, call)
-        compares = backend.density or (self._stage, layer, key) not in self._state.compared
-        self.used.add(key)
+        state, place = self._state, CallPlace(self._number, self._layer, key)
+        self._used.add(key)
         try:
-            self._machine.note_running(key)
             output = site.attend(key, call)
-            self._machine.note_running()
-            returned = call.as_returned(output)
-            if backend.precision == "exact" and not compares:
-                return returned
-            operands = call.operands() if compares else None
-            figures = output_figures(site.case, operands, output, self._stage)
+            fault = self._guard.fault_in(place, site, call, output, self._machine.passes, self._is_thorough)
+            if fault is None:
+                return call.as_returned(output)
+        except LateFaultError:
+            raise
         except Exception as error:
-            self._machine.note_running()
-            return self._drop_for(error, kind, key)
-        evidence = SpotEvidence(layer, key, backend.precision, figures)
-        if not (self._waits or backend.density or kind.call_ms[key] >= _LONG_CALL_MS):
-            self._unread.append(evidence)
-        elif fault := self._first_fault_in([evidence]):
-            return self._refuse(fault, call)
-        return returned
-
-    def _drop_for(self, error: Exception, kind: CallKind, key: str) -> None:
-        self._machine.raise_if_fatal(error, sorted(self.used))
-        if is_out_of_memory(error_text(error)):
-            self._state.out_of_memory.add(key)
-        else:
-            self._state.drop(kind, key, one_line(error_text(error), 200))
-
-    def _refuse(self, found: LayerFault, call: AttentionCall) -> None:
-        """No kernel is to blame for what was bad before it ran."""
-        if inputs_are_finite(call.operands()):
-            self._tuning.refusals.setdefault(str(self.layers), {})[found.key] = found.fault
-            self._state.plans_changed()
-
-    def _first_fault_in(self, evidence: list[SpotEvidence]) -> LayerFault | None:
-        """What follows a fault had bad inputs, and says nothing."""
-        state = self._state
-        for (layer, key, *_), judgement in zip(evidence, judge_spots(evidence), strict=True):
-            if judgement.fault:
-                return LayerFault(layer, key, judgement.fault)
-            if judgement.rel_l2 is not None:
-                state.compared.add((self._stage, layer, key))
-                name = (state.kinds_by_layer[layer], key)
-                state.largest_errors[name] = max(judgement.rel_l2, state.largest_errors.get(name, 0.0))
+            self._machine.raise_if_fatal(error, self._used)
+            reason = one_line(error_text(error), 200)
+            state.dropped[key] = "the card was out of memory for it" if is_out_of_memory(reason) else reason
+            return None
+        if inputs_are_finite(call.operands()):  # no kernel is to blame for what was bad before it ran
+            state.tuning.refuse(self._layer, key, fault)
+            state.needs_saving = state.changes_pictures = True
         return None
-
-    def first_fault(self) -> LayerFault | None:
-        return self._first_fault_in(self._unread)

@@ -1,118 +1,196 @@
-"""What was learnt about one model at one size: kernels for each kind of call, and which plan wins whole passes."""
+"""What was learnt about one set of calls and patches: kernels for each kind of call, and the plan that wins."""
 
 from __future__ import annotations
 
-import math
 import statistics
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from ...advice.winner import Candidate, Ties
 from ...base.text import JsonDict
 from ...catalogue.case import Case
 from ...measure.judge import Fault
-from ...results.cells import Ranking, ranking_of
+from ...results.cells import ranking_of
 
-# Beside the backends' keys: ComfyUI's exact function, and the approximate one that a flag has put in its place.
+# Beside the backends' keys: ComfyUI's exact function, and an approximate one that the user has put in its place.
 COMFY_EXACT, COMFY_FLAG = "comfyui", "comfyui_flag"
 PLANS = ("before", "exact", "dense", "sparse")  # the simplest first
-_LONG_PASS_S = 1.0  # such passes repeat within about 1%
-_FEW_PASSES_ERROR = 0.01
-_TIE_OF_PASS = 0.01
-_LEAST_GAIN = 0.02  # less is not worth a change, and the checks may cost as much
+_LONG_PASS_S = 0.5  # such passes repeat within about 1%
+_LONG_CALL_MS = 10.0  # with such calls the host never sets the pace, so single calls rank the kernels well
+_TIE_OF_PASS = 0.005
+_LEAST_GAIN = 0.01
+_NEAR_LENGTHS = 1.5
+_SAME_WORK = 1.03
+_LONGEST_PROMPT = 1024
 
 
-def kind_of_call(case: Case) -> str:
-    """Lengths count in steps of a quarter, so that another prompt makes the same kinds of call."""
-    lengths = [round(3 * math.log2(max(length, 128))) for length in (case.seq, case.key_len)]
-    heads = [case.batch, case.heads, case.key_heads, case.head_dim, case.value_dim]
-    details = [case.dtype, case.layout, case.mask, case.mask_dtype, case.low_precision, case.key_len == case.seq]
-    return " ".join(map(str, [*lengths, *heads, *details]))
+def are_near(one: float, other: float, factor: float) -> bool:
+    return max(one, other) <= factor * min(one, other)
+
+
+class LeftAlone(NamedTuple):
+    """Why Attention Auto has no part in a call."""
+
+    kind: Literal["not_understood", "unusual", "other_node", "other_pack", "own_kernel", "unchecked", "error"]
+    detail: str = ""
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether the next generation could be luckier."""
+        return self.kind in ("unchecked", "error")
 
 
 @dataclass
 class CallKind:
-    """Each list holds the kernels to try in turn. ComfyUI's exact function follows them all."""
+    """Calls that differ only a little in length. Each list holds the kernels to try in turn."""
 
-    before: list[str] = field(default_factory=list)  # the flag's function, where it may run
+    features: str = ""
+    seq: int = 0
+    key_len: int = 0
+    before: list[str] = field(default_factory=list)  # the user's approximate function, where it may run
     exact: list[str] = field(default_factory=list)
     dense: list[str] = field(default_factory=list)
     sparse: list[str] = field(default_factory=list)
-    call_ms: dict[str, float] = field(default_factory=dict)
+    call_ms: float = 0.0  # the time of the quickest dense kernel
     left_out: dict[str, str] = field(default_factory=dict)  # each kernel has its reason
 
+    @staticmethod
+    def of(case: Case, function_name: str) -> CallKind:
+        heads = [case.batch, case.heads, case.key_heads, case.head_dim, case.value_dim]
+        details = [case.dtype, case.layout, case.mask, case.mask_dtype, case.low_precision, case.key_len == case.seq]
+        features = " ".join(map(str, [*heads, *details, function_name]))
+        return CallKind(features, case.seq, max(case.key_len, _LONGEST_PROMPT))
+
+    def is_like(self, other: CallKind) -> bool:
+        lengths = ((self.seq, other.seq), (self.key_len, other.key_len))
+        return self.features == other.features and all(are_near(*pair, _NEAR_LENGTHS) for pair in lengths)
+
     def ladder(self, plan: str) -> list[str]:
-        keys = {"before": self.before, "exact": self.exact, "dense": self.dense + self.exact}
-        keys["sparse"] = self.sparse + keys["dense"]
-        return [*(key for key in keys[plan] if key not in self.left_out), COMFY_EXACT]
+        """ComfyUI's exact function follows these."""
+        dense = self.dense + self.exact
+        return {"before": self.before, "exact": self.exact, "dense": dense, "sparse": self.sparse + dense}[plan]
+
+
+class Work(NamedTuple):
+    """The attention in one pass. Plans are compared only on passes with the same work."""
+
+    calls: int
+    served_flops: float
+
+
+@dataclass
+class PassTimes:
+    calls: int
+    served_flops: float
+    seconds: dict[str, list[float]] = field(default_factory=dict)  # by plan
+
+    def ratios(self, plan: str) -> list[float]:
+        """Plans take turns, so their ratios hold while the machine's pace drifts."""
+        pairs = zip(self.seconds.get(plan, []), self.seconds.get("before", []), strict=False)
+        return [after / before for after, before in pairs]
+
+    def before_and_after(self, plan: str) -> tuple[float, float] | None:
+        if not (ratios := self.ratios(plan)):
+            return None
+        before = statistics.median(self.seconds["before"])
+        return before, before * statistics.median(ratios)
 
 
 @dataclass
 class Tuning:
-    kinds: dict[str, CallKind] = field(default_factory=dict)
+    size: int = 0  # the elements of the latent and of its reference pictures
+    kinds: list[CallKind] = field(default_factory=list)
     refusals: dict[str, dict[str, Fault]] = field(default_factory=dict)  # by layer and kernel
-    pass_seconds: dict[str, list[float]] = field(default_factory=dict)  # by plan
+    times: list[PassTimes] = field(default_factory=list)
+    left_alone: list[LeftAlone] = field(default_factory=list)
     winner: str | None = None
+    has_seen_calls: bool = False
+    has_flag: bool = False  # the user has chosen an approximate kernel, which is checked even where it stays
+    was_short_of_memory: bool = False  # a trial did not fit, so the choice is not worth keeping for long
 
     @staticmethod
     def from_json(data: JsonDict) -> Tuning:
-        kinds = {name: CallKind(**kind) for name, kind in data["kinds"].items()}
-        refusals = {layer: {key: Fault(*own[key]) for key in own} for layer, own in data["refusals"].items()}
-        return Tuning(kinds, refusals, data["pass_seconds"], data["winner"])
-
-    def reopen(self) -> None:
-        """The plans have changed, so their times no longer hold."""
-        self.pass_seconds, self.winner = {}, None
-
-    def distinct_plans(self) -> list[str]:
-        by_kernels: dict[tuple[str, ...], str] = {}
-        for plan in PLANS:
-            by_kernels.setdefault(tuple(kind.ladder(plan)[0] for kind in self.kinds.values()), plan)
-        return list(by_kernels.values())
-
-    def time_of(self, plan: str) -> Ranking | None:
-        """The time is in seconds. Of two passes the quicker counts, since one may hold a first use."""
-        seconds = self.pass_seconds.get(plan, [])
-        if len(seconds) < 3:
-            return Ranking(min(seconds), _FEW_PASSES_ERROR) if seconds else None
-        return ranking_of(seconds)
-
-    def usual_seconds(self, plan: str) -> float:
-        """Take a mean, so that the passes with checks count. A hiccup is capped."""
-        longest = 1.1 * statistics.median(self.pass_seconds[plan])
-        return statistics.fmean(min(seconds, longest) for seconds in self.pass_seconds[plan])
-
-    def _doubt_in_lead_of(self, plan: str) -> float:
-        """The doubt is a share of a pass. Plans take turns, so their ratios hold while the machine's pace drifts."""
-        pairs = zip(self.pass_seconds[plan], self.pass_seconds.get("before", []), strict=False)
-        ratios = [after / before for after, before in pairs]
-        ratio = ranking_of(ratios) if len(ratios) >= 3 else Ranking(1.0, 0.0)
-        return max(_LEAST_GAIN, ratio.ms * ratio.error)
-
-    def leader(self) -> str:
-        """Before any pass is timed, the leader is the plan that single calls favour."""
-        timed = {plan: time for plan in self.distinct_plans() if (time := self.time_of(plan))}
-        if not timed:
-            return self.distinct_plans()[-1]
-        doubt = self._doubt_in_lead_of(min(timed, key=timed.__getitem__))
-        return Ties(_TIE_OF_PASS).winner(
-            Candidate(plan, time.ms, doubt * time.ms if plan == "before" else 0.0, (PLANS.index(plan),))
-            for plan, time in timed.items()
+        return Tuning(
+            data["size"],
+            [CallKind(**kind) for kind in data["kinds"]],
+            {layer: {key: Fault(*own[key]) for key in own} for layer, own in data["refusals"].items()},
+            [PassTimes(**times) for times in data["times"]],
+            [LeftAlone(*reason) for reason in data["left_alone"]],
+            data["winner"],
+            data["has_seen_calls"],
+            data["has_flag"],
         )
 
-    def plans_to_time(self) -> list[str]:
-        """The plan with the fewest passes comes first. A plan gets more while it ties with the quickest."""
-        times = {plan: self.time_of(plan) for plan in reversed(self.distinct_plans())}
-        known = sorted(filter(None, times.values()))
-        if len(times) == 1:
-            return []
-        least, most = (1, 2) if known and known[0].ms >= _LONG_PASS_S else (3, 7)
-        close = [plan for plan, time in times.items() if time and time.ties_with(known[0])]
-        counts = {plan: len(self.pass_seconds.get(plan, [])) for plan in times}
-        wanted = [plan for plan in times if counts[plan] < (most if plan in close and len(close) > 1 else least)]
-        return sorted(wanted, key=counts.__getitem__)
+    def times_for(self, work: Work) -> PassTimes | None:
+        alike = (times for times in self.times if times.calls == work.calls)
+        return next((times for times in alike if are_near(times.served_flops, work.served_flops, _SAME_WORK)), None)
 
-    def settle(self, is_last_chance: bool = False) -> None:
-        """At the end of a sampling one pass of each plan must do, so that the next generation starts with a choice."""
-        has_all_times = all(map(self.time_of, self.distinct_plans()))
-        if self.kinds and self.winner is None and (not self.plans_to_time() or (is_last_chance and has_all_times)):
-            self.winner = self.leader()
+    def add_time(self, work: Work, plan: str, seconds: float) -> None:
+        """Once there is a winner, only work that has a time from before can use another."""
+        if (times := self.times_for(work)) is None:
+            times = PassTimes(*work)
+            self.times += [] if self.winner else [times]
+        times.seconds.setdefault(plan, []).append(seconds)
+
+    def refuse(self, layer: int, key: str, fault: Fault) -> None:
+        """The plans with that kernel have changed, so their times no longer hold."""
+        self.refusals.setdefault(str(layer), {})[key] = fault
+        for plan in PLANS:
+            if any(key in kind.ladder(plan) for kind in self.kinds):
+                for times in self.times:
+                    times.seconds.pop(plan, None)
+
+    def same_plan(self, plan: str) -> str:
+        """Name the simplest plan that has the same kernels."""
+        return next(one for one in PLANS if all(k.ladder(one)[:1] == k.ladder(plan)[:1] for k in self.kinds))
+
+    @property
+    def favourite(self) -> str:
+        """It is the plan that single calls favour."""
+        return self.same_plan("sparse")
+
+    @property
+    def has_long_calls(self) -> bool:
+        return any(kind.call_ms >= _LONG_CALL_MS for kind in self.kinds)
+
+    @property
+    def rivals(self) -> list[str]:
+        """These are the plans that are compared with `before`, the favourite first."""
+        plans = ("sparse", "dense") if self.has_long_calls else ("sparse", "dense", "exact")
+        return [plan for plan in dict.fromkeys(map(self.same_plan, plans)) if plan != "before"]
+
+    def ratios(self, plan: str) -> list[float]:
+        return [ratio for times in self.times for ratio in times.ratios(plan)]
+
+    def _candidates(self) -> list[Candidate]:
+        """Their times are shares of the time before. A lead over that must be more than its own interval."""
+        timed = {plan: ratios for plan in self.rivals if (ratios := self.ratios(plan))}
+        best = min(timed.values(), key=statistics.median, default=[])
+        doubt = ranking_of(best).error if len(best) >= 3 else _LEAST_GAIN
+        rivals = [Candidate(plan, statistics.median(timed[plan]), effort=(PLANS.index(plan),)) for plan in timed]
+        return [Candidate("before", 1.0, doubt, (0,)), *rivals]
+
+    def untimed_plans(self) -> list[str]:
+        """A sampling of two steps can time only `before`. The next one then times the winner."""
+        has_before = any("before" in times.seconds for times in self.times)
+        return [plan for plan in self.rivals if has_before and not self.ratios(plan)]
+
+    def leader(self) -> str:
+        """Single calls decide until whole passes have tested the favourite, where that can wait or cannot matter."""
+        if self.favourite in self.untimed_plans() or (self.has_long_calls and not self.times):
+            return self.favourite
+        return Ties(_TIE_OF_PASS).winner(self._candidates())
+
+    def plans_to_time(self, work: Work | None) -> list[str]:
+        """The plan with the fewest such passes comes first. Plans get more while the lead is in doubt."""
+        seconds = times.seconds if work and (times := self.times_for(work)) else {}
+        least, most = (1, 2) if min(seconds.get("before", [0.0])) >= _LONG_PASS_S else (4, 10)
+        wanted = [plan for plan in self.rivals if len(self.ratios(plan)) < (most if self._is_in_doubt(plan) else least)]
+        return sorted(["before", *wanted], key=lambda plan: len(seconds.get(plan, []))) if wanted else []
+
+    def _is_in_doubt(self, plan: str) -> bool:
+        """Whether it may be the quickest, and its gain is not yet known to about a point."""
+        if len(ratios := self.ratios(plan)) < 2:
+            return len(ratios) == 1 and ratios[0] > 0.9
+        ratio, best = ranking_of(ratios), min(one.time for one in self._candidates())
+        return ratio.error > 0.015 and ratio.ms * (1 - ratio.error) < best
