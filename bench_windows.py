@@ -82,6 +82,7 @@ import atexit
 import base64
 import bisect
 import collections
+import concurrent.futures
 import configparser
 import contextlib
 import csv
@@ -18047,7 +18048,34 @@ def screen_kernels(
     last_calls: Mapping[str, Case],
     while_waiting: Callable[[], None],
 ) -> dict[str, Screening]:
-    """A kernel that had no room for its test is left out of the answer. Raises CannotMeasureError."""
+    """A kernel that had no room for its test is left out of the answer. Raises CannotMeasureError.
+
+    comfy-kitchen takes as long to import as the others take to compile, so it has a worker of its own beside theirs.
+    """
+    shares = [[one for one in backends if (one in KITCHEN_BACKENDS) == is_kitchen] for is_kitchen in (False, True)]
+    has_ended = threading.Event()
+
+    def stop_if_ended() -> None:
+        if has_ended.is_set():
+            raise concurrent.futures.CancelledError
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        try:
+            jobs = [pool.submit(_screen, setup, share, dtype, last_calls, stop_if_ended) for share in shares if share]
+            while concurrent.futures.wait(jobs, 0.05).not_done:
+                while_waiting()
+        finally:
+            has_ended.set()
+    return {key: screening for job in jobs for key, screening in job.result().items()}
+
+
+def _screen(
+    setup: Setup,
+    backends: Sequence[Backend],
+    dtype: str,
+    last_calls: Mapping[str, Case],
+    while_waiting: Callable[[], None],
+) -> dict[str, Screening]:
     checks: dict[str, _Checks] = {backend.key: [] for backend in backends}
 
     def check(cases: Sequence[Case], keys: Sequence[str]) -> None:
@@ -18227,12 +18255,15 @@ class Tuning:
     def ratios(self, plan: str) -> list[float]:
         return [ratio for times in self.times for ratio in times.ratios(plan)]
 
+    def doubt_in(self, plan: str) -> float:
+        """It is half the 95% interval of its gain. Passes that are too long to repeat often vary little."""
+        return ranking_of(ratios).error if len(ratios := self.ratios(plan)) >= 3 else _LEAST_GAIN
+
     def _candidates(self) -> list[Candidate]:
-        """Their times are shares of the time before. A lead over that must be more than its own interval."""
-        timed = {plan: ratios for plan in self.rivals if (ratios := self.ratios(plan))}
-        best = min(timed.values(), key=statistics.median, default=[])
-        doubt = ranking_of(best).error if len(best) >= 3 else _LEAST_GAIN
-        rivals = [Candidate(plan, statistics.median(timed[plan]), effort=(PLANS.index(plan),)) for plan in timed]
+        """Their times are shares of the time before. A lead over that must be more than its own doubt."""
+        timed = {plan: statistics.median(ratios) for plan in self.rivals if (ratios := self.ratios(plan))}
+        doubt = self.doubt_in(min(timed, key=timed.__getitem__, default="before"))
+        rivals = [Candidate(plan, share, effort=(PLANS.index(plan),)) for plan, share in timed.items()]
         return [Candidate("before", 1.0, doubt, (0,)), *rivals]
 
     def untimed_plans(self) -> list[str]:
@@ -18334,7 +18365,7 @@ class TuningStore:
 # ---- nodes/auto/machine.py ----
 # The card and the kernels that Attention Auto may use in this process.
 
-_SCREENING_ROOM = 2 * GIB  # a second process on the card, and its largest row
+_SCREENING_ROOM = 2 * GIB  # two more processes on the card, and their rows
 
 
 class CardFaultError(RuntimeError):
@@ -18467,6 +18498,7 @@ class Machine:
 QUALITIES = {"exact": ("exact",), "balanced": ("exact", "8-bit"), "fast": ("exact", "8-bit", "4-bit", "sparse")}
 _SMALL_BYTES = 128 * MIB
 _MARGIN_BYTES = 512 * MIB
+_SPARE_FACTOR = 1.5
 _REFERENCE_COPIES = 5  # where exact rows need PyTorch's math kernel, it copies the keys and values in fp32
 _TINY_FLOPS = 4e9  # on any card, launching such a call takes about as long as running it
 
@@ -18544,14 +18576,17 @@ class Site:
         )
 
     def _groups_for(self, needed: float) -> int:
-        """Without room for twice the need, work on so few heads at a time that they take one more output.
+        """Return the fewest groups of heads that fit with room to spare. The leanest take one more output.
 
         Free memory comes in pieces, and Windows would not refuse what does not fit, but crawl.
         """
-        allowed = max(_SMALL_BYTES, self._tensor_bytes)
-        if needed <= allowed or (not self.machine.is_lean and 2 * needed + _MARGIN_BYTES <= self._offer.free_bytes()):
+        leanest, heads = max(_SMALL_BYTES, self._tensor_bytes), self.case.key_heads
+        if needed <= leanest:
             return 1
-        heads = self.case.key_heads
+        room = 0.0 if self.machine.is_lean else (self._offer.free_bytes() - _MARGIN_BYTES) / _SPARE_FACTOR
+        if needed <= room:
+            return 1
+        allowed = max(leanest, room - self._tensor_bytes)  # the groups fill one whole output
         return next((count for count in range(2, heads) if heads % count == 0 and needed <= count * allowed), heads)
 
     def groups_of(self, key: str) -> int:
@@ -19306,6 +19341,7 @@ class Sampling(contextlib.ExitStack):
 # ---- nodes/auto/message.py ----
 # What Attention Auto tells its user after a sampling.
 
+_WORTH_SAYING = 0.025
 _LAYER_FAULTS = {
     "not_finite": "it gave NaN or infinity",
     "rel_l2": "its error was {value:.0%}, above the limit of {limit:.0%}",
@@ -19366,7 +19402,11 @@ def _verdict(sampling: Sampling, seconds: float) -> str:
         return f"This sampling {took}. What was saved has not been measured for exactly this work."
     share = percent(saved / (seconds + saved)).capitalize()
     least = "At least " if None in savings and share[0].isdigit() else ""
-    return f"{least}{share} quicker: this sampling {took}, and {figure(saved)} s were saved."
+    doubt = max(state.tuning.doubt_in(state.tuning.winner or "before") for state in states)
+    unsteady = (
+        f" Times varied when tuning, so that may be off by {100 * doubt:.0f} points." if doubt >= _WORTH_SAYING else ""
+    )
+    return f"{least}{share} quicker: this sampling {took}, and {figure(saved)} s were saved.{unsteady}"
 
 
 def _measured_lines(state: TuningInUse) -> Iterator[str]:
@@ -19937,6 +19977,7 @@ const HINTS = {
 // since they can name the user's folders.
 const textsByTab = new WeakMap();
 const tabThatQueued = new Map(); // by the workflow's id, which two tabs share if they were opened from one file
+let filledBoxes = [];
 
 const rootGraph = () => app.rootGraph ?? app.graph;
 const openTab = () => app.extensionManager?.workflow?.activeWorkflow ?? rootGraph();
@@ -19961,6 +20002,7 @@ function boxOf(node) {
     document.execCommand("copy"); // the clipboard API is absent when ComfyUI is reached over a network
   };
   const show = (value) => {
+    if (text.value === value) return; // the user may be selecting some of it
     text.value = value;
     button.textContent = commandStart() ? "Copy the command" : "Copy";
   };
@@ -19987,7 +20029,9 @@ function showTexts() {
     if (!(nodes.at(-1)?.comfyClass in HINTS)) continue;
     for (const node of nodes) texts.set(node, texts.has(node) ? `${texts.get(node)}\n\n${text}` : text);
   }
-  for (const [node, text] of texts) boxOf(node).show(text);
+  const boxes = new Map([...texts].map(([node, text]) => [boxOf(node), text]));
+  for (const box of new Set([...filledBoxes, ...boxes.keys()])) box.show(boxes.get(box) ?? "");
+  filledBoxes = [...boxes.keys()];
 }
 
 function keepText({ detail }) {
@@ -20003,9 +20047,10 @@ app.registerExtension({
   nodeCreated(node) {
     if (node.comfyClass in HINTS) boxOf(node).beforeQueued = () => tabThatQueued.set(rootGraph().id, openTab());
   },
-  // The new tab counts as open only after this hook.
-  afterConfigureGraph: () => void setTimeout(showTexts),
-  setup: () => api.addEventListener("attnbench.text", keepText),
+  setup() {
+    api.addEventListener("attnbench.text", keepText);
+    setInterval(showTexts, 300); // no hook tells when another tab has become the open one
+  },
 });
 """
 NODE_CLASS_MAPPINGS = {"AttentionAuto": AttentionAuto, "AttentionCapture": AttentionCapture}

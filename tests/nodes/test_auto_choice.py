@@ -1,5 +1,6 @@
 """What Attention Auto chooses, what it remembers, and what it says that it saves."""
 
+import random
 import shutil
 
 import pytest
@@ -129,6 +130,23 @@ def test_the_gain_is_that_of_the_whole_sampling(world, sampling):
     world.generate(model=model, **sampling)
     gain = 1 - world.seconds / world.without_the_node(model=model, **sampling)[1]
     assert world.said_gain == pytest.approx(gain, abs=0.005) and "0.0520 s as it was, and 0.0320 s" in world.text
+
+
+def test_a_gain_from_unsteady_passes_says_how_far_it_may_be_off(world):
+    world.add("sage", 3)
+    forward, jitter = world.forward, random.Random(0)
+
+    def unsteady(x, options):
+        world.now += jitter.uniform(0, 0.01)
+        return forward(x, options)
+
+    world.generate()
+    world.generate()
+    assert "may be off" not in world.text
+    world.forward = unsteady
+    for _ in ("tuning", "later"):
+        world.generate(tokens=160)
+    assert world.said_gain and "may be off by" in world.text
 
 
 def test_a_near_size_needs_no_tuning_and_claims_no_gain_that_was_not_measured(world):

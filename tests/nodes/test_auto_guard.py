@@ -161,6 +161,17 @@ def hungry(world, monkeypatch):
     return world
 
 
+@pytest.mark.parametrize(("free_gib", "heads"), [(6, 40), (2.3, 20), (1.8, 10), (0.5, 8)])
+def test_wans_heads_go_in_the_largest_groups_that_leave_room(world, free_gib, heads):
+    world.add("sage", 3, memory_in_outputs=4.5)
+    here = machine.Machine(torch.device("cpu"), world.folder, machine.KernelChoice())
+    offer = Offer(here, "balanced", here.prepare(["sage"], "fp16", print), "", lambda: free_gib * 2**30)
+    q = torch.empty(1, 32760, 40 * 128, dtype=torch.float16, device="meta")
+    site = Site(offer, world.default, call := AttentionCall((q, q, q, 40), {}))
+    world.faults["sage"], world.place = lambda out, *place: out.half(), (0, 0)
+    assert site.attend("sage", call).shape == (1, 40, 32760, 128) and len(world.calls["sage"]) == 40 // heads
+
+
 def test_a_full_card_gets_groups_of_heads_and_the_same_picture(hungry, monkeypatch):
     monkeypatch.setattr(Patcher, "free_bytes", 2**20)
     hungry.generate()

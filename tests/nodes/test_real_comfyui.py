@@ -71,9 +71,9 @@ def latent_digest(server, family, node=None, seed=1, before=None, **inputs):
 
 @pytest.mark.parametrize(("family", "blocks", "patchable"), [("flux", 5, True), ("ernie", 3, False)])
 def test_capture_and_replay(server, tmp_path, family, blocks, patchable):
-    captured = latent_digest(server, family, "AttentionCapture", name=family, save_tensors=True)
+    captured = latent_digest(server, family, "AttentionCapture", name=f"tiny-{family}", save_tensors=True)
     assert captured == latent_digest(server, family)
-    path = server.base / "output" / "attnbench" / f"capture-{family}.json"
+    path = server.base / "output" / "attnbench" / f"capture-tiny-{family}.json"
     capture = json.loads(path.read_text())
     assert f"advise --replay {path}" in server.log()
     assert (capture["steps"], capture["passes"]) == (STEPS, 2 * STEPS)
@@ -145,6 +145,11 @@ CHANGE_AND_UNDO = """async () => {
   await tracker.undo();
   if (app.graph.nodes.length !== count) throw new Error("nothing was undone");
 }"""
+SELECT_A_NEW_NODE = """(type) => {
+  app.graph.clear();
+  Object.assign(app.canvas.ds, { scale: 1, offset: [0, 0] });
+  app.canvas.selectItems([app.graph.add(Object.assign(LiteGraph.createNode(type), { pos: [300, 300] }))]);
+}"""
 ADD_A_SAMPLER = """() => {
   const find = (type) => app.graph.findNodesByType(type)[0];
   const [sampler, wait] = ["KSampler", "WaitForFile"].map((type) => app.graph.add(LiteGraph.createNode(type)));
@@ -211,6 +216,17 @@ def test_a_result_lands_on_the_tab_that_was_run_with_each_samplers_text(server, 
     page.locator(".workflow-tab").first.click()
     capture, auto = texts_on(page)
     assert len(re.findall(r"^Sampler #\d+\nAttention Auto", auto, re.MULTILINE)) == 2 and "from 2 samplers" in capture
+
+
+@pytest.mark.parametrize("server", [["pack"]], indirect=True, ids=["pack"])
+@pytest.mark.parametrize("kind", ["AttentionAuto", "AttentionCapture"])
+def test_the_help_fits_the_info_panel(page, tmp_path, kind):
+    page.evaluate(SELECT_A_NEW_NODE, kind)
+    page.get_by_test_id("info-button").click()
+    step = page.get_by_text("Wire it between the model and the sampler, after")
+    step.wait_for()
+    page.screenshot(path=tmp_path / "help.png")
+    assert step.evaluate("step => (help = step.closest('div')) && help.scrollWidth <= help.clientWidth")
 
 
 def saved_widgets(definition):

@@ -13,6 +13,7 @@ const HINTS = {
 // since they can name the user's folders.
 const textsByTab = new WeakMap();
 const tabThatQueued = new Map(); // by the workflow's id, which two tabs share if they were opened from one file
+let filledBoxes = [];
 
 const rootGraph = () => app.rootGraph ?? app.graph;
 const openTab = () => app.extensionManager?.workflow?.activeWorkflow ?? rootGraph();
@@ -37,6 +38,7 @@ function boxOf(node) {
     document.execCommand("copy"); // the clipboard API is absent when ComfyUI is reached over a network
   };
   const show = (value) => {
+    if (text.value === value) return; // the user may be selecting some of it
     text.value = value;
     button.textContent = commandStart() ? "Copy the command" : "Copy";
   };
@@ -63,7 +65,9 @@ function showTexts() {
     if (!(nodes.at(-1)?.comfyClass in HINTS)) continue;
     for (const node of nodes) texts.set(node, texts.has(node) ? `${texts.get(node)}\n\n${text}` : text);
   }
-  for (const [node, text] of texts) boxOf(node).show(text);
+  const boxes = new Map([...texts].map(([node, text]) => [boxOf(node), text]));
+  for (const box of new Set([...filledBoxes, ...boxes.keys()])) box.show(boxes.get(box) ?? "");
+  filledBoxes = [...boxes.keys()];
 }
 
 function keepText({ detail }) {
@@ -79,7 +83,8 @@ app.registerExtension({
   nodeCreated(node) {
     if (node.comfyClass in HINTS) boxOf(node).beforeQueued = () => tabThatQueued.set(rootGraph().id, openTab());
   },
-  // The new tab counts as open only after this hook.
-  afterConfigureGraph: () => void setTimeout(showTexts),
-  setup: () => api.addEventListener("attnbench.text", keepText),
+  setup() {
+    api.addEventListener("attnbench.text", keepText);
+    setInterval(showTexts, 300); // no hook tells when another tab has become the open one
+  },
 });

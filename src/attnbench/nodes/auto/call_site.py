@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 QUALITIES = {"exact": ("exact",), "balanced": ("exact", "8-bit"), "fast": ("exact", "8-bit", "4-bit", "sparse")}
 _SMALL_BYTES = 128 * MIB
 _MARGIN_BYTES = 512 * MIB
+_SPARE_FACTOR = 1.5
 _REFERENCE_COPIES = 5  # where exact rows need PyTorch's math kernel, it copies the keys and values in fp32
 _TINY_FLOPS = 4e9  # on any card, launching such a call takes about as long as running it
 
@@ -105,14 +106,17 @@ class Site:
         )
 
     def _groups_for(self, needed: float) -> int:
-        """Without room for twice the need, work on so few heads at a time that they take one more output.
+        """Return the fewest groups of heads that fit with room to spare. The leanest take one more output.
 
         Free memory comes in pieces, and Windows would not refuse what does not fit, but crawl.
         """
-        allowed = max(_SMALL_BYTES, self._tensor_bytes)
-        if needed <= allowed or (not self.machine.is_lean and 2 * needed + _MARGIN_BYTES <= self._offer.free_bytes()):
+        leanest, heads = max(_SMALL_BYTES, self._tensor_bytes), self.case.key_heads
+        if needed <= leanest:
             return 1
-        heads = self.case.key_heads
+        room = 0.0 if self.machine.is_lean else (self._offer.free_bytes() - _MARGIN_BYTES) / _SPARE_FACTOR
+        if needed <= room:
+            return 1
+        allowed = max(leanest, room - self._tensor_bytes)  # the groups fill one whole output
         return next((count for count in range(2, heads) if heads % count == 0 and needed <= count * allowed), heads)
 
     def groups_of(self, key: str) -> int:

@@ -27,7 +27,7 @@ from .crashes import CrashRecord
 from .screening import Screening, screen_kernels
 from .store import CacheFile, TuningStore, digest_of
 
-_SCREENING_ROOM = 2 * GIB  # a second process on the card, and its largest row
+_SCREENING_ROOM = 2 * GIB  # two more processes on the card, and their rows
 
 
 class CardFaultError(RuntimeError):

@@ -15,6 +15,7 @@ from .sampling import Sampling
 from .serving import TuningInUse
 from .tuning import COMFY_EXACT, COMFY_FLAG
 
+_WORTH_SAYING = 0.025
 _LAYER_FAULTS = {
     "not_finite": "it gave NaN or infinity",
     "rel_l2": "its error was {value:.0%}, above the limit of {limit:.0%}",
@@ -75,7 +76,11 @@ def _verdict(sampling: Sampling, seconds: float) -> str:
         return f"This sampling {took}. What was saved has not been measured for exactly this work."
     share = percent(saved / (seconds + saved)).capitalize()
     least = "At least " if None in savings and share[0].isdigit() else ""
-    return f"{least}{share} quicker: this sampling {took}, and {figure(saved)} s were saved."
+    doubt = max(state.tuning.doubt_in(state.tuning.winner or "before") for state in states)
+    unsteady = (
+        f" Times varied when tuning, so that may be off by {100 * doubt:.0f} points." if doubt >= _WORTH_SAYING else ""
+    )
+    return f"{least}{share} quicker: this sampling {took}, and {figure(saved)} s were saved.{unsteady}"
 
 
 def _measured_lines(state: TuningInUse) -> Iterator[str]:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import dataclasses
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ...catalogue.case import Case, checked_case
+from ...catalogue.kernels.kitchen import KITCHEN_BACKENDS
 from ...catalogue.kernels.record import Backend
 from ...measure.process.messages import Setup
 from ...measure.process.supervisor import Supervisor
@@ -67,7 +70,34 @@ def screen_kernels(
     last_calls: Mapping[str, Case],
     while_waiting: Callable[[], None],
 ) -> dict[str, Screening]:
-    """A kernel that had no room for its test is left out of the answer. Raises CannotMeasureError."""
+    """A kernel that had no room for its test is left out of the answer. Raises CannotMeasureError.
+
+    comfy-kitchen takes as long to import as the others take to compile, so it has a worker of its own beside theirs.
+    """
+    shares = [[one for one in backends if (one in KITCHEN_BACKENDS) == is_kitchen] for is_kitchen in (False, True)]
+    has_ended = threading.Event()
+
+    def stop_if_ended() -> None:
+        if has_ended.is_set():
+            raise concurrent.futures.CancelledError
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        try:
+            jobs = [pool.submit(_screen, setup, share, dtype, last_calls, stop_if_ended) for share in shares if share]
+            while concurrent.futures.wait(jobs, 0.05).not_done:
+                while_waiting()
+        finally:
+            has_ended.set()
+    return {key: screening for job in jobs for key, screening in job.result().items()}
+
+
+def _screen(
+    setup: Setup,
+    backends: Sequence[Backend],
+    dtype: str,
+    last_calls: Mapping[str, Case],
+    while_waiting: Callable[[], None],
+) -> dict[str, Screening]:
     checks: dict[str, _Checks] = {backend.key: [] for backend in backends}
 
     def check(cases: Sequence[Case], keys: Sequence[str]) -> None:

@@ -162,12 +162,15 @@ class Tuning:
     def ratios(self, plan: str) -> list[float]:
         return [ratio for times in self.times for ratio in times.ratios(plan)]
 
+    def doubt_in(self, plan: str) -> float:
+        """It is half the 95% interval of its gain. Passes that are too long to repeat often vary little."""
+        return ranking_of(ratios).error if len(ratios := self.ratios(plan)) >= 3 else _LEAST_GAIN
+
     def _candidates(self) -> list[Candidate]:
-        """Their times are shares of the time before. A lead over that must be more than its own interval."""
-        timed = {plan: ratios for plan in self.rivals if (ratios := self.ratios(plan))}
-        best = min(timed.values(), key=statistics.median, default=[])
-        doubt = ranking_of(best).error if len(best) >= 3 else _LEAST_GAIN
-        rivals = [Candidate(plan, statistics.median(timed[plan]), effort=(PLANS.index(plan),)) for plan in timed]
+        """Their times are shares of the time before. A lead over that must be more than its own doubt."""
+        timed = {plan: statistics.median(ratios) for plan in self.rivals if (ratios := self.ratios(plan))}
+        doubt = self.doubt_in(min(timed, key=timed.__getitem__, default="before"))
+        rivals = [Candidate(plan, share, effort=(PLANS.index(plan),)) for plan, share in timed.items()]
         return [Candidate("before", 1.0, doubt, (0,)), *rivals]
 
     def untimed_plans(self) -> list[str]:
