@@ -18199,6 +18199,7 @@ class Tuning:
     winner: str | None = None
     has_seen_calls: bool = False
     has_flag: bool = False  # the user has chosen an approximate kernel, which is checked even where it stays
+    passes: int = 0  # of the sampling that tuned it
     was_short_of_memory: bool = False  # a trial did not fit, so the choice is not worth keeping for long
 
     @staticmethod
@@ -18212,6 +18213,7 @@ class Tuning:
             data["winner"],
             data["has_seen_calls"],
             data["has_flag"],
+            data["passes"],
         )
 
     def times_for(self, work: Work) -> PassTimes | None:
@@ -18266,6 +18268,10 @@ class Tuning:
         rivals = [Candidate(plan, share, effort=(PLANS.index(plan),)) for plan, share in timed.items()]
         return [Candidate("before", 1.0, doubt, (0,)), *rivals]
 
+    @property
+    def is_unmeasured(self) -> bool:
+        return not self.times and bool(self.rivals)
+
     def untimed_plans(self) -> list[str]:
         """A sampling of two steps can time only `before`. The next one then times the winner."""
         has_before = any("before" in times.seconds for times in self.times)
@@ -18275,6 +18281,9 @@ class Tuning:
         """Single calls decide until whole passes have tested the favourite, where that can wait or cannot matter."""
         if self.favourite in self.untimed_plans() or (self.has_long_calls and not self.times):
             return self.favourite
+        return self.quickest()
+
+    def quickest(self) -> str:
         return Ties(_TIE_OF_PASS).winner(self._candidates())
 
     def plans_to_time(self, work: Work | None) -> list[str]:
@@ -18686,7 +18695,8 @@ def _judge_spot(precision: str, figures: list[float]) -> Judgement:
         part_rel_l2=max(error / max(size, usual) for error, size in zip(errors, sizes, strict=True)),
     )
     limits = limits_for(precision, LIMIT_SLACK["captured"])._replace(rel_l2=limits_for(precision).rel_l2)
-    return judge_deviation(found, limits, math.isfinite(total))
+    judgement = judge_deviation(found, limits, math.isfinite(total))
+    return judgement._replace(fault=judgement.fault and judgement.fault._replace(place="one head"))
 
 
 class SpotChecks(Generic[_Place]):
@@ -18778,13 +18788,14 @@ class Guard:
         with outside_memory_plan():
             self._checks: SpotChecks[tuple[CallPlace, Site]] = SpotChecks(device)
         self._suspect, self._read_at = suspect, time.perf_counter()
+        self._late: LateFault | None = None
         self.largest_errors: dict[tuple[Site, str], float] = {}
         self._compared: set[tuple[Site, str]] = set()
 
     def fault_in(
         self, place: CallPlace, site: Site, call: AttentionCall, output: Tensor, turn: int, is_thorough: bool
     ) -> Fault | None:
-        """Check one call. Raises LateFaultError where that shows the fault of an earlier one."""
+        """Check one call. Its fault is returned only where it is judged at once."""
         if self._suspect and self._suspect.place == place:
             return self._suspect.fault
         backend, is_first = site.backends[place.key], (site, place.key) not in self._compared
@@ -18798,25 +18809,28 @@ class Guard:
         else:
             return None
         if is_thorough or self._suspect or backend.density or site.kind.call_ms >= _WAITED_FOR_MS:
-            return self.read(place)
+            return self._read(place)
         return None
 
-    def read(self, current: CallPlace | None = None) -> Fault | None:
+    def _read(self, current: CallPlace | None) -> Fault | None:
         """Return the fault of the current call, which can still be made again."""
         self._read_at = time.perf_counter()
         for (place, site), judgement in self._checks.judge():
-            if judgement.fault and place != current:
-                raise LateFaultError(LateFault(place, judgement.fault))
-            if judgement.fault:
+            if judgement.fault and place == current:
                 return judgement.fault
-            if judgement.rel_l2 is not None:
+            if judgement.fault:
+                self._late = self._late or LateFault(place, judgement.fault)
+            elif judgement.rel_l2 is not None:
                 name = (site, place.key)
                 self.largest_errors[name] = max(judgement.rel_l2, self.largest_errors.get(name, 0.0))
         return None
 
-    @property
-    def is_due(self) -> bool:
-        return time.perf_counter() - self._read_at >= _READ_EVERY_S
+    def raise_late_fault(self, must_read: bool) -> None:
+        """Call this between passes: inside one, another node might catch the error and go on."""
+        if must_read or time.perf_counter() - self._read_at >= _READ_EVERY_S:
+            self._read(None)
+        if self._late:
+            raise LateFaultError(self._late)
 
 
 # ---- nodes/clock.py ----
@@ -18955,6 +18969,7 @@ _HEAD_START_MS = 2.0  # the card waits this long, so that the launch stays out o
 _MOST_CALLS = 5
 _ENOUGH_MS = 50.0
 _FAR_BEHIND = 1.3
+_HARD_LAYER = 2.0  # within this many times its limit, an approximate kernel loses only this layer, and not the others
 
 
 class KindTrials:
@@ -19029,7 +19044,8 @@ class KindTrials:
         else:
             self._checks.compare(key, backend.precision, site.case, self._call.operands(), output, site.check_groups, 0)
         del output
-        if fault := self._checks.judge()[-1][1].fault:
+        fault = self._checks.judge()[-1][1].fault
+        if fault and not (backend.precision != "exact" and fault.value < _HARD_LAYER * fault.limit):
             return fault.text
         samples = [first_ms] if host_ms < 0.05 * first_ms else []  # a slow launch may have compiled something
         rivals = [ms for rival, ms in self._times_ms.items() if self._coarseness(rival) <= self._coarseness(key)]
@@ -19059,6 +19075,13 @@ class TuningInUse:
         self.pass_s = 0.0  # the last time that was taken
         self.changes_pictures = False  # later generations will not make the same calls as this one
         self.needs_saving = False
+        self._passes_begun = 0
+
+    def begin_pass(self) -> None:
+        """A tuning that had too few passes to time any goes on when a sampling has more."""
+        self._passes_begun += 1
+        if self.tuning.is_unmeasured and self._passes_begun > self.tuning.passes:
+            self.tuning.winner, self.is_tuning = None, True
 
     def count_pass(self, work: Work | None, plan: str, is_timed: bool) -> None:
         self.passes.append((work, self.tuning.same_plan(plan)))
@@ -19072,9 +19095,10 @@ class TuningInUse:
         """At the end of a sampling the times so far must do, so that the next one starts with a choice."""
         tuning, earlier = self.tuning, self.tuning.winner
         if self.is_tuning or (earlier in self.untimed_plans and tuning.ratios(earlier)):
-            tuning.winner, self.needs_saving = tuning.leader(), True
+            tuning.winner, self.needs_saving = tuning.leader() if self.is_tuning else tuning.quickest(), True
             self.changes_pictures |= bool(tuning.rivals) and tuning.winner != earlier
         if self.is_tuning:
+            tuning.passes = self._passes_begun
             tuning.has_seen_calls = bool(self.sites or self.left_alone)
             tuning.left_alone = sorted(reason for reason in self.left_alone if not reason.may_pass)
             if tuning.winner == "before" and any(reason.may_pass for reason in self.left_alone):
@@ -19209,8 +19233,6 @@ class ServedPass:
             fault = self._guard.fault_in(place, site, call, output, self._machine.passes, self._is_thorough)
             if fault is None:
                 return call.as_returned(output)
-        except LateFaultError:
-            raise
         except Exception as error:
             self._machine.raise_if_fatal(error, self._used)
             reason = one_line(error_text(error), 200)
@@ -19271,9 +19293,11 @@ class Sampling(contextlib.ExitStack):
         name = f"{self._model} {inputs.setup()}", inputs.size()
         if name not in self.states:
             self.states[name] = TuningInUse(self.offer, self.machine.store.tuning_for(*name))
-        tuning = self.states[name].tuning
-        steps_aside = name in self.machine.given_up or (tuning.winner == "before" and not tuning.has_flag)
-        return None if steps_aside else self.states[name]
+        state = self.states[name]
+        if name in self.machine.given_up:
+            return None
+        state.begin_pass()
+        return None if state.tuning.winner == "before" and not state.tuning.has_flag else state
 
     def _allowed(self, plan: str) -> str:
         return "dense" if plan == "sparse" and self._clock.step < _DENSE_SHARE * self._clock.steps else plan
@@ -19316,15 +19340,14 @@ class Sampling(contextlib.ExitStack):
         if is_timed:
             state.pass_s = self._clock.now() - began
             self._used_kernels.clear()
-        if is_timed or self.guard.is_due:
-            self.guard.read()
+        self.guard.raise_late_fault(must_read=is_timed)
         state.count_pass(served.work, plan, is_timed and not self.suspect)
         return output
 
     def finish(self) -> None:
         """Raises LateFaultError."""
         if self.guard:
-            self.guard.read()
+            self.guard.raise_late_fault(must_read=True)
         for name, state in self.states.items():
             if name not in self.machine.given_up:
                 state.settle()
@@ -19393,6 +19416,8 @@ def _verdict(sampling: Sampling, seconds: float) -> str:
         if any(map(_replaced_flag, states)):
             return "It keeps to PyTorch's attention: no other kernel that it may use is clearly quicker here."
         action = "keeps your own setting, and checks it" if any(s.tuning.has_flag for s in states) else "steps aside"
+        if any(state.tuning.is_unmeasured for state in states):
+            return f"It {action}: this sampling is too short to compare kernels."
         return f"It {action}: no other kernel is clearly quicker here."
     if any(state.is_tuning for state in states):
         return f"Tuned. This sampling {took} with the tuning; the next one shows what is saved."
@@ -19541,7 +19566,7 @@ class AutoHooks:
         guider, began = executor.class_obj, time.perf_counter()
         sample = functools.partial(executor, *args, **kwargs)
         try:
-            offer = self._offer_for(guider.model_patcher)  # that patcher has what later nodes added too
+            offer = self._offer_for(guider)
             if isinstance(offer, str):
                 self._text.say(f"Attention Auto changed nothing: {offer}.")
                 return sample()
@@ -19559,8 +19584,11 @@ class AutoHooks:
         self._text.say(sampling_message(sampling, time.perf_counter() - began))
         return result
 
-    def _offer_for(self, patcher: Any) -> Offer | str:
+    def _offer_for(self, guider: Any) -> Offer | str:
         """Return the reason to stay out, if there is one."""
+        if not all(hasattr(guider, name) for name in ("model_patcher", "model_options", "conds")):
+            return "this sampler is not built on ComfyUI's own"
+        patcher = guider.model_patcher  # it has what later nodes added too
         if patcher.load_device.type not in ("cuda", "cpu"):
             return "it works on NVIDIA and AMD cards only"
         if "torch.compile" in patcher.wrappers.get("apply_model", ()):

@@ -111,6 +111,18 @@ def test_a_loss_is_found_where_no_pass_can_be_repeated(world, steps):
     assert not world.calls["sage"]
 
 
+def test_a_sampling_too_short_to_compare_does_not_decide_for_longer_ones(world):
+    world.add("sage", 3)
+    model = Patcher()
+    model.control = {}
+    for _ in ("tuning", "later"):
+        world.generate(model=model, steps=1)
+        assert "too short to compare" in world.text
+    world.generate(model=model)
+    world.generate(model=model)
+    assert list(world.calls) == ["sage"] and world.said_gain
+
+
 def twice(apply, *arguments):
     return (apply(*arguments) + apply(*arguments)) / 2
 

@@ -50,6 +50,29 @@ def test_the_tuning_generation_compares_every_layer_before_the_model_sees_it(wor
     assert "1 layer stays exact" in world.text and "started again" not in world.text
 
 
+def test_a_hard_first_layer_costs_the_kernel_only_that_layer(world):
+    world.add("sage", 3)
+    world.faults["sage"] = where(lambda step, layer: layer == 0, lambda out: out * 1.15)
+    world.assert_right(world.generate())
+    assert "3 layers of 80 tokens: sage" in world.text and "1 layer stays exact" in world.text
+
+
+def test_a_node_that_catches_errors_cannot_hide_a_late_fault(world):
+    world.add("sage", 3)
+
+    def forgiving(apply, x, *arguments):
+        try:
+            return apply(x, *arguments)
+        except Exception:
+            return x
+
+    world.generate()
+    world.faults["sage"] = where(lambda step, layer: (step, layer) == (1, 1), with_nan)
+    forward = world.forward
+    world.forward = lambda x, options: setattr(world, "now", world.now + 1) or forward(x, options)
+    world.assert_right(world.generate(run_step=forgiving))
+
+
 def test_short_samplings_take_turns_in_comparing_their_layers(world):
     world.add("sage", 3)
     world.generate(steps=2)

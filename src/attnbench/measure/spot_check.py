@@ -51,7 +51,8 @@ def _judge_spot(precision: str, figures: list[float]) -> Judgement:
         part_rel_l2=max(error / max(size, usual) for error, size in zip(errors, sizes, strict=True)),
     )
     limits = limits_for(precision, LIMIT_SLACK["captured"])._replace(rel_l2=limits_for(precision).rel_l2)
-    return judge_deviation(found, limits, math.isfinite(total))
+    judgement = judge_deviation(found, limits, math.isfinite(total))
+    return judgement._replace(fault=judgement.fault and judgement.fault._replace(place="one head"))
 
 
 class SpotChecks(Generic[_Place]):

@@ -44,13 +44,14 @@ class Guard:
         with outside_memory_plan():
             self._checks: SpotChecks[tuple[CallPlace, Site]] = SpotChecks(device)
         self._suspect, self._read_at = suspect, time.perf_counter()
+        self._late: LateFault | None = None
         self.largest_errors: dict[tuple[Site, str], float] = {}
         self._compared: set[tuple[Site, str]] = set()
 
     def fault_in(
         self, place: CallPlace, site: Site, call: AttentionCall, output: Tensor, turn: int, is_thorough: bool
     ) -> Fault | None:
-        """Check one call. Raises LateFaultError where that shows the fault of an earlier one."""
+        """Check one call. Its fault is returned only where it is judged at once."""
         if self._suspect and self._suspect.place == place:
             return self._suspect.fault
         backend, is_first = site.backends[place.key], (site, place.key) not in self._compared
@@ -64,22 +65,25 @@ class Guard:
         else:
             return None
         if is_thorough or self._suspect or backend.density or site.kind.call_ms >= _WAITED_FOR_MS:
-            return self.read(place)
+            return self._read(place)
         return None
 
-    def read(self, current: CallPlace | None = None) -> Fault | None:
+    def _read(self, current: CallPlace | None) -> Fault | None:
         """Return the fault of the current call, which can still be made again."""
         self._read_at = time.perf_counter()
         for (place, site), judgement in self._checks.judge():
-            if judgement.fault and place != current:
-                raise LateFaultError(LateFault(place, judgement.fault))
-            if judgement.fault:
+            if judgement.fault and place == current:
                 return judgement.fault
-            if judgement.rel_l2 is not None:
+            if judgement.fault:
+                self._late = self._late or LateFault(place, judgement.fault)
+            elif judgement.rel_l2 is not None:
                 name = (site, place.key)
                 self.largest_errors[name] = max(judgement.rel_l2, self.largest_errors.get(name, 0.0))
         return None
 
-    @property
-    def is_due(self) -> bool:
-        return time.perf_counter() - self._read_at >= _READ_EVERY_S
+    def raise_late_fault(self, must_read: bool) -> None:
+        """Call this between passes: inside one, another node might catch the error and go on."""
+        if must_read or time.perf_counter() - self._read_at >= _READ_EVERY_S:
+            self._read(None)
+        if self._late:
+            raise LateFaultError(self._late)

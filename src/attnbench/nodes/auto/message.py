@@ -67,6 +67,8 @@ def _verdict(sampling: Sampling, seconds: float) -> str:
         if any(map(_replaced_flag, states)):
             return "It keeps to PyTorch's attention: no other kernel that it may use is clearly quicker here."
         action = "keeps your own setting, and checks it" if any(s.tuning.has_flag for s in states) else "steps aside"
+        if any(state.tuning.is_unmeasured for state in states):
+            return f"It {action}: this sampling is too short to compare kernels."
         return f"It {action}: no other kernel is clearly quicker here."
     if any(state.is_tuning for state in states):
         return f"Tuned. This sampling {took} with the tuning; the next one shows what is saved."

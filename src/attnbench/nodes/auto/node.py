@@ -66,7 +66,7 @@ class AutoHooks:
         guider, began = executor.class_obj, time.perf_counter()
         sample = functools.partial(executor, *args, **kwargs)
         try:
-            offer = self._offer_for(guider.model_patcher)  # that patcher has what later nodes added too
+            offer = self._offer_for(guider)
             if isinstance(offer, str):
                 self._text.say(f"Attention Auto changed nothing: {offer}.")
                 return sample()
@@ -84,8 +84,11 @@ class AutoHooks:
         self._text.say(sampling_message(sampling, time.perf_counter() - began))
         return result
 
-    def _offer_for(self, patcher: Any) -> Offer | str:
+    def _offer_for(self, guider: Any) -> Offer | str:
         """Return the reason to stay out, if there is one."""
+        if not all(hasattr(guider, name) for name in ("model_patcher", "model_options", "conds")):
+            return "this sampler is not built on ComfyUI's own"
+        patcher = guider.model_patcher  # it has what later nodes added too
         if patcher.load_device.type not in ("cuda", "cpu"):
             return "it works on NVIDIA and AMD cards only"
         if "torch.compile" in patcher.wrappers.get("apply_model", ()):

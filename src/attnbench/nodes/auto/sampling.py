@@ -61,9 +61,11 @@ class Sampling(contextlib.ExitStack):
         name = f"{self._model} {inputs.setup()}", inputs.size()
         if name not in self.states:
             self.states[name] = TuningInUse(self.offer, self.machine.store.tuning_for(*name))
-        tuning = self.states[name].tuning
-        steps_aside = name in self.machine.given_up or (tuning.winner == "before" and not tuning.has_flag)
-        return None if steps_aside else self.states[name]
+        state = self.states[name]
+        if name in self.machine.given_up:
+            return None
+        state.begin_pass()
+        return None if state.tuning.winner == "before" and not state.tuning.has_flag else state
 
     def _allowed(self, plan: str) -> str:
         return "dense" if plan == "sparse" and self._clock.step < _DENSE_SHARE * self._clock.steps else plan
@@ -106,15 +108,14 @@ class Sampling(contextlib.ExitStack):
         if is_timed:
             state.pass_s = self._clock.now() - began
             self._used_kernels.clear()
-        if is_timed or self.guard.is_due:
-            self.guard.read()
+        self.guard.raise_late_fault(must_read=is_timed)
         state.count_pass(served.work, plan, is_timed and not self.suspect)
         return output
 
     def finish(self) -> None:
         """Raises LateFaultError."""
         if self.guard:
-            self.guard.read()
+            self.guard.raise_late_fault(must_read=True)
         for name, state in self.states.items():
             if name not in self.machine.given_up:
                 state.settle()

@@ -14,7 +14,7 @@ from ..describe import AttentionCall
 from ..host import outside_memory_plan
 from ..interception import OVERRIDE_KEY, AttentionFunction, has_own_kernel, is_comfyuis, override_of, selected_function
 from .call_site import Offer, Site, is_ordinary_call
-from .guard import CallPlace, Guard, LateFaultError
+from .guard import CallPlace, Guard
 from .trials import KindTrials
 from .tuning import COMFY_EXACT, LeftAlone, Tuning, Work
 
@@ -35,6 +35,13 @@ class TuningInUse:
         self.pass_s = 0.0  # the last time that was taken
         self.changes_pictures = False  # later generations will not make the same calls as this one
         self.needs_saving = False
+        self._passes_begun = 0
+
+    def begin_pass(self) -> None:
+        """A tuning that had too few passes to time any goes on when a sampling has more."""
+        self._passes_begun += 1
+        if self.tuning.is_unmeasured and self._passes_begun > self.tuning.passes:
+            self.tuning.winner, self.is_tuning = None, True
 
     def count_pass(self, work: Work | None, plan: str, is_timed: bool) -> None:
         self.passes.append((work, self.tuning.same_plan(plan)))
@@ -48,9 +55,10 @@ class TuningInUse:
         """At the end of a sampling the times so far must do, so that the next one starts with a choice."""
         tuning, earlier = self.tuning, self.tuning.winner
         if self.is_tuning or (earlier in self.untimed_plans and tuning.ratios(earlier)):
-            tuning.winner, self.needs_saving = tuning.leader(), True
+            tuning.winner, self.needs_saving = tuning.leader() if self.is_tuning else tuning.quickest(), True
             self.changes_pictures |= bool(tuning.rivals) and tuning.winner != earlier
         if self.is_tuning:
+            tuning.passes = self._passes_begun
             tuning.has_seen_calls = bool(self.sites or self.left_alone)
             tuning.left_alone = sorted(reason for reason in self.left_alone if not reason.may_pass)
             if tuning.winner == "before" and any(reason.may_pass for reason in self.left_alone):
@@ -185,8 +193,6 @@ class ServedPass:
             fault = self._guard.fault_in(place, site, call, output, self._machine.passes, self._is_thorough)
             if fault is None:
                 return call.as_returned(output)
-        except LateFaultError:
-            raise
         except Exception as error:
             self._machine.raise_if_fatal(error, self._used)
             reason = one_line(error_text(error), 200)

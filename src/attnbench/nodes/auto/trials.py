@@ -25,6 +25,7 @@ _HEAD_START_MS = 2.0  # the card waits this long, so that the launch stays out o
 _MOST_CALLS = 5
 _ENOUGH_MS = 50.0
 _FAR_BEHIND = 1.3
+_HARD_LAYER = 2.0  # within this many times its limit, an approximate kernel loses only this layer, and not the others
 
 
 class KindTrials:
@@ -99,7 +100,8 @@ class KindTrials:
         else:
             self._checks.compare(key, backend.precision, site.case, self._call.operands(), output, site.check_groups, 0)
         del output
-        if fault := self._checks.judge()[-1][1].fault:
+        fault = self._checks.judge()[-1][1].fault
+        if fault and not (backend.precision != "exact" and fault.value < _HARD_LAYER * fault.limit):
             return fault.text
         samples = [first_ms] if host_ms < 0.05 * first_ms else []  # a slow launch may have compiled something
         rivals = [ms for rival, ms in self._times_ms.items() if self._coarseness(rival) <= self._coarseness(key)]

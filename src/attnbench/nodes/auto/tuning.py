@@ -106,6 +106,7 @@ class Tuning:
     winner: str | None = None
     has_seen_calls: bool = False
     has_flag: bool = False  # the user has chosen an approximate kernel, which is checked even where it stays
+    passes: int = 0  # of the sampling that tuned it
     was_short_of_memory: bool = False  # a trial did not fit, so the choice is not worth keeping for long
 
     @staticmethod
@@ -119,6 +120,7 @@ class Tuning:
             data["winner"],
             data["has_seen_calls"],
             data["has_flag"],
+            data["passes"],
         )
 
     def times_for(self, work: Work) -> PassTimes | None:
@@ -173,6 +175,10 @@ class Tuning:
         rivals = [Candidate(plan, share, effort=(PLANS.index(plan),)) for plan, share in timed.items()]
         return [Candidate("before", 1.0, doubt, (0,)), *rivals]
 
+    @property
+    def is_unmeasured(self) -> bool:
+        return not self.times and bool(self.rivals)
+
     def untimed_plans(self) -> list[str]:
         """A sampling of two steps can time only `before`. The next one then times the winner."""
         has_before = any("before" in times.seconds for times in self.times)
@@ -182,6 +188,9 @@ class Tuning:
         """Single calls decide until whole passes have tested the favourite, where that can wait or cannot matter."""
         if self.favourite in self.untimed_plans() or (self.has_long_calls and not self.times):
             return self.favourite
+        return self.quickest()
+
+    def quickest(self) -> str:
         return Ties(_TIE_OF_PASS).winner(self._candidates())
 
     def plans_to_time(self, work: Work | None) -> list[str]:
