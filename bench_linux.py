@@ -8320,7 +8320,7 @@ _NO_CUDA = r"Torch not compiled with CUDA"
 _NOT_FINITE = r"invalid value encountered in cast|contains? (?:\(near\) )?NaN|NaNs? detected"
 _NO_MEMORY = (
     r"out of memory|OutOfMemory|\bMemoryError|can't allocate memory|not enough memory|bad_alloc"
-    r"|ALLOC_FAILED|Allocation on device|WinError 1455|os error 1455"
+    r"|ALLOC_FAILED|VRAM grow failed|Allocation on device|WinError 1455|os error 1455"
 )
 
 # The first match wins, so a cause stands above its symptoms. Windows translates the end of its messages:
@@ -18169,12 +18169,14 @@ class Work(NamedTuple):
 
     calls: int
     served_flops: float
+    tightness: int
 
 
 @dataclass
 class PassTimes:
     calls: int
     served_flops: float
+    tightness: int
     seconds: dict[str, list[float]] = field(default_factory=dict)  # by plan
 
     def ratios(self, plan: str) -> list[float]:
@@ -18217,7 +18219,7 @@ class Tuning:
         )
 
     def times_for(self, work: Work) -> PassTimes | None:
-        alike = (times for times in self.times if times.calls == work.calls)
+        alike = (times for times in self.times if (times.calls, times.tightness) == (work.calls, work.tightness))
         return next((times for times in alike if are_near(times.served_flops, work.served_flops, _SAME_WORK)), None)
 
     def add_time(self, work: Work, plan: str, seconds: float) -> None:
@@ -18419,7 +18421,7 @@ class Machine:
         self._died_in_trial: list[str] = []
         self.bans: dict[str, Path] = {}
         self.screening_trouble = ""
-        self.is_lean = False  # the card has run out of memory, so its figure for free memory is not trusted again
+        self.lean: set[tuple[str, int]] = set()  # set-ups and sizes at which the card has run out of memory
         self.given_up: dict[tuple[str, int], str] = {}  # set-ups and sizes that ran only without us, and the error
         self.passes = 0  # it goes on from one sampling to the next, so that short ones check other layers
         self.has_run: set[tuple[str, Case]] = set()
@@ -18482,6 +18484,15 @@ class Machine:
             self._loaded[backend.key] = LoadedKernel(backend, module, self._setup.comfyui.call_style)
         return self._loaded[backend.key]
 
+    def give_memory_back(self) -> None:
+        """The allocator's pool has holes after a call. On a full card the model's next large tensor may fit in none."""
+        import torch
+
+        if self.device.is_gpu:
+            with outside_memory_plan():
+                self.device.synchronize()
+                torch.cuda.empty_cache()
+
     def raise_if_fatal(self, error: BaseException, keys: Collection[str]) -> None:
         """Handle an error that came while these kernels were in use. It returns if the generation can go on."""
         if is_cancellation(error) or isinstance(error, CardFaultError):
@@ -18506,9 +18517,9 @@ class Machine:
 
 QUALITIES = {"exact": ("exact",), "balanced": ("exact", "8-bit"), "fast": ("exact", "8-bit", "4-bit", "sparse")}
 _SMALL_BYTES = 128 * MIB
-_MARGIN_BYTES = 512 * MIB
-_SPARE_FACTOR = 1.5
-_REFERENCE_COPIES = 5  # where exact rows need PyTorch's math kernel, it copies the keys and values in fp32
+# Free memory comes in pieces, and Windows would not refuse what does not fit, but crawl.
+_MARGIN_BYTES, _SPARE_FACTOR = 512 * MIB, 1.75
+_USUAL_OUTPUTS = 4.5  # SageAttention takes this many, and so may exact rows where they need PyTorch's math kernel
 _TINY_FLOPS = 4e9  # on any card, launching such a call takes about as long as running it
 
 
@@ -18520,6 +18531,7 @@ class Offer(NamedTuple):
     keys: Sequence[str]
     model: str
     free_bytes: Callable[[], int]
+    is_lean: bool = False  # the card has run out of memory at this size, whatever it said was free
 
 
 class _Route(NamedTuple):
@@ -18573,7 +18585,9 @@ class Site:
                 self.backends[key] = backend
         # Quantising copies the keys and values, which may be larger than the output.
         self._tensor_bytes = max(output_bytes(case), input_bytes(dataclasses.replace(case, mask="")) // 3)
-        self.check_groups = self._groups_for(_REFERENCE_COPIES * self._tensor_bytes)
+        self.is_lean = offer.is_lean
+        self._room = functools.cache(lambda: (offer.free_bytes() - _MARGIN_BYTES) / _SPARE_FACTOR)
+        self.check_groups = self._groups_for(_USUAL_OUTPUTS * self._tensor_bytes)
         self._routes: dict[str, _Route] = {}
 
     def _allows(self, backend: Backend) -> bool:
@@ -18584,18 +18598,16 @@ class Site:
             and (not backend.density or can_be_sparse(self.case))
         )
 
-    def _groups_for(self, needed: float) -> int:
-        """Return the fewest groups of heads that fit with room to spare. The leanest take one more output.
+    @property
+    def tightness(self) -> int:
+        """It is 0 with room, 1 for groups of heads, and 2 where their memory is also given back after each call."""
+        return 0 if self.check_groups == 1 else 1 + self.is_lean
 
-        Free memory comes in pieces, and Windows would not refuse what does not fit, but crawl.
-        """
-        leanest, heads = max(_SMALL_BYTES, self._tensor_bytes), self.case.key_heads
-        if needed <= leanest:
+    def _groups_for(self, needed: float) -> int:
+        """Without room to spare, work on so few heads at a time that they take one more output."""
+        allowed, heads = max(_SMALL_BYTES, self._tensor_bytes), self.case.key_heads
+        if needed <= allowed or (not self.is_lean and needed <= self._room()):
             return 1
-        room = 0.0 if self.machine.is_lean else (self._offer.free_bytes() - _MARGIN_BYTES) / _SPARE_FACTOR
-        if needed <= room:
-            return 1
-        allowed = max(leanest, room - self._tensor_bytes)  # the groups fill one whole output
         return next((count for count in range(2, heads) if heads % count == 0 and needed <= count * allowed), heads)
 
     def groups_of(self, key: str) -> int:
@@ -18627,9 +18639,9 @@ class Site:
         try:
             return self._attend_by_route(key, call, is_trial)
         except Exception as error:
-            if self.machine.is_lean or not is_out_of_memory(error_text(error)):
+            if self.is_lean or not is_out_of_memory(error_text(error)):
                 raise
-        self.machine.is_lean = True
+        self.is_lean = True
         self._routes.clear()
         return self._attend_by_route(key, call, is_trial)
 
@@ -18760,7 +18772,6 @@ def inputs_are_finite(operands: Operands) -> bool:
 
 _COMPARED_EVERY = 7  # passes; an odd number reaches the positive and the negative prompt's
 _READ_EVERY_S = 2.0
-_WAITED_FOR_MS = 100.0  # waiting keeps ComfyUI from fetching the next weights, which matters little after such a call
 
 
 class CallPlace(NamedTuple):
@@ -18808,9 +18819,11 @@ class Guard:
             self._checks.scan((place, site), output)
         else:
             return None
-        if is_thorough or self._suspect or backend.density or site.kind.call_ms >= _WAITED_FOR_MS:
-            return self._read(place)
-        return None
+        return self._read(place) if self.waits_for(backend, is_thorough) else None
+
+    def waits_for(self, backend: Backend, is_thorough: bool) -> bool:
+        """Waiting keeps ComfyUI from fetching the next weights, so it is only for calls that may well fail."""
+        return bool(is_thorough or self._suspect or backend.density)
 
     def _read(self, current: CallPlace | None) -> Fault | None:
         """Return the fault of the current call, which can still be made again."""
@@ -19056,8 +19069,8 @@ class KindTrials:
         return ""
 
 
-# ---- nodes/auto/serving.py ----
-# The calls of one forward pass: each goes to its kernel, and to the next if the result is bad.
+# ---- nodes/auto/tuning_in_use.py ----
+# One tuning in one sampling: the calls that it has met, and what its passes have shown.
 
 class TuningInUse:
     """What one sampling adds to a tuning."""
@@ -19144,8 +19157,11 @@ class TuningInUse:
     def _tried(self, site: Site, call: AttentionCall) -> Site | LeftAlone:
         with outside_memory_plan():
             trials = KindTrials(site, call)
-            if reason := trials.run():
-                return reason
+            reason = trials.run()
+        if site.tightness:
+            site.machine.give_memory_back()
+        if reason:
+            return reason
         self.tuning.kinds.append(site.kind)
         self.tuning.was_short_of_memory |= trials.was_short_of_memory
         self.needs_saving = True
@@ -19160,6 +19176,9 @@ class TuningInUse:
         return keys
 
 
+# ---- nodes/auto/serving.py ----
+# The calls of one forward pass: each goes to its kernel, and to the next if the result is bad.
+
 class ServedPass:
     def __init__(
         self, state: TuningInUse, guard: Guard, plan: str, number: int, is_thorough: bool, used: set[str]
@@ -19168,13 +19187,13 @@ class ServedPass:
         self._state, self._guard, self._machine = state, guard, state.offer.machine
         self._plan, self._number, self._is_thorough = plan, number, is_thorough
         self._known_kinds, self._layer, self._flops = len(state.tuning.kinds), 0, 0.0
-        self._has_repeated_a_call, self._used = False, used
+        self._has_repeated_a_call, self._used, self._tightness = False, used, 0
 
     @property
     def work(self) -> Work | None:
         """It is None if the pass did not go as its plan usually does."""
         has_tried = len(self._state.tuning.kinds) != self._known_kinds
-        return None if has_tried or self._has_repeated_a_call else Work(self._layer, self._flops)
+        return None if has_tried or self._has_repeated_a_call else Work(self._layer, self._flops, self._tightness)
 
     def serve(self, function: AttentionFunction, args: tuple[Any, ...], kwargs: JsonDict) -> Any:
         self._layer += 1
@@ -19215,7 +19234,7 @@ class ServedPass:
         if isinstance(site, LeftAlone):
             state.left_alone.add(site)
             return function(*args, **kwargs)
-        self._flops += site.flops
+        self._flops, self._tightness = self._flops + site.flops, max(self._tightness, site.tightness)
         state.sites_by_layer[self._layer] = site
         for key in state.ladder(site, self._plan, self._layer):
             call = call.unpacked(empties_containers=True)
@@ -19231,6 +19250,9 @@ class ServedPass:
         try:
             output = site.attend(key, call)
             fault = self._guard.fault_in(place, site, call, output, self._machine.passes, self._is_thorough)
+            # A card that has waited runs out of memory sooner, unless it also gets its memory back.
+            if site.tightness and (site.is_lean or self._guard.waits_for(site.backends[key], self._is_thorough)):
+                self._machine.give_memory_back()
             if fault is None:
                 return call.as_returned(output)
         except Exception as error:
@@ -19292,7 +19314,8 @@ class Sampling(contextlib.ExitStack):
             return None
         name = f"{self._model} {inputs.setup()}", inputs.size()
         if name not in self.states:
-            self.states[name] = TuningInUse(self.offer, self.machine.store.tuning_for(*name))
+            offer = self.offer._replace(is_lean=name in self.machine.lean)
+            self.states[name] = TuningInUse(offer, self.machine.store.tuning_for(*name))
         state = self.states[name]
         if name in self.machine.given_up:
             return None
@@ -19356,6 +19379,12 @@ class Sampling(contextlib.ExitStack):
         """It raises if the card is lost, which shows some time after the call that faulted it."""
         self.machine.raise_if_fatal(error, self._used_kernels)
         return self.guard is not None
+
+    def go_lean(self) -> bool:
+        """Return whether that is a change."""
+        was_lean = self.machine.lean.issuperset(self.states)
+        self.machine.lean.update(self.states)
+        return not was_lean
 
     def give_up(self, reason: str) -> None:
         self.machine.given_up |= dict.fromkeys(self.states, reason)
@@ -19607,7 +19636,6 @@ class AutoHooks:
         self, sample: Callable[[], Any], guider: Any, offer: Offer, sigmas: Any
     ) -> tuple[Any, Sampling]:
         """A new start is the one repair that no cache survives, whether it is the model's or another node's."""
-        machine, was_lean = offer.machine, offer.machine.is_lean
         prompts, suspect, failure = _copy_of_prompts(guider.conds), None, ""
         while not failure:
             with Sampling(offer, guider.model_options, sigmas, suspect) as sampling:
@@ -19624,13 +19652,13 @@ class AutoHooks:
                     reason = failure = f"it failed ({one_line(error_text(error), 200)})"
                     if is_out_of_memory(error_text(error)):
                         reason = "the card ran out of memory"
-                        failure, machine.is_lean = reason if machine.is_lean else "", True
+                        failure = "" if sampling.go_lean() else reason
                 finally:
                     self._sampling = None
             logging.warning("Attention Auto starts this sampling again: %s.", reason)
             clean_up_after_failure()
             guider.conds = _copy_of_prompts(prompts)
-        machine.is_lean = was_lean
+        offer.machine.lean.difference_update(sampling.states)
         result = sample()  # if it fails without us too, that error is the user's to see
         sampling.give_up(failure)
         return result, sampling

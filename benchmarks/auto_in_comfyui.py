@@ -70,7 +70,7 @@ WORKLOADS = {
     "wan-8gb": WAN._replace(free_gib=8),
     "wan-81-6.5gb": LONG_WAN._replace(free_gib=6.5),
     "wan-81-5.5gb": LONG_WAN._replace(free_gib=5.5),
-    "wan-81-5gb": LONG_WAN._replace(free_gib=5),
+    "wan-81-5.375gb": LONG_WAN._replace(free_gib=5.375),
 }
 
 
@@ -99,7 +99,7 @@ def seconds_of(server, workload, setting):
     try:
         return server.run(graph_of(workload, setting))["sampler"]["seconds"][0]
     except PromptFailedError as error:
-        if "memory" not in str(error).lower():
+        if not re.search("memory|VRAM", str(error)):
             raise
         return math.inf
 
@@ -133,6 +133,11 @@ class Ballast(subprocess.Popen):
         self.hold(self.room_gib - gib if gib else 0)
 
 
+def usual(samples):
+    """The median of the generations that ran. Near its least memory, a setting runs only some of the time."""
+    return statistics.median([sample for sample in samples if sample < math.inf] or [math.inf])
+
+
 def take_turns(server, workload, seconds):
     """A fixed kernel that is far behind gets one round. Returns each setting's times, and the gains that Auto said."""
     times, said, settings = {setting: [] for setting in (*FIXED, "Auto")}, [], [*FIXED, "Auto"]
@@ -142,7 +147,7 @@ def take_turns(server, workload, seconds):
             times[setting].append(seconds_of(server, workload, setting))
         gain = re.match(r".*?(\d+)% quicker", last_message(server))
         said.append(int(gain[1]) / 100 if gain else 0.0)
-        best = min(statistics.median(times[setting]) for setting in FIXED)
+        best = min(usual(times[setting]) for setting in FIXED)
         settings = [s for s in [*settings[1:], settings[0]] if s == "Auto" or min(times[s]) < 1.15 * best]
     return times, said
 
@@ -159,14 +164,15 @@ def show_workload(server, ballast, name, workload, seconds):
         seconds_of(server, one_step, setting)
     times, said = take_turns(server, workload, seconds)
     print(last_message(server))
-    medians = {setting: statistics.median(samples) for setting, samples in times.items()}
+    medians = {setting: usual(samples) for setting, samples in times.items()}
     for setting, samples in times.items():
         show(f"  {setting}: {' '.join(f'{sample:.3f}' for sample in samples)}", f" median {medians[setting]:.3f} s")
     auto_s = medians.pop("Auto")
     ratio, gain = auto_s / min(medians.values()), 1 - auto_s / medians["default"]
     show("  Auto over the best fixed kernel (target 1.02)", f"{ratio:.3f}", ratio <= 1.02)
     claim = statistics.median(said)
-    show("  gain, said and measured (target 3 points)", f"{claim:.0%}, {gain:.1%}", abs(claim - gain) <= 0.03)
+    if medians["default"] < math.inf:
+        show("  gain, said and measured (target 3 points)", f"{claim:.0%}, {gain:.1%}", abs(claim - gain) <= 0.03)
     show("  the first generation takes longer by (target 10 s)", f"{first_s - auto_s:.1f} s", first_s - auto_s <= 10)
 
 
@@ -181,7 +187,7 @@ def show_least_memory(server, ballast, setting, low_gib, high_gib, within_gib):
         if setting == "Auto" and seconds < math.inf:
             print("   ", last_message(server).splitlines()[0])
         low_gib, high_gib = (low_gib, free_gib) if seconds < math.inf else (free_gib, high_gib)
-    show(f"the least free memory for {setting}, Wan at 81 frames", f"{high_gib} GiB")
+    show(f"the least memory for {setting}, Wan at 81 frames", f"over {low_gib} GiB, and at most {high_gib}")
     ballast.hold(0)
 
 
@@ -206,7 +212,7 @@ def main():
     parser.add_argument("--rows", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--seconds", type=float, default=30, help="each row's settings take turns for this long")
     parser.add_argument("--least-memory", nargs="*", choices=FLAGS, default=list(FLAGS))
-    parser.add_argument("--search", nargs=3, type=float, default=[3, 7, 0.125], metavar=("LOW", "HIGH", "WITHIN"))
+    parser.add_argument("--search", nargs=3, type=float, default=[4.75, 5.75, 0.125], metavar=("LOW", "HIGH", "WITHIN"))
     args = parser.parse_args()
     base = args.folder.resolve()
     if (base / "user").exists() and not (base / "custom_nodes" / "stopwatch_nodes.py").exists():

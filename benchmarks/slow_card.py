@@ -6,15 +6,27 @@ Not counted: starting Python, compiling, and the host's other work.
 
 import argparse
 import dataclasses
-import json
 import random
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from unittest import mock
 
+import pytest
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
 from common import ROOT, show
+from attnbench.catalogue.case import Case
+from attnbench.catalogue.comfyui.version import ComfyUI
+from attnbench.catalogue.layout import output_bytes
+from attnbench.measure import calls, judge
+from attnbench.measure.memory import MemoryPredictor
+from attnbench.measure.method import Method
+from attnbench.measure.process import row
+from attnbench.measure.process.messages import Job
+from attnbench.results.reader import read_result
+
+sys.path.insert(0, str(ROOT / "tests" / "helpers"))
+from simulated_gpu import Messages, SimulatedGpu, own_kernel, use_virtual_clock
 
 LAUNCH_MS = 0.15
 CALL_JITTER = 0.02
@@ -24,21 +36,7 @@ REFERENCE_ROWS = 128
 
 
 def simulate(old_file, seed):
-    """Returns the run's seconds, and its calls by kernel. attnbench is imported here, from either source."""
-    import pytest
-    from torch.nn.functional import scaled_dot_product_attention as sdpa
-
-    from attnbench.catalogue.case import Case
-    from attnbench.catalogue.comfyui.version import ComfyUI
-    from attnbench.catalogue.layout import output_bytes
-    from attnbench.measure import calls, judge
-    from attnbench.measure.memory import MemoryPredictor
-    from attnbench.measure.method import Method
-    from attnbench.measure.process import row
-    from attnbench.measure.process.messages import Job
-    from attnbench.results.reader import read_result
-    from simulated_gpu import Messages, SimulatedGpu, own_kernel, use_virtual_clock
-
+    """Returns the run's seconds, and its calls by kernel."""
     gpu, draw, old = SimulatedGpu(), random.Random(seed), read_result(old_file)
     use_virtual_clock(pytest.MonkeyPatch(), gpu)
     gpu.rest = lambda ms: gpu.work(max(0, ms - gpu.host_ms + 1000 * gpu.last_load))
@@ -73,31 +71,13 @@ def simulate(old_file, seed):
     return gpu.host_ms / 1000, made
 
 
-def simulate_with(source, old_file, seed):
-    command = [sys.executable, __file__, old_file, "--source", source, "--seed", str(seed)]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("old_file", type=Path, help="a result of the old tool")
-    parser.add_argument("--before", default="b34d885", help="the commit to compare with")
-    parser.add_argument("--source", help=argparse.SUPPRESS)
-    parser.add_argument("--seed", type=int, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.source:
-        sys.path[:0] = [args.source, str(ROOT / "tests" / "helpers")]
-        print(json.dumps(simulate(args.old_file, args.seed)))
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.run(["git", "archive", args.before, "src"], cwd=ROOT, check=True, stdout=subprocess.PIPE)
-        subprocess.run(["tar", "x"], cwd=folder, input=archive.stdout, check=True)
-        for seed in range(3):
-            before, after = (simulate_with(Path(root) / "src", args.old_file, seed) for root in (folder, ROOT))
-            figures = f"{before[0]:.0f} s, {after[0]:.0f} s: {after[0] / before[0]:.2f}"
-            show(f"seed {seed}: before, now, and their ratio (aim 0.5)", figures, after[0] <= before[0] / 2)
-    show("calls before", before[1])
-    show("calls now", after[1])
+    for seed in range(3):
+        seconds, made = simulate(args.old_file, seed)
+        show(f"seed {seed}: the run, and its calls", f"{seconds:.0f} s, {made}")
 
 
 if __name__ == "__main__":

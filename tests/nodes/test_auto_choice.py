@@ -76,7 +76,7 @@ def test_stepping_aside_installs_no_hook_and_writes_no_file(world):
 )
 def test_a_lead_is_told_from_a_drifting_pace(exact, winner):
     seconds = {"before": [531, 537, 423, 595, 411, 388, 393], "exact": exact}
-    assert Tuning(kinds=[CallKind(exact=["cudnn"])], times=[PassTimes(1, 1, seconds)]).leader() == winner
+    assert Tuning(kinds=[CallKind(exact=["cudnn"])], times=[PassTimes(1, 1, 0, seconds)]).leader() == winner
 
 
 @pytest.mark.parametrize("steps", [1, 2, 4])

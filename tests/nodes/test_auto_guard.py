@@ -13,11 +13,10 @@ from attnbench.measure.device import CpuDevice
 from attnbench.nodes.auto import call_site, machine
 from attnbench.nodes.auto.call_site import Offer, Site
 from attnbench.nodes.describe import AttentionCall
-from auto_world import STEPS, raising, where, with_nan
+from auto_world import LAYERS, STEPS, raising, where, with_nan
 from stand_in_comfyui import Patcher
 
 
-@pytest.mark.parametrize("call_ms", [3, 300], ids=["judged later", "judged at once"])
 @pytest.mark.parametrize(
     ("spoil", "first_step", "words"),
     [
@@ -28,13 +27,12 @@ from stand_in_comfyui import Patcher
         (torch.zeros_like, 13, "error was 100%"),
     ],
 )
-def test_a_failing_layer_is_done_again_and_stays_exact(world, call_ms, spoil, first_step, words):
-    world.default_ms = 800
-    world.add("sage", call_ms)
+def test_a_failing_layer_is_done_again_and_stays_exact(world, spoil, first_step, words):
+    world.add("sage", 3)
     world.generate()
     world.faults["sage"] = where(lambda step, layer: layer in (1, 3) and step >= first_step, spoil)
     latent = world.generate()
-    assert (world.forwards > STEPS) == (call_ms == 3) == ("started again" in world.text)
+    assert world.forwards > STEPS and "started again" in world.text
     if spoil is with_nan:  # a finite fault can pass until its layer's turn comes
         world.assert_right(latent)
     assert "2 layers stay exact" in world.text and words in world.text
@@ -184,8 +182,8 @@ def hungry(world, monkeypatch):
     return world
 
 
-@pytest.mark.parametrize(("free_gib", "heads"), [(6, 40), (2.3, 20), (1.8, 10), (0.5, 8)])
-def test_wans_heads_go_in_the_largest_groups_that_leave_room(world, free_gib, heads):
+@pytest.mark.parametrize(("free_gib", "heads"), [(3.3, 40), (2.7, 8), (0.5, 8)])
+def test_wans_heads_go_in_groups_unless_there_is_room_to_spare(world, free_gib, heads):
     world.add("sage", 3, memory_in_outputs=4.5)
     here = machine.Machine(torch.device("cpu"), world.folder, machine.KernelChoice())
     offer = Offer(here, "balanced", here.prepare(["sage"], "fp16", print), "", lambda: free_gib * 2**30)
@@ -202,6 +200,34 @@ def test_a_full_card_gets_groups_of_heads_and_the_same_picture(hungry, monkeypat
     assert hungry.heads == {1} and "sage, 1 head at a time to save memory" in hungry.text
     monkeypatch.setattr(Patcher, "free_bytes", 2**34)
     assert torch.equal(hungry.generate(), lean) and hungry.heads == {1, 2}
+
+
+def test_a_gain_that_was_measured_with_room_is_not_claimed_on_a_full_card(hungry, monkeypatch):
+    hungry.generate()
+    monkeypatch.setattr(Patcher, "free_bytes", 2**20)
+    hungry.generate()
+    assert hungry.said_gain is None and "1 head at a time" in hungry.text
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("Allocation on device"), RuntimeError("VRAM grow failed: 7")])
+def test_where_groups_are_not_enough_memory_is_given_back_at_that_size_only(hungry, monkeypatch, error):
+    monkeypatch.setattr(Patcher, "free_bytes", 2**20)
+    returns, attend = [], hungry.attend
+    monkeypatch.setattr(machine.Machine, "give_memory_back", lambda self: returns.append(hungry.place))
+    for tokens in (80, 160):
+        hungry.generate(tokens=tokens)
+    returns.clear()
+
+    def fail_unless_given_back(x, options):
+        out = attend(x, options)
+        return out if hungry.place in returns else raising(error)(out)
+
+    hungry.attend = fail_unless_given_back
+    hungry.generate()
+    assert len(returns) == STEPS * LAYERS and "tokens: sage" in hungry.text and hungry.said_gain is None
+    hungry.attend = attend
+    hungry.generate(tokens=160)
+    assert len(returns) == STEPS * LAYERS and hungry.said_gain
 
 
 @pytest.mark.parametrize("mask_heads", [1, 4])

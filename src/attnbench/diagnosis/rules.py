@@ -54,7 +54,7 @@ _NO_CUDA = r"Torch not compiled with CUDA"
 _NOT_FINITE = r"invalid value encountered in cast|contains? (?:\(near\) )?NaN|NaNs? detected"
 _NO_MEMORY = (
     r"out of memory|OutOfMemory|\bMemoryError|can't allocate memory|not enough memory|bad_alloc"
-    r"|ALLOC_FAILED|Allocation on device|WinError 1455|os error 1455"
+    r"|ALLOC_FAILED|VRAM grow failed|Allocation on device|WinError 1455|os error 1455"
 )
 
 # The first match wins, so a cause stands above its symptoms. Windows translates the end of its messages:

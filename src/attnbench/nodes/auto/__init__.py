@@ -1,1 +1,1 @@
-"""The Attention Auto node. docs/auto.md explains its method."""
+"""The Attention Auto node. docs/choosing.md explains its method."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -27,9 +28,9 @@ if TYPE_CHECKING:
 
 QUALITIES = {"exact": ("exact",), "balanced": ("exact", "8-bit"), "fast": ("exact", "8-bit", "4-bit", "sparse")}
 _SMALL_BYTES = 128 * MIB
-_MARGIN_BYTES = 512 * MIB
-_SPARE_FACTOR = 1.5
-_REFERENCE_COPIES = 5  # where exact rows need PyTorch's math kernel, it copies the keys and values in fp32
+# Free memory comes in pieces, and Windows would not refuse what does not fit, but crawl.
+_MARGIN_BYTES, _SPARE_FACTOR = 512 * MIB, 1.75
+_USUAL_OUTPUTS = 4.5  # SageAttention takes this many, and so may exact rows where they need PyTorch's math kernel
 _TINY_FLOPS = 4e9  # on any card, launching such a call takes about as long as running it
 
 
@@ -41,6 +42,7 @@ class Offer(NamedTuple):
     keys: Sequence[str]
     model: str
     free_bytes: Callable[[], int]
+    is_lean: bool = False  # the card has run out of memory at this size, whatever it said was free
 
 
 class _Route(NamedTuple):
@@ -94,7 +96,9 @@ class Site:
                 self.backends[key] = backend
         # Quantising copies the keys and values, which may be larger than the output.
         self._tensor_bytes = max(output_bytes(case), input_bytes(dataclasses.replace(case, mask="")) // 3)
-        self.check_groups = self._groups_for(_REFERENCE_COPIES * self._tensor_bytes)
+        self.is_lean = offer.is_lean
+        self._room = functools.cache(lambda: (offer.free_bytes() - _MARGIN_BYTES) / _SPARE_FACTOR)
+        self.check_groups = self._groups_for(_USUAL_OUTPUTS * self._tensor_bytes)
         self._routes: dict[str, _Route] = {}
 
     def _allows(self, backend: Backend) -> bool:
@@ -105,18 +109,16 @@ class Site:
             and (not backend.density or can_be_sparse(self.case))
         )
 
-    def _groups_for(self, needed: float) -> int:
-        """Return the fewest groups of heads that fit with room to spare. The leanest take one more output.
+    @property
+    def tightness(self) -> int:
+        """It is 0 with room, 1 for groups of heads, and 2 where their memory is also given back after each call."""
+        return 0 if self.check_groups == 1 else 1 + self.is_lean
 
-        Free memory comes in pieces, and Windows would not refuse what does not fit, but crawl.
-        """
-        leanest, heads = max(_SMALL_BYTES, self._tensor_bytes), self.case.key_heads
-        if needed <= leanest:
+    def _groups_for(self, needed: float) -> int:
+        """Without room to spare, work on so few heads at a time that they take one more output."""
+        allowed, heads = max(_SMALL_BYTES, self._tensor_bytes), self.case.key_heads
+        if needed <= allowed or (not self.is_lean and needed <= self._room()):
             return 1
-        room = 0.0 if self.machine.is_lean else (self._offer.free_bytes() - _MARGIN_BYTES) / _SPARE_FACTOR
-        if needed <= room:
-            return 1
-        allowed = max(leanest, room - self._tensor_bytes)  # the groups fill one whole output
         return next((count for count in range(2, heads) if heads % count == 0 and needed <= count * allowed), heads)
 
     def groups_of(self, key: str) -> int:
@@ -148,9 +150,9 @@ class Site:
         try:
             return self._attend_by_route(key, call, is_trial)
         except Exception as error:
-            if self.machine.is_lean or not is_out_of_memory(error_text(error)):
+            if self.is_lean or not is_out_of_memory(error_text(error)):
                 raise
-        self.machine.is_lean = True
+        self.is_lean = True
         self._routes.clear()
         return self._attend_by_route(key, call, is_trial)
 

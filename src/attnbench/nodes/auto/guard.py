@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ...catalogue.kernels.record import Backend
 from ...measure.judge import Fault
 from ...measure.spot_check import SpotChecks
 from ..describe import AttentionCall
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
 
 _COMPARED_EVERY = 7  # passes; an odd number reaches the positive and the negative prompt's
 _READ_EVERY_S = 2.0
-_WAITED_FOR_MS = 100.0  # waiting keeps ComfyUI from fetching the next weights, which matters little after such a call
 
 
 class CallPlace(NamedTuple):
@@ -64,9 +64,11 @@ class Guard:
             self._checks.scan((place, site), output)
         else:
             return None
-        if is_thorough or self._suspect or backend.density or site.kind.call_ms >= _WAITED_FOR_MS:
-            return self._read(place)
-        return None
+        return self._read(place) if self.waits_for(backend, is_thorough) else None
+
+    def waits_for(self, backend: Backend, is_thorough: bool) -> bool:
+        """Waiting keeps ComfyUI from fetching the next weights, so it is only for calls that may well fail."""
+        return bool(is_thorough or self._suspect or backend.density)
 
     def _read(self, current: CallPlace | None) -> Fault | None:
         """Return the fault of the current call, which can still be made again."""

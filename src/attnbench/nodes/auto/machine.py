@@ -22,7 +22,7 @@ from ...catalogue.layout import input_bytes
 from ...measure.device import CpuDevice, Device, GpuDevice
 from ...measure.environment import error_text, installed_version, load_backend
 from ...measure.process.messages import Setup
-from ..host import comfy_module, is_cancellation, raise_if_cancelled
+from ..host import comfy_module, is_cancellation, outside_memory_plan, raise_if_cancelled
 from .crashes import CrashRecord
 from .screening import Screening, screen_kernels
 from .store import CacheFile, TuningStore, digest_of
@@ -72,7 +72,7 @@ class Machine:
         self._died_in_trial: list[str] = []
         self.bans: dict[str, Path] = {}
         self.screening_trouble = ""
-        self.is_lean = False  # the card has run out of memory, so its figure for free memory is not trusted again
+        self.lean: set[tuple[str, int]] = set()  # set-ups and sizes at which the card has run out of memory
         self.given_up: dict[tuple[str, int], str] = {}  # set-ups and sizes that ran only without us, and the error
         self.passes = 0  # it goes on from one sampling to the next, so that short ones check other layers
         self.has_run: set[tuple[str, Case]] = set()
@@ -134,6 +134,15 @@ class Machine:
                 raise ImportError(state.reason)
             self._loaded[backend.key] = LoadedKernel(backend, module, self._setup.comfyui.call_style)
         return self._loaded[backend.key]
+
+    def give_memory_back(self) -> None:
+        """The allocator's pool has holes after a call. On a full card the model's next large tensor may fit in none."""
+        import torch
+
+        if self.device.is_gpu:
+            with outside_memory_plan():
+                self.device.synchronize()
+                torch.cuda.empty_cache()
 
     def raise_if_fatal(self, error: BaseException, keys: Collection[str]) -> None:
         """Handle an error that came while these kernels were in use. It returns if the generation can go on."""

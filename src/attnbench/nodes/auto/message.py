@@ -12,8 +12,8 @@ from ...measure.judge import Fault
 from .call_site import Site, quality_allows
 from .guard import Guard
 from .sampling import Sampling
-from .serving import TuningInUse
 from .tuning import COMFY_EXACT, COMFY_FLAG
+from .tuning_in_use import TuningInUse
 
 _WORTH_SAYING = 0.025
 _LAYER_FAULTS = {

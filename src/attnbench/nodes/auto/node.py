@@ -107,7 +107,6 @@ class AutoHooks:
         self, sample: Callable[[], Any], guider: Any, offer: Offer, sigmas: Any
     ) -> tuple[Any, Sampling]:
         """A new start is the one repair that no cache survives, whether it is the model's or another node's."""
-        machine, was_lean = offer.machine, offer.machine.is_lean
         prompts, suspect, failure = _copy_of_prompts(guider.conds), None, ""
         while not failure:
             with Sampling(offer, guider.model_options, sigmas, suspect) as sampling:
@@ -124,13 +123,13 @@ class AutoHooks:
                     reason = failure = f"it failed ({one_line(error_text(error), 200)})"
                     if is_out_of_memory(error_text(error)):
                         reason = "the card ran out of memory"
-                        failure, machine.is_lean = reason if machine.is_lean else "", True
+                        failure = "" if sampling.go_lean() else reason
                 finally:
                     self._sampling = None
             logging.warning("Attention Auto starts this sampling again: %s.", reason)
             clean_up_after_failure()
             guider.conds = _copy_of_prompts(prompts)
-        machine.is_lean = was_lean
+        offer.machine.lean.difference_update(sampling.states)
         result = sample()  # if it fails without us too, that error is the user's to see
         sampling.give_up(failure)
         return result, sampling

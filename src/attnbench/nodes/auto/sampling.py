@@ -13,7 +13,8 @@ from ..interception import INTERCEPTION
 from .call_site import Offer
 from .guard import Guard, LateFault
 from .pass_inputs import PassInputs
-from .serving import ServedPass, TuningInUse
+from .serving import ServedPass
+from .tuning_in_use import TuningInUse
 
 _DENSE_SHARE = 0.2  # the first steps lay the picture out; ComfyUI's sparse node has the same default
 _REPEATS_S = 2.5
@@ -60,7 +61,8 @@ class Sampling(contextlib.ExitStack):
             return None
         name = f"{self._model} {inputs.setup()}", inputs.size()
         if name not in self.states:
-            self.states[name] = TuningInUse(self.offer, self.machine.store.tuning_for(*name))
+            offer = self.offer._replace(is_lean=name in self.machine.lean)
+            self.states[name] = TuningInUse(offer, self.machine.store.tuning_for(*name))
         state = self.states[name]
         if name in self.machine.given_up:
             return None
@@ -124,6 +126,12 @@ class Sampling(contextlib.ExitStack):
         """It raises if the card is lost, which shows some time after the call that faulted it."""
         self.machine.raise_if_fatal(error, self._used_kernels)
         return self.guard is not None
+
+    def go_lean(self) -> bool:
+        """Return whether that is a change."""
+        was_lean = self.machine.lean.issuperset(self.states)
+        self.machine.lean.update(self.states)
+        return not was_lean
 
     def give_up(self, reason: str) -> None:
         self.machine.given_up |= dict.fromkeys(self.states, reason)

@@ -76,12 +76,14 @@ class Work(NamedTuple):
 
     calls: int
     served_flops: float
+    tightness: int
 
 
 @dataclass
 class PassTimes:
     calls: int
     served_flops: float
+    tightness: int
     seconds: dict[str, list[float]] = field(default_factory=dict)  # by plan
 
     def ratios(self, plan: str) -> list[float]:
@@ -124,7 +126,7 @@ class Tuning:
         )
 
     def times_for(self, work: Work) -> PassTimes | None:
-        alike = (times for times in self.times if times.calls == work.calls)
+        alike = (times for times in self.times if (times.calls, times.tightness) == (work.calls, work.tightness))
         return next((times for times in alike if are_near(times.served_flops, work.served_flops, _SAME_WORK)), None)
 
     def add_time(self, work: Work, plan: str, seconds: float) -> None:
