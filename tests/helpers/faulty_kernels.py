@@ -230,7 +230,7 @@ def kills_comfyui(q, k, v):
 
 def a_fifth_is_noise(q, k, v):
     out = good(q, k, v)
-    return out * (1 + 0.2 * torch.randn_like(out))
+    return out * (1 + 0.2 * torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).sign().to(out))
 
 
 def softmax_a_tenth_too_sharp(q, k, v):

@@ -174,7 +174,7 @@ def test_a_near_size_needs_no_tuning_and_claims_no_gain_that_was_not_measured(wo
 def test_a_new_prompt_needs_no_tuning(world):
     world.add("sage", 3)
     for tokens in (16, 400):
-        text = torch.randn(1, tokens, 128)
+        text = torch.randn(1, tokens, 128, generator=torch.Generator().manual_seed(0))
         world.attend = lambda x, options, text=text: world.server.module.optimized_attention(x, text, text, 2)
         world.generate()
     assert list(world.calls) == ["sage"] and len(world.calls["sage"]) == STEPS * LAYERS
