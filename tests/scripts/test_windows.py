@@ -204,13 +204,14 @@ print(ascii(server.shown["9"]))
 """
 
 
-def test_attention_auto_proves_tunes_and_remembers_a_death(portable):
+def test_attention_auto_screens_tunes_and_bans_a_kernel_that_kills_it_twice(portable):
     (pack := portable.folder / "ComfyUI" / "custom_nodes" / "attnbench").mkdir(parents=True)
     for name in ("__init__.py", "bench_windows.py"):
         shutil.copy(ROOT / name, pack)
     shutil.copy(HELPERS / "stand_in_comfyui.py", portable.folder)
     (portable.folder / "auto.py").write_text(AUTO)
-    portable.finish(portable.start("wine", *TOOL[:2], "auto.py"), status=3)
+    for _ in range(2):
+        portable.finish(portable.start("wine", *TOOL[:2], "auto.py"), status=3)
     text = portable.finish(portable.start("wine", *TOOL[:2], "auto.py"))
-    assert "1 layer of 80 tokens" in text and "Left out killer: it was running" in text and "saved" not in text
+    assert "1 layer of 80 tokens" in text and "Left out killer: it crashed" in text and "be saved" not in text
     assert not list(portable.folder.glob("user/attnbench/running-*"))
