@@ -4460,6 +4460,11 @@ def error_text(error: BaseException) -> str:
     return "; caused by ".join(parts)
 
 
+def brief_error(error: BaseException) -> str:
+    """This is short enough for a node's text."""
+    return one_line(error_text(error), 200)
+
+
 def _is_findable(module: str) -> bool:
     if module in sys.modules:
         return True
@@ -17103,7 +17108,7 @@ def _fill_store(store: ResultStore, method: Method, supervisor: Supervisor, bega
     if method.has_counts:
         forecast.probe(supervisor)
         say(fixed_count_lines([(keys, forecast.seconds_for(result.pending_cells(keys))) for keys in passes]))
-    say(f"Measuring; times are the {'CPU' if result.env.card.kind == 'cpu' else 'card'}'s ms for one call.")
+    say(f"Measuring; times are the {'CPU' if result.env.is_cpu else 'card'}'s ms for one call.")
     try:
         for keys in passes:
             progress = Progress(forecast, result.pending_cells(keys), sys.stdout)
@@ -18171,12 +18176,14 @@ class Work(NamedTuple):
     served_flops: float
     tightness: int
 
+    def is_like(self, other: Work) -> bool:
+        has_same_calls = (self.calls, self.tightness) == (other.calls, other.tightness)
+        return has_same_calls and are_near(self.served_flops, other.served_flops, _SAME_WORK)
+
 
 @dataclass
 class PassTimes:
-    calls: int
-    served_flops: float
-    tightness: int
+    work: Work
     seconds: dict[str, list[float]] = field(default_factory=dict)  # by plan
 
     def ratios(self, plan: str) -> list[float]:
@@ -18206,26 +18213,21 @@ class Tuning:
 
     @staticmethod
     def from_json(data: JsonDict) -> Tuning:
-        return Tuning(
-            data["size"],
-            [CallKind(**kind) for kind in data["kinds"]],
-            {layer: {key: Fault(*own[key]) for key in own} for layer, own in data["refusals"].items()},
-            [PassTimes(**times) for times in data["times"]],
-            [LeftAlone(*reason) for reason in data["left_alone"]],
-            data["winner"],
-            data["has_seen_calls"],
-            data["has_flag"],
-            data["passes"],
-        )
+        records: JsonDict = {
+            "kinds": [CallKind(**kind) for kind in data["kinds"]],
+            "refusals": {layer: {key: Fault(*own[key]) for key in own} for layer, own in data["refusals"].items()},
+            "times": [PassTimes(Work(*times["work"]), times["seconds"]) for times in data["times"]],
+            "left_alone": [LeftAlone(*reason) for reason in data["left_alone"]],
+        }
+        return Tuning(**data | records)
 
     def times_for(self, work: Work) -> PassTimes | None:
-        alike = (times for times in self.times if (times.calls, times.tightness) == (work.calls, work.tightness))
-        return next((times for times in alike if are_near(times.served_flops, work.served_flops, _SAME_WORK)), None)
+        return next((times for times in self.times if times.work.is_like(work)), None)
 
     def add_time(self, work: Work, plan: str, seconds: float) -> None:
         """Once there is a winner, only work that has a time from before can use another."""
         if (times := self.times_for(work)) is None:
-            times = PassTimes(*work)
+            times = PassTimes(work)
             self.times += [] if self.winner else [times]
         times.seconds.setdefault(plan, []).append(seconds)
 
@@ -18577,10 +18579,8 @@ class Site:
             self.functions[COMFY_FLAG], self.backends[COMFY_FLAG] = function, self.flag
             self.kind.before = [COMFY_FLAG]
         for key in offer.keys:
-            backend, has_passed = (
-                self.machine.backends[key],
-                attention_type(case) in self.machine.screenings[key].passed,
-            )
+            backend = self.machine.backends[key]
+            has_passed = attention_type(case) in self.machine.screenings[key].passed
             if has_passed and self._allows(backend) and not refusal(backend, case):
                 self.backends[key] = backend
         # Quantising copies the keys and values, which may be larger than the output.
@@ -18849,23 +18849,13 @@ class Guard:
 # ---- nodes/clock.py ----
 # Where a sampling stands, and how long its steps take.
 
-@dataclass
-class PassTime:
-    began: float
-    ended: float = 0.0
-
-    @property
-    def seconds(self) -> float:
-        return self.ended - self.began
-
-
 class StepClock:
     """A pass is one forward call of the model. A step has one or more."""
 
     def __init__(self, sigmas: Any, device: Any = None) -> None:
         self._sigmas: list[float] = [] if sigmas is None else sigmas.tolist()
         self.steps, self.step = max(0, len(self._sigmas) - 1), 0
-        self.passes: list[PassTime] = []
+        self._pass_ends: list[float] = []
         self._latent_device = device
         self._paused_s = 0.0
 
@@ -18886,9 +18876,8 @@ class StepClock:
     def timing_pass(self, latent: Any, sigma: Any) -> Iterator[None]:
         self._latent_device = getattr(latent, "device", None)
         self.find_step(sigma)
-        began = self.now()
         yield
-        self.passes.append(PassTime(began, self.now()))
+        self._pass_ends.append(self.now())
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -18898,18 +18887,11 @@ class StepClock:
         finally:
             self._paused_s += self.now() - began
 
-    @property
-    def passes_per_step(self) -> float:
-        return len(self.passes) / (self.step + 1)
-
-    def _warm_passes(self) -> list[PassTime]:
-        """They begin with the last pass of the first step, since that step loads the model."""
-        return self.passes[max(0, math.ceil(self.passes_per_step) - 1) :]
-
     def step_seconds(self) -> float | None:
-        """This is ComfyUI's s/it, or None before the second step has ended."""
-        warm = self._warm_passes()
-        return (warm[-1].ended - warm[0].ended) / (len(warm) - 1) * self.passes_per_step if len(warm) > 1 else None
+        """This is ComfyUI's s/it, or None before the second step has ended. The first step loads the model."""
+        passes_per_step = len(self._pass_ends) / (self.step + 1)
+        ends = self._pass_ends[max(0, math.ceil(passes_per_step) - 1) :]
+        return (ends[-1] - ends[0]) / (len(ends) - 1) * passes_per_step if len(ends) > 1 else None
 
 
 # ---- nodes/auto/pass_inputs.py ----
@@ -19026,7 +19008,7 @@ class KindTrials:
             reason = self._measure(key)
         except Exception as error:
             self._site.machine.raise_if_fatal(error, [key])
-            reason = one_line(error_text(error), 200)
+            reason = brief_error(error)
             if is_out_of_memory(reason):
                 reason, self.was_short_of_memory = "the card had too little free memory to try it", True
         if reason:
@@ -19151,7 +19133,7 @@ class TuningInUse:
                 self.tuning.kinds.append(site.kind)
         except Exception as error:
             self.offer.machine.raise_if_fatal(error, ())
-            return LeftAlone("error", one_line(error_text(error), 200))
+            return LeftAlone("error", brief_error(error))
         return site
 
     def _tried(self, site: Site, call: AttentionCall) -> Site | LeftAlone:
@@ -19257,7 +19239,7 @@ class ServedPass:
                 return call.as_returned(output)
         except Exception as error:
             self._machine.raise_if_fatal(error, self._used)
-            reason = one_line(error_text(error), 200)
+            reason = brief_error(error)
             state.dropped[key] = "the card was out of memory for it" if is_out_of_memory(reason) else reason
             return None
         if inputs_are_finite(call.operands()):  # no kernel is to blame for what was bad before it ran
@@ -19630,7 +19612,7 @@ class AutoHooks:
         except Exception as error:
             if is_cancellation(error):
                 raise
-            return f"it could not start ({one_line(error_text(error), 200)})"
+            return f"it could not start ({brief_error(error)})"
 
     def _sample_until_right(
         self, sample: Callable[[], Any], guider: Any, offer: Offer, sigmas: Any
@@ -19649,7 +19631,7 @@ class AutoHooks:
                 except Exception as error:
                     if not sampling.may_have_caused(error):
                         raise
-                    reason = failure = f"it failed ({one_line(error_text(error), 200)})"
+                    reason = failure = f"it failed ({brief_error(error)})"
                     if is_out_of_memory(error_text(error)):
                         reason = "the card ran out of memory"
                         failure = "" if sampling.go_lean() else reason

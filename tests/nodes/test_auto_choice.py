@@ -9,7 +9,7 @@ import torch
 from attnbench.base.errors import CannotMeasureError
 from attnbench.nodes.auto import machine
 from attnbench.nodes.auto.node import AttentionAuto
-from attnbench.nodes.auto.tuning import CallKind, PassTimes, Tuning
+from attnbench.nodes.auto.tuning import CallKind, PassTimes, Tuning, Work
 from auto_world import LAYERS, STEPS, where, with_nan
 from stand_in_comfyui import OVERRIDE, InterruptProcessingException, Patcher, plain
 
@@ -76,7 +76,7 @@ def test_stepping_aside_installs_no_hook_and_writes_no_file(world):
 )
 def test_a_lead_is_told_from_a_drifting_pace(exact, winner):
     seconds = {"before": [531, 537, 423, 595, 411, 388, 393], "exact": exact}
-    assert Tuning(kinds=[CallKind(exact=["cudnn"])], times=[PassTimes(1, 1, 0, seconds)]).leader() == winner
+    assert Tuning(kinds=[CallKind(exact=["cudnn"])], times=[PassTimes(Work(1, 1, 0), seconds)]).leader() == winner
 
 
 @pytest.mark.parametrize("steps", [1, 2, 4])

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ..base.text import one_line
 from ..base.units import MIB
 from ..catalogue.kernels.record import NOT_INSTALLED, Backend, NotInstalledError, UnsupportedError, card_refusal
 from ..catalogue.machine import Card, Environment, marketed_gb
@@ -84,6 +85,11 @@ def error_text(error: BaseException) -> str:
         parts.append(f"{type(current).__name__}: {current}".strip(": \n"))
         current = current.__cause__
     return "; caused by ".join(parts)
+
+
+def brief_error(error: BaseException) -> str:
+    """This is short enough for a node's text."""
+    return one_line(error_text(error), 200)
 
 
 def _is_findable(module: str) -> bool:

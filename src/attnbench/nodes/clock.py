@@ -6,18 +6,7 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
-
-
-@dataclass
-class PassTime:
-    began: float
-    ended: float = 0.0
-
-    @property
-    def seconds(self) -> float:
-        return self.ended - self.began
 
 
 class StepClock:
@@ -26,7 +15,7 @@ class StepClock:
     def __init__(self, sigmas: Any, device: Any = None) -> None:
         self._sigmas: list[float] = [] if sigmas is None else sigmas.tolist()
         self.steps, self.step = max(0, len(self._sigmas) - 1), 0
-        self.passes: list[PassTime] = []
+        self._pass_ends: list[float] = []
         self._latent_device = device
         self._paused_s = 0.0
 
@@ -47,9 +36,8 @@ class StepClock:
     def timing_pass(self, latent: Any, sigma: Any) -> Iterator[None]:
         self._latent_device = getattr(latent, "device", None)
         self.find_step(sigma)
-        began = self.now()
         yield
-        self.passes.append(PassTime(began, self.now()))
+        self._pass_ends.append(self.now())
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -59,15 +47,8 @@ class StepClock:
         finally:
             self._paused_s += self.now() - began
 
-    @property
-    def passes_per_step(self) -> float:
-        return len(self.passes) / (self.step + 1)
-
-    def _warm_passes(self) -> list[PassTime]:
-        """They begin with the last pass of the first step, since that step loads the model."""
-        return self.passes[max(0, math.ceil(self.passes_per_step) - 1) :]
-
     def step_seconds(self) -> float | None:
-        """This is ComfyUI's s/it, or None before the second step has ended."""
-        warm = self._warm_passes()
-        return (warm[-1].ended - warm[0].ended) / (len(warm) - 1) * self.passes_per_step if len(warm) > 1 else None
+        """This is ComfyUI's s/it, or None before the second step has ended. The first step loads the model."""
+        passes_per_step = len(self._pass_ends) / (self.step + 1)
+        ends = self._pass_ends[max(0, math.ceil(passes_per_step) - 1) :]
+        return (ends[-1] - ends[0]) / (len(ends) - 1) * passes_per_step if len(ends) > 1 else None

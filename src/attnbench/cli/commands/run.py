@@ -107,7 +107,7 @@ def _fill_store(store: ResultStore, method: Method, supervisor: Supervisor, bega
     if method.has_counts:
         forecast.probe(supervisor)
         say(fixed_count_lines([(keys, forecast.seconds_for(result.pending_cells(keys))) for keys in passes]))
-    say(f"Measuring; times are the {'CPU' if result.env.card.kind == 'cpu' else 'card'}'s ms for one call.")
+    say(f"Measuring; times are the {'CPU' if result.env.is_cpu else 'card'}'s ms for one call.")
     try:
         for keys in passes:
             progress = Progress(forecast, result.pending_cells(keys), sys.stdout)

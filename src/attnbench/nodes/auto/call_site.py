@@ -88,10 +88,8 @@ class Site:
             self.functions[COMFY_FLAG], self.backends[COMFY_FLAG] = function, self.flag
             self.kind.before = [COMFY_FLAG]
         for key in offer.keys:
-            backend, has_passed = (
-                self.machine.backends[key],
-                attention_type(case) in self.machine.screenings[key].passed,
-            )
+            backend = self.machine.backends[key]
+            has_passed = attention_type(case) in self.machine.screenings[key].passed
             if has_passed and self._allows(backend) and not refusal(backend, case):
                 self.backends[key] = backend
         # Quantising copies the keys and values, which may be larger than the output.

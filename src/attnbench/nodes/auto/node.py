@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ...base.errors import InputError
-from ...base.text import JsonDict, one_line
+from ...base.text import JsonDict
 from ...catalogue.case import dtype_name
 from ...diagnosis.rules import is_out_of_memory
-from ...measure.environment import error_text
+from ...measure.environment import brief_error, error_text
 from ..display import NodeText
 from ..host import clean_up_after_failure, comfy_module, is_cancellation, own_folder, with_wrappers, wrapper_argument
 from ..interception import INTERCEPTION
@@ -101,7 +101,7 @@ class AutoHooks:
         except Exception as error:
             if is_cancellation(error):
                 raise
-            return f"it could not start ({one_line(error_text(error), 200)})"
+            return f"it could not start ({brief_error(error)})"
 
     def _sample_until_right(
         self, sample: Callable[[], Any], guider: Any, offer: Offer, sigmas: Any
@@ -120,7 +120,7 @@ class AutoHooks:
                 except Exception as error:
                     if not sampling.may_have_caused(error):
                         raise
-                    reason = failure = f"it failed ({one_line(error_text(error), 200)})"
+                    reason = failure = f"it failed ({brief_error(error)})"
                     if is_out_of_memory(error_text(error)):
                         reason = "the card ran out of memory"
                         failure = "" if sampling.go_lean() else reason

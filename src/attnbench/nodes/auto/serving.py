@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from ...base.text import JsonDict, one_line
+from ...base.text import JsonDict
 from ...diagnosis.rules import is_out_of_memory
-from ...measure.environment import error_text
+from ...measure.environment import brief_error
 from ...measure.spot_check import inputs_are_finite
 from ..describe import AttentionCall
 from ..interception import OVERRIDE_KEY, AttentionFunction, has_own_kernel, is_comfyuis, override_of, selected_function
@@ -95,7 +95,7 @@ class ServedPass:
                 return call.as_returned(output)
         except Exception as error:
             self._machine.raise_if_fatal(error, self._used)
-            reason = one_line(error_text(error), 200)
+            reason = brief_error(error)
             state.dropped[key] = "the card was out of memory for it" if is_out_of_memory(reason) else reason
             return None
         if inputs_are_finite(call.operands()):  # no kernel is to blame for what was bad before it ran

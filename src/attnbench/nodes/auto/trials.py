@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, get_args
 
 from ...advice.contest import CALL_TIES
 from ...advice.winner import Candidate
-from ...base.text import one_line
 from ...catalogue.kernels.record import Precision
 from ...diagnosis.rules import is_out_of_memory
 from ...measure.device import GpuDevice
-from ...measure.environment import error_text
+from ...measure.environment import brief_error
 from ...measure.spot_check import SpotChecks
 from ..describe import AttentionCall
 from ..host import raise_if_cancelled
@@ -69,7 +68,7 @@ class KindTrials:
             reason = self._measure(key)
         except Exception as error:
             self._site.machine.raise_if_fatal(error, [key])
-            reason = one_line(error_text(error), 200)
+            reason = brief_error(error)
             if is_out_of_memory(reason):
                 reason, self.was_short_of_memory = "the card had too little free memory to try it", True
         if reason:

@@ -78,12 +78,14 @@ class Work(NamedTuple):
     served_flops: float
     tightness: int
 
+    def is_like(self, other: Work) -> bool:
+        has_same_calls = (self.calls, self.tightness) == (other.calls, other.tightness)
+        return has_same_calls and are_near(self.served_flops, other.served_flops, _SAME_WORK)
+
 
 @dataclass
 class PassTimes:
-    calls: int
-    served_flops: float
-    tightness: int
+    work: Work
     seconds: dict[str, list[float]] = field(default_factory=dict)  # by plan
 
     def ratios(self, plan: str) -> list[float]:
@@ -113,26 +115,21 @@ class Tuning:
 
     @staticmethod
     def from_json(data: JsonDict) -> Tuning:
-        return Tuning(
-            data["size"],
-            [CallKind(**kind) for kind in data["kinds"]],
-            {layer: {key: Fault(*own[key]) for key in own} for layer, own in data["refusals"].items()},
-            [PassTimes(**times) for times in data["times"]],
-            [LeftAlone(*reason) for reason in data["left_alone"]],
-            data["winner"],
-            data["has_seen_calls"],
-            data["has_flag"],
-            data["passes"],
-        )
+        records: JsonDict = {
+            "kinds": [CallKind(**kind) for kind in data["kinds"]],
+            "refusals": {layer: {key: Fault(*own[key]) for key in own} for layer, own in data["refusals"].items()},
+            "times": [PassTimes(Work(*times["work"]), times["seconds"]) for times in data["times"]],
+            "left_alone": [LeftAlone(*reason) for reason in data["left_alone"]],
+        }
+        return Tuning(**data | records)
 
     def times_for(self, work: Work) -> PassTimes | None:
-        alike = (times for times in self.times if (times.calls, times.tightness) == (work.calls, work.tightness))
-        return next((times for times in alike if are_near(times.served_flops, work.served_flops, _SAME_WORK)), None)
+        return next((times for times in self.times if times.work.is_like(work)), None)
 
     def add_time(self, work: Work, plan: str, seconds: float) -> None:
         """Once there is a winner, only work that has a time from before can use another."""
         if (times := self.times_for(work)) is None:
-            times = PassTimes(*work)
+            times = PassTimes(work)
             self.times += [] if self.winner else [times]
         times.seconds.setdefault(plan, []).append(seconds)
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from ...base.text import one_line
-from ...measure.environment import error_text
+from ...measure.environment import brief_error
 from ..describe import AttentionCall
 from ..host import outside_memory_plan
 from ..interception import AttentionFunction, is_comfyuis
@@ -94,7 +93,7 @@ class TuningInUse:
                 self.tuning.kinds.append(site.kind)
         except Exception as error:
             self.offer.machine.raise_if_fatal(error, ())
-            return LeftAlone("error", one_line(error_text(error), 200))
+            return LeftAlone("error", brief_error(error))
         return site
 
     def _tried(self, site: Site, call: AttentionCall) -> Site | LeftAlone:
