@@ -128,7 +128,7 @@ import warnings
 import weakref
 import zlib
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO, Generic, IO, Literal, NamedTuple, Protocol, TYPE_CHECKING, TextIO, TypeVar, get_args
 
@@ -1052,7 +1052,7 @@ class Bulk:
 
 
 class FileName(NamedTuple):
-    """A pattern for the name of a checkpoint, in lower case and with _ for all punctuation.
+    """A pattern for whole words in the name of a checkpoint, in lower case and with _ for all punctuation.
 
     Where a name fits several models, the least vague pattern wins, and then the later record. Relatives that are not in
     the catalogue have a vagueness of 1, so a pattern of 0 must fit its own model alone.
@@ -1263,10 +1263,10 @@ PICTURE_MODELS = (
           aliases="sd1 stable-diffusion-1.5", batches_cfg=True, controlnets=_UNET_CONTROLNETS),
     Model("sdxl", "SDXL-1.0", _SDXL, _picture(77),
           25, 7, FP16_FIRST, Bulk(0.73, 5419),
-          FileName(r"sd_?xl|(?<!x)xl(_|$|v?[0-9])|pony|illustrious|noobai", 3), _unet_header(2048, 10),
+          FileName(r"sd_?xl|[a-z]*(?<!x)xl(_|$|v?[0-9])", 3), _unet_header(2048, 10),
           aliases="pony illustrious noobai", is_popular=True, batches_cfg=True, controlnets=_UNET_CONTROLNETS),
     Model("sdxl-refiner", "SDXL Refiner", _REFINER, _picture(77),
-          5, 8, FP16_FIRST, Bulk(0.74, 3647), FileName(r"xl_?refiner", 3), _unet_header(1536, 4),
+          5, 8, FP16_FIRST, Bulk(0.74, 3647), FileName(r"(sd_?)?xl_?refiner", 3), _unet_header(1536, 4),
           batches_cfg=True),
     Model("sd35-large", "SD3.5-Large", sd35_calls, _picture(154),
           20, 4, FP16_FIRST, Bulk(2.70, 5206), FileName(r"sd_?3_?5_?large", 3),
@@ -1288,7 +1288,7 @@ PICTURE_MODELS = (
           20, 5, BF16_FIRST, Bulk(3.07, 1586), FileName(r"^(?!.*9b).*(klein.*4b|4b.*klein)"), _flux2_header(20),
           aliases="klein-4b", pixel_step=16, takes_refs=True),
     Model("z-image", "Z-Image (Turbo)", z_image_calls, _picture(32),
-          8, 1, BF16_FIRST, Bulk(5.66, 3163), FileName(r"(?<![a-z])z_?image|(?<![a-z])zit(?![a-z])"),
+          8, 1, BF16_FIRST, Bulk(5.66, 3163), FileName(r"z_?image|zit"),
           (Header("cap_embedder.1.weight", 3840, "layers", 30),),
           aliases="zit", is_popular=True),
     Model("qwen-image", "Qwen-Image-2512", qwen_calls, _picture(89, side=1328),
@@ -1305,7 +1305,7 @@ PICTURE_MODELS = (
           (Header("layers.0.mlp.linear_fc2.weight", 0, "layers", 36),),
           pixel_step=16, patchable=False),
     Model("anima", "Anima", anima_calls, _picture(512),
-          30, 4, BF16_FIRST, Bulk(1.66, 4078), FileName(r"(?<![a-z])anima(?![a-z])", 4),
+          30, 4, BF16_FIRST, Bulk(1.66, 4078), FileName(r"anima", 6),
           (Header("llm_adapter.blocks.0.cross_attn.q_proj.weight", 0, "blocks", 28),),
           batches_cfg=True),
     Model("qwen-image-2.1", "Qwen-Image-2.1", qwen21_calls, _picture(256),
@@ -1445,7 +1445,7 @@ VIDEO_MODELS = (
           20, 3.5, FP16_FIRST, Bulk(11.99, 4747), FileName(r"wan_?2_?2", 3), (_wan_header(5120, 40),),
           aliases="wan2.2-14b wan2.2-t2v wan2.2-i2v", is_popular=True),
     Model("wan2.2-5b", "Wan2.2 5B", wan_calls(24, 30, 16), Workload(1280, 704, 121, text=512),
-          20, 5, FP16_FIRST, Bulk(4.35, 3597), FileName(r"^(?!.*(vace|1_?3b)).*wan.*((?<![0-9])5b|ti2v)", 2),
+          20, 5, FP16_FIRST, Bulk(4.35, 3597), FileName(r"^(?!.*(vace|1_?3b)).*(?<![a-z])wan.*((?<![0-9])5b|ti2v)", 2),
           (_wan_header(3072, 30),),
           pixel_step=16),
     Model("hunyuanvideo-1.5", "HunyuanVideo-1.5", hunyuan_calls, Workload(1280, 720, 121, text=77),
@@ -1473,14 +1473,19 @@ VIDEO_MODELS = (
 
 MODELS = {model.id: model for model in (*PICTURE_MODELS, *VIDEO_MODELS)}
 
-# Names of relatives that make other calls. The first list holds even where a model's own pattern fits too.
+# Names of other models, and of relatives that make other calls. The first list holds even where a model's own
+# pattern fits too.
 _OTHER_CALLS = (
-    r"layered|scail|wan.*(animate|s2v|dancer|phantom)|humo_|^pid_|_sr_|svdq|nunchaku|pony.*v7|pixart|omni_base"
+    r"layered|scail|wan.*(animate|s2v|dancer|phantom)|humo|^pid_|_sr_|pony.*v7|pixart|omni_base|longcat|ovi_video"
 )
 _OTHER_VERSIONS = (
-    r"qwen_?image_?(edit_?)?[0-9](?![0-9])|wan_?(2_?[3-9]|[3-9])(?![0-9b])|^(?!.*(14b|1_?3b)).*vace"
-    r"|klein|flux_?[3-9](?![0-9])|flux.*(mini|lite)(?![a-z])|chroma"
+    r"qwen_?image_?(edit_?)?[0-9](?![0-9])|wan_?(2_?[3-9]|[3-9])(?![0-9b])|flux_?[3-9](?![0-9])|flux.*(mini|lite)"
+    r"|ltxv|ltx_?video|ltx_?2_?[0-9]_|chroma|hi_?dream|hunyuan|cascade|kolors|aura_?flow|lumina|mochi|cosmos|svd|sv3d"
+    r"|sd_?3(_?5)?_?medium|sd_?v?2_?[01]|v2_1_(512|768)|unclip|zero123|sdxs|ssd_?1b|omnigen|kandinsky"
 )
+_UNTOLD_SIZE = r"klein|^(?!.*(14b|1_?3b)).*(?<![a-z])vace"
+_SDXL_LINEAGES = FileName(r"pony|illustrious|noob_?ai", 5)
+NameReading = Model | Literal["another model", "one of several"]
 
 # Parts of an official name that change no call. A start image counts only where an alias says so.
 _IDLE_WORDS = ("", r"t2v|ti2v|a?14b|dev|[0-9]{3}p|diffusers", r"[it]2v|ti2v|a?14b|dev|[0-9]{3}p|diffusers")
@@ -1522,17 +1527,26 @@ def find_model(name: str) -> Model:
     return model
 
 
-def model_by_file_name(file_name: str) -> Model | None:
-    """Go by the file's own name, or else by a folder that the user has sorted it into."""
-    patterns: list[tuple[FileName, Model | None]] = [(model.file_name, model) for model in reversed(MODELS.values())]
-    patterns += [(FileName(_OTHER_CALLS, -1), None), (FileName(_OTHER_VERSIONS, 1), None)]
+def spellings(text: str) -> tuple[str, str]:
+    """Both are in lower case, with _ for all punctuation. In the second, a capital starts a word too."""
+    split = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", text)
+    return re.sub(r"[^a-z0-9]+", "_", text.lower()), re.sub(r"[^a-z0-9]+", "_", split.lower())
+
+
+def has_words(pattern: str, spelt: Sequence[str]) -> bool:
+    """The pattern must fit whole words, so that swan22 is no Wan."""
+    whole = rf"(?!(?<=[a-z])[a-z])(?:{pattern})(?!(?<=[a-z][a-z])[a-z])"
+    return any(re.search(whole, text) for text in spelt)
+
+
+def readings_of_name(name: str) -> list[NameReading]:
+    """Say what a file's or a folder's own name may mean, the likeliest first."""
+    patterns: list[tuple[FileName, NameReading]] = [(model.file_name, model) for model in reversed(MODELS.values())]
+    patterns += [(FileName(_OTHER_CALLS, -1), "another model"), (FileName(_UNTOLD_SIZE, 1), "one of several")]
+    patterns += [(FileName(_OTHER_VERSIONS, 1), "another model"), (_SDXL_LINEAGES, MODELS["sdxl"])]
     patterns.sort(key=lambda entry: entry[0].vagueness)
-    for part in reversed(PureWindowsPath(file_name[-300:]).parts):
-        words = re.sub(r"[^a-z0-9]+", "_", part.lower())
-        for name, model in patterns:
-            if re.search(name.pattern, words):
-                return model
-    return None
+    spelt = spellings(name[-200:])
+    return [reading for file_name, reading in patterns if has_words(file_name.pattern, spelt)]
 
 
 def models_by_header(tensors: Mapping[str, Sequence[int]]) -> list[str] | None:
@@ -1552,6 +1566,88 @@ def models_by_header(tensors: Mapping[str, Sequence[int]]) -> list[str] | None:
     return [model_id for _, model_id in clear or fitting] if related else None
 
 
+# ---- catalogue/comfyui/widgets.py ----
+# Nodes that choose the attention kernel themselves, and what the values of their widgets run, from their source.
+
+COMFYUI_DEFAULT, COMFYUI_SDPA = "comfyui_default", "comfyui_sdpa"  # these stand beside the backends' keys
+
+
+@dataclass(frozen=True)
+class Menu:
+    widget: str
+    kernels: Mapping[str, str] = field(compare=False)  # for each value, the backends that it may run
+    hands_back: str = ""  # under this value, ComfyUI's flag decides
+    is_override: bool = False  # the model is ComfyUI's own, so it can refuse the kernel, and the node can be left out
+    makers_choice: str = ""  # for kernels that attnbench cannot time
+
+
+_SAGE = "sa2 sa1"
+_KJ_SAGE = Menu(
+    "sage_attention",
+    {
+        "disabled": COMFYUI_DEFAULT,
+        "auto": _SAGE,
+        "sageattn_qk_int8_pv_fp16_cuda": "sa2_fp16_cuda",
+        "sageattn_qk_int8_pv_fp16_triton": "sa2_fp16_triton",
+        "sageattn_qk_int8_pv_fp8_cuda": "sa2_fp8_fp32",
+        "sageattn_qk_int8_pv_fp8_cuda++": "sa2_fp8_fp16",
+        "sageattn3": "sa3_global_mean",
+        "sageattn3_per_block_mean": "sa3 sa3_per_block_mean",
+    },
+    hands_back="disabled",
+    is_override=True,
+)
+_WAN_WRAPPER = {"sdpa": "sdpa", "sageattn": _SAGE, "sageattn_compiled": _SAGE, "flash_attn_2": "fa2"}
+_WAN_WRAPPER |= {"flash_attn_3": "fa3", "sageattn_3": "sa3_global_mean"}
+_KJ_GGUF = {"none": COMFYUI_DEFAULT, "sdpa": COMFYUI_SDPA, "sageattn": _SAGE, "xformers": "xformers"}
+_CORE = {"pytorch attention": COMFYUI_SDPA, "comfy kitchen attention": "ck_int8"}
+MENUS = {
+    "WanVideoModelLoader": Menu("attention_mode", _WAN_WRAPPER, hands_back="comfy"),
+    "HyVideoModelLoader": Menu("attention_mode", {"sdpa": "sdpa", "sageattn": _SAGE}, hands_back="comfy"),
+    "NunchakuFluxDiTLoader": Menu("attention", {}, makers_choice="nunchaku-fp16"),
+    "CheckpointLoaderKJ": _KJ_SAGE,
+    "DiffusionModelLoaderKJ": _KJ_SAGE,
+    "PathchSageAttentionKJ": _KJ_SAGE,
+    "GGUFLoaderKJ": Menu("attention_override", _KJ_GGUF | {"flashattn": "fa2"}, hands_back="none", is_override=True),
+    "ModelAttentionBackend": Menu("attention", _CORE, is_override=True),
+}
+# Other packs' loaders name their kernels in these ways. Which of them one offers is not known.
+_USUAL_VALUES = {r"(torch_?)?sdpa|pytorch": "sdpa", r"sage_?att[a-z]*(_?2)?": _SAGE, r"flash_?att[a-z]*(_?2)?": "fa2"}
+_UNKNOWN_VALUES = {"its SDPA mode": "sdpa", "its SageAttention mode, if it has one": _SAGE}
+
+
+class KernelNode(NamedTuple):
+    """A node of a workflow that chooses the kernel, whatever the flag."""
+
+    type: str
+    label: str
+    menu: Menu | None = None
+    value: str | None = None  # None where it cannot be read
+
+    def as_json(self) -> JsonDict:
+        return {"node": self.type, "widget": (self.menu and self.menu.widget) or None, "value": self.value}
+
+
+def deciding_node(nodes: Sequence[KernelNode]) -> KernelNode | None:
+    """The last wins. Attention Auto serves only what the others, and the flag, leave to it."""
+    return next((node for node in reversed(nodes) if node.type != "AttentionAuto"), None)
+
+
+def plain_setting(value: object) -> str | None:
+    """A wire can bring any text to a widget, a prompt too, so only what looks like a setting is kept."""
+    is_plain = isinstance(value, str) and (value in _CORE or re.fullmatch(r"[\w+-]{1,40}", value, re.ASCII))
+    return str(value) if is_plain else None
+
+
+def menu_of_other_loader(widget: str, value: object) -> Menu | None:
+    """Return None unless that value names a kernel. `widget` is empty where the file has no name for it."""
+    text = plain_setting(value) or ""
+    if not re.match(r"(?i)(torch_?)?sdpa|sage|flash_?att|xformers", text):
+        return None
+    keys = next((keys for pattern, keys in _USUAL_VALUES.items() if re.fullmatch(pattern, text.lower())), "")
+    return Menu(widget, {text: keys} | _UNKNOWN_VALUES)
+
+
 # ---- catalogue/notes.py ----
 # What can be said beside an answer. A note is a kind and its facts; cli/views/notes.py alone has the words.
 
@@ -1561,7 +1657,10 @@ WorkloadNote = Literal[
     "source_only",
     "half_size_steps",
     "usual_controlnet",
-    "batch_assumed",
+    "assumed",
+    "set_elsewhere",
+    "unread_sampler",
+    "soft_guides",
     "text_assumed",
     "logger_lines",
     "stopped_early",
@@ -1592,6 +1691,7 @@ Caveat = Literal[
 WarningNote = Literal["default_fails", "kernel_fails", "fails_large_values", "too_large", "ran_out_of_memory"]
 FaultNote = Literal["wrong", "crashed", "timeout", "overflows", "inaccurate", "may_crash"]
 Caution = Literal["choice_in_doubt", "figures_in_doubt", "host_paced", "memory_need", "plain_weights", "sparse"]
+OtherChoice = Literal["same_at_other_sizes", "other_size", "quicker_without_widget"]
 AccuracyNote = Literal["unchecked", "error_unrated", "error_unusual", "error_of_4_bit", "error_usual"]
 Untested = Literal["not_ranked", "broken", "not_reached", "left_out", "package_left_out", "not_installed", "ask_doctor"]
 Step = Literal[
@@ -1601,6 +1701,7 @@ Step = Literal[
     "comes_with_comfyui",
     "add_auto_node",
     "add_node",
+    "set_widget",
     "add_node_or_flag",
     "or_without_node",
     "flag_portable",
@@ -1620,6 +1721,7 @@ NoteKind = Literal[
     WarningNote,
     FaultNote,
     Caution,
+    OtherChoice,
     AccuracyNote,
     Untested,
     Step,
@@ -1669,13 +1771,6 @@ class SeenPace:
     attention: str  # the name of ComfyUI's function; "other" where a node or the checkpoint chose the kernel
 
 
-class KernelNode(NamedTuple):
-    """A node of a workflow that chooses the kernel, whatever the flag."""
-
-    type: str
-    label: str
-
-
 @dataclass(frozen=True)
 class Generation:
     title: str
@@ -1688,7 +1783,14 @@ class Generation:
     # Its checkpoints name these; None means that a header was not read.
     checkpoint_kernels: tuple[str, ...] | None = None
     weights: Weights = "16-bit"
-    is_compiled: bool = False
+    takes_auto: bool = True  # Attention Auto serves neither a compiled model nor a wrapper's
+    other_sizes: tuple["Generation", ...] = ()  # where its size is assumed: it at half and at twice the pixels
+
+    @property
+    def decider(self) -> KernelNode | None:
+        """The node that chooses the kernel, if it has a widget for that."""
+        node = deciding_node(self.kernel_nodes)
+        return node if node and node.menu else None
 
     @property
     def cases(self) -> list[Case]:
@@ -4203,6 +4305,7 @@ class Setting(NamedTuple):
 
     kind: Literal["default", "unmeasured_default", "switch", "needs_update", "own_kernel", "auto", "auto_fast", "none"]
     switch: Switch = Switch()
+    value: str = ""  # for the widget of a node that the workflow has already
 
 
 def starting_defaults(card: Card, xformers_works: bool) -> Defaults:
@@ -4261,7 +4364,7 @@ def route_call(key: str, setting: Setting, case: Case, defaults: Defaults, refus
     if not switch.flag and not case.patchable:
         return Route(defaults.kernel, "ignores_patch_nodes")
     if switch.low_precision and not case.low_precision:
-        return Route(defaults.sdpa, "refuses_low_precision")
+        return Route(defaults.sdpa, "masks_fall_back" if case.mask else "refuses_low_precision")
     # A kernel that drops a mask raises nothing, so only a ComfyUI that looks for that falls back.
     if refused and case.mask and (switch.mask_falls_back or (switch.falls_back and comfyui.sage_checks_masks)):
         return Route(defaults.sdpa, "masks_fall_back")
@@ -6956,6 +7059,11 @@ def _known_cells(case: Case) -> dict[str, FailedCell | None]:
     return cells
 
 
+def _padded_dim(case: Case) -> int:
+    """Kernels work on heads of 64 or 128, and pad a narrower one, such as SD 1.5's 40 and 80."""
+    return next((dim for dim in (64, 128) if dim / 2 < case.head_dim <= dim), case.head_dim)
+
+
 def _is_plain(case: Case) -> bool:
     return case.inputs == "normal" and not (case.causal or case.backward or case.lengths or case.v_dim)
 
@@ -7056,7 +7164,8 @@ class Estimator:
     def _like_rows(self, case: Case, masked: bool, is_minor: bool) -> list[Row]:
         dtypes = self._half_dtypes if case.dtype in self._half_dtypes else {case.dtype}
         rows = [row for row in self._plain if row.case.dtype in dtypes and bool(row.case.mask) == masked]
-        return [row for row in rows if row.case.head_dim == case.head_dim] or (rows if is_minor else [])
+        dims = {row.case.head_dim for row in rows if case.head_dim <= row.case.head_dim <= _padded_dim(case)}
+        return [row for row in rows if row.case.head_dim == min(dims, default=0)] or (rows if is_minor else [])
 
     def _curves_through(self, rows: list[Row], keys: list[str], dtype: str) -> dict[str, _Curve]:
         name = (dtype, *keys, *map(id, rows))
@@ -7072,8 +7181,10 @@ class Estimator:
         curves = self._curves_through(rows, keys, case.dtype)
         cells: dict[str, Cell] = {}
         known, is_near = _known_cells(case), False
+        is_padded = all(row.case.head_dim == _padded_dim(case) for row in rows)
+        sized = dataclasses.replace(case, head_dim=_padded_dim(case)) if is_padded else case
         for key in self._keys:
-            cell = curves[key].cell_for(case, is_minor) if key in curves else None
+            cell = curves[key].cell_for(sized, is_minor) if key in curves else None
             is_near |= cell is not None and cell.status in ("ok", "oom")
             # Bare SDPA has the faults of the kernel that it takes.
             inner = cell.ran if cell and key not in known and cell.ran in known else key
@@ -7085,7 +7196,7 @@ class Estimator:
                 "extrapolate that far. Run advise on that card without --from, or choose a size closer to its rows."
             )
         nearest = min(rows, key=lambda row: abs(math.log(row.case.flops / case.flops)))
-        sources = {key: curve.rows_behind(case) for key, curve in curves.items()}
+        sources = {key: curve.rows_behind(sized) for key, curve in curves.items()}
         return Row(case, nearest.defaults, cells=cells, sources=sources)
 
 
@@ -7096,7 +7207,9 @@ class Estimator:
 StepGain = Literal["expected", "at_most", "unknown"]
 
 
-Verdict = Literal["use_node", "use_setting", "keep_default", "too_large", "no_default", "nothing_works", "too_far"]
+Verdict = Literal[
+    "use_node", "use_setting", "keep_default", "keep_setting", "too_large", "no_default", "nothing_works", "too_far"
+]
 
 
 @dataclass(frozen=True)
@@ -7118,6 +7231,8 @@ class Advice:
     step_seconds: float | None  # the default's s/it, as the user gave it or a capture saw it
     card_mib: float | None
     room_mib: float | None  # what ComfyUI leaves of it
+    at_other_sizes: tuple["Advice | None", ...] = ()  # None where the rows are too far from that size
+    without_widget: Option | None = None  # it beats all that the deciding widget offers
 
     @property
     def keeps_baseline(self) -> bool:
@@ -7134,6 +7249,8 @@ class Advice:
             return (
                 "too_large" if self.baseline.fits is False else "no_default" if self.lacks_default else "nothing_works"
             )
+        if self.generation.decider and self.keeps_baseline:
+            return "keep_setting"
         return "use_node" if self.with_node else "keep_default" if self.keeps_default else "use_setting"
 
     @property
@@ -7203,7 +7320,7 @@ class Advice:
 
     @property
     def has_stand_in(self) -> bool:
-        return self.baseline.backend != self.defaults.kernel
+        return self.baseline.backend != self.defaults.kernel and not self.generation.decider
 
     @property
     def lacks_default(self) -> bool:
@@ -7211,7 +7328,7 @@ class Advice:
 
     @property
     def default_is_sub_quadratic(self) -> bool:
-        return default_is_sub_quadratic(self.result.env, self.defaults)
+        return default_is_sub_quadratic(self.result.env, self.defaults) and not self.generation.decider
 
 
 def has_own_kernels(generation: Generation, comfyui: ComfyUI) -> bool:
@@ -7291,6 +7408,27 @@ def score_of(result: Result) -> Score | None:
     return Score(_tflops(cells), kernel, _tflops(default) if default else None, settings[0][-1], is_steady)
 
 
+# ---- advice/widget_options.py ----
+# The settings that a node's own widget offers, where that node chooses the kernel and no flag does.
+
+def keys_behind(node: KernelNode, value: str | None, defaults: Defaults) -> list[str]:
+    comfyuis = {COMFYUI_DEFAULT: defaults.kernel, COMFYUI_SDPA: defaults.sdpa}
+    return [comfyuis.get(key, key) for key in node.menu.kernels.get(value or "", "").split()] if node.menu else []
+
+
+def widget_settings(node: KernelNode, defaults: Defaults) -> dict[str, Setting]:
+    """The simplest value comes first. A kernel that several values run gets the present one, or else the first."""
+    assert node.menu
+    settings: dict[str, Setting] = {}
+    for value in filter(None, (node.value, *node.menu.kernels)):
+        for key in keys_behind(node, value, defaults):
+            usual = BACKENDS[key].switch if node.menu.is_override else None
+            way = Node(node.type, f"{node.menu.widget or 'attention'} = {value}")
+            switch = Switch(node=way, low_precision=bool(usual and usual.low_precision))
+            settings.setdefault(key, Setting("switch", switch, value))
+    return settings
+
+
 # ---- advice/chooser.py ----
 # Which setting to use. A run's last lines, `advise`, `compare` and the page all ask here.
 
@@ -7302,6 +7440,10 @@ def _effort(key: str, setting: Setting) -> tuple[int, int]:
     if setting.kind == "own_kernel":
         return 4, 0
     backend = BACKENDS[key]
+    if setting.value:  # a package's own choice among its modes is the safest
+        return 1 + (key not in ("sa2", "sa1") and backend.precision != "exact"), get_args(Precision).index(
+            backend.precision
+        )
     steps = 3 if not setting.switch.flag else 1 if backend.package.comes_with_comfyui else 2
     return steps, get_args(Precision).index(backend.precision)
 
@@ -7339,18 +7481,46 @@ class Chooser:
                 f"{self.result.name} was edited or damaged, so no advice is given from it ({self.damage}). "
                 "Get a fresh copy, or run again."
             )
-        recorded = self._estimator.rows_for(generation.cases)
+        advice = self._advice(generation, step_seconds)
+        at_other_sizes = tuple(map(self._advice_if_near, generation.other_sizes))
+        return dataclasses.replace(advice, at_other_sizes=at_other_sizes, without_widget=self._without_widget(advice))
+
+    def _advice_if_near(self, generation: Generation) -> Advice | None:
+        try:
+            return self._advice(generation, None)
+        except NoAnswerError:
+            return None
+
+    def _without_widget(self, advice: Advice) -> Option | None:
+        """Find a way that beats all of a widget's values, once its node is out of the way."""
+        node, best = advice.generation.decider, advice.best
+        if not (node and node.menu and node.menu.is_override and best):
+            return None
+        free = self._advice(dataclasses.replace(advice.generation, kernel_nodes=()), None)
+        ties = Ties(_TIE_OF_ATTENTION["interpolated"], free.total_s or 0.0)
+        return free.lead if free.lead and ties.beats(free.lead.as_candidate(), best.as_candidate()) else None
+
+    def _advice(self, generation: Generation, step_seconds: float | None) -> Advice:
+        recorded, decider = self._estimator.rows_for(generation.cases), generation.decider
         defaults = _heaviest(recorded).defaults
         rows = [Row(row.case, measured_defaults(row), row.skip, row.cells, row.sources) for row in recorded]
         remaining = iter(rows)
         loads = [stage_load(s, [next(remaining) for _ in s.cases], self._pace) for s in generation.stages]
         settings = self._settings(_heaviest(rows).defaults)
+        if decider:
+            settings = dict.fromkeys(settings, Setting("none")) | widget_settings(decider, _heaviest(rows).defaults)
         usable_keys = [key for key, setting in settings.items() if setting.kind in ("switch", "own_kernel")]
         routes = {key: self._routes(key, settings[key], rows) for key in {*usable_keys, *self._keys}}
         # A setting under which the kernel serves no call is no way to turn it on.
         offered = {key: settings[key] for key in usable_keys if any(route.backend == key for route in routes[key])}
         default_routes = [Route(row.defaults.kernel) for row in rows]
-        baseline = self._baseline(rows, loads, default_routes, defaults)
+        if decider and decider.menu and decider.menu.is_override:
+            routes[_heaviest(rows).defaults.kernel] = default_routes
+        if decider:
+            baseline = self._present_value(decider, rows, loads, settings, routes)
+        else:
+            baseline = self._baseline(rows, loads, default_routes, defaults)
+            routes[baseline.backend] = default_routes
         others = [
             self._option(key, settings[key], loads, routes[key], key in offered)
             for key in self._keys
@@ -7364,7 +7534,6 @@ class Chooser:
         sparse = [o for o in by_time if o.backend in SPARSE_KEYS and any(map(can_be_sparse, generation.cases))]
         interpolated = [case for case in generation.cases if not self._estimator.has_measured(case)]
         share = _TIE_OF_ATTENTION["cpu" if self._card.kind == "cpu" else "interpolated" if interpolated else "measured"]
-        routes[baseline.backend] = default_routes
         usable = [
             Way(o, routes[o.backend], o.as_candidate((0, 0) if o is baseline else _effort(o.backend, o.setting)))
             for o in options
@@ -7377,7 +7546,7 @@ class Chooser:
         contest = Contest(rows, usable, node, Ties(share, rest_s))
         best, with_node = (way.option if way else None for way in (contest.best, contest.leading_node))
         # Without the default's time, only a lead over a kernel that stands in for it is a recommendation.
-        if baseline.status == "untested" or (best is baseline and baseline.backend != defaults.kernel):
+        if baseline.status == "untested" or (best is baseline and baseline.backend != defaults.kernel and not decider):
             best = None
         return Advice(
             generation,
@@ -7401,7 +7570,7 @@ class Chooser:
 
     def _node_can_serve(self, generation: Generation) -> bool:
         """Where a checkpoint names its own kernel, what the node would gain over that is not known."""
-        return self._card.kind != "cpu" and not (generation.is_compiled or has_own_kernels(generation, self.comfyui))
+        return self._card.kind != "cpu" and generation.takes_auto and not has_own_kernels(generation, self.comfyui)
 
     def _captured_step_seconds(self, generation: Generation, baseline: Option, others: list[Option]) -> float | None:
         """Convert a capture's s/it to the default's. That needs the same card, and a kernel that we know."""
@@ -7448,6 +7617,20 @@ class Chooser:
         elif self.result.is_old or key != defaults.kernel:
             setting = Setting("unmeasured_default")
         return add_up(key, setting, loads, routes, self._room_mib)
+
+    def _present_value(
+        self,
+        node: KernelNode,
+        rows: Sequence[Row],
+        loads: Sequence[StageLoad],
+        settings: Mapping[str, Setting],
+        routes: Mapping[str, Sequence[Route]],
+    ) -> Option:
+        """Gains are over what the widget is set to."""
+        for key in keys_behind(node, node.value, _heaviest(rows).defaults):
+            if key in self._keys:
+                return self._option(key, settings[key], loads, routes[key], True)
+        return Option(node.value or "unread", Setting("none"), "untested")
 
     def _option(
         self, key: str, setting: Setting, loads: Sequence[StageLoad], routes: Sequence[Route], selectable: bool
@@ -8231,6 +8414,18 @@ def sage_remedy(system: System, has_triton: bool = False) -> str:
     if system.windows is None:
         steps.append(f"On Linux, build it from {SAGE_SOURCE}.")
     return " ".join(steps)
+
+
+def old_torch_remedy(system: System) -> str:
+    """ComfyUI turns comfy-kitchen's kernels off below CUDA 13. No such torch exists for cards before Turing."""
+    cuda, arch = major_minor(system.cuda), major_minor(system.arch)
+    if system.maker != "NVIDIA" or not cuda or cuda >= (13,) or arch < major_minor(_TURING):
+        return ""
+    return (
+        f"This torch is built for CUDA {system.cuda}, so ComfyUI turns off its quick kernels for quantised weights, "
+        "and int8, fp8 and fp4 models run slower. Update NVIDIA's driver, and then torch to a build for CUDA 13 "
+        "(cu130), as https://pytorch.org shows. SageAttention must then be installed again."
+    )
 
 
 def has_matching_triton(system: System, installed: str) -> bool:
@@ -10357,6 +10552,7 @@ class ResultStore:
 # A workflow as ComfyUI's server gets it: flat, with named inputs.
 
 MAX_NODES = 10_000
+MAX_VALUES = 200_000  # widgets, inputs and outputs, with every subgraph unpacked
 
 
 @dataclass(frozen=True)
@@ -10370,6 +10566,7 @@ class GraphNode:
     id: str
     type: str
     inputs: dict[str, object]  # a widget's value, or a Wire
+    link_types: dict[str, str] = field(default_factory=dict)  # by input; only the editor's form has them
 
     @property
     def label(self) -> str:
@@ -10388,6 +10585,13 @@ def too_many_nodes() -> InputError:
     return InputError(f"it has more than the limit of {MAX_NODES} nodes. Save the part with the samplers by itself.")
 
 
+def too_many_values() -> InputError:
+    return InputError(
+        f"with its subgraphs unpacked, it has more than the limit of {MAX_VALUES} widgets and links. "
+        "Save the part with the samplers by itself."
+    )
+
+
 def cycle_error(node_id: object) -> InputError:
     return InputError(f"its links form a cycle at node {one_line(node_id, 40)}, so ComfyUI cannot run it. Remove one.")
 
@@ -10404,6 +10608,8 @@ def graph_from_api(data: JsonDict) -> Graph:
 
     if len(data) > MAX_NODES:
         raise too_many_nodes()
+    if sum(len(node.get("inputs", {})) for node in data.values() if isinstance(node, dict)) > MAX_VALUES:
+        raise too_many_values()
     return {
         # The front end exports a node that is not installed without its type.
         node_id: GraphNode(
@@ -10421,7 +10627,7 @@ def in_running_order(graph: Graph) -> Graph:
     nodes = {}
     for node in graph.values():
         loose = {name for name, wire in node.wires.items() if wire.node not in graph}
-        nodes[node.id] = GraphNode(node.id, node.type, {n: v for n, v in node.inputs.items() if n not in loose})
+        nodes[node.id] = replace(node, inputs={name: value for name, value in node.inputs.items() if name not in loose})
     # Sorted, so that every form of one workflow lists its samplers in the same order.
     sources = {key: sorted(wire.node for wire in nodes[key].wires.values()) for key in sorted(nodes)}
     try:
@@ -10430,12 +10636,61 @@ def in_running_order(graph: Graph) -> Graph:
         raise cycle_error(error.args[1][0]) from None
 
 
+# ---- workflows/media.py ----
+# The workflow that ComfyUI and VideoHelperSuite put into a WebP or a video, beside its pixels.
+
+PICTURE_SUFFIXES = (".png", ".webp", ".jpg", ".jpeg", ".gif")
+VIDEO_SUFFIXES = (".mp4", ".webm", ".mkv", ".mov", ".flac", ".mp3")
+PICTURE_LIMIT_MIB = 256  # Pillow reads a WebP whole
+
+
+@contextlib.contextmanager
+def opened_video(path: Path) -> Iterator[Any]:
+    av = importlib.import_module("av")
+    # With no protocol allowed, a playlist cannot lead the library to other files and hosts.
+    with path.open("rb") as file, av.open(file, options={"protocol_whitelist": "none"}) as video:
+        yield video
+
+
+def _video_tags(path: Path) -> dict[str, str]:
+    with opened_video(path) as video:
+        return {name.lower(): text for name, text in video.metadata.items()}
+
+
+def _picture_tags(path: Path) -> dict[str, str]:
+    """ComfyUI writes each as name:text, into fields that are meant for the camera's make and model."""
+    with importlib.import_module("PIL.Image").open(path) as picture:
+        fields = [text.partition(":") for text in picture.getexif().values() if isinstance(text, str)]
+    return {name.lower(): text for name, _, text in fields}
+
+
+def media_tags(path: Path) -> dict[str, str]:
+    is_video = path.suffix.lower() in VIDEO_SUFFIXES
+    if not is_video and path.stat().st_size > PICTURE_LIMIT_MIB * MIB:
+        raise InputError(f"{path}: larger than the limit of {PICTURE_LIMIT_MIB} MiB. Give the workflow's JSON file.")
+    try:
+        return _video_tags(path) if is_video else _picture_tags(path)
+    except ImportError:
+        raise InputError(
+            f"{path}: reading it needs the package {'av (PyAV)' if is_video else 'Pillow'}, which this Python lacks. "
+            "Run this with ComfyUI's Python, which has it, or give the workflow's JSON file."
+        ) from None
+    except Exception:  # each library has errors of its own
+        raise InputError(
+            f"{path}: damaged, cut short, or not what its name says. Get a whole copy, or the workflow's JSON file."
+        ) from None
+
+
 # ---- workflows/png.py ----
 # A PNG's size and text, read without its pixels.
 
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _TEXT_CHUNKS = (b"tEXt", b"zTXt", b"iTXt", b"comf")  # ComfyUI puts the last in an animated PNG
 _MAX_CHUNKS = 200_000
+
+
+def workflow_too_large(path: Path, limit_mib: int) -> InputError:
+    return InputError(f"{path}: its workflow is larger than the limit of {limit_mib} MiB. Save a smaller one.")
 
 
 def png_size(path: Path) -> Size | None:
@@ -10479,7 +10734,7 @@ def png_text(path: Path, key: str, limit_mib: int) -> str | None:
     except (struct.error, zlib.error, ValueError):
         raise InputError(f"{path}: this PNG is damaged or cut short. Get a whole copy.") from None
     if max(length, len(text)) >= limit:
-        raise InputError(f"{path}: its workflow is larger than the limit of {limit_mib} MiB. Save a smaller one.")
+        raise workflow_too_large(path, limit_mib)
     return text.decode(errors="replace")
 
 
@@ -10487,15 +10742,16 @@ def png_text(path: Path, key: str, limit_mib: int) -> str | None:
 # The pictures, videos and checkpoints that a workflow names: where they are on this machine, and what they hold.
 
 _OWN_KERNEL_KEY = ".comfy_attention.config"
-_MODEL_FOLDERS = ("models/diffusion_models", "models/unet", "models/checkpoints")
+_MODEL_FOLDERS = ("diffusion_models", "unet", "checkpoints")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    model: Model | None = None
-    by_header: bool = False
+    """What the header of a checkpoint says."""
+
+    models: tuple[Model, ...] | None = None  # the likeliest first; empty for an unknown relative of one
     kernels: tuple[str, ...] | None = None  # it names these for its layers; None means that its header was not read
-    is_quantised: bool = False  # its header says so
+    is_quantised: bool = False
 
 
 def weights_by_name(file_name: str) -> Weights:
@@ -10505,8 +10761,7 @@ def weights_by_name(file_name: str) -> Weights:
     return "quantised" if re.search(r"fp[48]|int[48]|nf4|e4m3|e5m2|w[48]a\d", name) else "16-bit"
 
 
-def _read_header(path: Path) -> tuple[dict[str, list[int]], Checkpoint]:
-    """Return the tensors' shapes, and all that the header says but its model."""
+def _read_header(path: Path) -> Checkpoint:
     with importlib.import_module("safetensors").safe_open(path, "numpy") as file:
         names = file.keys()
         shapes = {name: file.get_slice(name).get_shape() for name in names}
@@ -10515,22 +10770,17 @@ def _read_header(path: Path) -> tuple[dict[str, list[int]], Checkpoint]:
         text = b" ".join(file.get_slice(name)[: min(1000, shapes[name][0])].tobytes() for name in configs)
     kernels = dict.fromkeys(name.decode() for name in re.findall(rb'"attention":\s*"(\w{1,40})"', text))
     own_kernels = tuple(kernels or ["a kernel of its own"] if configs else [])
-    return shapes, Checkpoint(kernels=own_kernels, is_quantised=bool(dtypes - {"F16", "BF16", "F32", "F64"}))
-
-
-def identify_checkpoint(file_name: str, path: Path | None) -> Checkpoint:
-    named = model_by_file_name(file_name)
-    if path is None:
-        return Checkpoint(named)
-    try:
-        shapes, header = _read_header(path)
-    except Exception:  # GGUF, a pickle, half a download, or no such library
-        return Checkpoint(named)
     ids = models_by_header(shapes)
-    if ids is None:
-        return dataclasses.replace(header, model=named)
-    model = named if named and named.id in ids else MODELS[ids[0]] if ids else None
-    return dataclasses.replace(header, model=model, by_header=True)
+    models = None if ids is None else tuple(MODELS[name] for name in ids)
+    return Checkpoint(models, own_kernels, bool(dtypes - {"F16", "BF16", "F32", "F64"}))
+
+
+def _extra_model_folders(config: Path) -> Iterator[Path]:
+    """These are the folders that extra_model_paths.yaml adds to ComfyUI's own."""
+    with contextlib.suppress(Exception):  # there is no such file or library, or ComfyUI could not read it either
+        for section in filter(None, importlib.import_module("yaml").safe_load(config.read_bytes()).values()):
+            base = config.parent / os.path.expandvars(os.path.expanduser(section.get("base_path", "")))
+            yield from (base / line for kind in _MODEL_FOLDERS for line in section.get(kind, "").splitlines() if line)
 
 
 @dataclass(frozen=True)
@@ -10555,9 +10805,7 @@ def _picture_footage(path: Path) -> Footage:
 
 
 def _video_footage(path: Path) -> Footage:
-    av = importlib.import_module("av")
-    # With no protocol allowed, a playlist cannot lead the library to other files and hosts.
-    with path.open("rb") as file, av.open(file, options={"protocol_whitelist": "none"}) as video:
+    with opened_video(path) as video:
         stream = video.streams.video[0]
         return Footage((stream.width, stream.height), stream.frames, float(stream.average_rate or 0))
 
@@ -10568,7 +10816,11 @@ class LocalFiles:
     def __init__(self, workflow: Path, comfyui: Path | None) -> None:
         self._beside = workflow.absolute().parent
         self._bases = [*filter(None, [comfyui]), self._beside, *self._beside.parents]
-        self.footage = functools.cache(self._footage)
+        self._model_folders = [base / "models" / kind for base in self._bases for kind in _MODEL_FOLDERS]
+        self._model_folders += (
+            f for base in self._bases for f in _extra_model_folders(base / "extra_model_paths.yaml")
+        )
+        self.footage, self.checkpoint = functools.cache(self._footage), functools.cache(self._checkpoint)
 
     @staticmethod
     def _find(name: str, folders: list[Path]) -> Path | None:
@@ -10577,8 +10829,11 @@ class LocalFiles:
             return None
         return next(filter(os.path.isfile, (folder.joinpath(*relative.parts) for folder in folders)), None)
 
-    def checkpoint(self, name: str) -> Path | None:
-        return self._find(name, [base / folder for base in self._bases for folder in _MODEL_FOLDERS])
+    def _checkpoint(self, name: str) -> Checkpoint:
+        if path := self._find(name, self._model_folders):
+            with contextlib.suppress(Exception):  # GGUF, a pickle, half a download, or no such library
+                return _read_header(path)
+        return Checkpoint()
 
     def _footage(self, name: str, is_video: bool) -> Footage | str:
         """A string says why the file gives none."""
@@ -10598,6 +10853,7 @@ class LocalFiles:
 # What flows along a workflow's wires, as far as attention depends on it.
 
 MEGAPIXEL_AREA = 1024 * 1024  # ComfyUI's nodes count it so
+ModelOrigin = Literal["header", "name", "guess", "option"]
 _Known = TypeVar("_Known")
 
 
@@ -10632,14 +10888,14 @@ class Extent:
     """Pictures, a video or a latent. Sizes are in pixels."""
 
     size: Size | Unread
-    frames: int | Unread = 1  # for pictures, this is their number
+    frames: int | Unread = 1  # for pictures, this is their number; 0 where a node does not say
     batch: int | Unread = 1
     seconds: float | Unread = 0
     fps: float | Unread = 0
     cell: int = 0  # pixels to a side of a latent's cell; 0 means the model's own
     is_empty: bool = False  # a sampler then fits it to the model's cells
     guides: int = 0  # frames that were added to the latent
-    soft_guides: bool = False
+    soft_guides: tuple[str, ...] = ()  # the nodes whose guides are weakened, which takes a mask
     zoom: float = 1  # it has grown by this much since its size became Unread
     gaps: tuple[str, ...] = ()
 
@@ -10681,6 +10937,9 @@ class ModelChain:
     gaps: tuple[str, ...] = ()
     is_cast: bool = False  # its loader converts the weights to 8 bits
     is_compiled: bool = False
+    is_wrapped: bool = False  # its pack has attention code of its own
+    takes_patch_nodes: bool = True
+    windows: str = ""  # the node that cuts a video into windows
 
     @property
     def weights(self) -> Weights:
@@ -10723,24 +10982,31 @@ class SamplerInputs:
 
     label: str
     model: Model | Unread
+    model_origin: ModelOrigin
     guider: Guider
     solver: Solver
     schedule: Schedule | Unread
     latent: Extent
+    works_on_parts: bool = False  # it samples tiles or faces of a picture
 
 
 @dataclass(frozen=True)
 class Opaque:
-    """The output of a node without a rule. Its kind is not known, so it offers what it would pass on as each."""
+    """The output of a node without a rule. Its kind is not known, so it offers what it would pass on as each.
+
+    That makes it a pipe too: such a node hands on whatever it got from another, unless it has its own.
+    """
 
     label: str
-    chain: ModelChain
-    conditioning: Conditioning
     guider: Guider
+    latent: Extent
+    picture: Extent
+    schedule: Schedule | Unread
+    solver: Solver | None
 
 
 # ---- workflows/overrides.py ----
-# A sampler's values, and what the command line's options make of them.
+# A sampler's values, and what the command line's options and its model's usual values make of them.
 
 @dataclass(frozen=True)
 class Overrides:
@@ -10767,6 +11033,7 @@ class Settings:
     batch: int | Unread
     steps: int | Unread
     cfg: float | Unread
+    assumed: dict[str, Unread] = field(default_factory=dict)  # these hold usual values, for that reason
 
 
 def settings_of(sampling: SamplerInputs) -> Settings:
@@ -10774,13 +11041,13 @@ def settings_of(sampling: SamplerInputs) -> Settings:
     steps = schedule if isinstance(schedule, Unread) else schedule.steps
     settings = Settings(sampling, latent.size, latent.frames, None, latent.batch, steps, sampling.guider.cfg)
     if isinstance(model, Unread):
-        return dataclasses.replace(settings, frames=None if latent.frames == 1 else latent.frames)
+        return dataclasses.replace(settings, frames=None if latent.frames in (0, 1) else latent.frames)
     if model.default.seconds:
         seconds = latent.seconds or Unread(f"the latent of {sampling.label} is not one of sound")
         return dataclasses.replace(settings, size=None, frames=None, seconds=seconds)
     if model.default.frames:
-        return settings
-    if latent.frames != 1:  # whether they are a batch or layers depends on the VAE
+        return dataclasses.replace(settings, frames=latent.frames or Unread(f"{sampling.label} is given no length"))
+    if latent.frames not in (0, 1):  # whether they are a batch or layers depends on the VAE
         several = Unread(f"{sampling.label} is given several pictures")
         settings.batch = Unread(latent.frames.reason) if isinstance(latent.frames, Unread) else several
     return dataclasses.replace(settings, frames=None)
@@ -10829,11 +11096,135 @@ def apply_overrides(all_settings: Sequence[Settings], options: Overrides) -> lis
     return _share_size(_targets(all_settings, "size"), options.size) if options.size else []
 
 
+def _assume_sizes(targets: Sequence[Settings], model: Model) -> None:
+    """Samplers keep their proportion. LTX's usual size is that of its last stage, and any other's that of its first."""
+    zooms = [settings.sampling.latent.zoom for settings in targets]
+    usual_zoom = (max if model.half_size_steps else min)(zooms, default=1) or 1
+    for settings, zoom in zip(targets, zooms, strict=True):
+        settings.size = round(model.default.width * zoom / usual_zoom), round(model.default.height * zoom / usual_zoom)
+
+
+def assume_the_rest(all_settings: Sequence[Settings]) -> None:
+    for model in {settings.sampling.model for settings in all_settings if isinstance(settings.sampling.model, Model)}:
+        own = [settings for settings in all_settings if settings.sampling.model == model]
+        usual = {"size": model.default.size, "frames": model.default.frames, "seconds": model.default.seconds}
+        for name, value in (usual | {"batch": 1, "steps": model.steps, "cfg": model.cfg}).items():
+            for settings in own:
+                if isinstance(unread := getattr(settings, name), Unread):
+                    settings.assumed[name] = unread
+                    setattr(settings, name, value)
+        _assume_sizes([settings for settings in own if "size" in settings.assumed], model)
+
+
+# ---- catalogue/models/families.py ----
+# Guessing a fine-tune's model from what stands around it in a workflow, where its name does not tell.
+
+# A text encoder's loader with its widgets, any node's type, a file that a node names, or the checkpoint's own name.
+CluePlace = Literal["encoder", "node", "file", "checkpoint"]
+_LARGEST_SD15_PIXELS = 768 * 768
+
+
+class Clue(NamedTuple):
+    place: CluePlace
+    pattern: str
+    models: str  # the likeliest first; none means a model that the catalogue lacks
+
+
+_WAN = "wan2.2 wan2.1 wan2.2-5b wan2.1-1.3b wan2.1-vace wan2.1-vace-1.3b"
+_FLUX2 = "flux2-klein-9b flux2-klein-4b flux2"
+_OLD_UNETS = "sdxl sd15"
+# The first node or encoder that is found names the candidates, and each later clue narrows them if it can.
+_CLUES = (
+    Clue("node", r"wan.*(animate|sound|s2v|phantom|hu_?mo|scail|dancer|ovi)|layered|cascade|svd|un_?clip", ""),
+    Clue("encoder", r"umt5", _WAN),
+    Clue("encoder", r"t5.*_flux$|text_encoder_loader.*flux", "flux1"),
+    Clue("encoder", r"qwen_?2_?5_?vl.*_qwen_image$", "qwen-image qwen-image-edit"),
+    Clue("encoder", r"qwen_?3_?4b.*_lumina2$", "z-image"),
+    Clue("encoder", r"qwen_?3_?4b.*_flux2$", "flux2-klein-4b"),
+    Clue("encoder", r"qwen_?3_?8b.*_flux2$", "flux2-klein-9b"),
+    Clue("encoder", r"mistral.*_flux2$", "flux2"),
+    Clue("encoder", r"qwen_?3_?0_?6b", "anima"),
+    Clue("encoder", r"gemma_?3_?12b", "ltx-2.3 ltx-2"),
+    Clue("encoder", r"krea2$", "krea2"),
+    Clue("encoder", r"minimax_?h3", "minimax-h3"),
+    Clue("encoder", r"hunyuan_video_15$", "hunyuanvideo-1.5"),
+    Clue("encoder", r"sdxl$", "sdxl"),
+    Clue("encoder", r"safetensors|gguf", ""),
+    Clue("node", r"wan22_image_to_video_latent", "wan2.2-5b"),
+    Clue("node", r"wan.*vace", "wan2.1-vace wan2.1-vace-1.3b"),
+    Clue("node", r"wan", _WAN),
+    Clue("node", r"text_encode_qwen_image_edit", "qwen-image-edit"),
+    Clue("node", r"flux2", _FLUX2),
+    Clue("node", r"flux", "flux1"),
+    Clue("node", r"mini_?max_?h3", "minimax-h3"),
+    Clue("node", r"ltxv_?concat_?av", "ltx-2.3 ltx-2"),
+    Clue("node", r"sdxl", "sdxl"),
+    Clue("node", r"^empty_(?!latent_image$).*latent|model_sampling_(sd3|aura|continuous)|.*to_video", ""),
+    Clue("node", r"checkpoint|(a1111|full|comfy|efficient)_loader", _OLD_UNETS),
+    Clue("checkpoint", r"klein", "flux2-klein-9b flux2-klein-4b"),
+    Clue("checkpoint", r"1_?3b", "wan2.1-1.3b wan2.1-vace-1.3b"),
+    Clue("checkpoint", r"wan_?2_?1", "wan2.1 wan2.1-vace"),
+    Clue("checkpoint", r"(high|low)(_?noise)?|14b", "wan2.2 wan2.1 wan2.1-vace"),
+    Clue("checkpoint", r"realistic_?vision|absolute_?reality|epi_?c_?realism|majic_?mix|rev_?animated|meina", "sd15"),
+    Clue("file", r"sd_?v?1_?5|vae_ft_(mse|ema)|kl_f8|control_v11|(512|640|768)_?x_?(512|640|768)", "sd15"),
+    Clue("file", r"sd_?xl|pony|illustrious", "sdxl"),
+)
+
+
+def clues_in(place: CluePlace, text: str) -> frozenset[Clue]:
+    spelt = spellings(text[-300:])
+    return frozenset(clue for clue in _CLUES if clue.place == place and has_words(clue.pattern, spelt))
+
+
+def _candidates(file_name: PureWindowsPath, clues: frozenset[Clue]) -> list[str]:
+    clues |= clues_in("checkpoint", file_name.name)
+    found = [clue for clue in _CLUES if clue in clues]
+    readings = [reading for folder in reversed(file_name.parts[:-1]) for reading in readings_of_name(folder)[:1]]
+    by_folder = [[reading.id] for reading in readings if isinstance(reading, Model)]
+    by_nodes = [clue.models.split() for clue in found if clue.place in ("encoder", "node")]
+    candidates = next(iter(by_nodes + by_folder), [])
+    for group in by_nodes + by_folder + [clue.models.split() for clue in found]:
+        candidates = [name for name in candidates if name in group] or candidates
+    return candidates
+
+
+def _encoders_models(clues: frozenset[Clue]) -> Sequence[str]:
+    return [name for clue in clues if clue.place == "encoder" for name in clue.models.split()]
+
+
+def model_by_surroundings(file_name: str, clues: frozenset[Clue], size: Size | None) -> tuple[Model | None, bool]:
+    """Return the model, and whether it is a guess. It is none where the name tells it and the text encoder agrees."""
+    path, encoded_for = PureWindowsPath(file_name[-300:]), _encoders_models(clues)
+    readings = readings_of_name(re.sub(r"(?i)\.(safetensors|gguf|ckpt)$", "", path.name))
+    if readings and isinstance(readings[0], Model):
+        named = [reading for reading in readings if isinstance(reading, Model)]
+        fitting = [model for model in named if model.id in encoded_for]
+        if not fitting or not readings[0].file_name.vagueness:
+            return named[0], bool(encoded_for and readings[0].file_name.vagueness > 2)
+        return fitting[0], False
+    candidates = [] if "another model" in readings else _candidates(path, clues)
+    if candidates == _OLD_UNETS.split():
+        candidates = [] if size is None else ["sd15" if math.prod(size) <= _LARGEST_SD15_PIXELS else "sdxl"]
+    return (MODELS[candidates[0]], True) if candidates and candidates != _WAN.split() else (None, False)
+
+
 # ---- workflows/rules/record.py ----
 # What a rule for one type of node is given.
 
 _Kind = TypeVar("_Kind")
 _LARGEST_VALUE = 10**9
+MODEL_FILE = re.compile(r"(?i).{1,300}\.(safetensors|sft|gguf|ckpt|pth?)")
+# For each type of link: what it is called in the editor's form, and what inputs for it are called in the other.
+_LINK_NAMES = {
+    "model": (
+        r"(WANVIDEO|HYVIDEO)?MODEL",
+        r"((base|opt|optional|diffusion|input)_?)?model_?([0-9ab]|opt|override|pass)?",
+    ),
+    "latent": (r"LATENT|WANVIDIMAGE_EMBEDS", r".*(latent|samples).*|(image_)?embeds"),
+    "picture": (r"IMAGE|VIDEO", r"(?!.*(latent|embeds)).*(image|pixels|video).*"),
+    "prompt": (r"CONDITIONING", r"(opt_)?(pos(itive)?|neg(ative)?|cond(itioning)?_?[0-9]?)|neg_conditioning"),
+    "pipe": (r".*(PIPE|RGTHREE_CONTEXT|TUPLE|BUS|SAMPLER_ARGS).*", r".*(pipe|tuple|bus|ctx|sampler_inputs).*|context"),
+}
 
 
 @dataclass
@@ -10844,18 +11235,21 @@ class Surroundings:
     input_size: Size | None = None
     given_model: Model | None = None
     model_wins: bool = False  # also over a checkpoint that is recognised
-    checkpoints: dict[str, Checkpoint] = field(default_factory=dict)
+    guesses: dict[str, Model] = field(default_factory=dict)  # by file; its first sampler has the truest size
     inputs_read: dict[str, tuple[str, Size]] = field(default_factory=dict)  # by node
     samplings: dict[str, SamplerInputs] = field(default_factory=dict)
-
-    def checkpoint(self, file_name: str) -> Checkpoint:
-        if file_name not in self.checkpoints:
-            self.checkpoints[file_name] = identify_checkpoint(file_name, self.files.checkpoint(file_name))
-        return self.checkpoints[file_name]
 
 
 def not_modelled(label: str) -> str:
     return f"{label} may change the work, and is not modelled."
+
+
+def comes_from(label: str) -> Unread:
+    return Unread(f"it comes from {label}, which attnbench cannot read")
+
+
+def unread_extent(why: Unread) -> Extent:
+    return Extent(why, why, why, why, why)
 
 
 class NodeInputs:
@@ -10863,6 +11257,26 @@ class NodeInputs:
 
     def __init__(self, node: GraphNode, values: Mapping[str, object], world: Surroundings) -> None:
         self.node, self.label, self.values, self.world = node, node.label, values, world
+        self.clues: frozenset[Clue] = frozenset()  # to the family of its model
+
+    def linked(self, kind: str) -> list[str]:
+        """Name the inputs that have a link of that kind."""
+        link_type, usual_name = _LINK_NAMES[kind]
+
+        def fits(name: str) -> bool:
+            stated = self.node.link_types.get(name, "*")[:60]
+            return bool(
+                re.fullmatch(usual_name, name[:60].lower()) if stated == "*" else re.fullmatch(link_type, stated)
+            )
+
+        return list(filter(fits, self.node.wires))
+
+    def first(self, names: str) -> str:
+        """Name the first of those that it has, or else the first."""
+        return next(filter(self.has, names.split()), names.split()[0])
+
+    def texts(self) -> dict[str, str]:
+        return {name: value for name, value in self.values.items() if isinstance(value, str)}
 
     def has(self, name: str) -> bool:
         return self.values.get(name) is not None
@@ -10880,7 +11294,7 @@ class NodeInputs:
         if isinstance(value, kind):
             return value
         if isinstance(value, Opaque):
-            raise Unread(f"it comes from {value.label}, which attnbench cannot read")
+            raise comes_from(value.label)
         raise self.unusable(name)
 
     def number(self, name: str, default: float | None = None) -> float:
@@ -10904,18 +11318,25 @@ class NodeInputs:
         return self.whole(width, least=1), self.whole(height, least=1)
 
     def extent(self, name: str) -> Extent:
+        if isinstance(value := self.values.get(name), Opaque):
+            return value.latent if name in self.linked("latent") else value.picture
         found = attempt(lambda: self.of(name, Extent))
-        return Extent(found, found, found, found, found) if isinstance(found, Unread) else found
+        return unread_extent(found) if isinstance(found, Unread) else found
+
+    def schedule(self, name: str = "sigmas") -> Schedule:
+        return known(value.schedule) if isinstance(value := self.values.get(name), Opaque) else self.of(name, Schedule)
 
     def chain(self, name: str = "model") -> ModelChain:
         if isinstance(value := self.values.get(name), Opaque):
-            return value.chain
+            return value.guider.chain
         found = attempt(lambda: self.of(name, ModelChain))
         return ModelChain(found) if isinstance(found, Unread) else found
 
     def conditioning(self, name: str, **changes: object) -> Conditioning:
         value = self.values.get(name)
-        found = value.conditioning if isinstance(value, Opaque) else attempt(lambda: self.of(name, Conditioning))
+        found = attempt(lambda: self.of(name, Conditioning))
+        if isinstance(value, Opaque):
+            found = (value.guider.negative if "neg" in name else None) or value.guider.positive
         if isinstance(found, Unread):
             found = Conditioning(gaps=(f"What a prompt brings with it is not known: {found.reason}.",))
         return dataclasses.replace(found, **changes)  # type: ignore[arg-type]
@@ -10946,18 +11367,116 @@ class RuleBook(dict[str, NodeRule]):
         self.rule(types)(lambda inputs: [inputs.values.get(name)])
 
 
+# ---- workflows/hidden_parts.py ----
+# Nodes and links that the editor does not draw: the inside of a group node, and Anything Everywhere's links.
+
+SUBGRAPH_INPUTS, SUBGRAPH_OUTPUTS = "-10", "-20"
+LinkStart = tuple[str, int]  # a node's id, and its output
+_LARGEST_GROUP = 300  # slots or widgets; matching them takes the square of that
+
+
+def slots_of(node: JsonDict, side: str = "inputs") -> list[JsonDict]:
+    return node.get(side) or []
+
+
+def _value_kinds(values: list[object]) -> list[bool]:
+    return [isinstance(value, str) for value in values]
+
+
+def _members_widgets(members: list[JsonDict], shown: list[object]) -> Iterator[list[object]]:
+    """A group shows its members' widgets in a row. Their own values are those of the day when it was made."""
+    own = [values if isinstance(values := member.get("widgets_values"), list) else [] for member in members]
+    is_whole_row, remaining = _value_kinds(shown) == _value_kinds(list(itertools.chain(*own))), iter(shown)
+    for values in own:
+        if is_whole_row:
+            yield list(itertools.islice(remaining, len(values)))
+        else:
+            yield values if any(shown[start : start + len(values)] == values for start in range(len(shown))) else []
+
+
+def _matched(outer: list[JsonDict], inner: dict[tuple[int, int], JsonDict]) -> Iterator[tuple[int, tuple[int, int]]]:
+    """Pair a group's slots with its members'. Where a name repeats, the group puts the member's title before it."""
+    for place, slot in enumerate(outer[:_LARGEST_GROUP]):
+        for key, candidate in itertools.islice(inner.items(), _LARGEST_GROUP):
+            names = filter(None, (candidate.get("name"), candidate.get("label")))
+            if any(f" {slot['name']}".endswith(f" {name}") for name in names):
+                del inner[key]
+                yield place, key
+                break
+
+
+def group_as_subgraph(host: JsonDict, group: JsonDict) -> JsonDict:
+    """A member's id is its index. A link is (origin, its output, target, its input), with no origin from outside."""
+    members = {member.get("index", place): member for place, member in enumerate(group["nodes"])}
+    links = [tuple(link[:4]) for link in group.get("links") or [] if link[0] is not None]
+
+    def free_slots(side: str, taken: set[tuple[object, ...]]) -> dict[tuple[int, int], JsonDict]:
+        slots = {(key, n): slot for key, member in members.items() for n, slot in enumerate(slots_of(member, side))}
+        return {place: slot for place, slot in slots.items() if place not in taken}
+
+    shared_outputs = {tuple(output[:2]) for output in group.get("external") or [] if isinstance(output[0], int)}
+    inner_outputs = {link[:2] for link in links} - shared_outputs
+    inputs = _matched(slots_of(host), free_slots("inputs", {link[2:] for link in links}))
+    outputs = _matched(slots_of(host, "outputs"), free_slots("outputs", inner_outputs))
+    links += [(SUBGRAPH_INPUTS, place, *target) for place, target in inputs]
+    links += [(*origin, SUBGRAPH_OUTPUTS, place) for place, origin in outputs]
+    link_into = {link[2:]: number for number, link in enumerate(links)}
+    shown = values[:_LARGEST_GROUP] if isinstance(values := host.get("widgets_values"), list) else []
+    nodes = [
+        member
+        | {"id": key, "widgets_values": widgets}
+        | {"inputs": [slot | {"link": link_into.get((key, n))} for n, slot in enumerate(slots_of(member))]}
+        for (key, member), widgets in zip(members.items(), _members_widgets([*members.values()], shown), strict=True)
+    ]
+    return {"nodes": nodes, "inputs": slots_of(host), "links": [[number, *link] for number, link in enumerate(links)]}
+
+
+def _sole_broadcasts(nodes: Mapping[str, JsonDict], origins: Mapping[object, LinkStart]) -> dict[str, LinkStart]:
+    """The keys are types of links. Prompts Everywhere sends two of one type, to inputs of these names."""
+    sent: dict[str, set[LinkStart]] = {}
+    for node in nodes.values():
+        if re.search(r"Everywhere", node["type"]) and not node.get("mode"):
+            for place, slot in enumerate(slots_of(node)):
+                if (origin := origins.get(slot.get("link"))) and origin[0] in nodes:
+                    outputs = slots_of(nodes[origin[0]], "outputs")[origin[1] :]
+                    kind = str((outputs[0] if outputs else slot).get("type"))
+                    kind = ("positive", "negative")[bool(place)] if node["type"].startswith("Prompts") else kind
+                    sent.setdefault(kind, set()).add(origin)
+    return {kind: found.pop() for kind, found in sent.items() if len(found) == 1}
+
+
+def broadcast_links(
+    data: JsonDict, nodes: Mapping[str, JsonDict], origins: Mapping[object, LinkStart]
+) -> dict[tuple[str, int], LinkStart]:
+    """Give the origin for each input that is fed without a link. Later versions of that pack save these."""
+    if saved := (data.get("extra") or {}).get("ue_links"):
+        return {
+            (str(link["downstream"]), link["downstream_slot"]): (str(link["upstream"]), link["upstream_slot"])
+            for link in saved
+        }
+    sent = _sole_broadcasts(nodes, origins)
+    return {
+        (key, place): origin
+        for key, node in nodes.items()
+        for place, slot in enumerate(slots_of(node))
+        if (origin := sent.get(slot["name"]) or sent.get(str(slot.get("type"))))
+        if origin[0] != key and not slot.get("widget") and "Everywhere" not in node["type"]
+    }
+
+
 # ---- workflows/editor_form.py ----
 # From the form that ComfyUI's editor saves to the flat graph, as its front end does before a run.
 
 MAX_SUBGRAPH_DEPTH = 16
 _MAX_LINK_STEPS = 500_000
 _MUTED, _BYPASSED = 2, 4
-_SUBGRAPH_INPUTS, _SUBGRAPH_OUTPUTS = "-10", "-20"
-_EDITOR_ONLY = ("Reroute", "SetNode", "GetNode", "PrimitiveNode")
+_SETTERS, _GETTERS = ("SetNode", "easy setNode"), ("GetNode", "easy getNode")
+_EDITOR_ONLY = ("Reroute", "Reroute (rgthree)", "PrimitiveNode", *_SETTERS, *_GETTERS)
+_AFTER_A_SEED = ("fixed", "increment", "decrement", "randomize")
 _NOTHING = object()
 
-# A node's type and its widgets' values give the widgets' names, as far as they are known.
-WidgetNames = Callable[[str, Sequence[object]], Sequence[str]]
+# A node's type, its widgets' values and any names in the file give the widgets' names, as far as they are known.
+WidgetNames = Callable[[str, Sequence[object], Sequence[str]], Sequence[str]]
 
 
 class _Canvas:
@@ -10966,7 +11485,7 @@ class _Canvas:
     def __init__(self, data: JsonDict) -> None:
         self.nodes: dict[str, JsonDict] = {str(node["id"]): node for node in data["nodes"]}
         self.input_names: list[str] = [slot["name"] for slot in data.get("inputs") or []]
-        self.origins: dict[object, tuple[str, int]] = {}
+        self.origins: dict[object, LinkStart] = {}
         self.output_links: dict[int, object] = {}
         fields = ("id", "origin_id", "origin_slot", "target_id", "target_slot")
         for link in filter(None, data.get("links") or []):
@@ -10974,17 +11493,25 @@ class _Canvas:
                 [link[name] for name in fields] if isinstance(link, dict) else link[:5]
             )
             self.origins[link_id] = str(origin), int(origin_slot)
-            if str(target) == _SUBGRAPH_OUTPUTS:
+            if str(target) == SUBGRAPH_OUTPUTS:
                 self.output_links[target_slot] = link_id
-        self.setters = {_first_value(node): node for node in self.nodes.values() if node["type"] == "SetNode"}
+        self.setters = {_first_value(node): node for node in self.nodes.values() if node["type"] in _SETTERS}
+        self.size = sum(map(_size_of, self.nodes.values()))
+        self._add_broadcasts(data)
         # The editor gives a widget to each of a subgraph's inputs that leads to one.
         promoted = {
             self.origins.get(slot.get("link"))
             for node in self.nodes.values()
-            for slot in _input_slots(node)
+            for slot in slots_of(node)
             if slot.get("widget")
         }
-        self.widget_names = [name for n, name in enumerate(self.input_names) if (_SUBGRAPH_INPUTS, n) in promoted]
+        self.widget_names = [name for n, name in enumerate(self.input_names) if (SUBGRAPH_INPUTS, n) in promoted]
+
+    def _add_broadcasts(self, data: JsonDict) -> None:
+        for (key, place), origin in broadcast_links(data, self.nodes, self.origins).items():
+            for slot in slots_of(self.nodes.get(key, {}))[place : place + 1]:
+                if slot.get("link") not in self.origins:
+                    slot["link"], self.origins[key, place] = (key, place), origin
 
 
 class _Scope:
@@ -10994,20 +11521,22 @@ class _Scope:
         self.canvas, self.parent, self.host = canvas, parent, host or {}
         self.prefix: str = f"{parent.prefix}{self.host['id']}:" if parent else ""
         self.children: dict[str, _Scope] = {}
-        self.host_links = {slot["name"]: slot.get("link") for slot in _input_slots(self.host)}
+        self.host_links = {slot["name"]: slot.get("link") for slot in slots_of(self.host)}
         self.host_values = self._host_values()
 
     def _host_values(self) -> dict[tuple[str, str], object]:
         """The keys are an inner node's id and a widget's name. The id is -1 for an input of the subgraph."""
         properties = self.host.get("properties") or {}
         places = properties.get("proxyWidgets") or [("-1", name) for name in self.canvas.widget_names]
-        saved = self.host.get("widgets_values")
+        saved = self.host.get("widgets_values") if not self.host.get("type", "").startswith("workflow") else None
         values = zip(places, saved if isinstance(saved, list) else [], strict=False)
         return {(str(place[0]), place[1]): value for place, value in values if value is not None}
 
 
-def _input_slots(node: JsonDict) -> list[JsonDict]:
-    return node.get("inputs") or []
+def _size_of(node: JsonDict) -> int:
+    parts = [*map(node.get, ("inputs", "outputs", "widgets_values", "widgets_values_named"))]
+    parts.append((node.get("properties") or {}).get("proxyWidgets"))
+    return sum(len(part) for part in parts if isinstance(part, list | dict))
 
 
 def _first_value(node: JsonDict) -> object:
@@ -11015,7 +11544,15 @@ def _first_value(node: JsonDict) -> object:
 
 
 def _first_link(node: JsonDict) -> object:
-    return next((slot.get("link") for slot in _input_slots(node)), None)
+    return next((slot.get("link") for slot in slots_of(node)), None)
+
+
+def _saved_widget_names(node: JsonDict, values: Sequence[object]) -> list[str]:
+    """Later editors list every widget among the inputs, but for the one that follows a seed."""
+    listed = [str(slot["name"]) for slot in slots_of(node) if slot.get("widget")]
+    is_named = [value not in _AFTER_A_SEED for value in values]
+    remaining = iter(listed)
+    return [next(remaining) if named else "_" for named in is_named] if len(listed) == sum(is_named) else []
 
 
 def _types_fit(first: object, second: object) -> bool:
@@ -11025,7 +11562,7 @@ def _types_fit(first: object, second: object) -> bool:
 
 def _bypassing_link(node: JsonDict, slot: int, wanted: object) -> object:
     """Take the input opposite the output if its type fits, else the first of that type, else the first that fits."""
-    inputs, outputs = _input_slots(node), node.get("outputs") or []
+    inputs, outputs = slots_of(node), node.get("outputs") or []
     given = outputs[slot].get("type") if slot < len(outputs) else wanted
     fitting = [one for one in inputs if _types_fit(one.get("type"), given) and _types_fit(one.get("type"), wanted)]
     opposite = [one for one in inputs[slot : slot + 1] if one in fitting]
@@ -11043,9 +11580,14 @@ class _Flattener:
     def __init__(self, data: JsonDict, widget_names: WidgetNames) -> None:
         self._widget_names = widget_names
         self._subgraphs = {subgraph["id"]: _Canvas(subgraph) for subgraph in _subgraphs_in(data)}
+        self._groups = (data.get("extra") or {}).get("groupNodes") or {}
         self._running: list[tuple[_Scope, JsonDict]] = []
-        self._node_count = self._link_steps = 0
+        self._node_count = self._value_count = self._link_steps = 0
         self._expand(_Scope(_Canvas(data)), 0)
+
+    def _inside_of(self, node: JsonDict) -> _Canvas | None:
+        group = re.match(r"workflow[>/]", node["type"]) and self._groups.get(node["type"][len("workflow>") :])
+        return _Canvas(group_as_subgraph(node, group)) if group else self._subgraphs.get(node["type"])
 
     def _expand(self, scope: _Scope, depth: int) -> None:
         if depth > MAX_SUBGRAPH_DEPTH:
@@ -11055,11 +11597,14 @@ class _Flattener:
         self._node_count += len(scope.canvas.nodes)
         if self._node_count > MAX_NODES:
             raise too_many_nodes()
+        self._value_count += scope.canvas.size
+        if self._value_count > MAX_VALUES:
+            raise too_many_values()
         for node_id, node in scope.canvas.nodes.items():
             if node.get("mode") in (_MUTED, _BYPASSED) or node["type"] in _EDITOR_ONLY:
                 continue
-            if node["type"] in self._subgraphs:
-                scope.children[node_id] = _Scope(self._subgraphs[node["type"]], scope, node)
+            if inside := self._inside_of(node):
+                scope.children[node_id] = _Scope(inside, scope, node)
                 self._expand(scope.children[node_id], depth + 1)
             else:
                 self._running.append((scope, node))
@@ -11076,7 +11621,7 @@ class _Flattener:
             if self._link_steps > _MAX_LINK_STEPS:
                 raise too_many_nodes()
             node = scope.canvas.nodes.get(node_id)
-            if node_id == _SUBGRAPH_INPUTS and scope.parent:
+            if node_id == SUBGRAPH_INPUTS and scope.parent:
                 name = scope.canvas.input_names[slot]
                 value = scope.host_values.get(("-1", name), value)
                 scope, link = scope.parent, scope.host_links.get(name)
@@ -11089,7 +11634,7 @@ class _Flattener:
                 link = scope.canvas.output_links.get(slot)
             elif node["type"] == "PrimitiveNode":
                 return _first_value(node)
-            elif node["type"] == "GetNode":
+            elif node["type"] in _GETTERS:
                 while _first_value(node) not in scope.canvas.setters and scope.parent:
                     scope = scope.parent
                 link = _first_link(scope.canvas.setters.get(_first_value(node), {}))
@@ -11102,14 +11647,16 @@ class _Flattener:
     def _node(self, scope: _Scope, node: JsonDict) -> GraphNode:
         saved: Any = node.get("widgets_values") or []
         if not isinstance(saved, dict):
-            names = self._widget_names(node["type"], saved)
-            saved = {names[place] if place < len(names) else f"#{place}": value for place, value in enumerate(saved)}
+            names = self._widget_names(node["type"], saved, _saved_widget_names(node, saved))
+            named = {place: name for place, name in enumerate(names) if name != "_"}
+            saved = {named.get(place, f"#{place}"): one for place, one in enumerate(saved) if one not in _AFTER_A_SEED}
         saved = (node.get("widgets_values_named") or {}) | saved  # later editors also save the names
         inputs = {name: scope.host_values.get((str(node["id"]), name), value) for name, value in saved.items()}
-        for slot in _input_slots(node):
+        for slot in slots_of(node):
             if (source := self._follow(scope, slot.get("link"), slot.get("type"))) is not _NOTHING:
                 inputs[str(slot["name"])] = source
-        return GraphNode(f"{scope.prefix}{node['id']}", str(node["type"]), inputs)
+        types = {str(slot["name"]): str(slot.get("type") or "*") for slot in slots_of(node)}
+        return GraphNode(f"{scope.prefix}{node['id']}", str(node["type"]), inputs, types)
 
     def graph(self) -> Graph:
         return {node.id: node for node in (self._node(*placed) for placed in self._running)}
@@ -11117,6 +11664,473 @@ class _Flattener:
 
 def graph_from_editor(data: JsonDict, widget_names: WidgetNames) -> Graph:
     return _Flattener(data, widget_names).graph()
+
+
+# ---- workflows/rules/models.py ----
+# Loaders and patches. Few need a rule: a loader names a file, and a patch takes a model.
+
+MODEL_RULES = RuleBook()
+
+# Patches that leave the attention calls, and the number of passes, as they are.
+_NEUTRAL_PATCH = re.compile(
+    r"(?i:.*lora.*)|ModelSampling.*|ModelMerge.*|FreeU.*|.*ChunkFeedForward|AttentionCapture"
+    r"|CFGNorm|CFGZeroStar|RescaleCFG|RenormCFG|APG|TCFG|FreSca|Mahiro|Epsilon Scaling|TemporalScoreRescaling"
+    r"|Video(Linear|Triangle)CFGGuidance|LatentApplyOperationCFG|DifferentialDiffusion|ModelNoiseScale|ScaleROPE"
+    r"|MiniMaxH3SigmaShift|UNet\w+AttentionMultiply|ModelPatchTorchSettings|PatchModelPatcherOrder|SelectModelDevice"
+    r"|(?i:.*block.?swap)|CFGZeroStarAndInit|.*PreviewOverride|ApplyRifleXRoPE.*|(To|From|Edit)BasicPipe.*"
+    r"|WanVideoSampler(v2)?"
+)
+_ADDED_WORK = re.compile(r"(?<!swap)_args|_options|(?<!text)(?<!image)_embeds|_poses")
+_KERNEL_PATCH = re.compile(r"(?i)(?<!u)sage|flash.?att|AttentionAuto")
+_SPARSE_PATCH = re.compile(r"(?i)sparse|radial|nabla")
+_LOADER = re.compile(
+    r"(?i)^(?!.*(lora|vae|(?<!un)clip|control|adapter|upscal|encoder)).*(load|unet|checkpoint|ckpt|gguf)"
+)
+# Any other loader may bring LoRAs, a cache or attention code of its own.
+_PLAIN_LOADER = re.compile(r"(?i)unet|checkpoint|diffusion.?model|gguf|^Nunchaku(Qwen|ZImage)\w*DiTLoader")
+_FILE_WIDGETS = "unet_name ckpt_name gguf_name model_name model_path base_ckpt_name model"
+_IDLE_LOADER_INPUT = re.compile(r"lora|block_swap|vram|compile|dependencies")
+
+
+def _with_kernel_node(chain: ModelChain, node: KernelNode) -> ModelChain:
+    if node.menu and node.value == node.menu.hands_back:
+        return chain
+    return dataclasses.replace(chain, kernel_nodes=joined(chain.kernel_nodes, node))
+
+
+def _own_choice(inputs: NodeInputs) -> KernelNode | None:
+    if menu := MENUS.get(inputs.node.type):
+        value = inputs.values.get(menu.widget, menu.hands_back if menu.is_override else None)
+        return KernelNode(inputs.node.type, inputs.label, menu, plain_setting(value))
+    for name, text in inputs.texts().items():
+        if menu := menu_of_other_loader(plain_setting(name) or "", text):
+            return KernelNode(inputs.node.type, inputs.label, menu, text)
+    return None
+
+
+def _loaded_chain(inputs: NodeInputs) -> ModelChain:
+    kind, texts = inputs.node.type[:100], inputs.texts()
+    file_name = texts.get(inputs.first(_FILE_WIDGETS)) or next(filter(MODEL_FILE.fullmatch, texts.values()), None)
+    if not (file_name and _LOADER.match(kind)):
+        return ModelChain(comes_from(inputs.label))
+    choice = _own_choice(inputs)
+    is_wrapper = bool(choice and choice.menu and not choice.menu.is_override)
+    chain = ModelChain(
+        file_name,
+        inputs.world.files.checkpoint(file_name),
+        is_cast=any(text.startswith("fp8") for text in texts.values()),
+        is_wrapped=is_wrapper,
+        takes_patch_nodes=not (is_wrapper or kind.startswith("NunchakuQwen")),
+    )
+    has_additions = any(not _IDLE_LOADER_INPUT.search(name) for name in set(inputs.node.wires) - set(texts))
+    if has_additions or not (kind in MENUS or _PLAIN_LOADER.search(kind)):
+        chain = with_gap(chain, not_modelled(inputs.label))
+    return _with_kernel_node(chain, choice) if choice else chain
+
+
+@MODEL_RULES.rule("CheckpointLoader", "_ ckpt_name")
+@MODEL_RULES.rule("CheckpointLoaderKJ DiffusionModelLoaderKJ", "model_name _ _ _ sage_attention")
+@MODEL_RULES.rule("GGUFLoaderKJ", "model_name _ _ _ _ _ attention_override")
+@MODEL_RULES.rule("WanVideoModelLoader HyVideoModelLoader", "model _ quantization _ attention_mode")
+@MODEL_RULES.rule("NunchakuFluxDiTLoader", "model_path _ attention")
+def _loader(inputs: NodeInputs) -> Outputs:
+    return [_loaded_chain(inputs), "CLIP", "VAE"]  # the other outputs need only be there
+
+
+@MODEL_RULES.rule("ModelAttentionBackend", "attention")
+@MODEL_RULES.rule("PathchSageAttentionKJ", "sage_attention")
+def _kernel_choice(inputs: NodeInputs) -> Outputs:
+    return [_with_kernel_node(inputs.chain(), _own_choice(inputs) or KernelNode(inputs.node.type, inputs.label))]
+
+
+@MODEL_RULES.rule("QwenImage21Cache", "device")
+def _prefix_cache(inputs: NodeInputs) -> Outputs:
+    if inputs.of("device", str) == "off":
+        return [with_gap(inputs.chain(), not_modelled(f"{inputs.label}, when off,"))]
+    return [inputs.chain()]
+
+
+def patched_chain(chain: ModelChain, inputs: NodeInputs) -> ModelChain:
+    kind, node = inputs.node.type[:100], KernelNode(inputs.node.type, inputs.label)
+    if _SPARSE_PATCH.search(kind):
+        gap = f"{inputs.label} skips most of attention, which is not modelled. "
+        gap += "It may well be quicker than any kernel here: figures are for full attention."
+        return with_gap(chain if chain.is_wrapped else _with_kernel_node(chain, node), gap)
+    if _KERNEL_PATCH.search(kind):
+        return _with_kernel_node(chain, node)
+    if kind.startswith("TorchCompile"):
+        return dataclasses.replace(chain, is_compiled=True)
+    is_neutral = _NEUTRAL_PATCH.fullmatch(kind) and not any(map(_ADDED_WORK.search, inputs.node.wires))
+    return chain if is_neutral else with_gap(chain, not_modelled(inputs.label))
+
+
+def incoming_chain(inputs: NodeInputs) -> ModelChain | None:
+    """A merge or a switch has several. If they are not one file, only a merge is sure to keep the kind of model."""
+    names = [name for name in inputs.linked("model") if not isinstance(inputs.values[name], str)]
+    chains = list(map(inputs.chain, names))
+    if len({chain.file_name for chain in chains}) > 1 and "model" not in names and "Merge" not in inputs.node.type:
+        return ModelChain(Unread(f"it depends on which model {inputs.label} chooses"))
+    return inputs.chain("model") if "model" in names else next(iter(chains), None)
+
+
+def chain_after(inputs: NodeInputs, piped: ModelChain | None) -> ModelChain:
+    """The model that a node without a rule passes on."""
+    chain = incoming_chain(inputs) or piped
+    return patched_chain(chain, inputs) if chain else _loaded_chain(inputs)
+
+
+# ---- workflows/rules/samplers.py ----
+# Rules for samplers, and for their guiders and schedules.
+
+SAMPLER_RULES = RuleBook()
+
+# How often each calls the model in a step. The endings that all share are left off.
+_SOLVER_CALLS = {
+    1: "euler lms dpm_fast dpmpp_2m dpmpp_2m_sde dpmpp_2m_sde_heun dpmpp_3m_sde ddpm lcm ipndm ipndm_v deis ddim "
+    "res_multistep gradient_estimation er_sde sa_solver uni_pc uni_pc_bh2",
+    2: "heun exp_heun_2_x0 exp_heun_2_x0_sde dpm_2 dpmpp_2s dpmpp_sde seeds_2 sa_solver_pece",
+    3: "heunpp2 seeds_3",
+}
+_SOLVER_NODES = {
+    "SamplerEulerAncestral": "euler",
+    "SamplerEulerAncestralCFGPP": "euler_cfg_pp",
+    "SamplerEulerCFGpp": "euler_cfg_pp",
+    "SamplerLMS": "lms",
+    "SamplerLCM": "lcm",
+    "SamplerER_SDE": "er_sde",
+    "SamplerDPMPP_2M_SDE": "dpmpp_2m_sde",
+    "SamplerDPMPP_3M_SDE": "dpmpp_3m_sde",
+    "SamplerDPMPP_SDE": "dpmpp_sde",
+    "SamplerDPMPP_2S_Ancestral": "dpmpp_2s",
+    "SamplerSEEDS2": "seeds_2",
+}
+
+
+def solver_named(name: str) -> Solver | None:
+    stem = re.sub(r"_ancestral|_cfg_pp|_gpu", "", name)
+    calls = next((calls for calls, names in _SOLVER_CALLS.items() if stem in names.split()), None)
+    return Solver(calls, calls if stem == "heunpp2" else calls - 1, "_cfg_pp" in name) if calls else None
+
+
+def solver_of(inputs: NodeInputs) -> Solver:
+    name = _SOLVER_NODES.get(inputs.node.type) or attempt(lambda: inputs.of("sampler_name", str))
+    given = inputs.values.get("sampler")
+    solver = given if isinstance(given, Solver) else solver_named(name) if isinstance(name, str) else None
+    solver = solver or (given.solver if isinstance(given, Opaque) else None)
+    where = given.label if isinstance(given, Opaque) else inputs.label
+    return solver or Solver(gaps=(f"The sampler chosen in {where} may call the model more than once a step.",))
+
+
+@SAMPLER_RULES.rule(" ".join(_SOLVER_NODES))
+@SAMPLER_RULES.rule("KSamplerSelect", "sampler_name")
+def _selected_solver(inputs: NodeInputs) -> Outputs:
+    return [solver_of(inputs)]
+
+
+@SAMPLER_RULES.rule("BasicScheduler AlignYourStepsScheduler OptimalStepsScheduler GITSScheduler", "_ steps denoise")
+@SAMPLER_RULES.rule("Flux2Scheduler LTXVScheduler KarrasScheduler ExponentialScheduler SDTurboScheduler", "steps")
+@SAMPLER_RULES.rule("PolyexponentialScheduler BetaSamplingScheduler VPScheduler", "steps")
+def _scheduled(inputs: NodeInputs) -> Outputs:
+    steps, denoise = inputs.whole("steps"), min(1, inputs.number("denoise", 1))
+    if inputs.node.type.startswith(("AlignYourSteps", "OptimalSteps", "GITS")):  # the others keep all their steps
+        steps = round(steps * denoise)
+    return [Schedule(steps if denoise > 0 else 0)]
+
+
+@SAMPLER_RULES.rule("ManualSigmas", "sigmas")
+def _listed_sigmas(inputs: NodeInputs) -> Outputs:
+    sigmas = re.findall(r"[0-9]*\.[0-9]+|[0-9]+", inputs.of("sigmas", str)[:20_000])
+    return [Schedule(len(sigmas) - 1, float(sigmas[-1]) == 0) if sigmas else inputs.unusable("sigmas")]
+
+
+@SAMPLER_RULES.rule("SplitSigmas", "step")
+@SAMPLER_RULES.rule("SplitSigmasDenoise", "denoise")
+def _split_sigmas(inputs: NodeInputs) -> Outputs:
+    whole = inputs.schedule()
+    first = inputs.whole("step") if inputs.has("step") else whole.steps - round(whole.steps * inputs.number("denoise"))
+    if first >= whole.steps:
+        return [whole, Schedule(0)]
+    return [Schedule(max(0, first), finishes=False), Schedule(whole.steps - max(0, first), whole.finishes)]
+
+
+SAMPLER_RULES.passes_on("SetFirstSigma", "sigmas")
+
+
+def _guider(inputs: NodeInputs) -> Guider:
+    cfg = attempt(lambda: inputs.number("cfg"))
+    return Guider(inputs.chain(), inputs.conditioning("positive"), inputs.conditioning("negative"), cfg)
+
+
+@SAMPLER_RULES.rule("CFGGuider", "cfg")
+def _cfg_guider(inputs: NodeInputs) -> Outputs:
+    return [_guider(inputs)]
+
+
+@SAMPLER_RULES.rule("BasicGuider")
+def _basic_guider(inputs: NodeInputs) -> Outputs:
+    return [Guider(inputs.chain(), inputs.conditioning("conditioning"), None, 1)]
+
+
+@SAMPLER_RULES.rule("LTXVDualCFGGuider", "video_cfg audio_cfg")
+def _video_and_audio_guider(inputs: NodeInputs) -> Outputs:
+    """Either one, if it is not 1, needs the negative pass."""
+    cfg = attempt(lambda: inputs.number("audio_cfg" if inputs.number("video_cfg") == 1 else "video_cfg"))
+    return [dataclasses.replace(_guider(inputs), cfg=cfg)]
+
+
+def _recognised(chain: ModelChain, inputs: NodeInputs, latent: Extent) -> tuple[Model | Unread, ModelOrigin]:
+    if isinstance(chain.file_name, Unread):
+        return chain.file_name, "name"
+    size = None if isinstance(latent.size, Unread) else latent.size
+    model, is_guess = model_by_surroundings(chain.file_name, inputs.clues, size)
+    guesses = inputs.world.guesses
+    if chain.file_name in guesses:
+        model, is_guess = guesses[chain.file_name], True
+    elif model and is_guess:
+        guesses[chain.file_name] = model
+    name, by_header = shown_file_name(chain.file_name), chain.checkpoint.models
+    if by_header:
+        return model if model and model in by_header else by_header[0], "header"
+    if by_header is not None:
+        return Unread(f"by its header, {name} is none of the models that attnbench knows"), "header"
+    if model is None:
+        return Unread(f"the name {name} does not tell of a model that attnbench knows"), "name"
+    return model, "guess" if is_guess else "name"
+
+
+def _model_of(chain: ModelChain, inputs: NodeInputs, latent: Extent) -> tuple[Model | Unread, ModelOrigin]:
+    (model, origin), world = _recognised(chain, inputs, latent), inputs.world
+    if world.given_model and (world.model_wins or origin == "guess" or isinstance(model, Unread)):
+        return world.given_model, "option"
+    return model, origin
+
+
+def _as_sampled(latent: Extent, model: Model) -> Extent:
+    if isinstance(latent.size, Unread) or latent.cell in (0, model.pixel_step):
+        return latent
+    ratio = latent.cell / model.pixel_step if latent.is_empty else 1
+    width, height = (round(side // latent.cell * ratio) * model.pixel_step for side in latent.size)
+    return dataclasses.replace(latent, size=(width, height))
+
+
+def sample(inputs: NodeInputs, guider: Guider, schedule: Schedule | Unread, latent: Extent, solver: Solver) -> Extent:
+    """Note the node as a sampler, and return the latent that it makes."""
+    (model, origin), result = _model_of(guider.chain, inputs, latent), latent
+    if isinstance(model, Model):
+        latent = _as_sampled(latent, model)
+        size = latent.size if isinstance(latent.size, Unread) else snapped_size(latent.size, model.pixel_step)
+        result = dataclasses.replace(latent, size=size, cell=model.pixel_step, is_empty=False)
+    if guider.chain.windows and isinstance(model, Model) and model.default.frames:
+        latent = dataclasses.replace(latent, frames=Unread(f"{guider.chain.windows} cuts the video into windows"))
+    inputs.world.samplings[inputs.node.id] = SamplerInputs(
+        inputs.label, model, origin, guider, solver, schedule, latent
+    )
+    return dataclasses.replace(result, gaps=())
+
+
+def _sample(inputs: NodeInputs, guider: Guider, schedule: Schedule | Unread) -> Outputs:
+    return [sample(inputs, guider, schedule, inputs.extent("latent_image"), solver_of(inputs))] * 2
+
+
+def own_schedule(inputs: NodeInputs) -> Schedule:
+    steps = inputs.whole("steps") if inputs.number("denoise", 1) > 0 else 0
+    last = int(inputs.number(inputs.first("end_at_step end_step"), steps))
+    end = steps if last < 0 else min(steps, last)
+    finishes = end == steps or inputs.values.get("return_with_leftover_noise") != "enable"
+    return Schedule(max(0, end - inputs.whole(inputs.first("start_at_step start_step"), 0)), finishes)
+
+
+@SAMPLER_RULES.rule("KSampler", "_ _ steps cfg sampler_name _ denoise")
+@SAMPLER_RULES.rule(
+    "KSamplerAdvanced", "_ _ _ steps cfg sampler_name _ start_at_step end_at_step return_with_leftover_noise"
+)
+def _ksampler(inputs: NodeInputs) -> Outputs:
+    return _sample(inputs, _guider(inputs), attempt(lambda: own_schedule(inputs)))
+
+
+@SAMPLER_RULES.rule("SamplerCustom", "_ _ _ cfg")
+def _custom_sampler(inputs: NodeInputs) -> Outputs:
+    return _sample(inputs, _guider(inputs), attempt(inputs.schedule))
+
+
+def linked_guider(inputs: NodeInputs) -> Guider:
+    given = inputs.values.get("guider")
+    guider = given.guider if isinstance(given, Opaque) else attempt(lambda: inputs.of("guider", Guider))
+    return (
+        dataclasses.replace(_guider(inputs), chain=ModelChain(guider), cfg=guider)
+        if isinstance(guider, Unread)
+        else guider
+    )
+
+
+@SAMPLER_RULES.rule("SamplerCustomAdvanced")
+def _guided_sampler(inputs: NodeInputs) -> Outputs:
+    return _sample(inputs, linked_guider(inputs), attempt(inputs.schedule))
+
+
+# ---- workflows/rules/any_node.py ----
+# What is made of a node that has no rule, from the types of its links and the usual names of its widgets.
+
+_SAMPLER = re.compile(
+    r"(?i)^(?!.*(pre.?sampl|select|samplersettings|config|param|option|args|schedul|provider|hook|preview|detailerpipe(?<!facedetailerpipe)))"
+    r".*(sampler|detailer|sdupscale)"
+)
+_CHANGES_SIZE = re.compile(r"(?i)scale|upsampl|size|crop|pad|stitch|hires|outpaint|expand|rotate|zoom|resolution|tile")
+_CHANGES_LENGTH = re.compile(
+    r"(?i)concat|batch|range|select|trim|cut|slice|extend|addlatents|repeat|merge|split|loop|interpol|combine|frame"
+    r"|temporal|AudioVideoMask"
+)
+# With one of these beside them, width and height may not be the last word.
+_SIZE_WIDGET = re.compile(r"(?i)(?<![a-z])(resolution|aspect|preset|ratio|(up)?scale|megapixel|orient|swap|dimension)")
+_SIDE_LATENT = re.compile(r"ref|extra|audio|guid|cond|control|pose|prev|mask|init|noise")
+_PICTURE_INPUT = re.compile(r"(?i)im(a)?g|latent|vae|video|pixels|ref|vision|audio|mask|cond|positive|negative")
+_HOLDS_A_NUMBER = re.compile(
+    r"(?i)^(?!.*(rand|seed|count)).*((?<!po)(?<!pa)int|float|number|slider|constant|primitive|literal|value)"
+)
+_HANDS_NUMBERS_ON = re.compile(r"(?i)switch|reroute|to.?(int|float|number)|convert")
+_ANYTHING = re.compile(r"(?i)any.*|value|input.*|source|\*|number|float|int|a|")
+
+
+def sampler_widget_names(node_type: str, values: Sequence[object]) -> list[str]:
+    """Packs copy KSampler's row of steps, CFG, solver and scheduler, which the solver's name gives away."""
+    for place in range(2, len(values)):
+        steps, cfg, name = values[place - 2 : place + 1]
+        if type(steps) is int and type(cfg) in (int, float) and isinstance(name, str) and solver_named(name[:60]):
+            ending = ["_", "start_at_step", "end_at_step"] if "Adv" in node_type else []
+            return ["_"] * (place - 2) + ["steps", "cfg", "sampler_name", *ending]
+    return []
+
+
+def _handed_on(inputs: NodeInputs) -> object:
+    """This is the one value of a constant, a reroute or a switch with one input. It is None for any other node."""
+    kind, wires = inputs.node.type[:100], inputs.node.wires
+    numbers = [value for name, value in inputs.values.items() if name not in wires and type(value) in (int, float)]
+    if not wires:
+        values = list(inputs.values.values())
+        is_number = len(values) == 1 and re.fullmatch(r"-?[0-9.]{1,24}", str(values[0])[:30])
+        return values[0] if is_number and _HOLDS_A_NUMBER.match(kind) else None
+    name, *others = wires
+    if others or not _ANYTHING.fullmatch(name[:60]) or _CHANGES_SIZE.search(kind) or _CHANGES_LENGTH.search(kind):
+        return None
+    value = inputs.values[name]
+    if isinstance(value, int | float):
+        return value if _HANDS_NUMBERS_ON.search(kind) and (value % 1 == 0 or "witch" in kind) else None
+    return None if numbers and "witch" not in kind else value
+
+
+def _made_latent(inputs: NodeInputs) -> Extent:
+    size = attempt(
+        lambda: inputs.size(inputs.first("width empty_latent_width"), inputs.first("height empty_latent_height"))
+    )
+    if any(_SIZE_WIDGET.search(name[:60]) for name in inputs.values):
+        size = comes_from(inputs.label)
+    frames = attempt(lambda: inputs.whole(inputs.first("length num_frames frames video_frames frame_count"), 0))
+    return Extent(size, frames, attempt(lambda: inputs.whole("batch_size", 1, least=1)), is_empty=True)
+
+
+def _incoming_latent(inputs: NodeInputs, pipe: Opaque | None) -> Extent | None:
+    names = [name for name in inputs.linked("latent") if not _SIDE_LATENT.search(name)]
+    if "image_embeds" in names:  # a wrapper takes its size from these
+        return inputs.extent("image_embeds")
+    latents, pictures = list(map(inputs.extent, names)), inputs.linked("picture")
+    if len({(latent.size, latent.frames, latent.batch) for latent in latents}) > 1:
+        return None
+    if latents:
+        return latents[0]
+    if pictures:
+        is_encoder = len(pictures) == 1 and re.search(r"(?i)(vae|video)_?encode(?!r)", inputs.node.type)
+        return dataclasses.replace(inputs.extent(pictures[0]), cell=0) if is_encoder else None
+    return pipe.latent if pipe else None
+
+
+def _latent_after(inputs: NodeInputs, pipe: Opaque | None, is_sampler: bool) -> Extent:
+    kind, why, latent = inputs.node.type[:100], comes_from(inputs.label), _incoming_latent(inputs, pipe)
+    is_scaler = _CHANGES_SIZE.search(kind) and (latent or inputs.linked("picture"))
+    if any(map(inputs.has, ("width", "empty_latent_width"))) and not is_scaler:
+        return _made_latent(inputs)
+    if latent is None:
+        return unread_extent(why)
+    if not is_sampler and (is_scaler or any(_SIZE_WIDGET.search(name[:60]) for name in inputs.values)):
+        latent = dataclasses.replace(latent, size=why, zoom=1)
+    if _CHANGES_LENGTH.search(kind):
+        latent = dataclasses.replace(latent, frames=why, batch=why)
+    strengths = [value for name, value in inputs.values.items() if re.fullmatch(r".*strength(_[0-9]+)?", name[:60])]
+    if re.search(r"LTX.*Guide", kind) and any(type(value) is float and value != 1 for value in strengths):
+        latent = dataclasses.replace(
+            latent, guides=latent.guides + 1, soft_guides=joined(latent.soft_guides, inputs.label)
+        )
+    return latent if is_sampler else with_gap(latent, not_modelled(inputs.label))
+
+
+def _prompt_after(inputs: NodeInputs, pipe: Opaque | None, side: str, is_sampler: bool) -> Conditioning:
+    wired, prompts = set(inputs.node.wires), inputs.linked("prompt")
+    names = [name for name in prompts if ("neg" in name) == (side == "negative")] or prompts
+    if names:
+        conditioning = inputs.conditioning(names[0])
+    elif pipe:
+        conditioning = getattr(pipe.guider, side) or pipe.guider.positive
+    elif any(map(_PICTURE_INPUT.search, wired - {"negative_prompt"})) or not (wired & {"clip", "t5"}):
+        conditioning = Conditioning()
+    else:
+        return Conditioning()  # it encodes text alone
+    return conditioning if is_sampler else with_gap(conditioning, not_modelled(inputs.label))
+
+
+def _schedule_after(inputs: NodeInputs, pipe: Opaque | None, is_sampler: bool) -> Schedule:
+    for name in ("sigmas", "scheduler"):
+        if isinstance(inputs.values.get(name), Schedule | Opaque) and is_sampler:
+            return inputs.schedule(name)
+    if any("sigmas" in name for name in inputs.node.wires):
+        raise comes_from(inputs.label)
+    if not inputs.has("steps"):
+        return known(pipe.schedule if pipe else comes_from(inputs.label))
+    schedule, share = own_schedule(inputs), inputs.number("denoise_strength", 1)  # WanVideoWrapper skips the rest
+    return Schedule(min(schedule.steps, int(schedule.steps * share) + 1))
+
+
+def _guider_after(inputs: NodeInputs, pipe: Opaque | None, is_sampler: bool) -> Guider:
+    if "guider" in inputs.node.wires:
+        guider = linked_guider(inputs)
+        return dataclasses.replace(guider, chain=with_gap(guider.chain, not_modelled(inputs.label)))
+    cfg = pipe.guider.cfg if pipe and not inputs.has("cfg") else attempt(lambda: inputs.number("cfg"))
+    positive, negative = (_prompt_after(inputs, pipe, side, is_sampler) for side in ("positive", "negative"))
+    chain = chain_after(inputs, pipe.guider.chain if pipe else None)
+    options = [value for name, value in inputs.values.items() if name.endswith(("_args", "_options"))]
+    windows = [chain.windows, *(one.guider.chain.windows for one in options if isinstance(one, Opaque))]
+    windows += [inputs.label] if re.search(r"Context(Window|Options)", inputs.node.type) else []
+    return Guider(dataclasses.replace(chain, windows=next(filter(None, windows), "")), positive, negative, cfg)
+
+
+def _is_sampler(inputs: NodeInputs, pipe: Opaque | None) -> bool:
+    has_model = pipe or incoming_chain(inputs) or "guider" in inputs.node.wires
+    has_canvas = pipe or inputs.linked("latent") or inputs.linked("picture") or inputs.has("width")
+    has_a_samplers_inputs = inputs.has("steps") and inputs.linked("latent") and inputs.linked("prompt")
+    return bool(has_model and has_canvas and (_SAMPLER.match(inputs.node.type[:100]) or has_a_samplers_inputs))
+
+
+def any_nodes_output(inputs: NodeInputs) -> object:
+    """It stands for each of the node's outputs."""
+    if (value := _handed_on(inputs)) is not None:
+        return value
+    pipe = next((value for name in inputs.linked("pipe") if isinstance(value := inputs.values[name], Opaque)), None)
+    is_sampler, has_picture = _is_sampler(inputs, pipe), bool(inputs.linked("picture"))
+    guider, latent = _guider_after(inputs, pipe, is_sampler), _latent_after(inputs, pipe, is_sampler)
+    schedule = attempt(lambda: _schedule_after(inputs, pipe, is_sampler))
+    solver = solver_of(inputs) if inputs.has("sampler_name") or inputs.has("sampler") else pipe.solver if pipe else None
+    picture = unread_extent(comes_from(inputs.label)) if has_picture else latent
+    if is_sampler:
+        latent = sample(inputs, guider, schedule, latent, solver or Solver())
+        if re.search(r"(?i)detailer|sdupscale", inputs.node.type):
+            samplings, parts = (
+                inputs.world.samplings,
+                unread_extent(Unread(f"{inputs.label} works on parts of a picture")),
+            )
+            samplings[inputs.node.id] = dataclasses.replace(
+                samplings[inputs.node.id], latent=parts, works_on_parts=True
+            )
+        elif not has_picture:
+            picture = latent
+    return Opaque(inputs.label, guider, latent, picture, schedule, solver)
 
 
 # ---- workflows/rules/pictures.py ----
@@ -11163,7 +12177,8 @@ def fitted_size(picture: Extent, width: int, height: int) -> Size:
 
 def _loaded(inputs: NodeInputs, name: str, is_video: bool) -> Extent:
     found, shown = inputs.world.files.footage(name, is_video), shown_file_name(name)
-    why = f"it depends on the input {shown}, {found if isinstance(found, str) else 'which does not give it'}"
+    named = "an input file" if shown == "a file" else f"the input {shown}"
+    why = f"it depends on {named}, {found if isinstance(found, str) else 'which does not give it'}"
     size: Size | Unread = inputs.world.input_size or Unread(why, "--input-size WxH")
     if isinstance(found, Footage) and isinstance(size, Unread):
         size, inputs.world.inputs_read[inputs.node.id] = found.size, (shown, found.size)
@@ -11473,20 +12488,20 @@ def _trimmed(inputs: NodeInputs) -> Outputs:
     return [dataclasses.replace(latent, frames=frames, guides=0)]
 
 
-@LATENT_RULES.rule("LTXVAddGuide", "_ strength")
+@LATENT_RULES.rule("LTXVAddGuide LTXVAddGuideAdvanced", "_ strength")
 def _guided(inputs: NodeInputs) -> Outputs:
-    latent, frames = inputs.extent("latent"), attempt(lambda: known(inputs.extent("image").frames))
-    if isinstance(frames, int) and not inputs.has("iclora_parameters"):
-        is_soft = latent.soft_guides or inputs.number("strength") != 1 or inputs.has("attention_mask")
-        latent = dataclasses.replace(latent, guides=latent.guides + (frames - 1) // 8 + 1, soft_guides=is_soft)
-    else:
-        latent = with_gap(latent, not_modelled(f"The video in {inputs.label}"))
+    latent, frames = inputs.extent("latent"), inputs.extent("image").frames
+    if isinstance(frames, Unread) or inputs.has("iclora_parameters"):
+        latent, frames = with_gap(latent, not_modelled(f"The video in {inputs.label}")), 1
+    if attempt(lambda: inputs.number("strength")) != 1 or inputs.has("attention_mask"):
+        latent = dataclasses.replace(latent, soft_guides=joined(latent.soft_guides, inputs.label))
+    latent = dataclasses.replace(latent, guides=latent.guides + (max(1, frames) - 1) // 8 + 1)
     return [inputs.conditioning("positive"), inputs.conditioning("negative"), latent]
 
 
 @LATENT_RULES.rule("LTXVCropGuides")
 def _without_guides(inputs: NodeInputs) -> Outputs:
-    latent = dataclasses.replace(inputs.extent("latent"), guides=0, soft_guides=False)
+    latent = dataclasses.replace(inputs.extent("latent"), guides=0, soft_guides=())
     return [inputs.conditioning("positive"), inputs.conditioning("negative"), latent]
 
 
@@ -11618,102 +12633,6 @@ def _controlled(inputs: NodeInputs) -> Outputs:
     return [inputs.conditioning(name, controls=(inputs.conditioning(name).controls + added)[:50]) for name in names]
 
 
-# ---- workflows/rules/models.py ----
-# Rules for loaders and patches, and what is made of a node that has no rule.
-
-MODEL_RULES = RuleBook()
-
-# Patches that leave the attention calls, and the number of passes, as they are.
-_NEUTRAL_PATCH = re.compile(
-    r"(?i:.*lora.*)|ModelSampling.*|ModelMerge.*|FreeU.*|.*ChunkFeedForward|AttentionCapture"
-    r"|CFGNorm|CFGZeroStar|RescaleCFG|RenormCFG|APG|TCFG|FreSca|Mahiro|Epsilon Scaling|TemporalScoreRescaling"
-    r"|Video(Linear|Triangle)CFGGuidance|LatentApplyOperationCFG|DifferentialDiffusion|ModelNoiseScale|ScaleROPE"
-    r"|MiniMaxH3SigmaShift|UNet\w+AttentionMultiply|ModelPatchTorchSettings|PatchModelPatcherOrder|SelectModelDevice"
-)
-_KERNEL_PATCH = re.compile(r"(?i)(?<!u)sage|flash.?att|AttentionAuto")
-_SPARSE_PATCH = re.compile(r"(?i)sparse|radial|nabla")
-_PICTURE_INPUT = re.compile(r"(?i)im(a)?g|latent|vae|video|pixels|ref|vision|audio|mask|cond|positive|negative")
-
-
-def _with_kernel_node(chain: ModelChain, inputs: NodeInputs, setting: object = None) -> ModelChain:
-    if setting == "disabled":
-        return chain
-    is_plain = isinstance(setting, str) and re.fullmatch(r"(pytorch|comfy kitchen) attention|[\w+]{1,40}", setting)
-    text = f"{inputs.label}, set to {setting}" if is_plain else inputs.label
-    return dataclasses.replace(chain, kernel_nodes=joined(chain.kernel_nodes, KernelNode(inputs.node.type, text)))
-
-
-@MODEL_RULES.rule("UNETLoader", "unet_name weight_dtype")
-@MODEL_RULES.rule("UnetLoaderGGUF UnetLoaderGGUFAdvanced", "unet_name")
-@MODEL_RULES.rule("CheckpointLoaderSimple ImageOnlyCheckpointLoader unCLIPCheckpointLoader", "ckpt_name")
-@MODEL_RULES.rule("CheckpointLoader", "_ ckpt_name")
-@MODEL_RULES.rule("LoaderGGUF LoaderGGUFAdvanced", "gguf_name")
-@MODEL_RULES.rule("CheckpointLoaderKJ", "ckpt_name weight_dtype _ _ sage_attention")
-@MODEL_RULES.rule("DiffusionModelLoaderKJ", "model_name weight_dtype _ _ sage_attention")
-def _loader(inputs: NodeInputs) -> Outputs:
-    names = filter(inputs.has, ("unet_name", "ckpt_name", "gguf_name", "model_name"))
-    file_name = inputs.of(next(names, "file name"), str)
-    is_cast = str(inputs.values.get("weight_dtype")).startswith("fp8")
-    chain = ModelChain(file_name, inputs.world.checkpoint(file_name), is_cast=is_cast)
-    # A checkpoint's other outputs need only be there.
-    return [_with_kernel_node(chain, inputs, inputs.values.get("sage_attention", "disabled")), "CLIP", "VAE", "other"]
-
-
-@MODEL_RULES.rule("ModelAttentionBackend", "attention")
-@MODEL_RULES.rule("PathchSageAttentionKJ", "sage_attention")
-def _kernel_choice(inputs: NodeInputs) -> Outputs:
-    return [
-        _with_kernel_node(inputs.chain(), inputs, inputs.values.get("attention", inputs.values.get("sage_attention")))
-    ]
-
-
-@MODEL_RULES.rule("QwenImage21Cache", "device")
-def _prefix_cache(inputs: NodeInputs) -> Outputs:
-    if inputs.of("device", str) == "off":
-        return [with_gap(inputs.chain(), not_modelled(f"{inputs.label}, when off,"))]
-    return [inputs.chain()]
-
-
-def _patched(inputs: NodeInputs) -> ModelChain:
-    kind, source = inputs.node.type[:100], next(filter(inputs.has, ("model", "model1")), None)
-    if source is None:
-        return _other_loader(inputs)
-    chain = inputs.chain(source)
-    if _SPARSE_PATCH.search(kind):
-        gap = f"{inputs.label} skips most of attention, which is not modelled. "
-        gap += "It may well be quicker than any kernel here: figures are for full attention."
-        return with_gap(_with_kernel_node(chain, inputs), gap)
-    if _KERNEL_PATCH.search(kind):
-        return _with_kernel_node(chain, inputs)
-    if kind.startswith("TorchCompileModel"):
-        return dataclasses.replace(chain, is_compiled=True)
-    return chain if _NEUTRAL_PATCH.fullmatch(kind) else with_gap(chain, not_modelled(inputs.label))
-
-
-def _other_loader(inputs: NodeInputs) -> ModelChain:
-    """Its file still tells the model, but it may bring LoRAs, a cache or attention code of its own."""
-    texts = (value for value in inputs.values.values() if isinstance(value, str))
-    file_name = next((text for text in texts if text.endswith((".safetensors", ".gguf", ".ckpt", ".sft"))), None)
-    if file_name is None or not re.search(r"(?i)unet|checkpoint|diffusion.?model|gguf", inputs.node.type):
-        return ModelChain(Unread(f"it comes from {inputs.label}, which attnbench cannot read"))
-    return ModelChain(file_name, inputs.world.checkpoint(file_name), gaps=(not_modelled(inputs.label),))
-
-
-def _conditioned(inputs: NodeInputs) -> Conditioning:
-    wired = inputs.node.wires
-    if "clip" in wired and not any(map(_PICTURE_INPUT.search, set(wired) - {"negative_prompt"})):
-        return Conditioning()  # it encodes text alone
-    source = next(filter(inputs.has, ("positive", "conditioning", "conditioning_1")), None)
-    conditioning = inputs.conditioning(source) if source else Conditioning()
-    return with_gap(conditioning, not_modelled(inputs.label))
-
-
-def opaque_output(inputs: NodeInputs) -> Opaque:
-    chain, conditioning = _patched(inputs), _conditioned(inputs)
-    cfg = attempt(lambda: inputs.number("cfg"))
-    return Opaque(inputs.label, chain, conditioning, Guider(chain, conditioning, conditioning, cfg))
-
-
 # ---- workflows/rules/numbers.py ----
 # Rules for primitives, switches and arithmetic. An expression is parsed and walked, never run.
 
@@ -11812,9 +12731,16 @@ def arithmetic_value(expression: str, names: Mapping[str, float]) -> float:
 
 
 @NUMBER_RULES.rule("PrimitiveInt PrimitiveFloat PrimitiveBoolean PrimitiveString PrimitiveStringMultiline", "value")
-@NUMBER_RULES.rule("INTConstant FloatConstant BOOLConstant", "value")
+@NUMBER_RULES.rule("BOOLConstant", "value")
 def _primitive(inputs: NodeInputs) -> Outputs:
     return [inputs.values.get("value")]
+
+
+@NUMBER_RULES.rule("mxSlider", "Xi Xf isfloatX")
+@NUMBER_RULES.rule("mxSlider2D", "Xi Xf Yi Yf isfloatX isfloatY")
+def _slider(inputs: NodeInputs) -> Outputs:
+    axes = [axis for axis in "XY" if inputs.has(f"{axis}i")]
+    return [inputs.number(axis + ("f" if inputs.number(f"isfloat{axis}") > 0 else "i")) for axis in axes]
 
 
 @NUMBER_RULES.rule("ComfyNumberConvert")
@@ -11852,163 +12778,6 @@ def _switch(inputs: NodeInputs) -> Outputs:
     return [inputs.values.get(chosen_input(inputs))]
 
 
-# ---- workflows/rules/samplers.py ----
-# Rules for samplers, and for their guiders and schedules.
-
-SAMPLER_RULES = RuleBook()
-SAMPLER_TYPES = ("KSampler", "KSamplerAdvanced", "SamplerCustom", "SamplerCustomAdvanced")
-
-# How often each calls the model in a step. The endings that all share are left off.
-_SOLVER_CALLS = {
-    1: "euler lms dpm_fast dpmpp_2m dpmpp_2m_sde dpmpp_2m_sde_heun dpmpp_3m_sde ddpm lcm ipndm ipndm_v deis ddim "
-    "res_multistep gradient_estimation er_sde sa_solver uni_pc uni_pc_bh2",
-    2: "heun exp_heun_2_x0 exp_heun_2_x0_sde dpm_2 dpmpp_2s dpmpp_sde seeds_2 sa_solver_pece",
-    3: "heunpp2 seeds_3",
-}
-_SOLVER_NODES = {
-    "SamplerEulerAncestral": "euler",
-    "SamplerEulerAncestralCFGPP": "euler_cfg_pp",
-    "SamplerEulerCFGpp": "euler_cfg_pp",
-    "SamplerLMS": "lms",
-    "SamplerLCM": "lcm",
-    "SamplerER_SDE": "er_sde",
-    "SamplerDPMPP_2M_SDE": "dpmpp_2m_sde",
-    "SamplerDPMPP_3M_SDE": "dpmpp_3m_sde",
-    "SamplerDPMPP_SDE": "dpmpp_sde",
-    "SamplerDPMPP_2S_Ancestral": "dpmpp_2s",
-    "SamplerSEEDS2": "seeds_2",
-}
-
-
-def solver_named(name: str) -> Solver | None:
-    stem = re.sub(r"_ancestral|_cfg_pp|_gpu", "", name)
-    calls = next((calls for calls, names in _SOLVER_CALLS.items() if stem in names.split()), None)
-    return Solver(calls, calls if stem == "heunpp2" else calls - 1, "_cfg_pp" in name) if calls else None
-
-
-def _solver(inputs: NodeInputs) -> Solver:
-    name = _SOLVER_NODES.get(inputs.node.type) or attempt(lambda: inputs.of("sampler_name", str))
-    given = inputs.values.get("sampler")
-    solver = given if isinstance(given, Solver) else solver_named(name) if isinstance(name, str) else None
-    where = given.label if isinstance(given, Opaque) else inputs.label
-    return solver or Solver(gaps=(f"The sampler chosen in {where} may call the model more than once a step.",))
-
-
-@SAMPLER_RULES.rule(" ".join(_SOLVER_NODES))
-@SAMPLER_RULES.rule("KSamplerSelect", "sampler_name")
-def _selected_solver(inputs: NodeInputs) -> Outputs:
-    return [_solver(inputs)]
-
-
-@SAMPLER_RULES.rule("BasicScheduler AlignYourStepsScheduler OptimalStepsScheduler GITSScheduler", "_ steps denoise")
-@SAMPLER_RULES.rule("Flux2Scheduler LTXVScheduler KarrasScheduler ExponentialScheduler SDTurboScheduler", "steps")
-@SAMPLER_RULES.rule("PolyexponentialScheduler BetaSamplingScheduler VPScheduler", "steps")
-def _scheduled(inputs: NodeInputs) -> Outputs:
-    steps, denoise = inputs.whole("steps"), min(1, inputs.number("denoise", 1))
-    if inputs.node.type.startswith(("AlignYourSteps", "OptimalSteps", "GITS")):  # the others keep all their steps
-        steps = round(steps * denoise)
-    return [Schedule(steps if denoise > 0 else 0)]
-
-
-@SAMPLER_RULES.rule("ManualSigmas", "sigmas")
-def _listed_sigmas(inputs: NodeInputs) -> Outputs:
-    sigmas = re.findall(r"[0-9]*\.[0-9]+|[0-9]+", inputs.of("sigmas", str)[:20_000])
-    return [Schedule(len(sigmas) - 1, float(sigmas[-1]) == 0) if sigmas else inputs.unusable("sigmas")]
-
-
-@SAMPLER_RULES.rule("SplitSigmas", "step")
-@SAMPLER_RULES.rule("SplitSigmasDenoise", "denoise")
-def _split_sigmas(inputs: NodeInputs) -> Outputs:
-    whole = inputs.of("sigmas", Schedule)
-    first = inputs.whole("step") if inputs.has("step") else whole.steps - round(whole.steps * inputs.number("denoise"))
-    if first >= whole.steps:
-        return [whole, Schedule(0)]
-    return [Schedule(max(0, first), finishes=False), Schedule(whole.steps - max(0, first), whole.finishes)]
-
-
-SAMPLER_RULES.passes_on("SetFirstSigma", "sigmas")
-
-
-def _guider(inputs: NodeInputs) -> Guider:
-    cfg = attempt(lambda: inputs.number("cfg"))
-    return Guider(inputs.chain(), inputs.conditioning("positive"), inputs.conditioning("negative"), cfg)
-
-
-@SAMPLER_RULES.rule("CFGGuider", "cfg")
-def _cfg_guider(inputs: NodeInputs) -> Outputs:
-    return [_guider(inputs)]
-
-
-@SAMPLER_RULES.rule("BasicGuider")
-def _basic_guider(inputs: NodeInputs) -> Outputs:
-    return [Guider(inputs.chain(), inputs.conditioning("conditioning"), None, 1)]
-
-
-@SAMPLER_RULES.rule("LTXVDualCFGGuider", "video_cfg audio_cfg")
-def _video_and_audio_guider(inputs: NodeInputs) -> Outputs:
-    """Either one, if it is not 1, needs the negative pass."""
-    cfg = attempt(lambda: inputs.number("audio_cfg" if inputs.number("video_cfg") == 1 else "video_cfg"))
-    return [dataclasses.replace(_guider(inputs), cfg=cfg)]
-
-
-def _model_of(chain: ModelChain, world: Surroundings) -> Model:
-    if model := world.given_model if world.model_wins else chain.checkpoint.model or world.given_model:
-        return model
-    name = shown_file_name(known(chain.file_name))
-    if chain.checkpoint.by_header:
-        raise Unread(f"by its header, {name} is none of the models that attnbench knows")
-    raise Unread(f"the name {name} does not tell of a model that attnbench knows")
-
-
-def _as_sampled(latent: Extent, model: Model) -> Extent:
-    if isinstance(latent.size, Unread) or latent.cell in (0, model.pixel_step):
-        return latent
-    ratio = latent.cell / model.pixel_step if latent.is_empty else 1
-    width, height = (round(side // latent.cell * ratio) * model.pixel_step for side in latent.size)
-    return dataclasses.replace(latent, size=(width, height))
-
-
-def _sample(inputs: NodeInputs, guider: Guider, schedule: Schedule | Unread) -> Outputs:
-    model = attempt(lambda: _model_of(guider.chain, inputs.world))
-    latent = result = inputs.extent("latent_image")
-    if isinstance(model, Model):
-        latent = _as_sampled(latent, model)
-        size = latent.size if isinstance(latent.size, Unread) else snapped_size(latent.size, model.pixel_step)
-        result = dataclasses.replace(latent, size=size, cell=model.pixel_step, is_empty=False)
-    inputs.world.samplings[inputs.node.id] = SamplerInputs(
-        inputs.label, model, guider, _solver(inputs), schedule, latent
-    )
-    return [dataclasses.replace(result, gaps=())] * 2
-
-
-@SAMPLER_RULES.rule("KSampler", "_ _ steps cfg sampler_name _ denoise")
-@SAMPLER_RULES.rule(
-    "KSamplerAdvanced", "_ _ _ steps cfg sampler_name _ start_at_step end_at_step return_with_leftover_noise"
-)
-def _ksampler(inputs: NodeInputs) -> Outputs:
-    def schedule() -> Schedule:
-        steps = inputs.whole("steps") if inputs.number("denoise", 1) > 0 else 0
-        end = min(steps, inputs.whole("end_at_step", steps))
-        finishes = end == steps or inputs.values.get("return_with_leftover_noise") != "enable"
-        return Schedule(max(0, end - inputs.whole("start_at_step", 0)), finishes)
-
-    return _sample(inputs, _guider(inputs), attempt(schedule))
-
-
-@SAMPLER_RULES.rule("SamplerCustom", "_ _ _ cfg")
-def _custom_sampler(inputs: NodeInputs) -> Outputs:
-    return _sample(inputs, _guider(inputs), attempt(lambda: inputs.of("sigmas", Schedule)))
-
-
-@SAMPLER_RULES.rule("SamplerCustomAdvanced")
-def _guided_sampler(inputs: NodeInputs) -> Outputs:
-    given = inputs.values.get("guider")
-    guider = given.guider if isinstance(given, Opaque) else attempt(lambda: inputs.of("guider", Guider))
-    if isinstance(guider, Unread):
-        guider = dataclasses.replace(_guider(inputs), chain=ModelChain(guider), cfg=guider)
-    return _sample(inputs, guider, attempt(lambda: inputs.of("sigmas", Schedule)))
-
-
 # ---- workflows/walk.py ----
 # Applying every rule to a graph, and finding which samplers ComfyUI would run.
 
@@ -12016,46 +12785,71 @@ NODE_RULES = NUMBER_RULES | PICTURE_RULES | LATENT_RULES | CONDITIONING_RULES | 
 _OUTPUT_NODE = re.compile(r"(?i)save|preview|videocombine|compare")
 _REPEATING_NODE = re.compile(r"Loop|(?<!From)List|Rebatch")
 _PROMPT_INPUTS = {"positive", "text_embeds", "image_embeds"}
-_BUNDLED_INPUTS = {"guider", "basic_pipe", "pipe", "dit"}
+_CARRIES_CLUES = re.compile(r"(?i)model|clip$|t5|vae|control_net|cond|pos|neg|latent|samples|embeds|guider|sigmas|pipe")
+# These need no rule, but the editor saves their widgets without names.
+_WIDGET_NAMES = {
+    "WanVideoSampler": "steps cfg _ _ _ _ _ _ denoise_strength _ _ start_step end_step",
+    "WanVideoSamplerv2": "cfg",
+    "WanVideoSchedulerv2": "_ steps _ start_step end_step",
+    **dict.fromkeys(("WanVideoEmptyEmbeds", "WanVideoImageToVideoEncode", "WanVideoVACEEncode"), "width height length"),
+    "HyVideoSampler": "width height length steps",
+    "LTXAddVideoICLoRAGuideAdvanced": "_ _ _ _ _ _ _ attention_strength",
+}
 
 
-def widget_names_of(node_type: str, values: Sequence[object]) -> list[str]:
-    names = NODE_RULES[node_type].widgets if node_type in NODE_RULES else []
+def widget_names_of(node_type: str, values: Sequence[object], saved_names: Sequence[str]) -> list[str]:
+    if node_type not in NODE_RULES:
+        return [*saved_names] or _WIDGET_NAMES.get(node_type, "").split() or sampler_widget_names(node_type, values)
+    names = NODE_RULES[node_type].widgets
     if node_type == "ResizeImageMaskNode" and values:
         return [*names, *(f"resize_type.{name}" for name in RESIZE_WIDGETS.get(str(values[0]), "").split())]
     return names
 
 
-def _outputs_of(inputs: NodeInputs) -> Outputs | Opaque | Unread:
-    """A single value stands for every output."""
-    if inputs.node.type not in NODE_RULES:
-        return opaque_output(inputs)
+def _outputs_of(inputs: NodeInputs) -> object:
+    """Any value but a list stands for every output."""
+    rule = NODE_RULES.get(inputs.node.type)
     try:
-        return NODE_RULES[inputs.node.type].evaluate(inputs)
+        return list(rule.evaluate(inputs)) if rule else any_nodes_output(inputs)
     except Unread as unread:
         return unread
     except (ArithmeticError, ValueError):  # such as a side of 0
         return Unread(f"the values of {inputs.label} give no result")
 
 
+def _clues_of(inputs: NodeInputs, evaluated: Mapping[str, NodeInputs]) -> frozenset[Clue]:
+    """They follow the model, its prompts and its latent, but not pictures, nor what an earlier sampler made."""
+    node, texts = inputs.node, inputs.texts().values()
+    clues = clues_in("node", node.type)
+    if re.search(r"(?i)(clip|textencoder)_?loader", node.type):
+        clues |= clues_in("encoder", " ".join(text[:100] for text in texts if text not in ("default", "cpu")))
+    for text in texts:
+        if MODEL_FILE.fullmatch(text) or re.fullmatch(r"[0-9]{3,4} ?x ?[0-9]{3,4}", text):
+            clues |= clues_in("file", text)
+    wires = [wire for name, wire in node.wires.items() if _CARRIES_CLUES.search(name)]
+    is_pipe = bool(inputs.linked("pipe"))
+    return clues.union(*(evaluated[w.node].clues for w in wires if is_pipe or w.node not in inputs.world.samplings))
+
+
 def evaluate_nodes(nodes: Iterable[GraphNode], world: Surroundings) -> dict[str, NodeInputs]:
     """`nodes` are in running order. The samplers among them end up in `world`."""
-    outputs: dict[str, Outputs | Opaque | Unread] = {}
+    outputs: dict[str, object] = {}
     evaluated: dict[str, NodeInputs] = {}
 
     def value_of(given: object) -> object:
         if not isinstance(given, Wire):
             return given
         found = outputs[given.node]
-        if isinstance(found, Opaque | Unread):
+        if not isinstance(found, list):
             return found
         if 0 <= given.slot < len(found):
             return found[given.slot]
         return Unread(f"it comes from an output of {evaluated[given.node].label} that attnbench cannot read")
 
     for node in nodes:
-        evaluated[node.id] = NodeInputs(node, {name: value_of(given) for name, given in node.inputs.items()}, world)
-        outputs[node.id] = _outputs_of(evaluated[node.id])
+        inputs = NodeInputs(node, {name: value_of(given) for name, given in node.inputs.items()}, world)
+        inputs.clues, evaluated[node.id] = _clues_of(inputs, evaluated), inputs
+        outputs[node.id] = _outputs_of(inputs)
     return evaluated
 
 
@@ -12085,17 +12879,15 @@ def _needed(nodes: Mapping[str, NodeInputs], ends: Iterable[str], passes_doubtfu
 
 def _runs_a_model(inputs: NodeInputs) -> bool:
     wired = set(inputs.node.wires)
-    return bool(("model" in wired and wired & _PROMPT_INPUTS) or wired & _BUNDLED_INPUTS)
+    return bool(("model" in wired and wired & _PROMPT_INPUTS) or "dit" in wired)
 
 
-def _gaps(nodes: Mapping[str, NodeInputs], running: set[str], feeding: set[str]) -> Iterable[str]:
+def _gaps(nodes: Mapping[str, NodeInputs], running: set[str], counted: list[str], feeding: set[str]) -> Iterable[str]:
     for key, inputs in nodes.items():
         kind = inputs.node.type
-        if kind.startswith(("workflow>", "workflow/")) or re.search(r"(?i)everywhere", kind):
-            yield f"{inputs.label} hides nodes or links. Choose Export (API) in ComfyUI, and give that file."
-        elif kind in NODE_RULES or key not in running:
+        if kind in NODE_RULES or key not in running or key in counted:
             continue
-        elif _runs_a_model(inputs):
+        if _runs_a_model(inputs) or key in inputs.world.samplings:
             yield not_modelled(inputs.label)
         elif _REPEATING_NODE.search(kind) and (key in feeding or "Loop" in kind):
             yield f"{inputs.label} may run a sampler several times, and it is counted once."
@@ -12103,7 +12895,7 @@ def _gaps(nodes: Mapping[str, NodeInputs], running: set[str], feeding: set[str])
 
 def find_reach(nodes: Mapping[str, NodeInputs]) -> Reach:
     """A node runs if an output needs it. Only the server knows which nodes are outputs, so this goes by their names."""
-    samplers = [key for key, inputs in nodes.items() if inputs.node.type in SAMPLER_TYPES]
+    samplers = [key for key, inputs in nodes.items() if key in inputs.world.samplings]
     sources = {wire.node for inputs in nodes.values() for wire in inputs.node.wires.values()}
     outputs = [key for key, inputs in nodes.items() if _OUTPUT_NODE.search(inputs.node.type)]
     other_ends = [key for key, inputs in nodes.items() if key not in sources and inputs.node.type not in NODE_RULES]
@@ -12112,12 +12904,13 @@ def find_reach(nodes: Mapping[str, NodeInputs]) -> Reach:
     if running.isdisjoint(samplers):  # a part of a workflow, without its outputs
         running = surely = set(nodes)
     counted = [key for key in samplers if key in running]
+    counted = [key for key in counted if not nodes[key].world.samplings[key].works_on_parts] or counted
     doubtful = [key for key in counted if key not in surely] if len(counted) > 1 else []
     gaps = [
         f"{nodes[key].label} is counted, but whether it runs depends on a node that cannot be read." for key in doubtful
     ]
     feeding = _needed(nodes, counted, passes_doubtful_switches=True)
-    gaps += _gaps(nodes, running, feeding)
+    gaps += _gaps(nodes, running, counted, feeding)
     return Reach(counted, [nodes[key].label for key in samplers if key not in running], gaps, feeding)
 
 
@@ -12126,44 +12919,59 @@ def find_reach(nodes: Mapping[str, NodeInputs]) -> Reach:
 
 WORKFLOW_LIMIT_MIB = 32
 _HOW_TO_EXPORT = "Open the workflow in ComfyUI, choose Export in its menu, and give that file."
+# The first is what ran. The second may hold later edits. An older VideoHelperSuite puts both into the third.
+_TAGS = ("prompt", "workflow", "comment")
 
 
-def _workflow_text(path: Path) -> str:
+def _parsed(text: str, path: Path) -> Any:
+    return parse_json(text, path, allow_nan=True)  # ComfyUI writes NaN for a node that always runs
+
+
+def _workflows_in(data: Any, path: Path) -> Iterator[JsonDict]:
+    """A request to the server wraps a workflow, and some nodes save one as JSON within JSON."""
+    if isinstance(data, str) and data.lstrip().startswith(("{", '"')):
+        yield from _workflows_in(_parsed(data, path), path)
+    elif isinstance(data, dict) and (isinstance(data.get("nodes"), list) or is_api_form(data)):
+        yield data
+    elif isinstance(data, dict):
+        for tag in _TAGS[:2]:
+            yield from _workflows_in(data.get(tag), path)
+
+
+def _embedded_workflow(texts: Iterable[str | None], path: Path) -> JsonDict:
+    for text in filter(None, texts):
+        if len(text) > WORKFLOW_LIMIT_MIB * MIB:
+            raise workflow_too_large(path, WORKFLOW_LIMIT_MIB)
+        for workflow in _workflows_in(text, path):
+            return workflow
+    raise InputError(
+        f"{path}: this file holds no workflow. Websites, chats and editors remove it. "
+        f"Give the file as ComfyUI saved it. Or: {_HOW_TO_EXPORT}"
+    )
+
+
+def _workflow_of(path: Path) -> JsonDict:
     try:
         is_png = png_size(path) is not None
     except (OSError, ValueError) as error:
         raise InputError(f"{path}: cannot be read ({os_reason(error)}). Check the path.") from None
     if is_png:
-        # The first is what ran. The second may hold later edits.
-        text = png_text(path, "prompt", WORKFLOW_LIMIT_MIB) or png_text(path, "workflow", WORKFLOW_LIMIT_MIB)
-        if text is None:
-            raise InputError(
-                f"{path}: this PNG holds no workflow. Websites, chats and editors remove it. "
-                f"Give the picture as ComfyUI saved it. Or: {_HOW_TO_EXPORT}"
-            )
-        return text
-    if path.suffix.lower() in (".png", ".jpg", ".jpeg", ".webp", ".gif", ".mp4", ".webm", ".mov", ".flac", ".mp3"):
-        raise InputError(f"{path}: only a JSON file or a true PNG can be read. {_HOW_TO_EXPORT}")
-    return read_text_file(path, WORKFLOW_LIMIT_MIB)
-
-
-def _graph_of(data: Any) -> Graph:
-    if isinstance(data, dict):
-        # A request to the server wraps it.
-        for inner in (data, data.get("prompt"), data.get("workflow")):
-            if isinstance(inner, dict) and isinstance(inner.get("nodes"), list):
-                return graph_from_editor(inner, widget_names_of)
-            if isinstance(inner, dict) and is_api_form(inner):
-                return graph_from_api(inner)
+        return _embedded_workflow((png_text(path, tag, WORKFLOW_LIMIT_MIB) for tag in _TAGS), path)
+    if path.suffix.lower() in PICTURE_SUFFIXES + VIDEO_SUFFIXES:
+        return _embedded_workflow(map(media_tags(path).get, _TAGS), path)
+    for workflow in _workflows_in(_parsed(read_text_file(path, WORKFLOW_LIMIT_MIB), path), path):
+        return workflow
     raise InputError(
-        f"not a ComfyUI workflow. {_HOW_TO_EXPORT} A result file goes after --from, and a capture after --replay."
+        f"{path}: not a ComfyUI workflow. {_HOW_TO_EXPORT} "
+        "A result file goes after --from, and a capture after --replay."
     )
 
 
 def read_graph(path: Path) -> Graph:
-    data = parse_json(_workflow_text(path), path, allow_nan=True)  # ComfyUI writes NaN for a node that always runs
+    data = _workflow_of(path)
     try:
-        return in_running_order(_graph_of(data))
+        is_editor_form = isinstance(data.get("nodes"), list)
+        return in_running_order(graph_from_editor(data, widget_names_of) if is_editor_form else graph_from_api(data))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
@@ -12175,15 +12983,30 @@ def read_graph(path: Path) -> Graph:
 
 MAX_SAMPLERS = 64
 _SUPPLIED_BY = {
-    "model": ("The model", "--model NAME only if it is a version of one that `shapes` lists, such as sdxl"),
+    "model": ("The model", "--model NAME"),
     "size": ("The size", "--size WxH"),
     "frames": ("The number of frames", "--frames N"),
     "seconds": ("The length", "--seconds S"),
     "batch": ("The batch", "--batch N"),
-    "refs": ("The size of a reference image", "--refs N"),
+    "refs": ("The size of a reference image", "--input-size WxH"),
     "steps": ("The number of steps", "--steps N"),
     "cfg": ("CFG", "--cfg X"),
 }
+_JSON_FIELDS = {"size": ("width", "height"), "refs": ()}
+_OTHER_AREAS = (0.5, 2.0)
+
+
+def _option_for(name: str, unread: Unread) -> str:
+    return unread.option if unread.option and name == "size" else _SUPPLIED_BY[name][1]
+
+
+def _scaled(workload: Workload, area: float, step: int) -> Workload:
+    def scale(size: Size) -> Size:
+        width, height = (side and max(2, round(side * area**0.5 / step)) * step for side in size)
+        return width, height
+
+    (width, height), refs = scale(workload.size), tuple(map(scale, workload.refs))
+    return dataclasses.replace(workload, width=width, height=height, seconds=workload.seconds * area, refs=refs)
 
 
 @dataclass(frozen=True)
@@ -12198,14 +13021,42 @@ class SamplerStage:
         return model if isinstance(model, Model) else None
 
     @property
-    def passes(self) -> list[Passes]:
+    def chain(self) -> ModelChain:
+        return self.settings.sampling.guider.chain
+
+    @property
+    def set_in(self) -> KernelNode | None:
+        return deciding_node(self.chain.kernel_nodes)
+
+    @property
+    def has_assumed_size(self) -> bool:
+        return bool(self.settings.assumed.keys() & {"size", "frames", "seconds", "refs"})
+
+    def assumed_values(self) -> Iterator[str]:
+        fields = self.as_json()
+        texts = {"model": f"the model {fields['model']}", "size": size_text((fields["width"], fields["height"]))}
+        texts |= {"frames": f"{fields['frames']} frames", "seconds": f"{fields['seconds']} s", "batch": "batch 1"}
+        texts |= {
+            "refs": "references of the usual size",
+            "steps": f"{fields['steps']} steps",
+            "cfg": f"CFG {fields['cfg']}",
+        }
+        return (text for name, text in texts.items() if name in self.settings.assumed)
+
+    def passes(self, area: float = 1) -> list[Passes]:
+        """`area` scales an assumed size."""
         sampling, steps = self.settings.sampling, self.settings.steps
         if self.model is None or isinstance(steps, Unread) or not steps:
             return []
         count = sampling.solver.calls_per_step * steps
         if not isinstance(sampling.schedule, Schedule) or sampling.schedule.finishes:
             count = max(steps, count - sampling.solver.spared_calls)
-        return [Passes(self.model, workload, count, self.workloads.count(workload)) for workload in self.workloads]
+        model, workloads = self.model, self.workloads
+        if area != 1 and self.has_assumed_size:
+            workloads = [_scaled(workload, area, model.pixel_step) for workload in workloads]
+        if not self.chain.takes_patch_nodes and not self.set_in:
+            model = dataclasses.replace(model, patchable=False)
+        return [Passes(model, workload, count, workloads.count(workload)) for workload in workloads]
 
     def as_json(self) -> JsonDict:
         settings = self.settings
@@ -12215,62 +13066,87 @@ class SamplerStage:
         fields |= {"seconds": settings.seconds, "batch": settings.batch}
         fields |= {"refs": None if settings.size is None else self.ref_count}
         fields |= {"steps": settings.steps, "cfg": settings.cfg}
+        assumed = {one for name in settings.assumed for one in _JSON_FIELDS.get(name, (name,))}
+        fields |= {
+            "assumed": [name for name in fields if name in assumed],
+            "set_in": self.set_in and self.set_in.as_json(),
+        }
         return {name: None if isinstance(value, Unread) else value for name, value in fields.items()}
+
+    def attention_work(self) -> float:
+        stages = stages_of(self.passes(), lambda model: model.dtypes[0])
+        return sum(case.flops * case.calls for stage in stages for case in stage.cases)
 
 
 @dataclass
 class WorkflowReading:
     name: str
     stages: list[SamplerStage] = field(default_factory=list)
-    missing: dict[str, str] = field(default_factory=dict)  # a sentence, and the value that it is about
+    missing: list[str] = field(default_factory=list)  # these say why a sampler has no answer
     gaps: list[str] = field(default_factory=list)  # there is an answer, but it leaves these out
     notes: list[Note] = field(default_factory=list)
     inputs: dict[str, Size] = field(default_factory=dict)  # these sizes were read from the files
     idle: list[str] = field(default_factory=list)  # samplers that do not run
-    is_model_given: bool = False
+
+    @property
+    def has_answer(self) -> bool:
+        return any(stage.workloads for stage in self.stages)
 
     @property
     def unknown(self) -> list[str]:
-        return [*self.missing, *self.gaps]
-
-    @property
-    def kernel_nodes(self) -> tuple[KernelNode, ...]:
-        chains = (stage.settings.sampling.guider.chain for stage in self.stages)
-        return tuple(dict.fromkeys(node for chain in chains for node in chain.kernel_nodes))
-
-    @property
-    def checkpoint_kernels(self) -> tuple[str, ...] | None:
-        found = [stage.settings.sampling.guider.chain.checkpoint.kernels for stage in self.stages]
-        named = tuple(dict.fromkeys(kernel for kernels in found for kernel in kernels or ()))
-        return named or (None if None in found else ())
-
-    def lacks(self, name: str, unread: Unread) -> None:
-        what, option = _SUPPLIED_BY[name]
-        if unread.option and name in ("size", "refs"):
-            what, option = "The size", unread.option
-        self.missing[f"{what} is not known: {unread.reason}. Give {option}."] = name
+        unread = (
+            f"{_SUPPLIED_BY[name][0]} is {'a guess' if name == 'model' else 'assumed'}: {why.reason}. "
+            f"{_option_for(name, why)} sets it."
+            for stage in self.stages
+            for name, why in stage.settings.assumed.items()
+        )
+        return list(dict.fromkeys([*self.missing, *unread, *self.gaps]))
 
     def as_json(self) -> JsonDict:
         return {"stages": [stage.as_json() for stage in self.stages], "unknown": self.unknown}
 
-    def generation(self, dtype_of: Callable[[Model], str]) -> Generation:
-        passes = [one for stage in self.stages for one in stage.passes]
-        steps = sum(stage.settings.steps for stage in self.stages if isinstance(stage.settings.steps, int))
+    def _answered_stages(self) -> list[SamplerStage]:
+        """An answer holds only for samplers whose kernel is set alike. The heaviest of those get it."""
+        groups: dict[object, list[SamplerStage]] = {}
+        for stage in filter(lambda stage: stage.workloads, self.stages):
+            node = stage.set_in
+            groups.setdefault((node.type, node.value) if node and node.menu else None, []).append(stage)
+        return max(groups.values(), key=lambda stages: sum(stage.attention_work() for stage in stages))
+
+    def _leading_notes(self, answered: list[SamplerStage]) -> Iterator[Note]:
+        for is_known in (False, True):
+            others = [stage for stage in self.stages if stage not in answered and bool(stage.workloads) == is_known]
+            if others:
+                yield noted(
+                    "set_elsewhere" if is_known else "unread_sampler",
+                    " and ".join(stage.settings.sampling.label for stage in others),
+                )
+        if values := dict.fromkeys(text for stage in answered for text in stage.assumed_values()):
+            options = (_option_for(*pair).split()[0] for stage in answered for pair in stage.settings.assumed.items())
+            yield noted("assumed", ", ".join(values), ", ".join(dict.fromkeys(options)))
+
+    def generation(self, dtype_of: Callable[[Model], str], area: float = 1) -> Generation:
+        stages = self._answered_stages()
+        passes = [one for stage in stages for one in stage.passes(area)]
+        steps = sum(stage.settings.steps for stage in stages if isinstance(stage.settings.steps, int))
         kinds = (f"{one.model.id}, {workload_text(one.workload)}, {dtype_of(one.model)}" for one in passes)
         first, *others = dict.fromkeys(kinds)
         models = first + (f", and {count_text(len(others), 'more stage')}" if others else "")
-        chains = [stage.settings.sampling.guider.chain for stage in self.stages]
-        weights = {chain.weights for chain in chains}
+        chains = [stage.chain for stage in stages]
+        weights, own_kernels = {chain.weights for chain in chains}, [chain.checkpoint.kernels for chain in chains]
+        named = tuple(dict.fromkeys(kernel for kernels in own_kernels for kernel in kernels or ()))
+        is_in_doubt = area == 1 and any(stage.has_assumed_size for stage in stages)
         return Generation(
             f"{self.name}: {models}, {count_text(steps, 'step')}",
             stages_of(passes, dtype_of),
             steps,
-            self.notes,
+            [*self._leading_notes(stages), *self.notes],
             gaps=tuple(self.gaps),
-            kernel_nodes=self.kernel_nodes,
-            checkpoint_kernels=self.checkpoint_kernels,
+            kernel_nodes=tuple(dict.fromkeys(node for chain in chains for node in chain.kernel_nodes)),
+            checkpoint_kernels=named or (None if None in own_kernels else ()),
             weights="quantised" if "quantised" in weights else "gguf" if "gguf" in weights else "16-bit",
-            is_compiled=any(chain.is_compiled for chain in chains),
+            takes_auto=not any(chain.is_compiled or chain.is_wrapped for chain in chains),
+            other_sizes=tuple(self.generation(dtype_of, other) for other in _OTHER_AREAS if is_in_doubt),
         )
 
 
@@ -12281,7 +13157,7 @@ class _StageReader:
         self._settings, self._model, self._options, self._reading = settings, model, options, reading
         self._latent = settings.sampling.latent
 
-    def _refs(self, conditioning: Conditioning) -> Sequence[Size | Unread | None]:
+    def _refs(self, conditioning: Conditioning) -> tuple[Size, ...]:
         model, size, refs = self._model, self._settings.size, conditioning.refs
         if model.refs_need_method and not conditioning.has_ref_method:
             refs = ()
@@ -12291,10 +13167,12 @@ class _StageReader:
         # A video's keyframes and guides follow its size, also when an option changes that.
         found = [size if model.default.frames and ref == self._latent.size else ref for ref in refs]
         found += [size] * self._latent.guides
-        if self._options.refs is None or not model.takes_refs:
-            return found
-        usual = usual_refs(self._options.refs, model, size if isinstance(size, tuple) else None)
-        return [*(ref for ref in found if isinstance(ref, tuple)), *usual][: self._options.refs]
+        count = self._options.refs if self._options.refs is not None and model.takes_refs else len(found)
+        read = [ref for ref in found if isinstance(ref, tuple)]
+        if (unread := next((ref for ref in found if isinstance(ref, Unread)), None)) and self._options.refs is None:
+            self._settings.assumed["refs"] = unread
+        usual = usual_refs(self._options.refs or 1, model, size if isinstance(size, tuple) else None)[0]
+        return (*read, *[usual] * count)[:count]
 
     def _controls(self, conditioning: Conditioning) -> float:
         total, model_id = 0.0, self._model.id
@@ -12319,7 +13197,7 @@ class _StageReader:
         self._reading.notes += notes
         return dataclasses.replace(
             workload,
-            soft_refs=self._latent.soft_guides,
+            soft_refs=bool(self._latent.soft_guides),
             vision=conditioning.vision_pictures * model.vision_tokens,
             controls=self._controls(conditioning),
             fps=conditioning.fps,
@@ -12327,40 +13205,34 @@ class _StageReader:
 
     def stage(self) -> SamplerStage:
         settings, reading, guider = self._settings, self._reading, self._settings.sampling.guider
-        if isinstance(settings.batch, Unread) and isinstance(self._latent.size, Unread):
-            settings.batch = 1
-            reading.notes.append(noted("batch_assumed"))
         sides = [guider.positive]
         if settings.cfg != 1 or (settings.sampling.solver.needs_negative and guider.negative):
             # One ControlNet applied to the positive prompt alone serves both passes.
             negative = guider.negative or guider.positive
             sides.append(dataclasses.replace(negative, controls=negative.controls or guider.positive.controls))
-        all_refs = [self._refs(side) for side in sides]
-        needed = [(name, getattr(settings, name)) for name in ("size", "frames", "seconds", "batch")]
-        follows_size = settings.size if self._model.default.frames else None
-        needed += [("refs", ref) for refs in all_refs for ref in refs if ref is not follows_size]
-        lacking = [(name, value) for name, value in needed if isinstance(value, Unread)]
-        for name, unread in lacking:
-            reading.lacks(name, unread)
+        all_refs = list(map(self._refs, sides))
         reading.gaps += [gap for side in sides for gap in side.gaps]
-        sizes = [tuple(ref for ref in refs if isinstance(ref, tuple)) for refs in all_refs]
+        if self._latent.soft_guides and self._model.takes_refs:
+            reading.notes.append(noted("soft_guides", "; ".join(self._latent.soft_guides[:3])))
         workloads: list[Workload] = []
         try:
-            workloads = [] if lacking else list(map(self._workload, sides, sizes))
+            workloads = list(map(self._workload, sides, all_refs))
         except InputError as error:
-            reading.missing[f"{settings.sampling.label} has a value that cannot be used. {error}"] = "size"
+            reading.missing.append(f"{settings.sampling.label} has a value that cannot be used. {error}")
         return SamplerStage(settings, len(all_refs[0]), workloads)
 
 
 def _stage_of(settings: Settings, options: Overrides, reading: WorkflowReading) -> SamplerStage:
     sampling = settings.sampling
     if isinstance(sampling.model, Unread):
-        reading.lacks("model", sampling.model)
+        reading.missing.append(
+            f"The model is not known: {sampling.model.reason}. "
+            "Give --model NAME only if it is a version of one that `shapes` lists, such as sdxl."
+        )
         return SamplerStage(settings, len(sampling.guider.positive.refs), [])
+    if sampling.model_origin == "guess":
+        settings.assumed["model"] = Unread(f"it is told from the nodes and folders around {sampling.label}")
     stage = _StageReader(settings, sampling.model, options, reading).stage()
-    for name in ("steps", "cfg"):
-        if isinstance(value := getattr(settings, name), Unread):
-            reading.lacks(name, value)
     reading.gaps += [*sampling.guider.chain.gaps, *sampling.solver.gaps, *sampling.latent.gaps]
     return stage
 
@@ -12383,18 +13255,19 @@ def _refuse_unused_options(all_settings: list[Settings], options: Overrides) -> 
 def read_workflow(path: Path, options: Overrides, comfyui: Path | None = None) -> WorkflowReading:
     graph, world = read_graph(path), Surroundings(LocalFiles(path, comfyui), options.input_size, options.model)
     reach = _evaluated(graph, world)
-    if options.model and all(world.samplings[key].guider.chain.checkpoint.model for key in reach.samplers):
+    if options.model and all(world.samplings[key].model_origin != "option" for key in reach.samplers):
         world.model_wins = True
         reach = _evaluated(graph, world)
-    reading = WorkflowReading(path.name, gaps=reach.gaps, idle=reach.idle, is_model_given=world.model_wins)
+    reading = WorkflowReading(path.name, gaps=reach.gaps, idle=reach.idle)
     reading.inputs = dict(found for key, found in world.inputs_read.items() if key in reach.feeding)
     all_settings = [settings_of(world.samplings[key]) for key in reach.samplers]
     reading.idle += [settings.sampling.label for settings in all_settings if settings.steps == 0]
     all_settings = [settings for settings in all_settings if settings.steps != 0]
     if not all_settings:
-        reading.missing["No sampler that attnbench can read runs in it: it reads KSampler and SamplerCustom."] = "model"
+        reading.missing.append("No sampler that attnbench can find runs in it.")
     _refuse_unused_options(all_settings, options)
     reading.gaps += apply_overrides(all_settings, options)
+    assume_the_rest(all_settings)
     reading.stages = [_stage_of(settings, options, reading) for settings in all_settings]
     lengths = " or ".join(dict.fromkeys(str(stage.workloads[0].text) for stage in reading.stages if stage.workloads))
     if lengths and options.text is None:
@@ -12407,6 +13280,8 @@ def read_workflow(path: Path, options: Overrides, comfyui: Path | None = None) -
 # The notes that belong to an answer: what to read before it, and what to beware of.
 
 _USUAL_ERRORS = {"exact": 0.005, "8-bit": 0.05, "4-bit": 0.25}
+# The answer cannot be understood without these.
+LEADING_NOTES = ("unread_sampler", "set_elsewhere", "assumed", "soft_guides")
 
 
 def caveats(advice: Advice) -> list[Note]:
@@ -12414,7 +13289,7 @@ def caveats(advice: Advice) -> list[Note]:
     default, env, notes = advice.defaults.kernel, advice.result.env, []
     if advice.is_over_old_sdpa:
         return [noted("old_tool")]
-    if advice.lacks_default:
+    if advice.lacks_default and not advice.generation.decider:
         kind: Caveat = "default_stood_in" if advice.has_stand_in else "default_unmeasured"
         notes.append(noted(kind, default, kernel_title(default), advice.baseline.backend))
     if advice.comfyui.origin == "file" and not advice.comfyui.flash_first and not env.is_cpu:
@@ -12429,7 +13304,10 @@ def caveats(advice: Advice) -> list[Note]:
 def workflow_caveats(advice: Advice) -> list[Note]:
     """What the answer leaves out of a workflow, and what in it would overrule a flag."""
     generation = advice.generation
-    notes = [noted("workflow_gaps", " ".join(generation.gaps))] if generation.gaps else []
+    notes = [note for note in generation.notes if note.kind in LEADING_NOTES]
+    notes += [noted("workflow_gaps", " ".join(generation.gaps))] if generation.gaps else []
+    if generation.decider:
+        return notes
     if advice.has_auto_node:
         notes.append(noted("has_auto_nodes_gain" if advice.with_node else "has_auto_node"))
     elif generation.kernel_nodes:
@@ -12447,8 +13325,10 @@ def fault_of(option: Option) -> Note | None:
 
 def failure_warnings(advice: Advice) -> list[Note]:
     """A flag holds for every model, so a user may have one of these on already."""
-    notes = [noted("default_fails", fault)] if (fault := fault_of(advice.baseline)) else []
-    failed = ((kernel_title(option.backend), fault_of(option)) for option in advice.rivals)
+    is_default = not advice.generation.decider
+    notes = [noted("default_fails", fault)] if is_default and (fault := fault_of(advice.baseline)) else []
+    options = advice.rivals if is_default else [advice.baseline, *advice.rivals]
+    failed = ((kernel_title(option.backend), fault_of(option)) for option in options)
     return notes + [noted("kernel_fails", title, fault) for title, fault in failed if fault]
 
 
@@ -12640,7 +13520,7 @@ def markdown_table(rows: Sequence[Sequence[str]]) -> list[str]:
 # The words of every note. The first sentence of each stands alone, since a short answer may stop there.
 
 USE_THE_NODES = (
-    "The nodes Attention Auto and Attention Capture work from the calls that ComfyUI really makes, for any workflow. "
+    "The nodes Attention Auto and Attention Capture work from the calls that ComfyUI really makes. "
     "To get them, copy this script into ComfyUI's custom_nodes folder and restart ComfyUI."
 )
 UNMEASURED_GPU = "{} GPUs are not measured: attnbench times NVIDIA and AMD cards only. Keep the torch that you have."
@@ -12660,7 +13540,10 @@ NOTE_TEXTS: dict[NoteKind, str] = {
     "source_only": "{} is known from ComfyUI's source only: its calls have not been observed.",
     "half_size_steps": "{} of the steps run at half size, as in ComfyUI's template; --steps ends that.",
     "usual_controlnet": "{} is counted as a ControlNet of the usual size for {}.",
-    "batch_assumed": "The batch could not be read, and is taken as 1. --batch N changes that.",
+    "assumed": "Assumed, and not read from the file: {} (to set your own: {}).",
+    "set_elsewhere": "Take care: this leaves out {}, whose kernel is set in another place.",
+    "unread_sampler": "Take care: this leaves out {}, whose model or size is not known. --dry-run says why.",
+    "soft_guides": "The guide {} is not at strength 1, so ComfyUI masks self-attention and keeps 8-bit kernels off it.",
     "text_assumed": "Prompts are not read: the text is taken as {} tokens. --text-tokens changes that.",
     "logger_lines": "The old logger's lines lack the batch, key length, mask, layout and call count. Each shape is "
     "replayed as one square, unmasked call, so totals are not a generation's. The Attention Capture node records them "
@@ -12699,7 +13582,7 @@ NOTE_TEXTS: dict[NoteKind, str] = {
     "measured_on_cpu": "Take care: this was measured on a CPU. The quick kernels need a graphics card, so run "
     "it on one.",
     "unfinished": "Take care: that run is unfinished. Add --resume to its command to test the rest.",
-    "workflow_gaps": "Take care: this answer is not whole. {} " + USE_THE_NODES,
+    "workflow_gaps": "Take care: this answer is not whole. {}",
     "has_auto_node": _HAS_AUTO + "what follows is for use without it.",
     "has_auto_nodes_gain": _HAS_AUTO + "you have this gain already.",
     "has_kernel_nodes": "Take care: this workflow chooses its own kernel, with {}. A node wins over any flag, "
@@ -12727,6 +13610,9 @@ NOTE_TEXTS: dict[NoteKind, str] = {
     "sparse": "Sparse kernels skip most of the work, and can change the picture. Random inputs cannot judge that, so "
     "they are checked with every block kept, and never recommended. The Attention Auto node, at quality fast, checks "
     "them on your own tensors.",
+    "same_at_other_sizes": "The choice is the same at half and at twice the size.",
+    "other_size": "At {} the size, {}.",
+    "quicker_without_widget": "{} would be quicker still, but {} keeps it out: {}, and ask again.",
     "unchecked": "Its output was not checked.",
     "error_unrated": _ERROR + ".",
     "error_unusual": _ERROR + ", more than is usual for {} kernels: compare a picture with and without it.",
@@ -12747,6 +13633,7 @@ NOTE_TEXTS: dict[NoteKind, str] = {
     "add_auto_node": "Copy the attnbench script into ComfyUI/custom_nodes, restart ComfyUI, and put the node Attention "
     "Auto between the model and the sampler.",
     "add_node": "Add {}.",
+    "set_widget": "No flag reaches this model. In {}, change {} from {} to {}.",
     "add_node_or_flag": "Simplest, with no restart: add {}. Or use the flag:",
     "or_without_node": "Or, without the node:",
     "flag_portable": "Portable: open {1} in Notepad, add {0} to the end of the line with main.py, and restart.",
@@ -12821,7 +13708,11 @@ def _best_switch(advice: Advice) -> tuple[Package, Switch] | None:
 
 
 def _switch_steps(switch: Switch, advice: Advice, edition: Edition) -> list[Note]:
-    node = switch.node
+    node, decider = switch.node, advice.generation.decider
+    if decider and decider.menu and advice.best:
+        labels = " and ".join(one.label for one in advice.generation.kernel_nodes if one.type == decider.type)
+        widget = decider.menu.widget or "the attention widget"
+        return [noted("set_widget", labels, widget, decider.value, advice.best.setting.value)]
     if node and (has_own_kernels(advice.generation, advice.comfyui) or not switch.flag):
         return [noted("add_node", _node_text(node))]
     launcher = "run_amd_gpu.bat" if advice.result.env.card.kind == "hip" else "run_nvidia_gpu.bat"
@@ -12871,6 +13762,7 @@ _VERDICT_TEXTS: dict[Verdict, str] = {
     "use_node": "Use the node Attention Auto, which would run {kernel} here.",
     "use_setting": "Use {kernel}: {how}.",
     "keep_default": "Keep ComfyUI's default: {reasons}.",
+    "keep_setting": "Keep {kernel}, as it is: {how}. No flag reaches this model, and {reasons}.",
     "too_large": "This is too large for the card, whatever the setting. Choose a smaller size or fewer frames.",
     "no_default": "No setting can be recommended without the default's time.",
     "nothing_works": "No setting that ComfyUI offers works on these calls here.",
@@ -12993,8 +13885,42 @@ def reasons_to_keep(advice: Advice) -> str:
     return "; ".join(reasons or note_texts(unused[:1])) or "no other setting was tested"
 
 
+def decider_sentence(node: KernelNode) -> str:
+    widget = f"its widget {node.menu.widget}" if node.menu and node.menu.widget else "its attention widget"
+    value = f"is set to {node.value}" if node.value else "could not be read"
+    return f"No flag reaches this model: {node.label} chooses the kernel, and {widget} {value}."
+
+
+def _choice_at_size(advice: Advice | None) -> str:
+    if advice is None or not advice.is_given:
+        return "the choice is not known"
+    return (
+        "it is too large for the card"
+        if advice.verdict == "too_large"
+        else f"the choice would be {choice_title(advice)}"
+    )
+
+
+def other_choice_notes(advice: Advice) -> list[Note]:
+    """Say what would change the choice: another size than the assumed one, or a widget's node being left out."""
+    notes = [
+        noted("other_size", size, _choice_at_size(other))
+        for size, other in zip(("half", "twice"), advice.at_other_sizes, strict=False)
+        if advice.best and (other is None or choice_title(other) != choice_title(advice))
+    ]
+    if advice.at_other_sizes and advice.best and not notes:
+        notes.append(noted("same_at_other_sizes"))
+    if (way := advice.without_widget) and (node := advice.generation.decider) and node.menu:
+        title = AUTO_TITLE if way.setting.kind == "auto" else kernel_title(way.backend)
+        remedy = f"set it to {node.menu.hands_back}" if node.menu.hands_back else "bypass it"
+        notes.append(noted("quicker_without_widget", title, node.label, remedy))
+    return notes
+
+
 def _recommendation(advice: Advice) -> str:
     lead, text = advice.lead, _VERDICT_TEXTS[advice.verdict]
+    if advice.verdict == "no_default" and (node := advice.generation.decider):
+        return f"{decider_sentence(node)} That was not measured, so nothing can be called quicker: leave it."
     if lead is None:
         return text
     sentence = text.format(kernel=kernel_title(lead.backend), how=how_to_get(lead), reasons=reasons_to_keep(advice))
@@ -13056,9 +13982,8 @@ def without_node_notes(advice: Advice) -> list[Note]:
 
 
 def answer_sentences(advice: Advice) -> list[str]:
-    return list(
-        filter(None, [_recommendation(advice), _step_sentence(advice), *note_texts(without_node_notes(advice))])
-    )
+    notes = [*other_choice_notes(advice), *without_node_notes(advice)]
+    return list(filter(None, [_recommendation(advice), _step_sentence(advice), *note_texts(notes)]))
 
 
 # ---- cli/views/answer_lines.py ----
@@ -13269,7 +14194,9 @@ class AdviceReport:
         at_best = " at best" if advice.with_node or advice.is_over_old_sdpa else ""
         sentence = f"Expect {given:g} s/it to become {figure(after)} s/it{at_best}."
         if not advice.recommended:
-            sentence = f"With the default, expect {figure(after)} s/it."
+            sentence = (
+                f"{'As it is' if advice.generation.decider else 'With the default'}, expect {figure(after)} s/it."
+            )
         if seen := advice.generation.seen:
             flag = " with its flag" if backends_behind(seen.attention) else ""
             sentence = f"The capture ran at {figure(seen.step_seconds)} s/it{flag}. {sentence}"
@@ -13278,12 +14205,15 @@ class AdviceReport:
     def _caveats(self) -> list[Note]:
         return [*caveats(self.advice), *workflow_caveats(self.advice)]
 
+    def _workload_notes(self) -> list[Note]:
+        return [note for note in self.advice.generation.notes if note.kind not in LEADING_NOTES]
+
     def _cautions(self) -> list[str]:
         """The gravest caution comes first."""
         advice, chosen = self.advice, self.advice.recommended
         first = [*failure_warnings(advice), *stress_warnings(chosen), *memory_warnings(advice)]
         first += [accuracy_note(option) for option in chosen[:1] if not has_usual_accuracy(option)]
-        first += [*doubts(advice), *(note for note in advice.generation.notes if note.kind != "text_assumed")]
+        first += [*doubts(advice), *(note for note in self._workload_notes() if note.kind != "text_assumed")]
         last = ignored_flag_notes(advice) if advice.generation.weights == "quantised" and not advice.with_node else []
         last += [*untested_notes(advice, is_brief=True), *memory_need(advice, _LARGE_SHARE_OF_CARD)]
         weights = ["That gain assumes unquantised weights that fit the card."] if advice.assumes_plain_weights else []
@@ -13319,7 +14249,7 @@ class AdviceReport:
 
     def _basis(self) -> list[Note]:
         shapes = ", ".join(dict.fromkeys(case.shape_text for case in self.advice.interpolated))
-        return [*self.advice.generation.notes, *self.notes, *([noted("interpolated", shapes)] if shapes else [])]
+        return [*self._workload_notes(), *self.notes, *([noted("interpolated", shapes)] if shapes else [])]
 
     def _closing_sentences(self) -> list[str]:
         return [f"This answer is for {comfyui_text(self.advice.comfyui)}.", *note_texts(self._basis()), *self.saved]
@@ -13344,6 +14274,7 @@ class AdviceReport:
         sparse = [noted("sparse")] if advice.sparse else []
         notes = [
             *self._caveats(),
+            *other_choice_notes(advice),
             *doubts(advice),
             *steps,
             *self._warnings(),
@@ -13422,12 +14353,13 @@ class CardAdvice:
             return [self.reason]
         advice = self.report.advice
         warnings = [*failure_warnings(advice), *stress_warnings(advice.options), *memory_warnings(advice)]
-        return note_texts([*caveats(advice), *warnings])
+        changes = [note for note in other_choice_notes(advice) if note.kind != "same_at_other_sizes"]
+        return note_texts([*caveats(advice), *warnings, *changes])
 
 
 def cards_advice_lines(cards: Sequence[CardAdvice], edition: Edition) -> list[str]:
     advices = [card.report.advice for card in cards if card.report]
-    notes = note_texts(note for advice in advices for note in advice.generation.notes)
+    notes = note_texts(note for advice in advices for note in advice.generation.notes if note.kind not in LEADING_NOTES)
     if any(advice.interpolated for advice in advices):
         notes.append(NOTE_TEXTS["some_interpolated"])
     if any(advice.assumes_plain_weights for advice in advices):
@@ -13446,6 +14378,14 @@ def cards_advice_lines(cards: Sequence[CardAdvice], edition: Edition) -> list[st
 # ---- cli/views/workflow_text.py ----
 # What was read from a workflow.
 
+_ORIGIN_TEXTS: dict[ModelOrigin, str] = {
+    "header": "{}, by its header",
+    "name": "{}, by its name",
+    "guess": "guessed to be {}, from the nodes and folders around it",
+    "option": "taken as {}, as --model says",
+}
+
+
 def _stage_text(stage: SamplerStage) -> str:
     fields, solver = stage.as_json(), stage.settings.sampling.solver
     parts = [fields["model"] or "an unknown model"]
@@ -13458,18 +14398,17 @@ def _stage_text(stage: SamplerStage) -> str:
     parts.append("CFG unknown" if fields["cfg"] is None else f"CFG {fields['cfg']:g}")
     if solver.calls_per_step > 1 or (fields["cfg"] == 1 and len(stage.workloads) > 1):
         parts.append(f"{solver.calls_per_step * len(stage.workloads)} passes a step with this sampler")
-    return f"{stage.settings.sampling.label}: {', '.join(filter(None, parts))}"
+    assumed = f" (assumed: {', '.join(stage.assumed_values())})" if stage.settings.assumed else ""
+    return f"{stage.settings.sampling.label}: {', '.join(filter(None, parts))}{assumed}"
 
 
-def _checkpoint_text(stage: SamplerStage, is_model_given: bool) -> str:
-    chain = stage.settings.sampling.guider.chain
+def _checkpoint_text(stage: SamplerStage) -> str:
+    chain = stage.chain
     if isinstance(chain.file_name, Unread):
         return ""
     text = f"Checkpoint {shown_file_name(chain.file_name)}"
-    if stage.model and (is_model_given or not chain.checkpoint.model):
-        text += f": taken as {stage.model.id}, as --model says"
-    elif stage.model:
-        text += f": {stage.model.id}, by its {'header' if chain.checkpoint.by_header else 'name'}"
+    if stage.model:
+        text += f": {_ORIGIN_TEXTS[stage.settings.sampling.model_origin].format(stage.model.id)}"
     if chain.checkpoint.kernels:
         text += f". It names its own kernel: {', '.join(chain.checkpoint.kernels)}"
     return text
@@ -13477,16 +14416,40 @@ def _checkpoint_text(stage: SamplerStage, is_model_given: bool) -> str:
 
 def reading_lines(reading: WorkflowReading) -> list[str]:
     facts = [*map(_stage_text, reading.stages)]
-    facts += dict.fromkeys(_checkpoint_text(stage, reading.is_model_given) for stage in reading.stages)
+    nodes = dict.fromkeys(node for stage in reading.stages for node in stage.chain.kernel_nodes)
+    facts += dict.fromkeys(map(_checkpoint_text, reading.stages))
     facts += [f"Input {name}: {size_text(size)}, from the file" for name, size in reading.inputs.items()]
-    facts += [f"Attention node: {node.label}" for node in reading.kernel_nodes]
+    facts += [f"Attention node: {node.label}" + (f", set to {node.value}" if node.value else "") for node in nodes]
     facts += [f"{label} does not run, and is not counted" for label in reading.idle]
     return [one_line(f"Read from {reading.name}"), *(line for fact in facts if fact for line in wrapped(fact, "  "))]
 
 
 def unknown_lines(reading: WorkflowReading) -> list[str]:
-    sentences = [*reading.unknown, USE_THE_NODES] if reading.unknown else []
+    """Our nodes are no remedy for a model that they cannot reach."""
+    deciders = [stage.set_in for stage in reading.stages if stage.set_in and stage.set_in.menu]
+    sentences = [*reading.unknown, *dict.fromkeys(map(decider_sentence, deciders) if reading.missing else ())]
+    if (reading.missing or reading.gaps) and not any(stage.chain.is_wrapped for stage in reading.stages):
+        sentences.append(USE_THE_NODES)
     return [line for sentence in sentences for line in wrapped(sentence)]
+
+
+def makers_advice(generation: Generation) -> JsonDict | None:
+    """This is the answer where a loader offers only kernels of its own, as `advise --json` prints it."""
+    node = generation.decider
+    if not (node and node.menu and (value := node.menu.makers_choice)):
+        return None
+    is_kept, assumed = node.value == value, [note for note in generation.notes if note.kind == "assumed"]
+    step = f"{'Keep' if is_kept else 'Set'} {node.menu.widget} = {value}."
+    why = "attnbench cannot time that pack's kernels; by its makers' account, this one is the quickest."
+    return {
+        "workload": generation.title,
+        "verdict": "keep_setting" if is_kept else "use_setting",
+        **dict.fromkeys(("baseline", "best", "with_node", "predicted_step_s")),
+        "advice": " ".join([*note_texts(assumed), decider_sentence(node), step, why]),
+        "instructions": [] if is_kept else [step],
+        "step_gain_is": "unknown",
+        **{name: [] for name in ("options", "untested", "notes", "note_codes")},
+    }
 
 
 # ---- cli/views/run_summary.py ----
@@ -15867,6 +16830,14 @@ def _refuse_slow_cpu(generation: Generation, supervisor: Supervisor) -> None:
         )
 
 
+def _cases_to_measure(generation: Generation, supervisor: Supervisor) -> list[Case]:
+    """A card also gets the calls at half and at twice an assumed size. On a CPU those would only cost time."""
+    cases = {call_key(case): case for other in generation.other_sizes for case in other.cases}
+    for case in generation.cases:
+        cases.pop(call_key(case), None)
+    return generation.cases if supervisor.env.is_cpu else [*generation.cases, *cases.values()]
+
+
 def _measure_plan(plan: Plan, method: Method, supervisor: Supervisor, advise: Callable[[Result], Advice]) -> Result:
     began = time.monotonic()
     result = new_result(plan, method, supervisor)
@@ -15925,7 +16896,9 @@ def _measured(
         def advise(result: Result) -> Advice:
             return Chooser(result, supervisor.setup.comfyui).advise(generation, args.step_seconds)
 
-        result = _measure_plan(Plan(generation.cases, dtype=args.dtype), method, supervisor, advise)
+        result = _measure_plan(
+            Plan(_cases_to_measure(generation, supervisor), dtype=args.dtype), method, supervisor, advise
+        )
         advice, saved, failure = advise(result), [], None
         try:
             saved = [f"Saved {_save_measurement(result, destination)}"] if args.out else []
@@ -15972,17 +16945,23 @@ def _advise_on_workflow(args: argparse.Namespace) -> int:
     reading = workflow_reading(args, args.steps, args.cfg)
     if args.dry_run:
         return _show_reading(reading, args.json)
-    if args.verbose or reading.missing:
-        gap = [""] if reading.missing or args.source is None else []
+    if args.verbose or not reading.has_answer:
+        gap = [] if reading.has_answer and args.source else [""]
         say(reading_lines(reading) + gap, sys.stderr if args.json else sys.stdout)
     elif args.source is None:  # a user can then stop a misreading before the wait
         say([*reading_lines(reading), ""], sys.stderr)
-    if reading.missing:
+    if not reading.has_answer:
         raise no_answer_for(reading)
 
     def on_card(dtype_of: Callable[[Model], str]) -> Generation:
         return reading.generation(lambda model: args.dtype or dtype_of(model))
 
+    if answer := makers_advice(on_card(lambda model: model.dtypes[0])):
+        if args.json:
+            say_json(answer | reading.as_json())
+        else:
+            say([*paragraph([answer["workload"]]), *paragraph([answer["advice"]])])
+        return 0
     return _answer_question(args, on_card, read=reading.as_json())
 
 
@@ -16937,7 +17916,7 @@ def _notices(supervisor: Supervisor) -> list[str]:
     defaults = starting_defaults(supervisor.env.card, supervisor.xformers_works)
     if default_is_sub_quadratic(supervisor.env, defaults):
         notices.append(NOTE_TEXTS["sub_quadratic"])
-    return notices
+    return [*notices, *filter(None, [old_torch_remedy(System.from_env(supervisor.env))])]
 
 
 def _report_json(report: KernelReport) -> JsonDict:
@@ -17280,11 +18259,10 @@ def _call_lines(model: Model, workload: Workload, dtype: str) -> list[str]:
 
 def _workflow_workloads(args: argparse.Namespace, stream: TextIO) -> tuple[list[tuple[Model, Workload]], list[Note]]:
     reading = workflow_reading(args)
-    reading.missing = {text: name for text, name in reading.missing.items() if name not in ("steps", "cfg")}
     say([*reading_lines(reading), ""], stream)
-    if reading.missing:
+    if not reading.has_answer:
         raise no_answer_for(reading)
-    if reading.gaps:
+    if reading.unknown:
         say([*unknown_lines(reading), ""], stream)
     found = [(stage.model, workload) for stage in reading.stages if stage.model for workload in stage.workloads]
     return list(dict.fromkeys(found)), reading.notes
@@ -17617,33 +18595,46 @@ def with_wrappers(model: Any, key: str, around_sampling: Callable[..., Any], aro
 _TEXT_EVENT = "attnbench.text"
 
 
-def _prompt_server() -> Any:
+def prompt_server() -> Any:
     return getattr(getattr(comfy_module("server"), "PromptServer", None), "instance", None)
 
 
 def generation_id() -> object:
     """All samplers of one queued prompt get the same id."""
-    return getattr(_prompt_server(), "last_prompt_id", None)
+    return getattr(prompt_server(), "last_prompt_id", None)
 
 
 def _sampler_id() -> str:
     """Name the node that ComfyUI is running. That is empty for a prompt that no browser sent."""
-    return str(getattr(_prompt_server(), "last_node_id", None) or "")
+    return str(getattr(prompt_server(), "last_node_id", None) or "")
+
+
+def _running_item() -> Any:
+    return next(iter(prompt_server().prompt_queue.currently_running.values()), None)
+
+
+def running_prompt() -> JsonDict:
+    with contextlib.suppress(AttributeError, LookupError, TypeError):
+        return dict(_running_item()[2])
+    return {}
 
 
 def _workflow_id() -> str:
     with contextlib.suppress(AttributeError, LookupError, TypeError):
-        running, *_ = _prompt_server().prompt_queue.currently_running.values()
-        return str(running[3]["extra_pnginfo"]["workflow"]["id"])
+        return str(_running_item()[3]["extra_pnginfo"]["workflow"]["id"])
     return ""
 
 
-def show_on_node(text: str, node_id: object) -> None:
+def show_on_node(text: str, node_id: object, markdown: str = "") -> None:
+    """The text of no node, None, goes to the front end's sidebar."""
     with contextlib.suppress(AttributeError):
-        server = _prompt_server()
-        server.send_sync(
-            _TEXT_EVENT, {"text": text, "node": str(node_id), "workflow": _workflow_id()}, server.client_id
-        )
+        server, node = prompt_server(), None if node_id is None else str(node_id)
+        event = {"text": text, "markdown": markdown, "node": node, "workflow": _workflow_id()}
+        server.send_sync(_TEXT_EVENT, event, server.client_id)
+
+
+def show_out_of_reach(text: str, client_id: object) -> None:
+    prompt_server().send_sync("attnbench.reach", {"text": text}, client_id)
 
 
 class NodeText:
@@ -17652,16 +18643,17 @@ class NodeText:
     def __init__(self, node_id: object) -> None:
         self._node_id = node_id
         self._generation: object = None
-        self._by_sampler: dict[str, str] = {}
+        self._by_sampler: dict[str, tuple[str, str]] = {}
 
-    def say(self, text: str) -> None:
+    def say(self, text: str, markdown: str = "") -> None:
         """It replaces what was said about the sampler that is running."""
         logging.info("%s", text)
         if self._generation != generation_id():
             self._generation, self._by_sampler = generation_id(), {}
-        self._by_sampler[_sampler_id()] = text
-        paragraphs = [f"Sampler #{sampler}\n{said}" for sampler, said in self._by_sampler.items()]
-        show_on_node("\n\n".join(paragraphs) if len(paragraphs) > 1 else text, self._node_id)
+        self._by_sampler[_sampler_id()] = text, markdown
+        paragraphs = [f"Sampler #{sampler}\n{said}" for sampler, (said, _) in self._by_sampler.items()]
+        blocks = "\n\n".join(block for _, block in self._by_sampler.values() if block)
+        show_on_node("\n\n".join(paragraphs) if len(paragraphs) > 1 else text, self._node_id, blocks)
 
 
 # ---- nodes/interception.py ----
@@ -18667,6 +19659,73 @@ class Site:
             self.machine.crashes.note(NO_KERNEL)
 
 
+# ---- nodes/auto/circumstances.py ----
+# What a sampling ran on, apart from attention: the card, the model, its weights and the size.
+
+_NOTABLE_SHARE = 0.1  # a model never loads the layers that it does not use
+
+
+class Circumstances(NamedTuple):
+    """None of it names a file, a folder or a prompt."""
+
+    card: str
+    software: str
+    model: str
+    size: str
+    old_torch: str  # these two say what slows a step, and the remedy; they are empty where that is not so
+    streaming: str
+
+
+def _quantised_format(patcher: Any) -> str:
+    if not getattr(getattr(patcher.model, "model_config", None), "quant_config", None):
+        return ""
+    formats = collections.Counter(vars(module).get("quant_format") for module in patcher.model.modules())
+    return next((str(name) for name, _ in formats.most_common() if name), "")
+
+
+def _weights_text(patcher: Any) -> str:
+    dtype = str(patcher.model_dtype()).removeprefix("torch.") if hasattr(patcher, "model_dtype") else ""
+    kind = "GGUF" if "GGUF" in type(patcher).__name__ else _quantised_format(patcher) or dtype
+    return f"{memory_text(patcher.model_size() / MIB)} of {kind} weights".replace("  ", " ")
+
+
+def _size_text(patcher: Any, shape: tuple[int, ...]) -> str:
+    """How many frames a latent's frame holds differs by model."""
+    cell = getattr(getattr(patcher.model, "latent_format", None), "spacial_downscale_ratio", 0)
+    if len(shape) < 4 or not cell:
+        return f"a latent of {'x'.join(map(str, shape))}"
+    frames = f", {shape[2]} latent frames" if len(shape) == 5 and shape[2] > 1 else ""
+    return f"{shape[-1] * cell}x{shape[-2] * cell}{frames}" + (f", batch {shape[0]}" if shape[0] > 1 else "")
+
+
+def _streaming(patcher: Any) -> str:
+    whole = patcher.model_size()
+    absent = whole - patcher.loaded_size()
+    if absent <= _NOTABLE_SHARE * whole:
+        return ""
+    return (
+        f"{memory_text(absent / MIB)} of the model's {memory_text(whole / MIB)} did not stay on the card, and is "
+        "copied to it again in every step. A smaller checkpoint (fp8, int8 or GGUF), a smaller size, or closing other "
+        "programs that use the card leaves less to copy."
+    )
+
+
+def circumstances_of(machine: Machine, patcher: Any, shape: tuple[int, ...], steps: int) -> Circumstances:
+    import torch
+
+    device, card, old_torch, streaming = machine.device, "a CPU", "", ""
+    if isinstance(device, GpuDevice):
+        card = f"{device.properties.name}, {memory_text(device.properties.total_memory / MIB)}"
+        arch, maker = ".".join(map(str, device.card.capability)), "NVIDIA" if device.card.kind == "cuda" else "AMD"
+        system = System(cuda=torch.version.cuda or "", arch=arch, maker=maker)
+        old_torch, streaming = old_torch_remedy(system) if _quantised_format(patcher) else "", _streaming(patcher)
+    software = f"ComfyUI {getattr(comfy_module('comfyui_version'), '__version__', '?')}, torch {torch.__version__}"
+    size = f"{_size_text(patcher, shape)}, {count_text(steps, 'step')}"
+    return Circumstances(
+        card, software, f"{model_class_name(patcher)}, {_weights_text(patcher)}", size, old_torch, streaming
+    )
+
+
 # ---- measure/spot_check.py ----
 # Checks on a model's own calls, cheap enough for every generation. Figures stay on the card until they are read.
 
@@ -18844,6 +19903,24 @@ class Guard:
             self._read(None)
         if self._late:
             raise LateFaultError(self._late)
+
+
+# ---- nodes/reach.py ----
+# The loaders in a prompt whose models have attention code of their own, which our nodes cannot reach.
+
+def out_of_reach_lines(prompt: JsonDict) -> list[str]:
+    lines = []
+    for node in graph_from_api(prompt).values():
+        menu = MENUS.get(node.type)
+        widget = menu.widget if menu and not menu.is_override else "attention_mode" if "Load" in node.type else ""
+        if widget in node.inputs:
+            value = plain_setting(node.inputs[widget])
+            lines.append(
+                f"Attention Auto cannot reach the model of {node.label}, which has attention code of its own. "
+                f"Its widget {widget} decides{f', and is set to {value}' if value else ''}. "
+                "For the value to choose, run attnbench's advise on this workflow."
+            )
+    return lines
 
 
 # ---- nodes/clock.py ----
@@ -19099,14 +20176,15 @@ class TuningInUse:
             if tuning.winner == "before" and any(reason.may_pass for reason in self.left_alone):
                 tuning.winner = None
 
-    def savings(self) -> Iterator[float | None]:
-        """Give the seconds that each pass saved, or None where no such pass has been measured."""
-        for work, plan in self.passes:
-            times = self.tuning.times_for(work) if work else None
-            if pair := times.before_and_after(plan) if times else None:
-                yield pair[0] - pair[1]
-            elif work is None or (work.served_flops and plan != "before"):
-                yield None
+    def saving_in(self, work: Work | None, plan: str) -> float | None:
+        """Give the seconds that such a pass saves, or None where none has been measured."""
+        times = self.tuning.times_for(work) if work else None
+        if pair := times.before_and_after(plan) if times else None:
+            return pair[0] - pair[1]
+        return None if work is None or (work.served_flops and plan != "before") else 0.0
+
+    def savings(self) -> list[float | None]:
+        return [self.saving_in(*one) for one in self.passes]
 
     def site_of(self, function: AttentionFunction, call: AttentionCall) -> Site | LeftAlone:
         try:
@@ -19248,6 +20326,69 @@ class ServedPass:
         return None
 
 
+# ---- nodes/auto/share.py ----
+# How much of a step attention takes. Marks on the card's own clock are read afterwards, so no call waits.
+
+# The first pass loads the model. Two more make whole steps, with or without a negative prompt.
+_WATCHED_PASSES = (2, 3)
+
+
+class AttentionShare(NamedTuple):
+    now: float
+    before: float | None  # without the node, where that is known and differs
+
+
+class ShareWatch:
+    def __init__(self, device: Device) -> None:
+        self._device, self._passes = device, 0
+        self._calls: list[tuple[Any, Any]] = []
+        self._began = self._ended = None
+        self._saved_s: float | None = 0.0
+
+    def _mark(self) -> Any:
+        return self._device.event() if isinstance(self._device, GpuDevice) else time.perf_counter()
+
+    def _seconds(self, start: Any, end: Any) -> float:
+        return float(start.elapsed_time(end) / 1000 if isinstance(self._device, GpuDevice) else end - start)
+
+    @property
+    def is_watching(self) -> bool:
+        return self._passes in _WATCHED_PASSES
+
+    def begin_pass(self) -> None:
+        """The span ends where the next pass begins, so that it has what a step does between passes."""
+        self._passes += 1
+        if self._passes == _WATCHED_PASSES[0]:
+            self._began = self._mark()
+        elif self._passes == _WATCHED_PASSES[-1] + 1:
+            self._ended = self._mark()
+
+    def end_pass(self, saved_s: float | None) -> None:
+        if self.is_watching:
+            self._ended = self._mark()
+            self._saved_s = None if saved_s is None or self._saved_s is None else self._saved_s + saved_s
+
+    def around(self, serve: CallHandler) -> CallHandler:
+        def watched(function: AttentionFunction, args: tuple[Any, ...], kwargs: JsonDict) -> Any:
+            start = self._mark()
+            output = serve(function, args, kwargs)
+            self._calls.append((start, self._mark()))
+            return output
+
+        return watched if self.is_watching else serve
+
+    def share(self) -> AttentionShare | None:
+        if not self._calls or self._ended is None:
+            return None
+        if isinstance(self._device, GpuDevice):
+            self._ended.synchronize()
+        whole_s, saved_s = self._seconds(self._began, self._ended), self._saved_s or 0.0
+        attention_s = sum(self._seconds(*call) for call in self._calls)
+        return AttentionShare(
+            attention_s / whole_s, (attention_s + saved_s) / (whole_s + saved_s) if saved_s > 0 else None
+        )
+
+
 # ---- nodes/auto/sampling.py ----
 # One sampling under Attention Auto: which plan each pass gets, until whole passes have shown the quickest.
 
@@ -19270,6 +20411,8 @@ class Sampling(contextlib.ExitStack):
         self.has_other_cards = False
         self._passes = 0
         self._repeats_s = 0.0
+        self._watch = ShareWatch(offer.machine.device)
+        self._has_had_a_part = False
 
     def run_pass(self, forward: _Forward, inputs: PassInputs) -> Any:
         try:
@@ -19278,7 +20421,10 @@ class Sampling(contextlib.ExitStack):
             state = None
         if state is None:
             return forward()
-        tuning = state.tuning
+        self._has_had_a_part, tuning = True, state.tuning
+        self._watch.begin_pass()
+        if tuning.winner == "before" and not tuning.has_flag:
+            return self._pass_left_alone(forward)
         if self.guard is None:
             self.enter_context(self.machine.crashes.keeping_notes())
             self.guard = Guard(inputs.latent.device, self.suspect)
@@ -19302,7 +20448,15 @@ class Sampling(contextlib.ExitStack):
         if name in self.machine.given_up:
             return None
         state.begin_pass()
-        return None if state.tuning.winner == "before" and not state.tuning.has_flag else state
+        return state
+
+    def _pass_left_alone(self, forward: _Forward) -> Any:
+        if not self._watch.is_watching:
+            return forward()
+        with INTERCEPTION.served_by(self._watch.around(lambda function, args, kwargs: function(*args, **kwargs))):
+            output = forward()
+        self._watch.end_pass(0.0)
+        return output
 
     def _allowed(self, plan: str) -> str:
         return "dense" if plan == "sparse" and self._clock.step < _DENSE_SHARE * self._clock.steps else plan
@@ -19340,13 +20494,15 @@ class Sampling(contextlib.ExitStack):
         self.machine.passes += 1
         served = ServedPass(state, self.guard, plan, self._passes, is_thorough, self._used_kernels)
         began = self._clock.now() if is_timed else 0.0
-        with INTERCEPTION.served_by(served.serve):
+        with INTERCEPTION.served_by(served.serve if state.is_tuning else self._watch.around(served.serve)):
             output = forward()
         if is_timed:
             state.pass_s = self._clock.now() - began
             self._used_kernels.clear()
         self.guard.raise_late_fault(must_read=is_timed)
         state.count_pass(served.work, plan, is_timed and not self.suspect)
+        if self._watch.is_watching:
+            self._watch.end_pass(state.saving_in(*state.passes[-1]))
         return output
 
     def finish(self) -> None:
@@ -19357,10 +20513,15 @@ class Sampling(contextlib.ExitStack):
             if name not in self.machine.given_up:
                 state.settle()
 
+    def attention_share(self) -> AttentionShare | None:
+        """A tuning's passes wait for the card, and so are not like a user's steps."""
+        is_usual = not (self.has_other_cards or any(state.is_tuning for state in self.states.values()))
+        return self._watch.share() if is_usual else None
+
     def may_have_caused(self, error: Exception) -> bool:
         """It raises if the card is lost, which shows some time after the call that faulted it."""
         self.machine.raise_if_fatal(error, self._used_kernels)
-        return self.guard is not None
+        return self._has_had_a_part
 
     def go_lean(self) -> bool:
         """Return whether that is a change."""
@@ -19420,7 +20581,8 @@ def _verdict(sampling: Sampling, seconds: float) -> str:
             "The picture was made without it."
         )
     if not any(state.tuning.has_seen_calls for state in states):
-        return "It saw no attention call, so it changed nothing. The model or a node may call its own kernel."
+        why = out_of_reach_lines(running_prompt()) or ["The model or a node may call its own kernel."]
+        return f"It saw no attention call, so it changed nothing. {why[0]}"
     if not any(state.tuning.kinds for state in states) and any(s.tuning.left_alone or s.left_alone for s in states):
         return "It changed nothing."
     if all(state.tuning.winner in (None, "before") for state in states):
@@ -19515,12 +20677,44 @@ def _left_out_lines(state: TuningInUse) -> Iterator[str]:
         )
 
 
-def sampling_message(sampling: Sampling, seconds: float) -> str:
+def _why_slow_lines(sampling: Sampling, share: AttentionShare | None, around: Circumstances) -> Iterator[str]:
+    """Weights are copied while attention runs, so that costs little where attention is most of a step."""
+    if share:
+        now, before = percent(share.now), f" ({percent(share.before)} before)" if share.before else ""
+        yield f"Attention takes {now} of a step{before}, so {now} is the most that any other kernel could save."
+    elif any(state.is_tuning and state.tuning.winner == "before" and state.sites for state in sampling.states.values()):
+        yield "The next generation shows how much of a step is attention."
+    causes = [around.old_torch, around.streaming if not share or share.now < 0.5 else ""]
+    yield from (f"Also slow: {cause}" for cause in causes if cause)
+
+
+def _kernel_lines(sampling: Sampling) -> list[str]:
+    states = [state for name, state in sampling.states.items() if name not in sampling.machine.given_up]
+    return [line for state in states if sampling.guard for line in _kind_lines(state, sampling.guard)]
+
+
+def sampling_report(sampling: Sampling, seconds: float, around: Circumstances) -> tuple[str, str]:
+    """Return the message, and a Markdown block to share. Errors and folders can be personal, so that has none."""
+    verdict, why_slow = _verdict(sampling, seconds), [*_why_slow_lines(sampling, sampling.attention_share(), around)]
+    is_given_up = any(name in sampling.machine.given_up for name in sampling.states)
+    kernels = " ".join(dict.fromkeys(line[2:] for line in _kernel_lines(sampling))) or "ComfyUI's own."
+    block = [
+        f"**Attention Auto ({sampling.offer.quality})**, attnbench {VERSION}",
+        f"- Card: {around.card}; {around.software}",
+        f"- Model: {around.model}",
+        f"- Size: {around.size}",
+        f"- Kernels: {kernels}",
+        f"- Result: {'It stepped aside.' if is_given_up else verdict}",
+        *(f"- {line.partition('. ')[0].rstrip('.')}." for line in why_slow),
+    ]
+    return _whole_message(sampling, [verdict, *why_slow]), "\n".join(block)
+
+
+def _whole_message(sampling: Sampling, opening: list[str]) -> str:
     machine, states = sampling.machine, sampling.states.values()
-    lines = [f"Attention Auto ({sampling.offer.quality}): {_verdict(sampling, seconds)}"]
+    lines = [f"Attention Auto ({sampling.offer.quality}): {opening[0]}", *opening[1:], *_kernel_lines(sampling)]
     for name, state in sampling.states.items():
         if name not in machine.given_up:
-            lines += _kind_lines(state, sampling.guard) if sampling.guard else []
             lines += [*_measured_lines(state), *_refusal_lines(state), *_left_out_lines(state)]
     if sampling.suspect:
         lines.append("A layer's output was bad, so the sampling was started again.")
@@ -19564,8 +20758,8 @@ def _copy_of_prompts(prompts: JsonDict) -> JsonDict:
 class AutoHooks:
     """What one node puts on its model. It holds no model, so that ComfyUI can unload one at once."""
 
-    def __init__(self, quality: str, node_id: object, choice: KernelChoice) -> None:
-        self._quality, self._text, self._choice = quality, NodeText(node_id), choice
+    def __init__(self, quality: str, text: NodeText, choice: KernelChoice) -> None:
+        self._quality, self._text, self._choice = quality, text, choice
         self._sampling: Sampling | None = None
 
     def around_pass(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -19574,53 +20768,59 @@ class AutoHooks:
         return self._sampling.run_pass(functools.partial(executor, *args, **kwargs), PassInputs.of(args, kwargs))
 
     def around_sampling(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        """No failure of our own costs the user the picture."""
         guider, began = executor.class_obj, time.perf_counter()
-        sample = functools.partial(executor, *args, **kwargs)
+        sample, sigmas = functools.partial(executor, *args, **kwargs), wrapper_argument(args, kwargs, 3, "sigmas")
         try:
-            offer = self._offer_for(guider)
-            if isinstance(offer, str):
-                self._text.say(f"Attention Auto changed nothing: {offer}.")
+            try:
+                start = self._start_for(guider, sigmas)
+            except Exception as error:
+                if is_cancellation(error):
+                    raise
+                start = f"it could not start ({brief_error(error)})"
+            if isinstance(start, str):
+                self._text.say(f"Attention Auto changed nothing: {start}.")
                 return sample()
             try:
-                result, sampling = self._sample_until_right(
-                    sample, guider, offer, wrapper_argument(args, kwargs, 3, "sigmas")
-                )
+                result, sampling = self._sample_until_right(sample, guider, start, sigmas)
             finally:
-                offer.machine.store.forget_unfinished()
+                start.machine.store.forget_unfinished()
         except BaseException:
             self._text.say("Attention Auto: the sampling stopped early.")
             raise
-        if any(state.needs_saving for state in sampling.states.values()):
-            offer.machine.store.save()
-        self._text.say(sampling_message(sampling, time.perf_counter() - began))
+        try:
+            seconds = time.perf_counter() - began
+            if any(state.needs_saving for state in sampling.states.values()):
+                sampling.machine.store.save()
+            shapes = kwargs.get("latent_shapes") or [wrapper_argument(args, kwargs, 0, "noise").shape]
+            around = circumstances_of(sampling.machine, guider.model_patcher, tuple(shapes[0]), len(sigmas) - 1)
+            self._text.say(*sampling_report(sampling, seconds, around))
+        except Exception as error:
+            self._text.say(f"Attention Auto could not write its result ({brief_error(error)}).")
         return result
 
-    def _offer_for(self, guider: Any) -> Offer | str:
-        """Return the reason to stay out, if there is one."""
+    def _start_for(self, guider: Any, sigmas: Any) -> Sampling | str:
+        """Return the first attempt, or the reason to stay out."""
         if not all(hasattr(guider, name) for name in ("model_patcher", "model_options", "conds")):
             return "this sampler is not built on ComfyUI's own"
         patcher = guider.model_patcher  # it has what later nodes added too
         if patcher.load_device.type not in ("cuda", "cpu"):
             return "it works on NVIDIA and AMD cards only"
         if "torch.compile" in patcher.wrappers.get("apply_model", ()):
-            return "the model is compiled, and checking its calls would undo that gain. Bypass one of the two nodes"
-        try:
-            machine = _machine_for(patcher.load_device, own_folder(), self._choice)
-            allowed = [key for key, backend in machine.backends.items() if quality_allows(self._quality, backend)]
-            keys = machine.prepare(allowed, _inference_dtype(patcher), self._text.say)
-            return Offer(machine, self._quality, keys, model_setup(patcher), functools.partial(_free_bytes, patcher))
-        except Exception as error:
-            if is_cancellation(error):
-                raise
-            return f"it could not start ({brief_error(error)})"
+            return "the model is compiled, and checking its calls would undo that gain"
+        machine = _machine_for(patcher.load_device, own_folder(), self._choice)
+        allowed = [key for key, backend in machine.backends.items() if quality_allows(self._quality, backend)]
+        keys = machine.prepare(allowed, _inference_dtype(patcher), self._text.say)
+        offer = Offer(machine, self._quality, keys, model_setup(patcher), functools.partial(_free_bytes, patcher))
+        return Sampling(offer, guider.model_options, sigmas, None)
 
     def _sample_until_right(
-        self, sample: Callable[[], Any], guider: Any, offer: Offer, sigmas: Any
+        self, sample: Callable[[], Any], guider: Any, sampling: Sampling, sigmas: Any
     ) -> tuple[Any, Sampling]:
         """A new start is the one repair that no cache survives, whether it is the model's or another node's."""
-        prompts, suspect, failure = _copy_of_prompts(guider.conds), None, ""
+        prompts, offer, suspect, failure = _copy_of_prompts(guider.conds), sampling.offer, None, ""
         while not failure:
-            with Sampling(offer, guider.model_options, sigmas, suspect) as sampling:
+            with sampling:
                 self._sampling = sampling
                 try:
                     result = sample()
@@ -19640,6 +20840,7 @@ class AutoHooks:
             logging.warning("Attention Auto starts this sampling again: %s.", reason)
             clean_up_after_failure()
             guider.conds = _copy_of_prompts(prompts)
+            sampling = sampling if failure else Sampling(offer, guider.model_options, sigmas, suspect)
         offer.machine.lean.difference_update(sampling.states)
         result = sample()  # if it fails without us too, that error is the user's to see
         sampling.give_up(failure)
@@ -19647,7 +20848,7 @@ class AutoHooks:
 
 
 def with_attention_auto(model: Any, quality: str, node_id: object = None, choice: KernelChoice | None = None) -> Any:
-    hooks = AutoHooks(quality, node_id, choice or KernelChoice())
+    hooks = AutoHooks(quality, NodeText(node_id), choice or KernelChoice())
     clone = with_wrappers(model, AUTO_KEY, hooks.around_sampling, hooks.around_pass)
     # Ours goes outermost, so that a new start resets the other nodes' state too.
     clone.wrappers["outer_sample"] = {AUTO_KEY: [], **clone.wrappers["outer_sample"]}
@@ -19677,6 +20878,87 @@ class AttentionAuto:
 
     def apply(self, model: Any, quality: str = "balanced", node_id: object = None) -> tuple[Any]:
         return (with_attention_auto(model, quality, node_id),)
+
+
+# ---- nodes/auto/unwired.py ----
+# Attention Auto for every workflow, with no node. It joins each sampling as it starts, so no prompt is changed.
+
+_VARIABLE, _SETTING = "ATTNBENCH_AUTO", "attnbench.auto"
+_SIDEBAR_TEXT = NodeText(None)
+
+
+def _variable_value() -> str:
+    return os.environ.get(_VARIABLE, "").strip(" \"'").lower()  # Windows' `set` keeps quotes and spaces
+
+
+def unwired_quality() -> str | None:
+    """It is None while this is off. The front end saves its setting in the user's folder."""
+    quality = _variable_value()
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        if quality not in QUALITIES:
+            quality = str(json.loads((own_folder().parent / "default" / "comfy.settings.json").read_bytes())[_SETTING])
+    return quality if quality in QUALITIES else None
+
+
+def _join_sampling(patcher: Any, model_options: JsonDict) -> None:
+    """`model_options` are one sampling's own copy. A node that the user wired has put our key there."""
+    wrappers = model_options["transformer_options"]["wrappers"]
+    if AUTO_KEY in wrappers.get("outer_sample", {}) or model_options is patcher.model_options:
+        return
+    if quality := unwired_quality():
+        hooks = AutoHooks(quality, _SIDEBAR_TEXT, KernelChoice())
+        model_options["transformer_options"]["wrappers"] = wrappers | {
+            "outer_sample": {AUTO_KEY: [hooks.around_sampling], **wrappers.get("outer_sample", {})},
+            "apply_model": {**wrappers.get("apply_model", {}), AUTO_KEY: [hooks.around_pass]},
+        }
+
+
+def _joining(prepare: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(prepare)
+    def prepare_and_join(*args: Any, **kwargs: Any) -> Any:
+        prepared = prepare(*args, **kwargs)
+        try:
+            _join_sampling(
+                wrapper_argument(args, kwargs, 0, "model"), wrapper_argument(args, kwargs, 2, "model_options")
+            )
+        except Exception as error:
+            _SIDEBAR_TEXT.say(f"Attention Auto changed nothing: it could not start ({brief_error(error)}).")
+        return prepared
+
+    return prepare_and_join
+
+
+@functools.cache
+def _hook_samplings() -> None:
+    """Every sampler that is built on ComfyUI's own gathers its model's wrappers with this function."""
+    helpers = comfy_module("comfy.sampler_helpers")
+    helpers.prepare_model_patcher = _joining(helpers.prepare_model_patcher)
+
+
+def _on_prompt(request: JsonDict) -> JsonDict:
+    """ComfyUI stays as it is until a prompt comes while this is on."""
+    try:
+        if unwired_quality():
+            _hook_samplings()
+            if text := "\n".join(out_of_reach_lines(request.get("prompt") or {})):
+                logging.info("%s", text)
+            show_out_of_reach(text, request.get("client_id"))
+    except Exception as error:
+        logging.warning("Attention Auto cannot serve this prompt without its node (%s).", brief_error(error))
+    return request
+
+
+def watch_prompts() -> None:
+    """Of two copies of this file, the first does it."""
+    server = prompt_server()
+    if not hasattr(server, "add_on_prompt_handler") or getattr(server, "has_attnbench", False):
+        return
+    server.has_attnbench = True
+    server.add_on_prompt_handler(_on_prompt)
+    if (value := _variable_value()) in QUALITIES:
+        logging.info("Attention Auto (%s) serves every workflow, as %s says.", value, _VARIABLE)
+    elif value not in ("", "off", "0"):
+        logging.warning("%s=%s is ignored. Set it to exact, balanced or fast.", _VARIABLE, one_line(value, 40))
 
 
 # ---- nodes/samples.py ----
@@ -20000,12 +21282,15 @@ class AttentionCapture:
 # ---- nodes/pack.py ----
 # What ComfyUI looks for in a custom node.
 
-NODE_SCRIPT = r"""// For ComfyUI's front end: a box on each node in which its whole message can be read and copied.
+NODE_SCRIPTS = {"attnbench.js": r"""// For ComfyUI's front end: results, in a box on each node or in the sidebar, and the setting that needs no node.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
 const EXTENSION = "attnbench";
 const BOX_NAME = "attnbench_text";
+const SETTING = "attnbench.auto";
+const SETTING_NAME = "Attention Auto for every workflow";
+const QUALITIES = ["off", "exact", "balanced", "fast"];
 const HINTS = {
   AttentionAuto: "Generate. What was chosen, and the time that it saves, will show here.",
   AttentionCapture: "Generate once. The command to run next will show here.",
@@ -20020,35 +21305,51 @@ let filledBoxes = [];
 const rootGraph = () => app.rootGraph ?? app.graph;
 const openTab = () => app.extensionManager?.workflow?.activeWorkflow ?? rootGraph();
 
+// The clipboard API is absent when ComfyUI is reached over a network.
+function copy(text) {
+  document.addEventListener("copy", (event) => {
+    event.clipboardData.setData("text/plain", text);
+    event.preventDefault();
+    event.stopImmediatePropagation(); // ComfyUI would copy the selected nodes
+  }, { capture: true, once: true });
+  document.execCommand("copy");
+}
+
+function resultBox(hint) {
+  const box = document.createElement("div");
+  box.style.cssText = "display: flex; flex-direction: column; gap: 4px; height: 100%";
+  const area = box.appendChild(document.createElement("textarea"));
+  area.readOnly = true;
+  area.placeholder = hint;
+  area.style.cssText = `flex: 1; min-height: 150px; resize: none; border: 0; border-radius: 6px; padding: 6px;
+    font: 12px sans-serif; background: var(--comfy-input-bg); color: var(--input-text)`;
+  const button = box.appendChild(document.createElement("button"));
+  const show = ({ text = "", markdown = "" }) => {
+    // A capture's message ends with its command.
+    const command = text.includes(" --replay ") ? text.slice(text.lastIndexOf("\n") + 1) : "";
+    const label = markdown ? "Copy as Markdown" : command ? "Copy the command" : "Copy";
+    if (area.value !== text) area.value = text; // the user may be selecting some of it
+    if (button.textContent !== label) button.textContent = label;
+    button.onclick = () => copy(markdown || command || text);
+  };
+  show({});
+  return { box, show };
+}
+
 function boxOf(node) {
   const found = node.widgets?.find((widget) => widget.name === BOX_NAME);
   if (found) return found;
-  const box = document.createElement("div");
-  box.style.cssText = "display: flex; flex-direction: column; gap: 4px; height: 100%";
-  const text = box.appendChild(document.createElement("textarea"));
-  text.readOnly = true;
-  text.placeholder = HINTS[node.comfyClass] ?? "";
-  text.style.cssText = `flex: 1; min-height: 150px; resize: none; border: 0; border-radius: 6px; padding: 6px;
-    font: 12px sans-serif; background: var(--comfy-input-bg); color: var(--input-text)`;
-  const button = box.appendChild(document.createElement("button"));
-  button.textContent = "Copy";
-  // A capture's message ends with its command.
-  const commandStart = () => (text.value.includes(" --replay ") ? text.value.lastIndexOf("\n") + 1 : 0);
-  button.onclick = () => {
-    text.focus();
-    text.setSelectionRange(commandStart(), text.value.length);
-    document.execCommand("copy"); // the clipboard API is absent when ComfyUI is reached over a network
-  };
-  const show = (value) => {
-    if (text.value === value) return; // the user may be selecting some of it
-    text.value = value;
-    button.textContent = commandStart() ? "Copy the command" : "Copy";
-  };
+  const { box, show } = resultBox(HINTS[node.comfyClass] ?? "");
   const options = { getValue: () => "", setValue() {}, getMinHeight: () => 210, serialize: false, hideOnZoom: false };
   const widget = Object.assign(node.addDOMWidget(BOX_NAME, EXTENSION, box, options), { serialize: false, show });
   node.setSize([Math.max(node.size[0], 460), Math.max(node.size[1], node.computeSize()[1])]);
   return widget;
 }
+
+const together = (results) => ({
+  text: results.map((result) => result.text).filter(Boolean).join("\n\n"),
+  markdown: results.map((result) => result.markdown).filter(Boolean).join("\n\n"),
+});
 
 // The id of a node in a subgraph is a path, such as 5:2. Each subgraph around it shows the text too.
 function nodesOnPath(path) {
@@ -20061,36 +21362,229 @@ function nodesOnPath(path) {
 }
 
 function showTexts() {
-  const texts = new Map();
-  for (const [path, text] of textsByTab.get(openTab()) ?? []) {
+  const results = new Map();
+  for (const [path, result] of textsByTab.get(openTab()) ?? []) {
     const nodes = nodesOnPath(path);
     if (!(nodes.at(-1)?.comfyClass in HINTS)) continue;
-    for (const node of nodes) texts.set(node, texts.has(node) ? `${texts.get(node)}\n\n${text}` : text);
+    for (const node of nodes) results.set(node, [...(results.get(node) ?? []), result]);
   }
-  const boxes = new Map([...texts].map(([node, text]) => [boxOf(node), text]));
-  for (const box of new Set([...filledBoxes, ...boxes.keys()])) box.show(boxes.get(box) ?? "");
+  const boxes = new Map([...results].map(([node, own]) => [boxOf(node), together(own)]));
+  for (const box of new Set([...filledBoxes, ...boxes.keys()])) box.show(boxes.get(box) ?? {});
   filledBoxes = [...boxes.keys()];
 }
 
 function keepText({ detail }) {
+  if (detail.node === null) return showInSidebar({ result: detail });
   const tab = tabThatQueued.get(detail.workflow) ?? (detail.workflow === rootGraph().id ? openTab() : null);
   if (!tab) return;
   if (!textsByTab.has(tab)) textsByTab.set(tab, new Map());
-  textsByTab.get(tab).set(detail.node, detail.text);
+  textsByTab.get(tab).set(detail.node, detail);
   showTexts();
+}
+
+const sidebarBox = resultBox("Turn it on above, and generate twice. The time that it saves will show here.");
+const unwired = { reach: {}, result: {} };
+const qualityChoice = document.createElement("select");
+qualityChoice.append(...QUALITIES.map((quality) => new Option(quality)));
+let lastToast = "";
+
+function showInSidebar(news) {
+  Object.assign(unwired, news);
+  sidebarBox.show(together([unwired.reach, unwired.result]));
+}
+
+// A result that differs from the last only in its figures does not pop up again.
+function toastNews() {
+  const lines = together([unwired.reach, unwired.result]).text.split("\n").filter(Boolean);
+  const detail = lines.find((line) => line.startsWith("Attention Auto"));
+  const wording = detail?.replace(/[\d.]+/g, "");
+  if (!detail || wording === lastToast) return;
+  lastToast = wording;
+  app.extensionManager.toast.add({ severity: "info", summary: "See attnbench in the sidebar", detail, life: 12000 });
+}
+
+function renderSidebar(holder) {
+  const panel = document.createElement("div");
+  panel.style.cssText = "display: flex; flex-direction: column; gap: 8px; height: 100%; padding: 12px; font-size: 13px";
+  const label = panel.appendChild(Object.assign(document.createElement("label"), { textContent: `${SETTING_NAME}: ` }));
+  const choice = label.appendChild(qualityChoice);
+  choice.value = app.extensionManager.setting.get(SETTING);
+  choice.onchange = () => app.extensionManager.setting.set(SETTING, choice.value);
+  const wire = panel.appendChild(document.createElement("button"));
+  wire.textContent = "Add Attention Auto to this workflow";
+  wire.onclick = () => app.extensionManager.command.execute("attnbench.addAuto");
+  panel.appendChild(sidebarBox.box);
+  holder.style.height = "100%";
+  holder.replaceChildren(panel);
 }
 
 app.registerExtension({
   name: EXTENSION,
+  settings: [
+    {
+      id: SETTING,
+      name: SETTING_NAME,
+      category: [EXTENSION, "Attention Auto", "Every workflow"],
+      tooltip: `Uses the quickest right attention kernel, with no node. Start with balanced. A node that you wired wins.
+        A server with --multi-user needs the variable ATTNBENCH_AUTO instead.`,
+      type: "combo",
+      options: QUALITIES,
+      defaultValue: "off",
+      onChange: (value) => (qualityChoice.value = value),
+    },
+  ],
   nodeCreated(node) {
     if (node.comfyClass in HINTS) boxOf(node).beforeQueued = () => tabThatQueued.set(rootGraph().id, openTab());
   },
   setup() {
     api.addEventListener("attnbench.text", keepText);
+    api.addEventListener("attnbench.reach", ({ detail }) => {
+      showInSidebar(detail.text ? { reach: detail, result: {} } : { reach: {} }); // the last result was another model's
+    });
+    api.addEventListener("execution_success", toastNews);
+    const tab = { id: EXTENSION, title: EXTENSION, tooltip: "Attention Auto", icon: "pi pi-bolt", type: "custom" };
+    app.extensionManager.registerSidebarTab({ ...tab, render: renderSidebar });
     setInterval(showTexts, 300); // no hook tells when another tab has become the open one
   },
 });
-"""
+""", "wiring.js": r"""// For ComfyUI's front end: the command that wires Attention Auto. It goes by the types of links, so it knows no pack.
+import { app } from "../../scripts/app.js";
+
+const COMMAND = "attnbench.addAuto";
+const LABEL = "Add Attention Auto to this workflow";
+const AUTO = "AttentionAuto";
+const MUTED = 2;
+const GAP = 40;
+// A node that takes a model and gives one of these samples, guides, or hands the model to a sampler in a bundle.
+const SAMPLED = /^(LATENT|IMAGE|VIDEO|AUDIO|SEGS|GUIDER)$|PIPE|CONTEXT|TUPLE|SAMPLER_?(ARGS|SETTING|PROVIDER)|KSAMPLER/;
+
+const linkOf = (graph, id) => (id == null ? undefined : graph.getLink(id));
+const typesOf = (slots) => (slots ?? []).map((slot) => String(slot.type));
+
+// Each graph that is in use, with the nodes that hold it.
+function graphsIn(graph, hosts = new Map([[graph, []]])) {
+  for (const node of graph.nodes.filter((node) => node.subgraph)) {
+    const isNew = !hosts.has(node.subgraph);
+    hosts.set(node.subgraph, [...(hosts.get(node.subgraph) ?? []), node]);
+    if (isNew) graphsIn(node.subgraph, hosts);
+  }
+  return hosts;
+}
+
+function takesModel(node, slot) {
+  const input = node.inputs[slot];
+  return input.type === "MODEL" || (input.type === "*" && linkOf(node.graph, input.link)?.type === "MODEL");
+}
+
+const modelSlots = (node) => [...(node.inputs ?? []).keys()].filter((slot) => takesModel(node, slot));
+
+// Whether the model on that link has been through our node. Patches keep what it adds.
+function isServed(graph, link, hosts, seen = new Set()) {
+  if (!link || seen.has(link)) return false;
+  seen.add(link);
+  const through = (owner, id) => isServed(owner, linkOf(owner, id), hosts, seen);
+  if (link.originIsIoNode) return hosts.get(graph).every((host) => through(host.graph, host.inputs[link.origin_slot]?.link));
+  const origin = graph.getNodeById(link.origin_id);
+  if (!origin || origin.type === AUTO) return Boolean(origin);
+  if (origin.subgraph) return through(origin.subgraph, origin.subgraph.outputs[link.origin_slot]?.linkIds[0]);
+  if (origin.isVirtualNode && !origin.inputs?.length) return isServed(graph, origin.getInputLink(0), hosts, seen);
+  const slot = origin.isVirtualNode ? 0 : modelSlots(origin)[0];
+  return through(graph, origin.inputs?.[slot]?.link);
+}
+
+function isSampler(node) {
+  const gives = typesOf(node.outputs);
+  const hasPrompt = typesOf(node.inputs).some((type) => /CONDITIONING|PIPE|CONTEXT|TUPLE/.test(type));
+  const handsModelOn = node.outputs?.some((output) => output.type === "MODEL" && output.links?.length);
+  const isBundle = gives.some((type) => /PIPE|CONTEXT|TUPLE/.test(type));
+  return !node.subgraph && gives.some((type) => SAMPLED.test(type)) && (hasPrompt || isBundle || !handsModelOn);
+}
+
+// A node with no output that takes a model sends it on without a link, as Anything Everywhere does.
+function modelEnds(graph, lacksLinks) {
+  const nodes = graph.nodes.filter((node) => isSampler(node) || (lacksLinks && !node.outputs?.length));
+  return nodes.flatMap((node) => modelSlots(node).map((slot) => [node, slot]));
+}
+
+const overlap = (a, b) => a[0] < b[0] + b[2] && b[0] < a[0] + a[2] && a[1] < b[1] + b[3] && b[1] < a[1] + a[3];
+const boundsOf = (item) => [item.pos[0] - GAP / 2, item.pos[1] - GAP, item.size[0] + GAP, item.size[1] + 1.5 * GAP];
+
+// Packs mute whole groups by where nodes lie, so it must not lie in a group that its sampler is not in.
+function placeNear(auto, sampler) {
+  const { nodes, groups } = sampler.graph;
+  const otherGroups = groups.filter((group) => !overlap(boundsOf(group), [...sampler.pos, 1, 1]));
+  const taken = [...nodes, ...otherGroups].map(boundsOf);
+  for (let distance = 0; ; distance += GAP) {
+    for (const [left, down] of [[0, -1], [0, 1], [1, 0], [1, -1], [1, 1]]) {
+      auto.pos = [sampler.pos[0] - auto.size[0] - GAP - left * distance, sampler.pos[1] + down * distance];
+      if (!taken.some((bounds) => overlap(bounds, boundsOf(auto)))) return;
+    }
+  }
+}
+
+function wireBefore(sampler, slot, link) {
+  const { graph } = sampler;
+  const auto = LiteGraph.createNode(AUTO);
+  placeNear(auto, sampler);
+  graph.add(auto);
+  const fed = link.originIsIoNode
+    ? graph.inputs[link.origin_slot].connect(auto.inputs[0], auto)
+    : graph.getNodeById(link.origin_id)?.connect(link.origin_slot, auto, 0);
+  if (fed && auto.connect(0, sampler, slot)) return true;
+  graph.remove(auto);
+  return false;
+}
+
+function outOfReach(nodes) {
+  const decides = (node, widget) => widget.name === (node.type.startsWith("Nunchaku") ? "attention" : "attention_mode");
+  return nodes.flatMap((node) =>
+    (node.mode || !/Load/.test(node.type) ? [] : (node.widgets ?? []))
+      .filter((widget) => decides(node, widget))
+      .map(({ name, value }) => `It cannot reach the model of ${node.type} (node ${node.id}), which has attention code of its own. Its widget ${name} decides, and is set to ${value}.`),
+  );
+}
+
+function wireAll(hosts) {
+  const ends = (lacksLinks) => [...hosts.keys()].flatMap((graph) => modelEnds(graph, lacksLinks));
+  const outcome = { added: 0, served: 0 };
+  for (const [node, slot] of ends(ends(false).some(([node, slot]) => node.inputs[slot].link == null))) {
+    const link = linkOf(node.graph, node.inputs[slot].link);
+    // Our node needs its model, and a sampler may do without a muted one.
+    const isCutOff = link && node.graph.getNodeById(link.origin_id)?.mode === MUTED && node.mode !== MUTED;
+    if (isServed(node.graph, link, hosts)) outcome.served += 1;
+    else if (link && !isCutOff) outcome.added += wireBefore(node, slot, link);
+  }
+  return outcome;
+}
+
+function addAuto() {
+  const hosts = graphsIn(app.rootGraph ?? app.graph);
+  app.canvas.emitBeforeChange(); // all up to the next call is one step to undo
+  let outcome;
+  try {
+    outcome = wireAll(hosts);
+  } finally {
+    app.canvas.emitAfterChange();
+    app.canvas.setDirty(true, true);
+  }
+  const unreached = outOfReach([...hosts.keys()].flatMap((graph) => graph.nodes));
+  let summary = outcome.served ? "Attention Auto is wired already" : "No sampler here takes a MODEL link";
+  let detail = outcome.served ? "" : 'Turn on "Attention Auto for every workflow" in the sidebar\'s attnbench tab.';
+  if (outcome.added) {
+    summary = `Attention Auto was added ${outcome.added === 1 ? "once" : `${outcome.added} times`}`;
+    detail = "Generate twice, and read the node's box. Ctrl+Z takes it out again.";
+  }
+  const severity = outcome.added && !unreached.length ? "success" : "warn";
+  app.extensionManager.toast.add({ severity, summary, detail: unreached.join("\n") || detail, life: 12000 });
+}
+
+app.registerExtension({
+  name: "attnbench.wiring",
+  commands: [{ id: COMMAND, label: LABEL, icon: "pi pi-bolt", function: addAuto }],
+  menuCommands: [{ path: ["Edit"], commands: [COMMAND] }],
+  getCanvasMenuItems: () => [null, { content: LABEL, callback: addAuto }],
+});
+"""}
 NODE_CLASS_MAPPINGS = {"AttentionAuto": AttentionAuto, "AttentionCapture": AttentionCapture}
 NODE_DISPLAY_NAME_MAPPINGS = {"AttentionAuto": "Attention Auto", "AttentionCapture": "Attention Capture"}
 
@@ -20101,11 +21595,13 @@ def _offer_front_end_script() -> None:
         with contextlib.suppress(OSError):
             folder = own_folder() / "web"
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / "attnbench.js").write_text(NODE_SCRIPT, "utf-8")
+            for name, script in NODE_SCRIPTS.items():
+                (folder / name).write_text(script, "utf-8")
             folders["attnbench_nodes"] = str(folder)
 
 
 _offer_front_end_script()
+watch_prompts()
 
 
 if __name__ == "__main__":

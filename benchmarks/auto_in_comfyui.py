@@ -193,6 +193,8 @@ def show_least_memory(server, ballast, setting, low_gib, high_gib, within_gib):
 
 def prepare_folder(comfyui, base, workloads):
     """Returns the processes that write the checkpoints."""
+    if (base / "user").exists() and not (base / "custom_nodes" / "stopwatch_nodes.py").exists():
+        sys.exit(f"{base} is another ComfyUI's folder. Name a new one.")
     folder = base / "models" / "diffusion_models"
     for made in (folder, base / "custom_nodes", base / "web"):
         made.mkdir(parents=True, exist_ok=True)
@@ -215,8 +217,6 @@ def main():
     parser.add_argument("--search", nargs=3, type=float, default=[4.75, 5.75, 0.125], metavar=("LOW", "HIGH", "WITHIN"))
     args = parser.parse_args()
     base = args.folder.resolve()
-    if (base / "user").exists() and not (base / "custom_nodes" / "stopwatch_nodes.py").exists():
-        parser.error(f"{base} is another ComfyUI's folder. Name a new one.")
     workloads = [WORKLOADS[name] for name in args.rows] + [LONG_WAN] * bool(args.least_memory)
     writers = prepare_folder(args.comfyui, base, workloads)
     start = functools.partial(ComfyServer, sys.executable, args.comfyui, base, "--front-end-root", base / "web")

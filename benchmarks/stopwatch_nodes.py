@@ -20,6 +20,11 @@ class RandomPrompt:
         return ([[torch.randn(1, tokens, width), {"pooled_output": torch.randn(1, 1280)}]],)
 
 
+def no_attention(q, k, v, heads, *, skip_reshape=False, skip_output_reshape=False, **kwargs):
+    """A kernel that takes no time, but for the copy that the model's next layer needs."""
+    return q.transpose(1, 2).flatten(2) if skip_reshape and not skip_output_reshape else q
+
+
 class FixedAttention:
     """It selects the function that a flag would, as ModelAttentionBackend does, so that one server can alternate."""
 
@@ -32,7 +37,8 @@ class FixedAttention:
 
     def patch(self, model, name):
         model = model.clone()
-        model.set_model_optimized_attention(attention.get_attention_function(name))
+        skipped = name == "none" and (lambda *args, **kwargs: no_attention(*args[:4], **kwargs))
+        model.set_model_optimized_attention(skipped or attention.get_attention_function(name))
         return (model,)
 
 

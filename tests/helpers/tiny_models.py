@@ -88,6 +88,28 @@ class WaitForFile:
         return (latent,)
 
 
+class LatentAsPicture:
+    RETURN_TYPES = ("IMAGE",)
+    FUNCTION = "show"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"latent": ("LATENT",)}}
+
+    def show(self, latent):
+        return (latent["samples"][:, :3].movedim(1, -1).sigmoid(),)
+
+
+class WanVideoModelLoader:
+    """It has the type of model and the widget of WanVideoWrapper's."""
+
+    RETURN_TYPES = ("WANVIDEOMODEL",)
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"attention_mode": (["sdpa", "sageattn"],)}}
+
+
 FAULTY_KERNEL = """
 import torch
 def attend(q, k, v):
@@ -121,4 +143,5 @@ class FaultyAuto:
         return (script.with_attention_auto(model, "balanced", None, choice),)
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (TinyModel, LatentDigest, TensorShape, WaitForFile, FaultyAuto)}
+NODES = (TinyModel, LatentDigest, TensorShape, WaitForFile, LatentAsPicture, WanVideoModelLoader, FaultyAuto)
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in NODES}

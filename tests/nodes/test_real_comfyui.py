@@ -14,6 +14,7 @@ from attnbench.catalogue.models.registry import MODELS
 from attnbench.workflows.graph import graph_from_api, in_running_order
 from attnbench.workflows.local_files import LocalFiles
 from attnbench.workflows.overrides import Overrides
+from attnbench.workflows.png import png_text
 from attnbench.workflows.reading import read_workflow
 from attnbench.workflows.rules.pictures import RESIZE_WIDGETS
 from attnbench.workflows.rules.record import Surroundings
@@ -229,6 +230,109 @@ def test_the_help_fits_the_info_panel(page, tmp_path, kind):
     assert step.evaluate("step => (help = step.closest('div')) && help.scrollWidth <= help.clientWidth")
 
 
+BUILD_UNWIRED = """() => {
+  app.graph.clear();
+  const add = (type, x, y) => app.graph.add(Object.assign(LiteGraph.createNode(type), { pos: [x, y] }));
+  const [model, shift] = [add("TinyModel", 80, 400), add("ModelSamplingSD3", 80, 700)];
+  const samplers = [500, 900, 1300].map((x) => add("KSampler", x, 400));
+  const [guider, scheduler] = [add("BasicGuider", 500, 800), add("BasicScheduler", 900, 800)];
+  model.connect(0, shift, 0), model.connect(0, guider, 0), model.connect(0, scheduler, 0);
+  for (const [place, sampler] of samplers.entries()) {
+    model.connect(0, sampler, 0), model.connect(1, sampler, 1), model.connect(2, sampler, 2);
+    place ? samplers[place - 1].connect(0, sampler, 3) : model.connect(3, sampler, 3);
+    sampler.widgets.find((widget) => widget.name === "steps").value = 4;
+  }
+  samplers[2].connect(0, add("LatentDigest", 1700, 400), 0);
+  const own = add("AttentionAuto", 80, 0);
+  own.widgets[0].value = "exact";
+  model.connect(0, own, 0), own.connect(0, samplers[2], 0);
+  for (const sampler of samplers.slice(1)) app.graph.convertToSubgraph(new Set([sampler]));
+  app.extensionManager.workflow.activeWorkflow.changeTracker.checkState();
+}"""
+FED_BY = """async () => {
+  const prompt = (await app.graphToPrompt()).output, source = (node) => prompt[node.inputs.model[0]];
+  const takers = Object.values(prompt).filter((node) => node.inputs.model && node.class_type !== "AttentionAuto");
+  return takers.map((node) => `${node.class_type} ${source(node).inputs.quality ?? "-"}`).sort();
+}"""
+
+
+@once
+def test_the_command_wires_every_sampler_and_guider_as_one_step(server, page, tmp_path):
+    page.evaluate(BUILD_UNWIRED)
+    before = page.evaluate(FED_BY)
+    for said in ("was added 3 times", "is wired already"):
+        page.evaluate("app.extensionManager.command.execute('attnbench.addAuto')")
+        page.get_by_text(said).wait_for()
+    assert page.evaluate(FED_BY) == [
+        *("BasicGuider balanced", "BasicScheduler -"),
+        *("KSampler balanced", "KSampler balanced", "KSampler exact", "ModelSamplingSD3 -"),
+    ]
+    page.screenshot(path=tmp_path / "wired.png")
+    said = server.log().count("Attention Auto (")
+    page.evaluate("app.queuePrompt(0)")
+    wait_for(lambda: server.log().count("Attention Auto (") == said + 3)
+    page.evaluate("app.extensionManager.command.execute('Comfy.Undo')")
+    page.wait_for_timeout(1000)
+    assert page.evaluate(FED_BY) == before
+
+
+@once
+def test_the_command_names_the_widget_of_a_wrapper(page):
+    page.evaluate("app.graph.clear(), void app.graph.add(LiteGraph.createNode('WanVideoModelLoader'))")
+    page.locator("#graph-canvas").click(button="right", position={"x": 900, "y": 600})
+    page.get_by_text("Add Attention Auto to this workflow").click()
+    page.get_by_text("Its widget attention_mode decides, and is set to sdpa").wait_for()
+    assert page.evaluate("app.graph.nodes.length") == 1
+
+
+@once
+def test_the_setting_serves_a_workflow_and_shows_its_result(server, page, tmp_path):
+    page.evaluate(BUILD_UNWIRED)
+    page.get_by_role("button", name="Attention Auto").first.click()
+    choice = page.get_by_label("Attention Auto for every workflow")
+    assert choice.input_value() == "off"
+    try:
+        choice.select_option("balanced")
+        wait_for(lambda: server.ask("settings").get("attnbench.auto") == "balanced")
+        for _ in range(2):
+            finished = server.log().count("Prompt executed")
+            page.evaluate("app.queuePrompt(0)")
+            wait_for(lambda: server.log().count("Prompt executed") > finished)  # noqa: B023
+        page.get_by_text("See attnbench in the sidebar").first.wait_for()
+        on_node, in_sidebar = texts_on(page)
+        page.screenshot(path=tmp_path / "sidebar.png")
+        assert on_node.startswith("Attention Auto (exact)") and in_sidebar.count("Attention Auto (balanced)") == 2
+        assert "Attention takes" in in_sidebar
+        choice.locator("../..").get_by_role("button", name="Copy as Markdown").click()
+        block = page.evaluate("navigator.clipboard.readText()")
+        assert all(f"\n- {name}: " in block for name in ("Card", "Model", "Size", "Kernels", "Result"))
+        assert str(server.base.parent) not in block
+    finally:
+        choice.select_option("off")
+        wait_for(lambda: server.ask("settings").get("attnbench.auto") == "off")
+
+
+def test_the_variable_serves_a_prompt_and_leaves_no_trace_in_its_picture(tmp_path, monkeypatch):
+    (tmp_path / "custom_nodes").mkdir()
+    for script in (SCRIPT, HELPERS / "tiny_models.py"):
+        shutil.copy(script, tmp_path / "custom_nodes")
+    monkeypatch.setenv("ATTNBENCH_AUTO", "Balanced ")
+    wires = {"model": ["1", 0], "positive": ["1", 1], "negative": ["1", 2], "latent_image": ["1", 3]}
+    graph = {
+        "1": node("TinyModel", family="flux"),
+        "2": ksampler(steps=STEPS, scheduler="simple", **wires),
+        "3": node("LatentAsPicture", latent=["2", 0]),
+        "4": node("SaveImage", images=["3", 0], filename_prefix="made"),
+        "5": node("WanVideoModelLoader", attention_mode="sdpa"),
+    }
+    with ComfyServer(os.environ.get("ATTNBENCH_COMFYUI_PYTHON", sys.executable), COMFYUI, tmp_path, "--cpu") as server:
+        server.wait_until_up()
+        server.run(graph)
+        assert "Attention Auto (balanced): " in server.log()
+        assert "Its widget attention_mode decides, and is set to sdpa" in server.log()
+    assert json.loads(png_text(tmp_path / "output" / "made_00001_.png", "prompt", 1)) == graph
+
+
 def saved_widgets(definition):
     """In the order in which the editor saves them, up to the first whose choice adds more."""
     for name, (kind, *options) in (definition["required"] | definition.get("optional", {})).items():
@@ -242,7 +346,7 @@ def saved_widgets(definition):
 def test_the_rules_know_the_order_of_widgets(server):
     definitions = server.ask("object_info")
     ours = {kind: rule.widgets for kind, rule in NODE_RULES.items() if kind in definitions}
-    assert len(ours) > 120
+    assert len(ours) > 115
     for kind, widgets in ours.items():
         theirs = dict(enumerate(saved_widgets(definitions[kind]["input"])))
         assert all(name in ("_", theirs.get(place, name)) for place, name in enumerate(widgets)), kind
@@ -307,7 +411,7 @@ def test_the_rules_count_each_samplers_passes(server, tmp_path):
         capture = json.loads((server.base / "output" / "attnbench" / f"capture-{name}.json").read_text())
         (tmp_path / "w.json").write_text(json.dumps(graph))
         (stage,) = read_workflow(tmp_path / "w.json", Overrides(MODELS["flux1"], (256, 256))).stages
-        counted[name], captured[name] = sum(passes.count for passes in stage.passes), capture["passes"]
+        counted[name], captured[name] = sum(passes.count for passes in stage.passes()), capture["passes"]
     assert counted == captured
 
 

@@ -12,6 +12,8 @@ from .options import Option
 from .record import Advice, has_own_kernels
 
 _USUAL_ERRORS = {"exact": 0.005, "8-bit": 0.05, "4-bit": 0.25}
+# The answer cannot be understood without these.
+LEADING_NOTES = ("unread_sampler", "set_elsewhere", "assumed", "soft_guides")
 
 
 def caveats(advice: Advice) -> list[Note]:
@@ -19,7 +21,7 @@ def caveats(advice: Advice) -> list[Note]:
     default, env, notes = advice.defaults.kernel, advice.result.env, []
     if advice.is_over_old_sdpa:
         return [noted("old_tool")]
-    if advice.lacks_default:
+    if advice.lacks_default and not advice.generation.decider:
         kind: Caveat = "default_stood_in" if advice.has_stand_in else "default_unmeasured"
         notes.append(noted(kind, default, kernel_title(default), advice.baseline.backend))
     if advice.comfyui.origin == "file" and not advice.comfyui.flash_first and not env.is_cpu:
@@ -34,7 +36,10 @@ def caveats(advice: Advice) -> list[Note]:
 def workflow_caveats(advice: Advice) -> list[Note]:
     """What the answer leaves out of a workflow, and what in it would overrule a flag."""
     generation = advice.generation
-    notes = [noted("workflow_gaps", " ".join(generation.gaps))] if generation.gaps else []
+    notes = [note for note in generation.notes if note.kind in LEADING_NOTES]
+    notes += [noted("workflow_gaps", " ".join(generation.gaps))] if generation.gaps else []
+    if generation.decider:
+        return notes
     if advice.has_auto_node:
         notes.append(noted("has_auto_nodes_gain" if advice.with_node else "has_auto_node"))
     elif generation.kernel_nodes:
@@ -52,8 +57,10 @@ def fault_of(option: Option) -> Note | None:
 
 def failure_warnings(advice: Advice) -> list[Note]:
     """A flag holds for every model, so a user may have one of these on already."""
-    notes = [noted("default_fails", fault)] if (fault := fault_of(advice.baseline)) else []
-    failed = ((kernel_title(option.backend), fault_of(option)) for option in advice.rivals)
+    is_default = not advice.generation.decider
+    notes = [noted("default_fails", fault)] if is_default and (fault := fault_of(advice.baseline)) else []
+    options = advice.rivals if is_default else [advice.baseline, *advice.rivals]
+    failed = ((kernel_title(option.backend), fault_of(option)) for option in options)
     return notes + [noted("kernel_fails", title, fault) for title, fault in failed if fault]
 
 

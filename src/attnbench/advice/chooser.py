@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import get_args
 
 from ..catalogue.comfyui.routing import (
@@ -16,6 +16,7 @@ from ..catalogue.comfyui.routing import (
 )
 from ..catalogue.comfyui.settings import half_dtypes, model_dtype
 from ..catalogue.comfyui.version import ComfyUI
+from ..catalogue.comfyui.widgets import KernelNode
 from ..catalogue.kernels.record import Precision, refusal
 from ..catalogue.kernels.registry import BACKENDS, SPARSE_KEYS, backends_behind
 from ..catalogue.kernels.sdpa import PYTORCH_SWITCH
@@ -30,6 +31,7 @@ from .estimate import Estimator, NoAnswerError, measured_defaults, rows_under
 from .options import Option, StageLoad, add_up, guessed_pace, stage_load, with_stress
 from .record import Advice, has_own_kernels
 from .score import score_of
+from .widget_options import keys_behind, widget_settings
 from .winner import Ties
 
 _TIE_OF_ATTENTION = {"measured": 0.03, "interpolated": 0.08, "cpu": 0.15}
@@ -40,6 +42,10 @@ def _effort(key: str, setting: Setting) -> tuple[int, int]:
     if setting.kind == "own_kernel":
         return 4, 0
     backend = BACKENDS[key]
+    if setting.value:  # a package's own choice among its modes is the safest
+        return 1 + (key not in ("sa2", "sa1") and backend.precision != "exact"), get_args(Precision).index(
+            backend.precision
+        )
     steps = 3 if not setting.switch.flag else 1 if backend.package.comes_with_comfyui else 2
     return steps, get_args(Precision).index(backend.precision)
 
@@ -77,18 +83,46 @@ class Chooser:
                 f"{self.result.name} was edited or damaged, so no advice is given from it ({self.damage}). "
                 "Get a fresh copy, or run again."
             )
-        recorded = self._estimator.rows_for(generation.cases)
+        advice = self._advice(generation, step_seconds)
+        at_other_sizes = tuple(map(self._advice_if_near, generation.other_sizes))
+        return dataclasses.replace(advice, at_other_sizes=at_other_sizes, without_widget=self._without_widget(advice))
+
+    def _advice_if_near(self, generation: Generation) -> Advice | None:
+        try:
+            return self._advice(generation, None)
+        except NoAnswerError:
+            return None
+
+    def _without_widget(self, advice: Advice) -> Option | None:
+        """Find a way that beats all of a widget's values, once its node is out of the way."""
+        node, best = advice.generation.decider, advice.best
+        if not (node and node.menu and node.menu.is_override and best):
+            return None
+        free = self._advice(dataclasses.replace(advice.generation, kernel_nodes=()), None)
+        ties = Ties(_TIE_OF_ATTENTION["interpolated"], free.total_s or 0.0)
+        return free.lead if free.lead and ties.beats(free.lead.as_candidate(), best.as_candidate()) else None
+
+    def _advice(self, generation: Generation, step_seconds: float | None) -> Advice:
+        recorded, decider = self._estimator.rows_for(generation.cases), generation.decider
         defaults = _heaviest(recorded).defaults
         rows = [Row(row.case, measured_defaults(row), row.skip, row.cells, row.sources) for row in recorded]
         remaining = iter(rows)
         loads = [stage_load(s, [next(remaining) for _ in s.cases], self._pace) for s in generation.stages]
         settings = self._settings(_heaviest(rows).defaults)
+        if decider:
+            settings = dict.fromkeys(settings, Setting("none")) | widget_settings(decider, _heaviest(rows).defaults)
         usable_keys = [key for key, setting in settings.items() if setting.kind in ("switch", "own_kernel")]
         routes = {key: self._routes(key, settings[key], rows) for key in {*usable_keys, *self._keys}}
         # A setting under which the kernel serves no call is no way to turn it on.
         offered = {key: settings[key] for key in usable_keys if any(route.backend == key for route in routes[key])}
         default_routes = [Route(row.defaults.kernel) for row in rows]
-        baseline = self._baseline(rows, loads, default_routes, defaults)
+        if decider and decider.menu and decider.menu.is_override:
+            routes[_heaviest(rows).defaults.kernel] = default_routes
+        if decider:
+            baseline = self._present_value(decider, rows, loads, settings, routes)
+        else:
+            baseline = self._baseline(rows, loads, default_routes, defaults)
+            routes[baseline.backend] = default_routes
         others = [
             self._option(key, settings[key], loads, routes[key], key in offered)
             for key in self._keys
@@ -102,7 +136,6 @@ class Chooser:
         sparse = [o for o in by_time if o.backend in SPARSE_KEYS and any(map(can_be_sparse, generation.cases))]
         interpolated = [case for case in generation.cases if not self._estimator.has_measured(case)]
         share = _TIE_OF_ATTENTION["cpu" if self._card.kind == "cpu" else "interpolated" if interpolated else "measured"]
-        routes[baseline.backend] = default_routes
         usable = [
             Way(o, routes[o.backend], o.as_candidate((0, 0) if o is baseline else _effort(o.backend, o.setting)))
             for o in options
@@ -115,7 +148,7 @@ class Chooser:
         contest = Contest(rows, usable, node, Ties(share, rest_s))
         best, with_node = (way.option if way else None for way in (contest.best, contest.leading_node))
         # Without the default's time, only a lead over a kernel that stands in for it is a recommendation.
-        if baseline.status == "untested" or (best is baseline and baseline.backend != defaults.kernel):
+        if baseline.status == "untested" or (best is baseline and baseline.backend != defaults.kernel and not decider):
             best = None
         return Advice(
             generation,
@@ -139,7 +172,7 @@ class Chooser:
 
     def _node_can_serve(self, generation: Generation) -> bool:
         """Where a checkpoint names its own kernel, what the node would gain over that is not known."""
-        return self._card.kind != "cpu" and not (generation.is_compiled or has_own_kernels(generation, self.comfyui))
+        return self._card.kind != "cpu" and generation.takes_auto and not has_own_kernels(generation, self.comfyui)
 
     def _captured_step_seconds(self, generation: Generation, baseline: Option, others: list[Option]) -> float | None:
         """Convert a capture's s/it to the default's. That needs the same card, and a kernel that we know."""
@@ -186,6 +219,20 @@ class Chooser:
         elif self.result.is_old or key != defaults.kernel:
             setting = Setting("unmeasured_default")
         return add_up(key, setting, loads, routes, self._room_mib)
+
+    def _present_value(
+        self,
+        node: KernelNode,
+        rows: Sequence[Row],
+        loads: Sequence[StageLoad],
+        settings: Mapping[str, Setting],
+        routes: Mapping[str, Sequence[Route]],
+    ) -> Option:
+        """Gains are over what the widget is set to."""
+        for key in keys_behind(node, node.value, _heaviest(rows).defaults):
+            if key in self._keys:
+                return self._option(key, settings[key], loads, routes[key], True)
+        return Option(node.value or "unread", Setting("none"), "untested")
 
     def _option(
         self, key: str, setting: Setting, loads: Sequence[StageLoad], routes: Sequence[Route], selectable: bool

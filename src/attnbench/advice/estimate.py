@@ -113,6 +113,11 @@ def _known_cells(case: Case) -> dict[str, FailedCell | None]:
     return cells
 
 
+def _padded_dim(case: Case) -> int:
+    """Kernels work on heads of 64 or 128, and pad a narrower one, such as SD 1.5's 40 and 80."""
+    return next((dim for dim in (64, 128) if dim / 2 < case.head_dim <= dim), case.head_dim)
+
+
 def _is_plain(case: Case) -> bool:
     return case.inputs == "normal" and not (case.causal or case.backward or case.lengths or case.v_dim)
 
@@ -213,7 +218,8 @@ class Estimator:
     def _like_rows(self, case: Case, masked: bool, is_minor: bool) -> list[Row]:
         dtypes = self._half_dtypes if case.dtype in self._half_dtypes else {case.dtype}
         rows = [row for row in self._plain if row.case.dtype in dtypes and bool(row.case.mask) == masked]
-        return [row for row in rows if row.case.head_dim == case.head_dim] or (rows if is_minor else [])
+        dims = {row.case.head_dim for row in rows if case.head_dim <= row.case.head_dim <= _padded_dim(case)}
+        return [row for row in rows if row.case.head_dim == min(dims, default=0)] or (rows if is_minor else [])
 
     def _curves_through(self, rows: list[Row], keys: list[str], dtype: str) -> dict[str, _Curve]:
         name = (dtype, *keys, *map(id, rows))
@@ -229,8 +235,10 @@ class Estimator:
         curves = self._curves_through(rows, keys, case.dtype)
         cells: dict[str, Cell] = {}
         known, is_near = _known_cells(case), False
+        is_padded = all(row.case.head_dim == _padded_dim(case) for row in rows)
+        sized = dataclasses.replace(case, head_dim=_padded_dim(case)) if is_padded else case
         for key in self._keys:
-            cell = curves[key].cell_for(case, is_minor) if key in curves else None
+            cell = curves[key].cell_for(sized, is_minor) if key in curves else None
             is_near |= cell is not None and cell.status in ("ok", "oom")
             # Bare SDPA has the faults of the kernel that it takes.
             inner = cell.ran if cell and key not in known and cell.ran in known else key
@@ -242,5 +250,5 @@ class Estimator:
                 "extrapolate that far. Run advise on that card without --from, or choose a size closer to its rows."
             )
         nearest = min(rows, key=lambda row: abs(math.log(row.case.flops / case.flops)))
-        sources = {key: curve.rows_behind(case) for key, curve in curves.items()}
+        sources = {key: curve.rows_behind(sized) for key, curve in curves.items()}
         return Row(case, nearest.defaults, cells=cells, sources=sources)

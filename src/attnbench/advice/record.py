@@ -19,7 +19,9 @@ from .options import Option, with_stress
 StepGain = Literal["expected", "at_most", "unknown"]
 
 
-Verdict = Literal["use_node", "use_setting", "keep_default", "too_large", "no_default", "nothing_works", "too_far"]
+Verdict = Literal[
+    "use_node", "use_setting", "keep_default", "keep_setting", "too_large", "no_default", "nothing_works", "too_far"
+]
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Advice:
     step_seconds: float | None  # the default's s/it, as the user gave it or a capture saw it
     card_mib: float | None
     room_mib: float | None  # what ComfyUI leaves of it
+    at_other_sizes: tuple["Advice | None", ...] = ()  # None where the rows are too far from that size
+    without_widget: Option | None = None  # it beats all that the deciding widget offers
 
     @property
     def keeps_baseline(self) -> bool:
@@ -57,6 +61,8 @@ class Advice:
             return (
                 "too_large" if self.baseline.fits is False else "no_default" if self.lacks_default else "nothing_works"
             )
+        if self.generation.decider and self.keeps_baseline:
+            return "keep_setting"
         return "use_node" if self.with_node else "keep_default" if self.keeps_default else "use_setting"
 
     @property
@@ -126,7 +132,7 @@ class Advice:
 
     @property
     def has_stand_in(self) -> bool:
-        return self.baseline.backend != self.defaults.kernel
+        return self.baseline.backend != self.defaults.kernel and not self.generation.decider
 
     @property
     def lacks_default(self) -> bool:
@@ -134,7 +140,7 @@ class Advice:
 
     @property
     def default_is_sub_quadratic(self) -> bool:
-        return default_is_sub_quadratic(self.result.env, self.defaults)
+        return default_is_sub_quadratic(self.result.env, self.defaults) and not self.generation.decider
 
 
 def has_own_kernels(generation: Generation, comfyui: ComfyUI) -> bool:

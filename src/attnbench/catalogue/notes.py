@@ -8,7 +8,10 @@ WorkloadNote = Literal[
     "source_only",
     "half_size_steps",
     "usual_controlnet",
-    "batch_assumed",
+    "assumed",
+    "set_elsewhere",
+    "unread_sampler",
+    "soft_guides",
     "text_assumed",
     "logger_lines",
     "stopped_early",
@@ -39,6 +42,7 @@ Caveat = Literal[
 WarningNote = Literal["default_fails", "kernel_fails", "fails_large_values", "too_large", "ran_out_of_memory"]
 FaultNote = Literal["wrong", "crashed", "timeout", "overflows", "inaccurate", "may_crash"]
 Caution = Literal["choice_in_doubt", "figures_in_doubt", "host_paced", "memory_need", "plain_weights", "sparse"]
+OtherChoice = Literal["same_at_other_sizes", "other_size", "quicker_without_widget"]
 AccuracyNote = Literal["unchecked", "error_unrated", "error_unusual", "error_of_4_bit", "error_usual"]
 Untested = Literal["not_ranked", "broken", "not_reached", "left_out", "package_left_out", "not_installed", "ask_doctor"]
 Step = Literal[
@@ -48,6 +52,7 @@ Step = Literal[
     "comes_with_comfyui",
     "add_auto_node",
     "add_node",
+    "set_widget",
     "add_node_or_flag",
     "or_without_node",
     "flag_portable",
@@ -67,6 +72,7 @@ NoteKind = Literal[
     WarningNote,
     FaultNote,
     Caution,
+    OtherChoice,
     AccuracyNote,
     Untested,
     Step,

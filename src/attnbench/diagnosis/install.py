@@ -135,5 +135,17 @@ def sage_remedy(system: System, has_triton: bool = False) -> str:
     return " ".join(steps)
 
 
+def old_torch_remedy(system: System) -> str:
+    """ComfyUI turns comfy-kitchen's kernels off below CUDA 13. No such torch exists for cards before Turing."""
+    cuda, arch = major_minor(system.cuda), major_minor(system.arch)
+    if system.maker != "NVIDIA" or not cuda or cuda >= (13,) or arch < major_minor(_TURING):
+        return ""
+    return (
+        f"This torch is built for CUDA {system.cuda}, so ComfyUI turns off its quick kernels for quantised weights, "
+        "and int8, fp8 and fp4 models run slower. Update NVIDIA's driver, and then torch to a build for CUDA 13 "
+        "(cu130), as https://pytorch.org shows. SageAttention must then be installed again."
+    )
+
+
 def has_matching_triton(system: System, installed: str) -> bool:
     return bool(_triton_for(system)) and major_minor(installed) == major_minor(_triton_for(system))

@@ -4,10 +4,11 @@ import contextlib
 
 from ..base.identity import read_asset
 from .auto.node import AttentionAuto
+from .auto.unwired import watch_prompts
 from .capture import AttentionCapture
 from .host import comfy_module, own_folder
 
-NODE_SCRIPT = read_asset("nodes/node.js")
+NODE_SCRIPTS = {"attnbench.js": read_asset("nodes/node.js"), "wiring.js": read_asset("nodes/wiring.js")}
 NODE_CLASS_MAPPINGS = {"AttentionAuto": AttentionAuto, "AttentionCapture": AttentionCapture}
 NODE_DISPLAY_NAME_MAPPINGS = {"AttentionAuto": "Attention Auto", "AttentionCapture": "Attention Capture"}
 
@@ -18,8 +19,10 @@ def _offer_front_end_script() -> None:
         with contextlib.suppress(OSError):
             folder = own_folder() / "web"
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / "attnbench.js").write_text(NODE_SCRIPT, "utf-8")
+            for name, script in NODE_SCRIPTS.items():
+                (folder / name).write_text(script, "utf-8")
             folders["attnbench_nodes"] = str(folder)
 
 
 _offer_front_end_script()
+watch_prompts()

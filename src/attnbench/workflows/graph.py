@@ -1,12 +1,13 @@
 """A workflow as ComfyUI's server gets it: flat, with named inputs."""
 
 import graphlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from ..base.errors import InputError
 from ..base.text import JsonDict, one_line
 
 MAX_NODES = 10_000
+MAX_VALUES = 200_000  # widgets, inputs and outputs, with every subgraph unpacked
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class GraphNode:
     id: str
     type: str
     inputs: dict[str, object]  # a widget's value, or a Wire
+    link_types: dict[str, str] = field(default_factory=dict)  # by input; only the editor's form has them
 
     @property
     def label(self) -> str:
@@ -38,6 +40,13 @@ def too_many_nodes() -> InputError:
     return InputError(f"it has more than the limit of {MAX_NODES} nodes. Save the part with the samplers by itself.")
 
 
+def too_many_values() -> InputError:
+    return InputError(
+        f"with its subgraphs unpacked, it has more than the limit of {MAX_VALUES} widgets and links. "
+        "Save the part with the samplers by itself."
+    )
+
+
 def cycle_error(node_id: object) -> InputError:
     return InputError(f"its links form a cycle at node {one_line(node_id, 40)}, so ComfyUI cannot run it. Remove one.")
 
@@ -54,6 +63,8 @@ def graph_from_api(data: JsonDict) -> Graph:
 
     if len(data) > MAX_NODES:
         raise too_many_nodes()
+    if sum(len(node.get("inputs", {})) for node in data.values() if isinstance(node, dict)) > MAX_VALUES:
+        raise too_many_values()
     return {
         # The front end exports a node that is not installed without its type.
         node_id: GraphNode(
@@ -71,7 +82,7 @@ def in_running_order(graph: Graph) -> Graph:
     nodes = {}
     for node in graph.values():
         loose = {name for name, wire in node.wires.items() if wire.node not in graph}
-        nodes[node.id] = GraphNode(node.id, node.type, {n: v for n, v in node.inputs.items() if n not in loose})
+        nodes[node.id] = replace(node, inputs={name: value for name, value in node.inputs.items() if name not in loose})
     # Sorted, so that every form of one workflow lists its samplers in the same order.
     sources = {key: sorted(wire.node for wire in nodes[key].wires.values()) for key in sorted(nodes)}
     try:

@@ -1,30 +1,32 @@
 """The pictures, videos and checkpoints that a workflow names: where they are on this machine, and what they hold."""
 
 import contextlib
-import dataclasses
 import functools
 import importlib
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
 from ..base.text import one_line
 from ..catalogue.models.generation import Weights
 from ..catalogue.models.record import Model, Size
-from ..catalogue.models.registry import MODELS, model_by_file_name, models_by_header
+from ..catalogue.models.registry import MODELS, models_by_header
+from .media import opened_video
 from .png import png_size
 
 _OWN_KERNEL_KEY = ".comfy_attention.config"
-_MODEL_FOLDERS = ("models/diffusion_models", "models/unet", "models/checkpoints")
+_MODEL_FOLDERS = ("diffusion_models", "unet", "checkpoints")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    model: Model | None = None
-    by_header: bool = False
+    """What the header of a checkpoint says."""
+
+    models: tuple[Model, ...] | None = None  # the likeliest first; empty for an unknown relative of one
     kernels: tuple[str, ...] | None = None  # it names these for its layers; None means that its header was not read
-    is_quantised: bool = False  # its header says so
+    is_quantised: bool = False
 
 
 def weights_by_name(file_name: str) -> Weights:
@@ -34,8 +36,7 @@ def weights_by_name(file_name: str) -> Weights:
     return "quantised" if re.search(r"fp[48]|int[48]|nf4|e4m3|e5m2|w[48]a\d", name) else "16-bit"
 
 
-def _read_header(path: Path) -> tuple[dict[str, list[int]], Checkpoint]:
-    """Return the tensors' shapes, and all that the header says but its model."""
+def _read_header(path: Path) -> Checkpoint:
     with importlib.import_module("safetensors").safe_open(path, "numpy") as file:
         names = file.keys()
         shapes = {name: file.get_slice(name).get_shape() for name in names}
@@ -44,22 +45,17 @@ def _read_header(path: Path) -> tuple[dict[str, list[int]], Checkpoint]:
         text = b" ".join(file.get_slice(name)[: min(1000, shapes[name][0])].tobytes() for name in configs)
     kernels = dict.fromkeys(name.decode() for name in re.findall(rb'"attention":\s*"(\w{1,40})"', text))
     own_kernels = tuple(kernels or ["a kernel of its own"] if configs else [])
-    return shapes, Checkpoint(kernels=own_kernels, is_quantised=bool(dtypes - {"F16", "BF16", "F32", "F64"}))
-
-
-def identify_checkpoint(file_name: str, path: Path | None) -> Checkpoint:
-    named = model_by_file_name(file_name)
-    if path is None:
-        return Checkpoint(named)
-    try:
-        shapes, header = _read_header(path)
-    except Exception:  # GGUF, a pickle, half a download, or no such library
-        return Checkpoint(named)
     ids = models_by_header(shapes)
-    if ids is None:
-        return dataclasses.replace(header, model=named)
-    model = named if named and named.id in ids else MODELS[ids[0]] if ids else None
-    return dataclasses.replace(header, model=model, by_header=True)
+    models = None if ids is None else tuple(MODELS[name] for name in ids)
+    return Checkpoint(models, own_kernels, bool(dtypes - {"F16", "BF16", "F32", "F64"}))
+
+
+def _extra_model_folders(config: Path) -> Iterator[Path]:
+    """These are the folders that extra_model_paths.yaml adds to ComfyUI's own."""
+    with contextlib.suppress(Exception):  # there is no such file or library, or ComfyUI could not read it either
+        for section in filter(None, importlib.import_module("yaml").safe_load(config.read_bytes()).values()):
+            base = config.parent / os.path.expandvars(os.path.expanduser(section.get("base_path", "")))
+            yield from (base / line for kind in _MODEL_FOLDERS for line in section.get(kind, "").splitlines() if line)
 
 
 @dataclass(frozen=True)
@@ -84,9 +80,7 @@ def _picture_footage(path: Path) -> Footage:
 
 
 def _video_footage(path: Path) -> Footage:
-    av = importlib.import_module("av")
-    # With no protocol allowed, a playlist cannot lead the library to other files and hosts.
-    with path.open("rb") as file, av.open(file, options={"protocol_whitelist": "none"}) as video:
+    with opened_video(path) as video:
         stream = video.streams.video[0]
         return Footage((stream.width, stream.height), stream.frames, float(stream.average_rate or 0))
 
@@ -97,7 +91,11 @@ class LocalFiles:
     def __init__(self, workflow: Path, comfyui: Path | None) -> None:
         self._beside = workflow.absolute().parent
         self._bases = [*filter(None, [comfyui]), self._beside, *self._beside.parents]
-        self.footage = functools.cache(self._footage)
+        self._model_folders = [base / "models" / kind for base in self._bases for kind in _MODEL_FOLDERS]
+        self._model_folders += (
+            f for base in self._bases for f in _extra_model_folders(base / "extra_model_paths.yaml")
+        )
+        self.footage, self.checkpoint = functools.cache(self._footage), functools.cache(self._checkpoint)
 
     @staticmethod
     def _find(name: str, folders: list[Path]) -> Path | None:
@@ -106,8 +104,11 @@ class LocalFiles:
             return None
         return next(filter(os.path.isfile, (folder.joinpath(*relative.parts) for folder in folders)), None)
 
-    def checkpoint(self, name: str) -> Path | None:
-        return self._find(name, [base / folder for base in self._bases for folder in _MODEL_FOLDERS])
+    def _checkpoint(self, name: str) -> Checkpoint:
+        if path := self._find(name, self._model_folders):
+            with contextlib.suppress(Exception):  # GGUF, a pickle, half a download, or no such library
+                return _read_header(path)
+        return Checkpoint()
 
     def _footage(self, name: str, is_video: bool) -> Footage | str:
         """A string says why the file gives none."""

@@ -1,8 +1,8 @@
-"""A sampler's values, and what the command line's options make of them."""
+"""A sampler's values, and what the command line's options and its model's usual values make of them."""
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..catalogue.models.generation import snapped_size
 from ..catalogue.models.record import Model, Size
@@ -34,6 +34,7 @@ class Settings:
     batch: int | Unread
     steps: int | Unread
     cfg: float | Unread
+    assumed: dict[str, Unread] = field(default_factory=dict)  # these hold usual values, for that reason
 
 
 def settings_of(sampling: SamplerInputs) -> Settings:
@@ -41,13 +42,13 @@ def settings_of(sampling: SamplerInputs) -> Settings:
     steps = schedule if isinstance(schedule, Unread) else schedule.steps
     settings = Settings(sampling, latent.size, latent.frames, None, latent.batch, steps, sampling.guider.cfg)
     if isinstance(model, Unread):
-        return dataclasses.replace(settings, frames=None if latent.frames == 1 else latent.frames)
+        return dataclasses.replace(settings, frames=None if latent.frames in (0, 1) else latent.frames)
     if model.default.seconds:
         seconds = latent.seconds or Unread(f"the latent of {sampling.label} is not one of sound")
         return dataclasses.replace(settings, size=None, frames=None, seconds=seconds)
     if model.default.frames:
-        return settings
-    if latent.frames != 1:  # whether they are a batch or layers depends on the VAE
+        return dataclasses.replace(settings, frames=latent.frames or Unread(f"{sampling.label} is given no length"))
+    if latent.frames not in (0, 1):  # whether they are a batch or layers depends on the VAE
         several = Unread(f"{sampling.label} is given several pictures")
         settings.batch = Unread(latent.frames.reason) if isinstance(latent.frames, Unread) else several
     return dataclasses.replace(settings, frames=None)
@@ -94,3 +95,23 @@ def apply_overrides(all_settings: Sequence[Settings], options: Overrides) -> lis
     if options.steps:
         _share_steps(_targets(all_settings, "steps"), options.steps)
     return _share_size(_targets(all_settings, "size"), options.size) if options.size else []
+
+
+def _assume_sizes(targets: Sequence[Settings], model: Model) -> None:
+    """Samplers keep their proportion. LTX's usual size is that of its last stage, and any other's that of its first."""
+    zooms = [settings.sampling.latent.zoom for settings in targets]
+    usual_zoom = (max if model.half_size_steps else min)(zooms, default=1) or 1
+    for settings, zoom in zip(targets, zooms, strict=True):
+        settings.size = round(model.default.width * zoom / usual_zoom), round(model.default.height * zoom / usual_zoom)
+
+
+def assume_the_rest(all_settings: Sequence[Settings]) -> None:
+    for model in {settings.sampling.model for settings in all_settings if isinstance(settings.sampling.model, Model)}:
+        own = [settings for settings in all_settings if settings.sampling.model == model]
+        usual = {"size": model.default.size, "frames": model.default.frames, "seconds": model.default.seconds}
+        for name, value in (usual | {"batch": 1, "steps": model.steps, "cfg": model.cfg}).items():
+            for settings in own:
+                if isinstance(unread := getattr(settings, name), Unread):
+                    settings.assumed[name] = unread
+                    setattr(settings, name, value)
+        _assume_sizes([settings for settings in own if "size" in settings.assumed], model)

@@ -15,6 +15,10 @@ _TEXT_CHUNKS = (b"tEXt", b"zTXt", b"iTXt", b"comf")  # ComfyUI puts the last in 
 _MAX_CHUNKS = 200_000
 
 
+def workflow_too_large(path: Path, limit_mib: int) -> InputError:
+    return InputError(f"{path}: its workflow is larger than the limit of {limit_mib} MiB. Save a smaller one.")
+
+
 def png_size(path: Path) -> Size | None:
     """Return None if it is not a PNG."""
     with path.open("rb") as file:
@@ -56,5 +60,5 @@ def png_text(path: Path, key: str, limit_mib: int) -> str | None:
     except (struct.error, zlib.error, ValueError):
         raise InputError(f"{path}: this PNG is damaged or cut short. Get a whole copy.") from None
     if max(length, len(text)) >= limit:
-        raise InputError(f"{path}: its workflow is larger than the limit of {limit_mib} MiB. Save a smaller one.")
+        raise workflow_too_large(path, limit_mib)
     return text.decode(errors="replace")

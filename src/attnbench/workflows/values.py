@@ -5,13 +5,15 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Literal, TypeVar
 
-from ..catalogue.models.generation import KernelNode, Weights
+from ..catalogue.comfyui.widgets import KernelNode
+from ..catalogue.models.generation import Weights
 from ..catalogue.models.record import Model, Size
 from .local_files import Checkpoint, weights_by_name
 
 MEGAPIXEL_AREA = 1024 * 1024  # ComfyUI's nodes count it so
+ModelOrigin = Literal["header", "name", "guess", "option"]
 _Known = TypeVar("_Known")
 
 
@@ -46,14 +48,14 @@ class Extent:
     """Pictures, a video or a latent. Sizes are in pixels."""
 
     size: Size | Unread
-    frames: int | Unread = 1  # for pictures, this is their number
+    frames: int | Unread = 1  # for pictures, this is their number; 0 where a node does not say
     batch: int | Unread = 1
     seconds: float | Unread = 0
     fps: float | Unread = 0
     cell: int = 0  # pixels to a side of a latent's cell; 0 means the model's own
     is_empty: bool = False  # a sampler then fits it to the model's cells
     guides: int = 0  # frames that were added to the latent
-    soft_guides: bool = False
+    soft_guides: tuple[str, ...] = ()  # the nodes whose guides are weakened, which takes a mask
     zoom: float = 1  # it has grown by this much since its size became Unread
     gaps: tuple[str, ...] = ()
 
@@ -95,6 +97,9 @@ class ModelChain:
     gaps: tuple[str, ...] = ()
     is_cast: bool = False  # its loader converts the weights to 8 bits
     is_compiled: bool = False
+    is_wrapped: bool = False  # its pack has attention code of its own
+    takes_patch_nodes: bool = True
+    windows: str = ""  # the node that cuts a video into windows
 
     @property
     def weights(self) -> Weights:
@@ -137,17 +142,24 @@ class SamplerInputs:
 
     label: str
     model: Model | Unread
+    model_origin: ModelOrigin
     guider: Guider
     solver: Solver
     schedule: Schedule | Unread
     latent: Extent
+    works_on_parts: bool = False  # it samples tiles or faces of a picture
 
 
 @dataclass(frozen=True)
 class Opaque:
-    """The output of a node without a rule. Its kind is not known, so it offers what it would pass on as each."""
+    """The output of a node without a rule. Its kind is not known, so it offers what it would pass on as each.
+
+    That makes it a pipe too: such a node hands on whatever it got from another, unless it has its own.
+    """
 
     label: str
-    chain: ModelChain
-    conditioning: Conditioning
     guider: Guider
+    latent: Extent
+    picture: Extent
+    schedule: Schedule | Unread
+    solver: Solver | None

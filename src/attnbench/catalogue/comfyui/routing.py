@@ -43,6 +43,7 @@ class Setting(NamedTuple):
 
     kind: Literal["default", "unmeasured_default", "switch", "needs_update", "own_kernel", "auto", "auto_fast", "none"]
     switch: Switch = Switch()
+    value: str = ""  # for the widget of a node that the workflow has already
 
 
 def starting_defaults(card: Card, xformers_works: bool) -> Defaults:
@@ -101,7 +102,7 @@ def route_call(key: str, setting: Setting, case: Case, defaults: Defaults, refus
     if not switch.flag and not case.patchable:
         return Route(defaults.kernel, "ignores_patch_nodes")
     if switch.low_precision and not case.low_precision:
-        return Route(defaults.sdpa, "refuses_low_precision")
+        return Route(defaults.sdpa, "masks_fall_back" if case.mask else "refuses_low_precision")
     # A kernel that drops a mask raises nothing, so only a ComfyUI that looks for that falls back.
     if refused and case.mask and (switch.mask_falls_back or (switch.falls_back and comfyui.sage_checks_masks)):
         return Route(defaults.sdpa, "masks_fall_back")

@@ -4,11 +4,12 @@ import dataclasses
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from ...base.errors import InputError
 from ...base.units import MIB, count_text
 from ..case import Case, checked_case
+from ..comfyui.widgets import KernelNode, deciding_node
 from ..notes import Note, noted
 from .record import MEGAPIXEL, Model, ModelCall, Size, Workload
 
@@ -41,13 +42,6 @@ class SeenPace:
     attention: str  # the name of ComfyUI's function; "other" where a node or the checkpoint chose the kernel
 
 
-class KernelNode(NamedTuple):
-    """A node of a workflow that chooses the kernel, whatever the flag."""
-
-    type: str
-    label: str
-
-
 @dataclass(frozen=True)
 class Generation:
     title: str
@@ -60,7 +54,14 @@ class Generation:
     # Its checkpoints name these; None means that a header was not read.
     checkpoint_kernels: tuple[str, ...] | None = None
     weights: Weights = "16-bit"
-    is_compiled: bool = False
+    takes_auto: bool = True  # Attention Auto serves neither a compiled model nor a wrapper's
+    other_sizes: tuple["Generation", ...] = ()  # where its size is assumed: it at half and at twice the pixels
+
+    @property
+    def decider(self) -> KernelNode | None:
+        """The node that chooses the kernel, if it has a widget for that."""
+        node = deciding_node(self.kernel_nodes)
+        return node if node and node.menu else None
 
     @property
     def cases(self) -> list[Case]:

@@ -62,7 +62,7 @@ class Bulk:
 
 
 class FileName(NamedTuple):
-    """A pattern for the name of a checkpoint, in lower case and with _ for all punctuation.
+    """A pattern for whole words in the name of a checkpoint, in lower case and with _ for all punctuation.
 
     Where a name fits several models, the least vague pattern wins, and then the later record. Relatives that are not in
     the catalogue have a vagueness of 1, so a pattern of 0 must fit its own model alone.

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import PureWindowsPath
+from typing import Literal
 
 from ...base.errors import unknown_name
 from .pictures import PICTURE_MODELS
@@ -12,14 +12,19 @@ from .videos import VIDEO_MODELS
 
 MODELS = {model.id: model for model in (*PICTURE_MODELS, *VIDEO_MODELS)}
 
-# Names of relatives that make other calls. The first list holds even where a model's own pattern fits too.
+# Names of other models, and of relatives that make other calls. The first list holds even where a model's own
+# pattern fits too.
 _OTHER_CALLS = (
-    r"layered|scail|wan.*(animate|s2v|dancer|phantom)|humo_|^pid_|_sr_|svdq|nunchaku|pony.*v7|pixart|omni_base"
+    r"layered|scail|wan.*(animate|s2v|dancer|phantom)|humo|^pid_|_sr_|pony.*v7|pixart|omni_base|longcat|ovi_video"
 )
 _OTHER_VERSIONS = (
-    r"qwen_?image_?(edit_?)?[0-9](?![0-9])|wan_?(2_?[3-9]|[3-9])(?![0-9b])|^(?!.*(14b|1_?3b)).*vace"
-    r"|klein|flux_?[3-9](?![0-9])|flux.*(mini|lite)(?![a-z])|chroma"
+    r"qwen_?image_?(edit_?)?[0-9](?![0-9])|wan_?(2_?[3-9]|[3-9])(?![0-9b])|flux_?[3-9](?![0-9])|flux.*(mini|lite)"
+    r"|ltxv|ltx_?video|ltx_?2_?[0-9]_|chroma|hi_?dream|hunyuan|cascade|kolors|aura_?flow|lumina|mochi|cosmos|svd|sv3d"
+    r"|sd_?3(_?5)?_?medium|sd_?v?2_?[01]|v2_1_(512|768)|unclip|zero123|sdxs|ssd_?1b|omnigen|kandinsky"
 )
+_UNTOLD_SIZE = r"klein|^(?!.*(14b|1_?3b)).*(?<![a-z])vace"
+_SDXL_LINEAGES = FileName(r"pony|illustrious|noob_?ai", 5)
+NameReading = Model | Literal["another model", "one of several"]
 
 # Parts of an official name that change no call. A start image counts only where an alias says so.
 _IDLE_WORDS = ("", r"t2v|ti2v|a?14b|dev|[0-9]{3}p|diffusers", r"[it]2v|ti2v|a?14b|dev|[0-9]{3}p|diffusers")
@@ -61,17 +66,26 @@ def find_model(name: str) -> Model:
     return model
 
 
-def model_by_file_name(file_name: str) -> Model | None:
-    """Go by the file's own name, or else by a folder that the user has sorted it into."""
-    patterns: list[tuple[FileName, Model | None]] = [(model.file_name, model) for model in reversed(MODELS.values())]
-    patterns += [(FileName(_OTHER_CALLS, -1), None), (FileName(_OTHER_VERSIONS, 1), None)]
+def spellings(text: str) -> tuple[str, str]:
+    """Both are in lower case, with _ for all punctuation. In the second, a capital starts a word too."""
+    split = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", text)
+    return re.sub(r"[^a-z0-9]+", "_", text.lower()), re.sub(r"[^a-z0-9]+", "_", split.lower())
+
+
+def has_words(pattern: str, spelt: Sequence[str]) -> bool:
+    """The pattern must fit whole words, so that swan22 is no Wan."""
+    whole = rf"(?!(?<=[a-z])[a-z])(?:{pattern})(?!(?<=[a-z][a-z])[a-z])"
+    return any(re.search(whole, text) for text in spelt)
+
+
+def readings_of_name(name: str) -> list[NameReading]:
+    """Say what a file's or a folder's own name may mean, the likeliest first."""
+    patterns: list[tuple[FileName, NameReading]] = [(model.file_name, model) for model in reversed(MODELS.values())]
+    patterns += [(FileName(_OTHER_CALLS, -1), "another model"), (FileName(_UNTOLD_SIZE, 1), "one of several")]
+    patterns += [(FileName(_OTHER_VERSIONS, 1), "another model"), (_SDXL_LINEAGES, MODELS["sdxl"])]
     patterns.sort(key=lambda entry: entry[0].vagueness)
-    for part in reversed(PureWindowsPath(file_name[-300:]).parts):
-        words = re.sub(r"[^a-z0-9]+", "_", part.lower())
-        for name, model in patterns:
-            if re.search(name.pattern, words):
-                return model
-    return None
+    spelt = spellings(name[-200:])
+    return [reading for file_name, reading in patterns if has_words(file_name.pattern, spelt)]
 
 
 def models_by_header(tensors: Mapping[str, Sequence[int]]) -> list[str] | None:

@@ -140,7 +140,7 @@ VIDEO_MODELS = (
           20, 3.5, FP16_FIRST, Bulk(11.99, 4747), FileName(r"wan_?2_?2", 3), (_wan_header(5120, 40),),
           aliases="wan2.2-14b wan2.2-t2v wan2.2-i2v", is_popular=True),
     Model("wan2.2-5b", "Wan2.2 5B", wan_calls(24, 30, 16), Workload(1280, 704, 121, text=512),
-          20, 5, FP16_FIRST, Bulk(4.35, 3597), FileName(r"^(?!.*(vace|1_?3b)).*wan.*((?<![0-9])5b|ti2v)", 2),
+          20, 5, FP16_FIRST, Bulk(4.35, 3597), FileName(r"^(?!.*(vace|1_?3b)).*(?<![a-z])wan.*((?<![0-9])5b|ti2v)", 2),
           (_wan_header(3072, 30),),
           pixel_step=16),
     Model("hunyuanvideo-1.5", "HunyuanVideo-1.5", hunyuan_calls, Workload(1280, 720, 121, text=77),

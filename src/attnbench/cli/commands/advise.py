@@ -16,6 +16,7 @@ from ...base.errors import CannotMeasureError, InputError
 from ...base.files import write_failure
 from ...base.text import JsonDict
 from ...base.units import MIB, duration
+from ...catalogue.case import Case, call_key
 from ...catalogue.comfyui.installation import choose_comfyui, local_edition
 from ...catalogue.comfyui.routing import DEFAULT_CANDIDATES, can_be_sparse
 from ...catalogue.kernels.registry import SPARSE_KEYS, select_backends
@@ -35,9 +36,9 @@ from ...workflows.captures import read_replay
 from ...workflows.reading import WorkflowReading
 from ..views.advice_text import AdviceReport, CardAdvice, cards_advice_lines
 from ..views.answer_lines import page_answers
-from ..views.console import say, say_json
+from ..views.console import paragraph, say, say_json
 from ..views.notes import note_lines
-from ..views.workflow_text import reading_lines, unknown_lines
+from ..views.workflow_text import makers_advice, reading_lines, unknown_lines
 from .measuring import Progress, new_supervisor, settle_doubts, show_system
 from .options import (
     WORKLOAD_OPTIONS,
@@ -121,6 +122,14 @@ def _refuse_slow_cpu(generation: Generation, supervisor: Supervisor) -> None:
         )
 
 
+def _cases_to_measure(generation: Generation, supervisor: Supervisor) -> list[Case]:
+    """A card also gets the calls at half and at twice an assumed size. On a CPU those would only cost time."""
+    cases = {call_key(case): case for other in generation.other_sizes for case in other.cases}
+    for case in generation.cases:
+        cases.pop(call_key(case), None)
+    return generation.cases if supervisor.env.is_cpu else [*generation.cases, *cases.values()]
+
+
 def _measure_plan(plan: Plan, method: Method, supervisor: Supervisor, advise: Callable[[Result], Advice]) -> Result:
     began = time.monotonic()
     result = new_result(plan, method, supervisor)
@@ -179,7 +188,9 @@ def _measured(
         def advise(result: Result) -> Advice:
             return Chooser(result, supervisor.setup.comfyui).advise(generation, args.step_seconds)
 
-        result = _measure_plan(Plan(generation.cases, dtype=args.dtype), method, supervisor, advise)
+        result = _measure_plan(
+            Plan(_cases_to_measure(generation, supervisor), dtype=args.dtype), method, supervisor, advise
+        )
         advice, saved, failure = advise(result), [], None
         try:
             saved = [f"Saved {_save_measurement(result, destination)}"] if args.out else []
@@ -226,17 +237,23 @@ def _advise_on_workflow(args: argparse.Namespace) -> int:
     reading = workflow_reading(args, args.steps, args.cfg)
     if args.dry_run:
         return _show_reading(reading, args.json)
-    if args.verbose or reading.missing:
-        gap = [""] if reading.missing or args.source is None else []
+    if args.verbose or not reading.has_answer:
+        gap = [] if reading.has_answer and args.source else [""]
         say(reading_lines(reading) + gap, sys.stderr if args.json else sys.stdout)
     elif args.source is None:  # a user can then stop a misreading before the wait
         say([*reading_lines(reading), ""], sys.stderr)
-    if reading.missing:
+    if not reading.has_answer:
         raise no_answer_for(reading)
 
     def on_card(dtype_of: Callable[[Model], str]) -> Generation:
         return reading.generation(lambda model: args.dtype or dtype_of(model))
 
+    if answer := makers_advice(on_card(lambda model: model.dtypes[0])):
+        if args.json:
+            say_json(answer | reading.as_json())
+        else:
+            say([*paragraph([answer["workload"]]), *paragraph([answer["advice"]])])
+        return 0
     return _answer_question(args, on_card, read=reading.as_json())
 
 

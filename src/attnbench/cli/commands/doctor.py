@@ -20,6 +20,7 @@ from ...catalogue.comfyui.routing import Defaults, Setting, default_is_sub_quadr
 from ...catalogue.kernels.registry import BACKENDS, select_backends
 from ...catalogue.suites import large_value_case
 from ...diagnosis.explain import NOTHING_TO_REPAIR, find_cause, finding_of_kind
+from ...diagnosis.install import old_torch_remedy
 from ...diagnosis.log.report import explain_log
 from ...diagnosis.rules import Scene
 from ...diagnosis.suspects import suspect_of
@@ -123,7 +124,7 @@ def _notices(supervisor: Supervisor) -> list[str]:
     defaults = starting_defaults(supervisor.env.card, supervisor.xformers_works)
     if default_is_sub_quadratic(supervisor.env, defaults):
         notices.append(NOTE_TEXTS["sub_quadratic"])
-    return notices
+    return [*notices, *filter(None, [old_torch_remedy(System.from_env(supervisor.env))])]
 
 
 def _report_json(report: KernelReport) -> JsonDict:

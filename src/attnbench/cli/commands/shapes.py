@@ -65,11 +65,10 @@ def _call_lines(model: Model, workload: Workload, dtype: str) -> list[str]:
 
 def _workflow_workloads(args: argparse.Namespace, stream: TextIO) -> tuple[list[tuple[Model, Workload]], list[Note]]:
     reading = workflow_reading(args)
-    reading.missing = {text: name for text, name in reading.missing.items() if name not in ("steps", "cfg")}
     say([*reading_lines(reading), ""], stream)
-    if reading.missing:
+    if not reading.has_answer:
         raise no_answer_for(reading)
-    if reading.gaps:
+    if reading.unknown:
         say([*unknown_lines(reading), ""], stream)
     found = [(stage.model, workload) for stage in reading.stages if stage.model for workload in stage.workloads]
     return list(dict.fromkeys(found)), reading.notes

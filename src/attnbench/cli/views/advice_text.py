@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...advice.cautions import (
+    LEADING_NOTES,
     accuracy_note,
     caveats,
     doubts,
@@ -29,7 +30,7 @@ from .answer_lines import advice_cells, turning_on_lines
 from .console import paragraph, text_table, wrapped
 from .notes import NOTE_TEXTS, note_texts
 from .turning_on import all_steps, ignored_flag_notes, node_steps, setting_steps
-from .wording import answer_sentences, comfyui_name, comfyui_text, how_to_get
+from .wording import answer_sentences, comfyui_name, comfyui_text, how_to_get, other_choice_notes
 
 MOST_WORDS = 150
 _LAST_LINE_WORDS = 8
@@ -91,7 +92,9 @@ class AdviceReport:
         at_best = " at best" if advice.with_node or advice.is_over_old_sdpa else ""
         sentence = f"Expect {given:g} s/it to become {figure(after)} s/it{at_best}."
         if not advice.recommended:
-            sentence = f"With the default, expect {figure(after)} s/it."
+            sentence = (
+                f"{'As it is' if advice.generation.decider else 'With the default'}, expect {figure(after)} s/it."
+            )
         if seen := advice.generation.seen:
             flag = " with its flag" if backends_behind(seen.attention) else ""
             sentence = f"The capture ran at {figure(seen.step_seconds)} s/it{flag}. {sentence}"
@@ -100,12 +103,15 @@ class AdviceReport:
     def _caveats(self) -> list[Note]:
         return [*caveats(self.advice), *workflow_caveats(self.advice)]
 
+    def _workload_notes(self) -> list[Note]:
+        return [note for note in self.advice.generation.notes if note.kind not in LEADING_NOTES]
+
     def _cautions(self) -> list[str]:
         """The gravest caution comes first."""
         advice, chosen = self.advice, self.advice.recommended
         first = [*failure_warnings(advice), *stress_warnings(chosen), *memory_warnings(advice)]
         first += [accuracy_note(option) for option in chosen[:1] if not has_usual_accuracy(option)]
-        first += [*doubts(advice), *(note for note in advice.generation.notes if note.kind != "text_assumed")]
+        first += [*doubts(advice), *(note for note in self._workload_notes() if note.kind != "text_assumed")]
         last = ignored_flag_notes(advice) if advice.generation.weights == "quantised" and not advice.with_node else []
         last += [*untested_notes(advice, is_brief=True), *memory_need(advice, _LARGE_SHARE_OF_CARD)]
         weights = ["That gain assumes unquantised weights that fit the card."] if advice.assumes_plain_weights else []
@@ -141,7 +147,7 @@ class AdviceReport:
 
     def _basis(self) -> list[Note]:
         shapes = ", ".join(dict.fromkeys(case.shape_text for case in self.advice.interpolated))
-        return [*self.advice.generation.notes, *self.notes, *([noted("interpolated", shapes)] if shapes else [])]
+        return [*self._workload_notes(), *self.notes, *([noted("interpolated", shapes)] if shapes else [])]
 
     def _closing_sentences(self) -> list[str]:
         return [f"This answer is for {comfyui_text(self.advice.comfyui)}.", *note_texts(self._basis()), *self.saved]
@@ -166,6 +172,7 @@ class AdviceReport:
         sparse = [noted("sparse")] if advice.sparse else []
         notes = [
             *self._caveats(),
+            *other_choice_notes(advice),
             *doubts(advice),
             *steps,
             *self._warnings(),
@@ -244,12 +251,13 @@ class CardAdvice:
             return [self.reason]
         advice = self.report.advice
         warnings = [*failure_warnings(advice), *stress_warnings(advice.options), *memory_warnings(advice)]
-        return note_texts([*caveats(advice), *warnings])
+        changes = [note for note in other_choice_notes(advice) if note.kind != "same_at_other_sizes"]
+        return note_texts([*caveats(advice), *warnings, *changes])
 
 
 def cards_advice_lines(cards: Sequence[CardAdvice], edition: Edition) -> list[str]:
     advices = [card.report.advice for card in cards if card.report]
-    notes = note_texts(note for advice in advices for note in advice.generation.notes)
+    notes = note_texts(note for advice in advices for note in advice.generation.notes if note.kind not in LEADING_NOTES)
     if any(advice.interpolated for advice in advices):
         notes.append(NOTE_TEXTS["some_interpolated"])
     if any(advice.assumes_plain_weights for advice in advices):

@@ -6,7 +6,7 @@ from ...catalogue.notes import Note, NoteKind
 from .console import wrapped
 
 USE_THE_NODES = (
-    "The nodes Attention Auto and Attention Capture work from the calls that ComfyUI really makes, for any workflow. "
+    "The nodes Attention Auto and Attention Capture work from the calls that ComfyUI really makes. "
     "To get them, copy this script into ComfyUI's custom_nodes folder and restart ComfyUI."
 )
 UNMEASURED_GPU = "{} GPUs are not measured: attnbench times NVIDIA and AMD cards only. Keep the torch that you have."
@@ -26,7 +26,10 @@ NOTE_TEXTS: dict[NoteKind, str] = {
     "source_only": "{} is known from ComfyUI's source only: its calls have not been observed.",
     "half_size_steps": "{} of the steps run at half size, as in ComfyUI's template; --steps ends that.",
     "usual_controlnet": "{} is counted as a ControlNet of the usual size for {}.",
-    "batch_assumed": "The batch could not be read, and is taken as 1. --batch N changes that.",
+    "assumed": "Assumed, and not read from the file: {} (to set your own: {}).",
+    "set_elsewhere": "Take care: this leaves out {}, whose kernel is set in another place.",
+    "unread_sampler": "Take care: this leaves out {}, whose model or size is not known. --dry-run says why.",
+    "soft_guides": "The guide {} is not at strength 1, so ComfyUI masks self-attention and keeps 8-bit kernels off it.",
     "text_assumed": "Prompts are not read: the text is taken as {} tokens. --text-tokens changes that.",
     "logger_lines": "The old logger's lines lack the batch, key length, mask, layout and call count. Each shape is "
     "replayed as one square, unmasked call, so totals are not a generation's. The Attention Capture node records them "
@@ -65,7 +68,7 @@ NOTE_TEXTS: dict[NoteKind, str] = {
     "measured_on_cpu": "Take care: this was measured on a CPU. The quick kernels need a graphics card, so run "
     "it on one.",
     "unfinished": "Take care: that run is unfinished. Add --resume to its command to test the rest.",
-    "workflow_gaps": "Take care: this answer is not whole. {} " + USE_THE_NODES,
+    "workflow_gaps": "Take care: this answer is not whole. {}",
     "has_auto_node": _HAS_AUTO + "what follows is for use without it.",
     "has_auto_nodes_gain": _HAS_AUTO + "you have this gain already.",
     "has_kernel_nodes": "Take care: this workflow chooses its own kernel, with {}. A node wins over any flag, "
@@ -93,6 +96,9 @@ NOTE_TEXTS: dict[NoteKind, str] = {
     "sparse": "Sparse kernels skip most of the work, and can change the picture. Random inputs cannot judge that, so "
     "they are checked with every block kept, and never recommended. The Attention Auto node, at quality fast, checks "
     "them on your own tensors.",
+    "same_at_other_sizes": "The choice is the same at half and at twice the size.",
+    "other_size": "At {} the size, {}.",
+    "quicker_without_widget": "{} would be quicker still, but {} keeps it out: {}, and ask again.",
     "unchecked": "Its output was not checked.",
     "error_unrated": _ERROR + ".",
     "error_unusual": _ERROR + ", more than is usual for {} kernels: compare a picture with and without it.",
@@ -113,6 +119,7 @@ NOTE_TEXTS: dict[NoteKind, str] = {
     "add_auto_node": "Copy the attnbench script into ComfyUI/custom_nodes, restart ComfyUI, and put the node Attention "
     "Auto between the model and the sampler.",
     "add_node": "Add {}.",
+    "set_widget": "No flag reaches this model. In {}, change {} from {} to {}.",
     "add_node_or_flag": "Simplest, with no restart: add {}. Or use the flag:",
     "or_without_node": "Or, without the node:",
     "flag_portable": "Portable: open {1} in Notepad, add {0} to the end of the line with main.py, and restart.",

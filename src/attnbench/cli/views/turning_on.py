@@ -45,7 +45,11 @@ def _best_switch(advice: Advice) -> tuple[Package, Switch] | None:
 
 
 def _switch_steps(switch: Switch, advice: Advice, edition: Edition) -> list[Note]:
-    node = switch.node
+    node, decider = switch.node, advice.generation.decider
+    if decider and decider.menu and advice.best:
+        labels = " and ".join(one.label for one in advice.generation.kernel_nodes if one.type == decider.type)
+        widget = decider.menu.widget or "the attention widget"
+        return [noted("set_widget", labels, widget, decider.value, advice.best.setting.value)]
     if node and (has_own_kernels(advice.generation, advice.comfyui) or not switch.flag):
         return [noted("add_node", _node_text(node))]
     launcher = "run_amd_gpu.bat" if advice.result.env.card.kind == "hip" else "run_nvidia_gpu.bat"

@@ -7,6 +7,7 @@ from ...advice.record import Advice, Verdict
 from ...base.units import figure, percent
 from ...catalogue.comfyui.routing import Setting
 from ...catalogue.comfyui.version import ComfyUI, version_text
+from ...catalogue.comfyui.widgets import KernelNode
 from ...catalogue.kernels.registry import kernel_title
 from ...catalogue.notes import Note, noted
 from .notes import note_texts
@@ -19,6 +20,7 @@ _VERDICT_TEXTS: dict[Verdict, str] = {
     "use_node": "Use the node Attention Auto, which would run {kernel} here.",
     "use_setting": "Use {kernel}: {how}.",
     "keep_default": "Keep ComfyUI's default: {reasons}.",
+    "keep_setting": "Keep {kernel}, as it is: {how}. No flag reaches this model, and {reasons}.",
     "too_large": "This is too large for the card, whatever the setting. Choose a smaller size or fewer frames.",
     "no_default": "No setting can be recommended without the default's time.",
     "nothing_works": "No setting that ComfyUI offers works on these calls here.",
@@ -141,8 +143,42 @@ def reasons_to_keep(advice: Advice) -> str:
     return "; ".join(reasons or note_texts(unused[:1])) or "no other setting was tested"
 
 
+def decider_sentence(node: KernelNode) -> str:
+    widget = f"its widget {node.menu.widget}" if node.menu and node.menu.widget else "its attention widget"
+    value = f"is set to {node.value}" if node.value else "could not be read"
+    return f"No flag reaches this model: {node.label} chooses the kernel, and {widget} {value}."
+
+
+def _choice_at_size(advice: Advice | None) -> str:
+    if advice is None or not advice.is_given:
+        return "the choice is not known"
+    return (
+        "it is too large for the card"
+        if advice.verdict == "too_large"
+        else f"the choice would be {choice_title(advice)}"
+    )
+
+
+def other_choice_notes(advice: Advice) -> list[Note]:
+    """Say what would change the choice: another size than the assumed one, or a widget's node being left out."""
+    notes = [
+        noted("other_size", size, _choice_at_size(other))
+        for size, other in zip(("half", "twice"), advice.at_other_sizes, strict=False)
+        if advice.best and (other is None or choice_title(other) != choice_title(advice))
+    ]
+    if advice.at_other_sizes and advice.best and not notes:
+        notes.append(noted("same_at_other_sizes"))
+    if (way := advice.without_widget) and (node := advice.generation.decider) and node.menu:
+        title = AUTO_TITLE if way.setting.kind == "auto" else kernel_title(way.backend)
+        remedy = f"set it to {node.menu.hands_back}" if node.menu.hands_back else "bypass it"
+        notes.append(noted("quicker_without_widget", title, node.label, remedy))
+    return notes
+
+
 def _recommendation(advice: Advice) -> str:
     lead, text = advice.lead, _VERDICT_TEXTS[advice.verdict]
+    if advice.verdict == "no_default" and (node := advice.generation.decider):
+        return f"{decider_sentence(node)} That was not measured, so nothing can be called quicker: leave it."
     if lead is None:
         return text
     sentence = text.format(kernel=kernel_title(lead.backend), how=how_to_get(lead), reasons=reasons_to_keep(advice))
@@ -204,6 +240,5 @@ def without_node_notes(advice: Advice) -> list[Note]:
 
 
 def answer_sentences(advice: Advice) -> list[str]:
-    return list(
-        filter(None, [_recommendation(advice), _step_sentence(advice), *note_texts(without_node_notes(advice))])
-    )
+    notes = [*other_choice_notes(advice), *without_node_notes(advice)]
+    return list(filter(None, [_recommendation(advice), _step_sentence(advice), *note_texts(notes)]))

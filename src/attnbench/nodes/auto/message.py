@@ -6,12 +6,17 @@ import collections
 from collections.abc import Iterator
 
 from ...base.files import write_failure
+from ...base.identity import VERSION
 from ...base.units import count_text, figure, percent
 from ...catalogue.kernels.record import Backend
 from ...measure.judge import Fault
+from ..display import running_prompt
+from ..reach import out_of_reach_lines
 from .call_site import Site, quality_allows
+from .circumstances import Circumstances
 from .guard import Guard
 from .sampling import Sampling
+from .share import AttentionShare
 from .tuning import COMFY_EXACT, COMFY_FLAG
 from .tuning_in_use import TuningInUse
 
@@ -60,7 +65,8 @@ def _verdict(sampling: Sampling, seconds: float) -> str:
             "The picture was made without it."
         )
     if not any(state.tuning.has_seen_calls for state in states):
-        return "It saw no attention call, so it changed nothing. The model or a node may call its own kernel."
+        why = out_of_reach_lines(running_prompt()) or ["The model or a node may call its own kernel."]
+        return f"It saw no attention call, so it changed nothing. {why[0]}"
     if not any(state.tuning.kinds for state in states) and any(s.tuning.left_alone or s.left_alone for s in states):
         return "It changed nothing."
     if all(state.tuning.winner in (None, "before") for state in states):
@@ -155,12 +161,44 @@ def _left_out_lines(state: TuningInUse) -> Iterator[str]:
         )
 
 
-def sampling_message(sampling: Sampling, seconds: float) -> str:
+def _why_slow_lines(sampling: Sampling, share: AttentionShare | None, around: Circumstances) -> Iterator[str]:
+    """Weights are copied while attention runs, so that costs little where attention is most of a step."""
+    if share:
+        now, before = percent(share.now), f" ({percent(share.before)} before)" if share.before else ""
+        yield f"Attention takes {now} of a step{before}, so {now} is the most that any other kernel could save."
+    elif any(state.is_tuning and state.tuning.winner == "before" and state.sites for state in sampling.states.values()):
+        yield "The next generation shows how much of a step is attention."
+    causes = [around.old_torch, around.streaming if not share or share.now < 0.5 else ""]
+    yield from (f"Also slow: {cause}" for cause in causes if cause)
+
+
+def _kernel_lines(sampling: Sampling) -> list[str]:
+    states = [state for name, state in sampling.states.items() if name not in sampling.machine.given_up]
+    return [line for state in states if sampling.guard for line in _kind_lines(state, sampling.guard)]
+
+
+def sampling_report(sampling: Sampling, seconds: float, around: Circumstances) -> tuple[str, str]:
+    """Return the message, and a Markdown block to share. Errors and folders can be personal, so that has none."""
+    verdict, why_slow = _verdict(sampling, seconds), [*_why_slow_lines(sampling, sampling.attention_share(), around)]
+    is_given_up = any(name in sampling.machine.given_up for name in sampling.states)
+    kernels = " ".join(dict.fromkeys(line[2:] for line in _kernel_lines(sampling))) or "ComfyUI's own."
+    block = [
+        f"**Attention Auto ({sampling.offer.quality})**, attnbench {VERSION}",
+        f"- Card: {around.card}; {around.software}",
+        f"- Model: {around.model}",
+        f"- Size: {around.size}",
+        f"- Kernels: {kernels}",
+        f"- Result: {'It stepped aside.' if is_given_up else verdict}",
+        *(f"- {line.partition('. ')[0].rstrip('.')}." for line in why_slow),
+    ]
+    return _whole_message(sampling, [verdict, *why_slow]), "\n".join(block)
+
+
+def _whole_message(sampling: Sampling, opening: list[str]) -> str:
     machine, states = sampling.machine, sampling.states.values()
-    lines = [f"Attention Auto ({sampling.offer.quality}): {_verdict(sampling, seconds)}"]
+    lines = [f"Attention Auto ({sampling.offer.quality}): {opening[0]}", *opening[1:], *_kernel_lines(sampling)]
     for name, state in sampling.states.items():
         if name not in machine.given_up:
-            lines += _kind_lines(state, sampling.guard) if sampling.guard else []
             lines += [*_measured_lines(state), *_refusal_lines(state), *_left_out_lines(state)]
     if sampling.suspect:
         lines.append("A layer's output was bad, so the sampling was started again.")

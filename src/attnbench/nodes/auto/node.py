@@ -18,9 +18,10 @@ from ..display import NodeText
 from ..host import clean_up_after_failure, comfy_module, is_cancellation, own_folder, with_wrappers, wrapper_argument
 from ..interception import INTERCEPTION
 from .call_site import QUALITIES, Offer, quality_allows
+from .circumstances import circumstances_of
 from .guard import LateFaultError
 from .machine import KernelChoice, Machine
-from .message import sampling_message
+from .message import sampling_report
 from .pass_inputs import AUTO_KEY, PassInputs, model_setup
 from .sampling import Sampling
 
@@ -53,8 +54,8 @@ def _copy_of_prompts(prompts: JsonDict) -> JsonDict:
 class AutoHooks:
     """What one node puts on its model. It holds no model, so that ComfyUI can unload one at once."""
 
-    def __init__(self, quality: str, node_id: object, choice: KernelChoice) -> None:
-        self._quality, self._text, self._choice = quality, NodeText(node_id), choice
+    def __init__(self, quality: str, text: NodeText, choice: KernelChoice) -> None:
+        self._quality, self._text, self._choice = quality, text, choice
         self._sampling: Sampling | None = None
 
     def around_pass(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -63,53 +64,59 @@ class AutoHooks:
         return self._sampling.run_pass(functools.partial(executor, *args, **kwargs), PassInputs.of(args, kwargs))
 
     def around_sampling(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        """No failure of our own costs the user the picture."""
         guider, began = executor.class_obj, time.perf_counter()
-        sample = functools.partial(executor, *args, **kwargs)
+        sample, sigmas = functools.partial(executor, *args, **kwargs), wrapper_argument(args, kwargs, 3, "sigmas")
         try:
-            offer = self._offer_for(guider)
-            if isinstance(offer, str):
-                self._text.say(f"Attention Auto changed nothing: {offer}.")
+            try:
+                start = self._start_for(guider, sigmas)
+            except Exception as error:
+                if is_cancellation(error):
+                    raise
+                start = f"it could not start ({brief_error(error)})"
+            if isinstance(start, str):
+                self._text.say(f"Attention Auto changed nothing: {start}.")
                 return sample()
             try:
-                result, sampling = self._sample_until_right(
-                    sample, guider, offer, wrapper_argument(args, kwargs, 3, "sigmas")
-                )
+                result, sampling = self._sample_until_right(sample, guider, start, sigmas)
             finally:
-                offer.machine.store.forget_unfinished()
+                start.machine.store.forget_unfinished()
         except BaseException:
             self._text.say("Attention Auto: the sampling stopped early.")
             raise
-        if any(state.needs_saving for state in sampling.states.values()):
-            offer.machine.store.save()
-        self._text.say(sampling_message(sampling, time.perf_counter() - began))
+        try:
+            seconds = time.perf_counter() - began
+            if any(state.needs_saving for state in sampling.states.values()):
+                sampling.machine.store.save()
+            shapes = kwargs.get("latent_shapes") or [wrapper_argument(args, kwargs, 0, "noise").shape]
+            around = circumstances_of(sampling.machine, guider.model_patcher, tuple(shapes[0]), len(sigmas) - 1)
+            self._text.say(*sampling_report(sampling, seconds, around))
+        except Exception as error:
+            self._text.say(f"Attention Auto could not write its result ({brief_error(error)}).")
         return result
 
-    def _offer_for(self, guider: Any) -> Offer | str:
-        """Return the reason to stay out, if there is one."""
+    def _start_for(self, guider: Any, sigmas: Any) -> Sampling | str:
+        """Return the first attempt, or the reason to stay out."""
         if not all(hasattr(guider, name) for name in ("model_patcher", "model_options", "conds")):
             return "this sampler is not built on ComfyUI's own"
         patcher = guider.model_patcher  # it has what later nodes added too
         if patcher.load_device.type not in ("cuda", "cpu"):
             return "it works on NVIDIA and AMD cards only"
         if "torch.compile" in patcher.wrappers.get("apply_model", ()):
-            return "the model is compiled, and checking its calls would undo that gain. Bypass one of the two nodes"
-        try:
-            machine = _machine_for(patcher.load_device, own_folder(), self._choice)
-            allowed = [key for key, backend in machine.backends.items() if quality_allows(self._quality, backend)]
-            keys = machine.prepare(allowed, _inference_dtype(patcher), self._text.say)
-            return Offer(machine, self._quality, keys, model_setup(patcher), functools.partial(_free_bytes, patcher))
-        except Exception as error:
-            if is_cancellation(error):
-                raise
-            return f"it could not start ({brief_error(error)})"
+            return "the model is compiled, and checking its calls would undo that gain"
+        machine = _machine_for(patcher.load_device, own_folder(), self._choice)
+        allowed = [key for key, backend in machine.backends.items() if quality_allows(self._quality, backend)]
+        keys = machine.prepare(allowed, _inference_dtype(patcher), self._text.say)
+        offer = Offer(machine, self._quality, keys, model_setup(patcher), functools.partial(_free_bytes, patcher))
+        return Sampling(offer, guider.model_options, sigmas, None)
 
     def _sample_until_right(
-        self, sample: Callable[[], Any], guider: Any, offer: Offer, sigmas: Any
+        self, sample: Callable[[], Any], guider: Any, sampling: Sampling, sigmas: Any
     ) -> tuple[Any, Sampling]:
         """A new start is the one repair that no cache survives, whether it is the model's or another node's."""
-        prompts, suspect, failure = _copy_of_prompts(guider.conds), None, ""
+        prompts, offer, suspect, failure = _copy_of_prompts(guider.conds), sampling.offer, None, ""
         while not failure:
-            with Sampling(offer, guider.model_options, sigmas, suspect) as sampling:
+            with sampling:
                 self._sampling = sampling
                 try:
                     result = sample()
@@ -129,6 +136,7 @@ class AutoHooks:
             logging.warning("Attention Auto starts this sampling again: %s.", reason)
             clean_up_after_failure()
             guider.conds = _copy_of_prompts(prompts)
+            sampling = sampling if failure else Sampling(offer, guider.model_options, sigmas, suspect)
         offer.machine.lean.difference_update(sampling.states)
         result = sample()  # if it fails without us too, that error is the user's to see
         sampling.give_up(failure)
@@ -136,7 +144,7 @@ class AutoHooks:
 
 
 def with_attention_auto(model: Any, quality: str, node_id: object = None, choice: KernelChoice | None = None) -> Any:
-    hooks = AutoHooks(quality, node_id, choice or KernelChoice())
+    hooks = AutoHooks(quality, NodeText(node_id), choice or KernelChoice())
     clone = with_wrappers(model, AUTO_KEY, hooks.around_sampling, hooks.around_pass)
     # Ours goes outermost, so that a new start resets the other nodes' state too.
     clone.wrappers["outer_sample"] = {AUTO_KEY: [], **clone.wrappers["outer_sample"]}

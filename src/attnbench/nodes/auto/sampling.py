@@ -14,6 +14,7 @@ from .call_site import Offer
 from .guard import Guard, LateFault
 from .pass_inputs import PassInputs
 from .serving import ServedPass
+from .share import AttentionShare, ShareWatch
 from .tuning_in_use import TuningInUse
 
 _DENSE_SHARE = 0.2  # the first steps lay the picture out; ComfyUI's sparse node has the same default
@@ -35,6 +36,8 @@ class Sampling(contextlib.ExitStack):
         self.has_other_cards = False
         self._passes = 0
         self._repeats_s = 0.0
+        self._watch = ShareWatch(offer.machine.device)
+        self._has_had_a_part = False
 
     def run_pass(self, forward: _Forward, inputs: PassInputs) -> Any:
         try:
@@ -43,7 +46,10 @@ class Sampling(contextlib.ExitStack):
             state = None
         if state is None:
             return forward()
-        tuning = state.tuning
+        self._has_had_a_part, tuning = True, state.tuning
+        self._watch.begin_pass()
+        if tuning.winner == "before" and not tuning.has_flag:
+            return self._pass_left_alone(forward)
         if self.guard is None:
             self.enter_context(self.machine.crashes.keeping_notes())
             self.guard = Guard(inputs.latent.device, self.suspect)
@@ -67,7 +73,15 @@ class Sampling(contextlib.ExitStack):
         if name in self.machine.given_up:
             return None
         state.begin_pass()
-        return None if state.tuning.winner == "before" and not state.tuning.has_flag else state
+        return state
+
+    def _pass_left_alone(self, forward: _Forward) -> Any:
+        if not self._watch.is_watching:
+            return forward()
+        with INTERCEPTION.served_by(self._watch.around(lambda function, args, kwargs: function(*args, **kwargs))):
+            output = forward()
+        self._watch.end_pass(0.0)
+        return output
 
     def _allowed(self, plan: str) -> str:
         return "dense" if plan == "sparse" and self._clock.step < _DENSE_SHARE * self._clock.steps else plan
@@ -105,13 +119,15 @@ class Sampling(contextlib.ExitStack):
         self.machine.passes += 1
         served = ServedPass(state, self.guard, plan, self._passes, is_thorough, self._used_kernels)
         began = self._clock.now() if is_timed else 0.0
-        with INTERCEPTION.served_by(served.serve):
+        with INTERCEPTION.served_by(served.serve if state.is_tuning else self._watch.around(served.serve)):
             output = forward()
         if is_timed:
             state.pass_s = self._clock.now() - began
             self._used_kernels.clear()
         self.guard.raise_late_fault(must_read=is_timed)
         state.count_pass(served.work, plan, is_timed and not self.suspect)
+        if self._watch.is_watching:
+            self._watch.end_pass(state.saving_in(*state.passes[-1]))
         return output
 
     def finish(self) -> None:
@@ -122,10 +138,15 @@ class Sampling(contextlib.ExitStack):
             if name not in self.machine.given_up:
                 state.settle()
 
+    def attention_share(self) -> AttentionShare | None:
+        """A tuning's passes wait for the card, and so are not like a user's steps."""
+        is_usual = not (self.has_other_cards or any(state.is_tuning for state in self.states.values()))
+        return self._watch.share() if is_usual else None
+
     def may_have_caused(self, error: Exception) -> bool:
         """It raises if the card is lost, which shows some time after the call that faulted it."""
         self.machine.raise_if_fatal(error, self._used_kernels)
-        return self.guard is not None
+        return self._has_had_a_part
 
     def go_lean(self) -> bool:
         """Return whether that is a change."""

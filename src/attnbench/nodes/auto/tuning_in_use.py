@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 from ...measure.environment import brief_error
@@ -59,14 +58,15 @@ class TuningInUse:
             if tuning.winner == "before" and any(reason.may_pass for reason in self.left_alone):
                 tuning.winner = None
 
-    def savings(self) -> Iterator[float | None]:
-        """Give the seconds that each pass saved, or None where no such pass has been measured."""
-        for work, plan in self.passes:
-            times = self.tuning.times_for(work) if work else None
-            if pair := times.before_and_after(plan) if times else None:
-                yield pair[0] - pair[1]
-            elif work is None or (work.served_flops and plan != "before"):
-                yield None
+    def saving_in(self, work: Work | None, plan: str) -> float | None:
+        """Give the seconds that such a pass saves, or None where none has been measured."""
+        times = self.tuning.times_for(work) if work else None
+        if pair := times.before_and_after(plan) if times else None:
+            return pair[0] - pair[1]
+        return None if work is None or (work.served_flops and plan != "before") else 0.0
+
+    def savings(self) -> list[float | None]:
+        return [self.saving_in(*one) for one in self.passes]
 
     def site_of(self, function: AttentionFunction, call: AttentionCall) -> Site | LeftAlone:
         try:

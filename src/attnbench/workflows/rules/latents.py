@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 
-from ..values import Extent, attempt, known, with_gap
+from ..values import Extent, Unread, attempt, joined, known, with_gap
 from .pictures import fitted_size, part_of_batch
 from .record import NodeInputs, Outputs, RuleBook, not_modelled
 
@@ -120,18 +120,18 @@ def _trimmed(inputs: NodeInputs) -> Outputs:
     return [dataclasses.replace(latent, frames=frames, guides=0)]
 
 
-@LATENT_RULES.rule("LTXVAddGuide", "_ strength")
+@LATENT_RULES.rule("LTXVAddGuide LTXVAddGuideAdvanced", "_ strength")
 def _guided(inputs: NodeInputs) -> Outputs:
-    latent, frames = inputs.extent("latent"), attempt(lambda: known(inputs.extent("image").frames))
-    if isinstance(frames, int) and not inputs.has("iclora_parameters"):
-        is_soft = latent.soft_guides or inputs.number("strength") != 1 or inputs.has("attention_mask")
-        latent = dataclasses.replace(latent, guides=latent.guides + (frames - 1) // 8 + 1, soft_guides=is_soft)
-    else:
-        latent = with_gap(latent, not_modelled(f"The video in {inputs.label}"))
+    latent, frames = inputs.extent("latent"), inputs.extent("image").frames
+    if isinstance(frames, Unread) or inputs.has("iclora_parameters"):
+        latent, frames = with_gap(latent, not_modelled(f"The video in {inputs.label}")), 1
+    if attempt(lambda: inputs.number("strength")) != 1 or inputs.has("attention_mask"):
+        latent = dataclasses.replace(latent, soft_guides=joined(latent.soft_guides, inputs.label))
+    latent = dataclasses.replace(latent, guides=latent.guides + (max(1, frames) - 1) // 8 + 1)
     return [inputs.conditioning("positive"), inputs.conditioning("negative"), latent]
 
 
 @LATENT_RULES.rule("LTXVCropGuides")
 def _without_guides(inputs: NodeInputs) -> Outputs:
-    latent = dataclasses.replace(inputs.extent("latent"), guides=0, soft_guides=False)
+    latent = dataclasses.replace(inputs.extent("latent"), guides=0, soft_guides=())
     return [inputs.conditioning("positive"), inputs.conditioning("negative"), latent]

@@ -1,11 +1,11 @@
-"""Rules for loaders and patches, and what is made of a node that has no rule."""
+"""Loaders and patches. Few need a rule: a loader names a file, and a patch takes a model."""
 
 import dataclasses
 import re
 
-from ...catalogue.models.generation import KernelNode
-from ..values import Conditioning, Guider, ModelChain, Opaque, Unread, attempt, joined, with_gap
-from .record import NodeInputs, Outputs, RuleBook, not_modelled
+from ...catalogue.comfyui.widgets import MENUS, KernelNode, menu_of_other_loader, plain_setting
+from ..values import ModelChain, Unread, joined, with_gap
+from .record import MODEL_FILE, NodeInputs, Outputs, RuleBook, comes_from, not_modelled
 
 MODEL_RULES = RuleBook()
 
@@ -15,42 +15,70 @@ _NEUTRAL_PATCH = re.compile(
     r"|CFGNorm|CFGZeroStar|RescaleCFG|RenormCFG|APG|TCFG|FreSca|Mahiro|Epsilon Scaling|TemporalScoreRescaling"
     r"|Video(Linear|Triangle)CFGGuidance|LatentApplyOperationCFG|DifferentialDiffusion|ModelNoiseScale|ScaleROPE"
     r"|MiniMaxH3SigmaShift|UNet\w+AttentionMultiply|ModelPatchTorchSettings|PatchModelPatcherOrder|SelectModelDevice"
+    r"|(?i:.*block.?swap)|CFGZeroStarAndInit|.*PreviewOverride|ApplyRifleXRoPE.*|(To|From|Edit)BasicPipe.*"
+    r"|WanVideoSampler(v2)?"
 )
+_ADDED_WORK = re.compile(r"(?<!swap)_args|_options|(?<!text)(?<!image)_embeds|_poses")
 _KERNEL_PATCH = re.compile(r"(?i)(?<!u)sage|flash.?att|AttentionAuto")
 _SPARSE_PATCH = re.compile(r"(?i)sparse|radial|nabla")
-_PICTURE_INPUT = re.compile(r"(?i)im(a)?g|latent|vae|video|pixels|ref|vision|audio|mask|cond|positive|negative")
+_LOADER = re.compile(
+    r"(?i)^(?!.*(lora|vae|(?<!un)clip|control|adapter|upscal|encoder)).*(load|unet|checkpoint|ckpt|gguf)"
+)
+# Any other loader may bring LoRAs, a cache or attention code of its own.
+_PLAIN_LOADER = re.compile(r"(?i)unet|checkpoint|diffusion.?model|gguf|^Nunchaku(Qwen|ZImage)\w*DiTLoader")
+_FILE_WIDGETS = "unet_name ckpt_name gguf_name model_name model_path base_ckpt_name model"
+_IDLE_LOADER_INPUT = re.compile(r"lora|block_swap|vram|compile|dependencies")
 
 
-def _with_kernel_node(chain: ModelChain, inputs: NodeInputs, setting: object = None) -> ModelChain:
-    if setting == "disabled":
+def _with_kernel_node(chain: ModelChain, node: KernelNode) -> ModelChain:
+    if node.menu and node.value == node.menu.hands_back:
         return chain
-    is_plain = isinstance(setting, str) and re.fullmatch(r"(pytorch|comfy kitchen) attention|[\w+]{1,40}", setting)
-    text = f"{inputs.label}, set to {setting}" if is_plain else inputs.label
-    return dataclasses.replace(chain, kernel_nodes=joined(chain.kernel_nodes, KernelNode(inputs.node.type, text)))
+    return dataclasses.replace(chain, kernel_nodes=joined(chain.kernel_nodes, node))
 
 
-@MODEL_RULES.rule("UNETLoader", "unet_name weight_dtype")
-@MODEL_RULES.rule("UnetLoaderGGUF UnetLoaderGGUFAdvanced", "unet_name")
-@MODEL_RULES.rule("CheckpointLoaderSimple ImageOnlyCheckpointLoader unCLIPCheckpointLoader", "ckpt_name")
+def _own_choice(inputs: NodeInputs) -> KernelNode | None:
+    if menu := MENUS.get(inputs.node.type):
+        value = inputs.values.get(menu.widget, menu.hands_back if menu.is_override else None)
+        return KernelNode(inputs.node.type, inputs.label, menu, plain_setting(value))
+    for name, text in inputs.texts().items():
+        if menu := menu_of_other_loader(plain_setting(name) or "", text):
+            return KernelNode(inputs.node.type, inputs.label, menu, text)
+    return None
+
+
+def _loaded_chain(inputs: NodeInputs) -> ModelChain:
+    kind, texts = inputs.node.type[:100], inputs.texts()
+    file_name = texts.get(inputs.first(_FILE_WIDGETS)) or next(filter(MODEL_FILE.fullmatch, texts.values()), None)
+    if not (file_name and _LOADER.match(kind)):
+        return ModelChain(comes_from(inputs.label))
+    choice = _own_choice(inputs)
+    is_wrapper = bool(choice and choice.menu and not choice.menu.is_override)
+    chain = ModelChain(
+        file_name,
+        inputs.world.files.checkpoint(file_name),
+        is_cast=any(text.startswith("fp8") for text in texts.values()),
+        is_wrapped=is_wrapper,
+        takes_patch_nodes=not (is_wrapper or kind.startswith("NunchakuQwen")),
+    )
+    has_additions = any(not _IDLE_LOADER_INPUT.search(name) for name in set(inputs.node.wires) - set(texts))
+    if has_additions or not (kind in MENUS or _PLAIN_LOADER.search(kind)):
+        chain = with_gap(chain, not_modelled(inputs.label))
+    return _with_kernel_node(chain, choice) if choice else chain
+
+
 @MODEL_RULES.rule("CheckpointLoader", "_ ckpt_name")
-@MODEL_RULES.rule("LoaderGGUF LoaderGGUFAdvanced", "gguf_name")
-@MODEL_RULES.rule("CheckpointLoaderKJ", "ckpt_name weight_dtype _ _ sage_attention")
-@MODEL_RULES.rule("DiffusionModelLoaderKJ", "model_name weight_dtype _ _ sage_attention")
+@MODEL_RULES.rule("CheckpointLoaderKJ DiffusionModelLoaderKJ", "model_name _ _ _ sage_attention")
+@MODEL_RULES.rule("GGUFLoaderKJ", "model_name _ _ _ _ _ attention_override")
+@MODEL_RULES.rule("WanVideoModelLoader HyVideoModelLoader", "model _ quantization _ attention_mode")
+@MODEL_RULES.rule("NunchakuFluxDiTLoader", "model_path _ attention")
 def _loader(inputs: NodeInputs) -> Outputs:
-    names = filter(inputs.has, ("unet_name", "ckpt_name", "gguf_name", "model_name"))
-    file_name = inputs.of(next(names, "file name"), str)
-    is_cast = str(inputs.values.get("weight_dtype")).startswith("fp8")
-    chain = ModelChain(file_name, inputs.world.checkpoint(file_name), is_cast=is_cast)
-    # A checkpoint's other outputs need only be there.
-    return [_with_kernel_node(chain, inputs, inputs.values.get("sage_attention", "disabled")), "CLIP", "VAE", "other"]
+    return [_loaded_chain(inputs), "CLIP", "VAE"]  # the other outputs need only be there
 
 
 @MODEL_RULES.rule("ModelAttentionBackend", "attention")
 @MODEL_RULES.rule("PathchSageAttentionKJ", "sage_attention")
 def _kernel_choice(inputs: NodeInputs) -> Outputs:
-    return [
-        _with_kernel_node(inputs.chain(), inputs, inputs.values.get("attention", inputs.values.get("sage_attention")))
-    ]
+    return [_with_kernel_node(inputs.chain(), _own_choice(inputs) or KernelNode(inputs.node.type, inputs.label))]
 
 
 @MODEL_RULES.rule("QwenImage21Cache", "device")
@@ -60,41 +88,30 @@ def _prefix_cache(inputs: NodeInputs) -> Outputs:
     return [inputs.chain()]
 
 
-def _patched(inputs: NodeInputs) -> ModelChain:
-    kind, source = inputs.node.type[:100], next(filter(inputs.has, ("model", "model1")), None)
-    if source is None:
-        return _other_loader(inputs)
-    chain = inputs.chain(source)
+def patched_chain(chain: ModelChain, inputs: NodeInputs) -> ModelChain:
+    kind, node = inputs.node.type[:100], KernelNode(inputs.node.type, inputs.label)
     if _SPARSE_PATCH.search(kind):
         gap = f"{inputs.label} skips most of attention, which is not modelled. "
         gap += "It may well be quicker than any kernel here: figures are for full attention."
-        return with_gap(_with_kernel_node(chain, inputs), gap)
+        return with_gap(chain if chain.is_wrapped else _with_kernel_node(chain, node), gap)
     if _KERNEL_PATCH.search(kind):
-        return _with_kernel_node(chain, inputs)
-    if kind.startswith("TorchCompileModel"):
+        return _with_kernel_node(chain, node)
+    if kind.startswith("TorchCompile"):
         return dataclasses.replace(chain, is_compiled=True)
-    return chain if _NEUTRAL_PATCH.fullmatch(kind) else with_gap(chain, not_modelled(inputs.label))
+    is_neutral = _NEUTRAL_PATCH.fullmatch(kind) and not any(map(_ADDED_WORK.search, inputs.node.wires))
+    return chain if is_neutral else with_gap(chain, not_modelled(inputs.label))
 
 
-def _other_loader(inputs: NodeInputs) -> ModelChain:
-    """Its file still tells the model, but it may bring LoRAs, a cache or attention code of its own."""
-    texts = (value for value in inputs.values.values() if isinstance(value, str))
-    file_name = next((text for text in texts if text.endswith((".safetensors", ".gguf", ".ckpt", ".sft"))), None)
-    if file_name is None or not re.search(r"(?i)unet|checkpoint|diffusion.?model|gguf", inputs.node.type):
-        return ModelChain(Unread(f"it comes from {inputs.label}, which attnbench cannot read"))
-    return ModelChain(file_name, inputs.world.checkpoint(file_name), gaps=(not_modelled(inputs.label),))
+def incoming_chain(inputs: NodeInputs) -> ModelChain | None:
+    """A merge or a switch has several. If they are not one file, only a merge is sure to keep the kind of model."""
+    names = [name for name in inputs.linked("model") if not isinstance(inputs.values[name], str)]
+    chains = list(map(inputs.chain, names))
+    if len({chain.file_name for chain in chains}) > 1 and "model" not in names and "Merge" not in inputs.node.type:
+        return ModelChain(Unread(f"it depends on which model {inputs.label} chooses"))
+    return inputs.chain("model") if "model" in names else next(iter(chains), None)
 
 
-def _conditioned(inputs: NodeInputs) -> Conditioning:
-    wired = inputs.node.wires
-    if "clip" in wired and not any(map(_PICTURE_INPUT.search, set(wired) - {"negative_prompt"})):
-        return Conditioning()  # it encodes text alone
-    source = next(filter(inputs.has, ("positive", "conditioning", "conditioning_1")), None)
-    conditioning = inputs.conditioning(source) if source else Conditioning()
-    return with_gap(conditioning, not_modelled(inputs.label))
-
-
-def opaque_output(inputs: NodeInputs) -> Opaque:
-    chain, conditioning = _patched(inputs), _conditioned(inputs)
-    cfg = attempt(lambda: inputs.number("cfg"))
-    return Opaque(inputs.label, chain, conditioning, Guider(chain, conditioning, conditioning, cfg))
+def chain_after(inputs: NodeInputs, piped: ModelChain | None) -> ModelChain:
+    """The model that a node without a rule passes on."""
+    chain = incoming_chain(inputs) or piped
+    return patched_chain(chain, inputs) if chain else _loaded_chain(inputs)

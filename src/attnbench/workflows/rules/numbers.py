@@ -105,9 +105,16 @@ def arithmetic_value(expression: str, names: Mapping[str, float]) -> float:
 
 
 @NUMBER_RULES.rule("PrimitiveInt PrimitiveFloat PrimitiveBoolean PrimitiveString PrimitiveStringMultiline", "value")
-@NUMBER_RULES.rule("INTConstant FloatConstant BOOLConstant", "value")
+@NUMBER_RULES.rule("BOOLConstant", "value")
 def _primitive(inputs: NodeInputs) -> Outputs:
     return [inputs.values.get("value")]
+
+
+@NUMBER_RULES.rule("mxSlider", "Xi Xf isfloatX")
+@NUMBER_RULES.rule("mxSlider2D", "Xi Xf Yi Yf isfloatX isfloatY")
+def _slider(inputs: NodeInputs) -> Outputs:
+    axes = [axis for axis in "XY" if inputs.has(f"{axis}i")]
+    return [inputs.number(axis + ("f" if inputs.number(f"isfloat{axis}") > 0 else "i")) for axis in axes]
 
 
 @NUMBER_RULES.rule("ComfyNumberConvert")

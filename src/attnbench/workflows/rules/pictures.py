@@ -51,7 +51,8 @@ def fitted_size(picture: Extent, width: int, height: int) -> Size:
 
 def _loaded(inputs: NodeInputs, name: str, is_video: bool) -> Extent:
     found, shown = inputs.world.files.footage(name, is_video), shown_file_name(name)
-    why = f"it depends on the input {shown}, {found if isinstance(found, str) else 'which does not give it'}"
+    named = "an input file" if shown == "a file" else f"the input {shown}"
+    why = f"it depends on {named}, {found if isinstance(found, str) else 'which does not give it'}"
     size: Size | Unread = inputs.world.input_size or Unread(why, "--input-size WxH")
     if isinstance(found, Footage) and isinstance(size, Unread):
         size, inputs.world.inputs_read[inputs.node.id] = found.size, (shown, found.size)

@@ -6,13 +6,26 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from ...catalogue.models.families import Clue
 from ...catalogue.models.record import Model, Size
 from ..graph import GraphNode
-from ..local_files import Checkpoint, LocalFiles, identify_checkpoint
-from ..values import Conditioning, Extent, ModelChain, Opaque, SamplerInputs, Unread, attempt, known
+from ..local_files import LocalFiles
+from ..values import Conditioning, Extent, ModelChain, Opaque, SamplerInputs, Schedule, Unread, attempt, known
 
 _Kind = TypeVar("_Kind")
 _LARGEST_VALUE = 10**9
+MODEL_FILE = re.compile(r"(?i).{1,300}\.(safetensors|sft|gguf|ckpt|pth?)")
+# For each type of link: what it is called in the editor's form, and what inputs for it are called in the other.
+_LINK_NAMES = {
+    "model": (
+        r"(WANVIDEO|HYVIDEO)?MODEL",
+        r"((base|opt|optional|diffusion|input)_?)?model_?([0-9ab]|opt|override|pass)?",
+    ),
+    "latent": (r"LATENT|WANVIDIMAGE_EMBEDS", r".*(latent|samples).*|(image_)?embeds"),
+    "picture": (r"IMAGE|VIDEO", r"(?!.*(latent|embeds)).*(image|pixels|video).*"),
+    "prompt": (r"CONDITIONING", r"(opt_)?(pos(itive)?|neg(ative)?|cond(itioning)?_?[0-9]?)|neg_conditioning"),
+    "pipe": (r".*(PIPE|RGTHREE_CONTEXT|TUPLE|BUS|SAMPLER_ARGS).*", r".*(pipe|tuple|bus|ctx|sampler_inputs).*|context"),
+}
 
 
 @dataclass
@@ -23,18 +36,21 @@ class Surroundings:
     input_size: Size | None = None
     given_model: Model | None = None
     model_wins: bool = False  # also over a checkpoint that is recognised
-    checkpoints: dict[str, Checkpoint] = field(default_factory=dict)
+    guesses: dict[str, Model] = field(default_factory=dict)  # by file; its first sampler has the truest size
     inputs_read: dict[str, tuple[str, Size]] = field(default_factory=dict)  # by node
     samplings: dict[str, SamplerInputs] = field(default_factory=dict)
-
-    def checkpoint(self, file_name: str) -> Checkpoint:
-        if file_name not in self.checkpoints:
-            self.checkpoints[file_name] = identify_checkpoint(file_name, self.files.checkpoint(file_name))
-        return self.checkpoints[file_name]
 
 
 def not_modelled(label: str) -> str:
     return f"{label} may change the work, and is not modelled."
+
+
+def comes_from(label: str) -> Unread:
+    return Unread(f"it comes from {label}, which attnbench cannot read")
+
+
+def unread_extent(why: Unread) -> Extent:
+    return Extent(why, why, why, why, why)
 
 
 class NodeInputs:
@@ -42,6 +58,26 @@ class NodeInputs:
 
     def __init__(self, node: GraphNode, values: Mapping[str, object], world: Surroundings) -> None:
         self.node, self.label, self.values, self.world = node, node.label, values, world
+        self.clues: frozenset[Clue] = frozenset()  # to the family of its model
+
+    def linked(self, kind: str) -> list[str]:
+        """Name the inputs that have a link of that kind."""
+        link_type, usual_name = _LINK_NAMES[kind]
+
+        def fits(name: str) -> bool:
+            stated = self.node.link_types.get(name, "*")[:60]
+            return bool(
+                re.fullmatch(usual_name, name[:60].lower()) if stated == "*" else re.fullmatch(link_type, stated)
+            )
+
+        return list(filter(fits, self.node.wires))
+
+    def first(self, names: str) -> str:
+        """Name the first of those that it has, or else the first."""
+        return next(filter(self.has, names.split()), names.split()[0])
+
+    def texts(self) -> dict[str, str]:
+        return {name: value for name, value in self.values.items() if isinstance(value, str)}
 
     def has(self, name: str) -> bool:
         return self.values.get(name) is not None
@@ -59,7 +95,7 @@ class NodeInputs:
         if isinstance(value, kind):
             return value
         if isinstance(value, Opaque):
-            raise Unread(f"it comes from {value.label}, which attnbench cannot read")
+            raise comes_from(value.label)
         raise self.unusable(name)
 
     def number(self, name: str, default: float | None = None) -> float:
@@ -83,18 +119,25 @@ class NodeInputs:
         return self.whole(width, least=1), self.whole(height, least=1)
 
     def extent(self, name: str) -> Extent:
+        if isinstance(value := self.values.get(name), Opaque):
+            return value.latent if name in self.linked("latent") else value.picture
         found = attempt(lambda: self.of(name, Extent))
-        return Extent(found, found, found, found, found) if isinstance(found, Unread) else found
+        return unread_extent(found) if isinstance(found, Unread) else found
+
+    def schedule(self, name: str = "sigmas") -> Schedule:
+        return known(value.schedule) if isinstance(value := self.values.get(name), Opaque) else self.of(name, Schedule)
 
     def chain(self, name: str = "model") -> ModelChain:
         if isinstance(value := self.values.get(name), Opaque):
-            return value.chain
+            return value.guider.chain
         found = attempt(lambda: self.of(name, ModelChain))
         return ModelChain(found) if isinstance(found, Unread) else found
 
     def conditioning(self, name: str, **changes: object) -> Conditioning:
         value = self.values.get(name)
-        found = value.conditioning if isinstance(value, Opaque) else attempt(lambda: self.of(name, Conditioning))
+        found = attempt(lambda: self.of(name, Conditioning))
+        if isinstance(value, Opaque):
+            found = (value.guider.negative if "neg" in name else None) or value.guider.positive
         if isinstance(found, Unread):
             found = Conditioning(gaps=(f"What a prompt brings with it is not known: {found.reason}.",))
         return dataclasses.replace(found, **changes)  # type: ignore[arg-type]

@@ -3,14 +3,14 @@
 import dataclasses
 import re
 
+from ...catalogue.models.families import model_by_surroundings
 from ...catalogue.models.generation import snapped_size
 from ...catalogue.models.record import Model
 from ..local_files import shown_file_name
-from ..values import Extent, Guider, ModelChain, Opaque, SamplerInputs, Schedule, Solver, Unread, attempt, known
-from .record import NodeInputs, Outputs, RuleBook, Surroundings
+from ..values import Extent, Guider, ModelChain, ModelOrigin, Opaque, SamplerInputs, Schedule, Solver, Unread, attempt
+from .record import NodeInputs, Outputs, RuleBook
 
 SAMPLER_RULES = RuleBook()
-SAMPLER_TYPES = ("KSampler", "KSamplerAdvanced", "SamplerCustom", "SamplerCustomAdvanced")
 
 # How often each calls the model in a step. The endings that all share are left off.
 _SOLVER_CALLS = {
@@ -40,10 +40,11 @@ def solver_named(name: str) -> Solver | None:
     return Solver(calls, calls if stem == "heunpp2" else calls - 1, "_cfg_pp" in name) if calls else None
 
 
-def _solver(inputs: NodeInputs) -> Solver:
+def solver_of(inputs: NodeInputs) -> Solver:
     name = _SOLVER_NODES.get(inputs.node.type) or attempt(lambda: inputs.of("sampler_name", str))
     given = inputs.values.get("sampler")
     solver = given if isinstance(given, Solver) else solver_named(name) if isinstance(name, str) else None
+    solver = solver or (given.solver if isinstance(given, Opaque) else None)
     where = given.label if isinstance(given, Opaque) else inputs.label
     return solver or Solver(gaps=(f"The sampler chosen in {where} may call the model more than once a step.",))
 
@@ -51,7 +52,7 @@ def _solver(inputs: NodeInputs) -> Solver:
 @SAMPLER_RULES.rule(" ".join(_SOLVER_NODES))
 @SAMPLER_RULES.rule("KSamplerSelect", "sampler_name")
 def _selected_solver(inputs: NodeInputs) -> Outputs:
-    return [_solver(inputs)]
+    return [solver_of(inputs)]
 
 
 @SAMPLER_RULES.rule("BasicScheduler AlignYourStepsScheduler OptimalStepsScheduler GITSScheduler", "_ steps denoise")
@@ -73,7 +74,7 @@ def _listed_sigmas(inputs: NodeInputs) -> Outputs:
 @SAMPLER_RULES.rule("SplitSigmas", "step")
 @SAMPLER_RULES.rule("SplitSigmasDenoise", "denoise")
 def _split_sigmas(inputs: NodeInputs) -> Outputs:
-    whole = inputs.of("sigmas", Schedule)
+    whole = inputs.schedule()
     first = inputs.whole("step") if inputs.has("step") else whole.steps - round(whole.steps * inputs.number("denoise"))
     if first >= whole.steps:
         return [whole, Schedule(0)]
@@ -105,13 +106,31 @@ def _video_and_audio_guider(inputs: NodeInputs) -> Outputs:
     return [dataclasses.replace(_guider(inputs), cfg=cfg)]
 
 
-def _model_of(chain: ModelChain, world: Surroundings) -> Model:
-    if model := world.given_model if world.model_wins else chain.checkpoint.model or world.given_model:
-        return model
-    name = shown_file_name(known(chain.file_name))
-    if chain.checkpoint.by_header:
-        raise Unread(f"by its header, {name} is none of the models that attnbench knows")
-    raise Unread(f"the name {name} does not tell of a model that attnbench knows")
+def _recognised(chain: ModelChain, inputs: NodeInputs, latent: Extent) -> tuple[Model | Unread, ModelOrigin]:
+    if isinstance(chain.file_name, Unread):
+        return chain.file_name, "name"
+    size = None if isinstance(latent.size, Unread) else latent.size
+    model, is_guess = model_by_surroundings(chain.file_name, inputs.clues, size)
+    guesses = inputs.world.guesses
+    if chain.file_name in guesses:
+        model, is_guess = guesses[chain.file_name], True
+    elif model and is_guess:
+        guesses[chain.file_name] = model
+    name, by_header = shown_file_name(chain.file_name), chain.checkpoint.models
+    if by_header:
+        return model if model and model in by_header else by_header[0], "header"
+    if by_header is not None:
+        return Unread(f"by its header, {name} is none of the models that attnbench knows"), "header"
+    if model is None:
+        return Unread(f"the name {name} does not tell of a model that attnbench knows"), "name"
+    return model, "guess" if is_guess else "name"
+
+
+def _model_of(chain: ModelChain, inputs: NodeInputs, latent: Extent) -> tuple[Model | Unread, ModelOrigin]:
+    (model, origin), world = _recognised(chain, inputs, latent), inputs.world
+    if world.given_model and (world.model_wins or origin == "guess" or isinstance(model, Unread)):
+        return world.given_model, "option"
+    return model, origin
 
 
 def _as_sampled(latent: Extent, model: Model) -> Extent:
@@ -122,17 +141,31 @@ def _as_sampled(latent: Extent, model: Model) -> Extent:
     return dataclasses.replace(latent, size=(width, height))
 
 
-def _sample(inputs: NodeInputs, guider: Guider, schedule: Schedule | Unread) -> Outputs:
-    model = attempt(lambda: _model_of(guider.chain, inputs.world))
-    latent = result = inputs.extent("latent_image")
+def sample(inputs: NodeInputs, guider: Guider, schedule: Schedule | Unread, latent: Extent, solver: Solver) -> Extent:
+    """Note the node as a sampler, and return the latent that it makes."""
+    (model, origin), result = _model_of(guider.chain, inputs, latent), latent
     if isinstance(model, Model):
         latent = _as_sampled(latent, model)
         size = latent.size if isinstance(latent.size, Unread) else snapped_size(latent.size, model.pixel_step)
         result = dataclasses.replace(latent, size=size, cell=model.pixel_step, is_empty=False)
+    if guider.chain.windows and isinstance(model, Model) and model.default.frames:
+        latent = dataclasses.replace(latent, frames=Unread(f"{guider.chain.windows} cuts the video into windows"))
     inputs.world.samplings[inputs.node.id] = SamplerInputs(
-        inputs.label, model, guider, _solver(inputs), schedule, latent
+        inputs.label, model, origin, guider, solver, schedule, latent
     )
-    return [dataclasses.replace(result, gaps=())] * 2
+    return dataclasses.replace(result, gaps=())
+
+
+def _sample(inputs: NodeInputs, guider: Guider, schedule: Schedule | Unread) -> Outputs:
+    return [sample(inputs, guider, schedule, inputs.extent("latent_image"), solver_of(inputs))] * 2
+
+
+def own_schedule(inputs: NodeInputs) -> Schedule:
+    steps = inputs.whole("steps") if inputs.number("denoise", 1) > 0 else 0
+    last = int(inputs.number(inputs.first("end_at_step end_step"), steps))
+    end = steps if last < 0 else min(steps, last)
+    finishes = end == steps or inputs.values.get("return_with_leftover_noise") != "enable"
+    return Schedule(max(0, end - inputs.whole(inputs.first("start_at_step start_step"), 0)), finishes)
 
 
 @SAMPLER_RULES.rule("KSampler", "_ _ steps cfg sampler_name _ denoise")
@@ -140,24 +173,24 @@ def _sample(inputs: NodeInputs, guider: Guider, schedule: Schedule | Unread) -> 
     "KSamplerAdvanced", "_ _ _ steps cfg sampler_name _ start_at_step end_at_step return_with_leftover_noise"
 )
 def _ksampler(inputs: NodeInputs) -> Outputs:
-    def schedule() -> Schedule:
-        steps = inputs.whole("steps") if inputs.number("denoise", 1) > 0 else 0
-        end = min(steps, inputs.whole("end_at_step", steps))
-        finishes = end == steps or inputs.values.get("return_with_leftover_noise") != "enable"
-        return Schedule(max(0, end - inputs.whole("start_at_step", 0)), finishes)
-
-    return _sample(inputs, _guider(inputs), attempt(schedule))
+    return _sample(inputs, _guider(inputs), attempt(lambda: own_schedule(inputs)))
 
 
 @SAMPLER_RULES.rule("SamplerCustom", "_ _ _ cfg")
 def _custom_sampler(inputs: NodeInputs) -> Outputs:
-    return _sample(inputs, _guider(inputs), attempt(lambda: inputs.of("sigmas", Schedule)))
+    return _sample(inputs, _guider(inputs), attempt(inputs.schedule))
+
+
+def linked_guider(inputs: NodeInputs) -> Guider:
+    given = inputs.values.get("guider")
+    guider = given.guider if isinstance(given, Opaque) else attempt(lambda: inputs.of("guider", Guider))
+    return (
+        dataclasses.replace(_guider(inputs), chain=ModelChain(guider), cfg=guider)
+        if isinstance(guider, Unread)
+        else guider
+    )
 
 
 @SAMPLER_RULES.rule("SamplerCustomAdvanced")
 def _guided_sampler(inputs: NodeInputs) -> Outputs:
-    given = inputs.values.get("guider")
-    guider = given.guider if isinstance(given, Opaque) else attempt(lambda: inputs.of("guider", Guider))
-    if isinstance(guider, Unread):
-        guider = dataclasses.replace(_guider(inputs), chain=ModelChain(guider), cfg=guider)
-    return _sample(inputs, guider, attempt(lambda: inputs.of("sigmas", Schedule)))
+    return _sample(inputs, linked_guider(inputs), attempt(inputs.schedule))

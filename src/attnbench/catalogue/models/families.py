@@ -1,0 +1,98 @@
+"""Guessing a fine-tune's model from what stands around it in a workflow, where its name does not tell."""
+
+import math
+import re
+from collections.abc import Sequence
+from pathlib import PureWindowsPath
+from typing import Literal, NamedTuple
+
+from .record import Model, Size
+from .registry import MODELS, has_words, readings_of_name, spellings
+
+# A text encoder's loader with its widgets, any node's type, a file that a node names, or the checkpoint's own name.
+CluePlace = Literal["encoder", "node", "file", "checkpoint"]
+_LARGEST_SD15_PIXELS = 768 * 768
+
+
+class Clue(NamedTuple):
+    place: CluePlace
+    pattern: str
+    models: str  # the likeliest first; none means a model that the catalogue lacks
+
+
+_WAN = "wan2.2 wan2.1 wan2.2-5b wan2.1-1.3b wan2.1-vace wan2.1-vace-1.3b"
+_FLUX2 = "flux2-klein-9b flux2-klein-4b flux2"
+_OLD_UNETS = "sdxl sd15"
+# The first node or encoder that is found names the candidates, and each later clue narrows them if it can.
+_CLUES = (
+    Clue("node", r"wan.*(animate|sound|s2v|phantom|hu_?mo|scail|dancer|ovi)|layered|cascade|svd|un_?clip", ""),
+    Clue("encoder", r"umt5", _WAN),
+    Clue("encoder", r"t5.*_flux$|text_encoder_loader.*flux", "flux1"),
+    Clue("encoder", r"qwen_?2_?5_?vl.*_qwen_image$", "qwen-image qwen-image-edit"),
+    Clue("encoder", r"qwen_?3_?4b.*_lumina2$", "z-image"),
+    Clue("encoder", r"qwen_?3_?4b.*_flux2$", "flux2-klein-4b"),
+    Clue("encoder", r"qwen_?3_?8b.*_flux2$", "flux2-klein-9b"),
+    Clue("encoder", r"mistral.*_flux2$", "flux2"),
+    Clue("encoder", r"qwen_?3_?0_?6b", "anima"),
+    Clue("encoder", r"gemma_?3_?12b", "ltx-2.3 ltx-2"),
+    Clue("encoder", r"krea2$", "krea2"),
+    Clue("encoder", r"minimax_?h3", "minimax-h3"),
+    Clue("encoder", r"hunyuan_video_15$", "hunyuanvideo-1.5"),
+    Clue("encoder", r"sdxl$", "sdxl"),
+    Clue("encoder", r"safetensors|gguf", ""),
+    Clue("node", r"wan22_image_to_video_latent", "wan2.2-5b"),
+    Clue("node", r"wan.*vace", "wan2.1-vace wan2.1-vace-1.3b"),
+    Clue("node", r"wan", _WAN),
+    Clue("node", r"text_encode_qwen_image_edit", "qwen-image-edit"),
+    Clue("node", r"flux2", _FLUX2),
+    Clue("node", r"flux", "flux1"),
+    Clue("node", r"mini_?max_?h3", "minimax-h3"),
+    Clue("node", r"ltxv_?concat_?av", "ltx-2.3 ltx-2"),
+    Clue("node", r"sdxl", "sdxl"),
+    Clue("node", r"^empty_(?!latent_image$).*latent|model_sampling_(sd3|aura|continuous)|.*to_video", ""),
+    Clue("node", r"checkpoint|(a1111|full|comfy|efficient)_loader", _OLD_UNETS),
+    Clue("checkpoint", r"klein", "flux2-klein-9b flux2-klein-4b"),
+    Clue("checkpoint", r"1_?3b", "wan2.1-1.3b wan2.1-vace-1.3b"),
+    Clue("checkpoint", r"wan_?2_?1", "wan2.1 wan2.1-vace"),
+    Clue("checkpoint", r"(high|low)(_?noise)?|14b", "wan2.2 wan2.1 wan2.1-vace"),
+    Clue("checkpoint", r"realistic_?vision|absolute_?reality|epi_?c_?realism|majic_?mix|rev_?animated|meina", "sd15"),
+    Clue("file", r"sd_?v?1_?5|vae_ft_(mse|ema)|kl_f8|control_v11|(512|640|768)_?x_?(512|640|768)", "sd15"),
+    Clue("file", r"sd_?xl|pony|illustrious", "sdxl"),
+)
+
+
+def clues_in(place: CluePlace, text: str) -> frozenset[Clue]:
+    spelt = spellings(text[-300:])
+    return frozenset(clue for clue in _CLUES if clue.place == place and has_words(clue.pattern, spelt))
+
+
+def _candidates(file_name: PureWindowsPath, clues: frozenset[Clue]) -> list[str]:
+    clues |= clues_in("checkpoint", file_name.name)
+    found = [clue for clue in _CLUES if clue in clues]
+    readings = [reading for folder in reversed(file_name.parts[:-1]) for reading in readings_of_name(folder)[:1]]
+    by_folder = [[reading.id] for reading in readings if isinstance(reading, Model)]
+    by_nodes = [clue.models.split() for clue in found if clue.place in ("encoder", "node")]
+    candidates = next(iter(by_nodes + by_folder), [])
+    for group in by_nodes + by_folder + [clue.models.split() for clue in found]:
+        candidates = [name for name in candidates if name in group] or candidates
+    return candidates
+
+
+def _encoders_models(clues: frozenset[Clue]) -> Sequence[str]:
+    return [name for clue in clues if clue.place == "encoder" for name in clue.models.split()]
+
+
+def model_by_surroundings(file_name: str, clues: frozenset[Clue], size: Size | None) -> tuple[Model | None, bool]:
+    """Return the model, and whether it is a guess. It is none where the name tells it and the text encoder agrees."""
+    path, encoded_for = PureWindowsPath(file_name[-300:]), _encoders_models(clues)
+    readings = readings_of_name(re.sub(r"(?i)\.(safetensors|gguf|ckpt)$", "", path.name))
+    if readings and isinstance(readings[0], Model):
+        named = [reading for reading in readings if isinstance(reading, Model)]
+        fitting = [model for model in named if model.id in encoded_for]
+        if not fitting or not readings[0].file_name.vagueness:
+            return named[0], bool(encoded_for and readings[0].file_name.vagueness > 2)
+        return fitting[0], False
+    candidates = [] if "another model" in readings else _candidates(path, clues)
+    if candidates == _OLD_UNETS.split():
+        candidates = [] if size is None else ["sd15" if math.prod(size) <= _LARGEST_SD15_PIXELS else "sdxl"]
+    return (MODELS[candidates[0]], True) if candidates and candidates != _WAN.split() else (None, False)

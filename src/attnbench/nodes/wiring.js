@@ -1,0 +1,137 @@
+// For ComfyUI's front end: the command that wires Attention Auto. It goes by the types of links, so it knows no pack.
+import { app } from "../../scripts/app.js";
+
+const COMMAND = "attnbench.addAuto";
+const LABEL = "Add Attention Auto to this workflow";
+const AUTO = "AttentionAuto";
+const MUTED = 2;
+const GAP = 40;
+// A node that takes a model and gives one of these samples, guides, or hands the model to a sampler in a bundle.
+const SAMPLED = /^(LATENT|IMAGE|VIDEO|AUDIO|SEGS|GUIDER)$|PIPE|CONTEXT|TUPLE|SAMPLER_?(ARGS|SETTING|PROVIDER)|KSAMPLER/;
+
+const linkOf = (graph, id) => (id == null ? undefined : graph.getLink(id));
+const typesOf = (slots) => (slots ?? []).map((slot) => String(slot.type));
+
+// Each graph that is in use, with the nodes that hold it.
+function graphsIn(graph, hosts = new Map([[graph, []]])) {
+  for (const node of graph.nodes.filter((node) => node.subgraph)) {
+    const isNew = !hosts.has(node.subgraph);
+    hosts.set(node.subgraph, [...(hosts.get(node.subgraph) ?? []), node]);
+    if (isNew) graphsIn(node.subgraph, hosts);
+  }
+  return hosts;
+}
+
+function takesModel(node, slot) {
+  const input = node.inputs[slot];
+  return input.type === "MODEL" || (input.type === "*" && linkOf(node.graph, input.link)?.type === "MODEL");
+}
+
+const modelSlots = (node) => [...(node.inputs ?? []).keys()].filter((slot) => takesModel(node, slot));
+
+// Whether the model on that link has been through our node. Patches keep what it adds.
+function isServed(graph, link, hosts, seen = new Set()) {
+  if (!link || seen.has(link)) return false;
+  seen.add(link);
+  const through = (owner, id) => isServed(owner, linkOf(owner, id), hosts, seen);
+  if (link.originIsIoNode) return hosts.get(graph).every((host) => through(host.graph, host.inputs[link.origin_slot]?.link));
+  const origin = graph.getNodeById(link.origin_id);
+  if (!origin || origin.type === AUTO) return Boolean(origin);
+  if (origin.subgraph) return through(origin.subgraph, origin.subgraph.outputs[link.origin_slot]?.linkIds[0]);
+  if (origin.isVirtualNode && !origin.inputs?.length) return isServed(graph, origin.getInputLink(0), hosts, seen);
+  const slot = origin.isVirtualNode ? 0 : modelSlots(origin)[0];
+  return through(graph, origin.inputs?.[slot]?.link);
+}
+
+function isSampler(node) {
+  const gives = typesOf(node.outputs);
+  const hasPrompt = typesOf(node.inputs).some((type) => /CONDITIONING|PIPE|CONTEXT|TUPLE/.test(type));
+  const handsModelOn = node.outputs?.some((output) => output.type === "MODEL" && output.links?.length);
+  const isBundle = gives.some((type) => /PIPE|CONTEXT|TUPLE/.test(type));
+  return !node.subgraph && gives.some((type) => SAMPLED.test(type)) && (hasPrompt || isBundle || !handsModelOn);
+}
+
+// A node with no output that takes a model sends it on without a link, as Anything Everywhere does.
+function modelEnds(graph, lacksLinks) {
+  const nodes = graph.nodes.filter((node) => isSampler(node) || (lacksLinks && !node.outputs?.length));
+  return nodes.flatMap((node) => modelSlots(node).map((slot) => [node, slot]));
+}
+
+const overlap = (a, b) => a[0] < b[0] + b[2] && b[0] < a[0] + a[2] && a[1] < b[1] + b[3] && b[1] < a[1] + a[3];
+const boundsOf = (item) => [item.pos[0] - GAP / 2, item.pos[1] - GAP, item.size[0] + GAP, item.size[1] + 1.5 * GAP];
+
+// Packs mute whole groups by where nodes lie, so it must not lie in a group that its sampler is not in.
+function placeNear(auto, sampler) {
+  const { nodes, groups } = sampler.graph;
+  const otherGroups = groups.filter((group) => !overlap(boundsOf(group), [...sampler.pos, 1, 1]));
+  const taken = [...nodes, ...otherGroups].map(boundsOf);
+  for (let distance = 0; ; distance += GAP) {
+    for (const [left, down] of [[0, -1], [0, 1], [1, 0], [1, -1], [1, 1]]) {
+      auto.pos = [sampler.pos[0] - auto.size[0] - GAP - left * distance, sampler.pos[1] + down * distance];
+      if (!taken.some((bounds) => overlap(bounds, boundsOf(auto)))) return;
+    }
+  }
+}
+
+function wireBefore(sampler, slot, link) {
+  const { graph } = sampler;
+  const auto = LiteGraph.createNode(AUTO);
+  placeNear(auto, sampler);
+  graph.add(auto);
+  const fed = link.originIsIoNode
+    ? graph.inputs[link.origin_slot].connect(auto.inputs[0], auto)
+    : graph.getNodeById(link.origin_id)?.connect(link.origin_slot, auto, 0);
+  if (fed && auto.connect(0, sampler, slot)) return true;
+  graph.remove(auto);
+  return false;
+}
+
+function outOfReach(nodes) {
+  const decides = (node, widget) => widget.name === (node.type.startsWith("Nunchaku") ? "attention" : "attention_mode");
+  return nodes.flatMap((node) =>
+    (node.mode || !/Load/.test(node.type) ? [] : (node.widgets ?? []))
+      .filter((widget) => decides(node, widget))
+      .map(({ name, value }) => `It cannot reach the model of ${node.type} (node ${node.id}), which has attention code of its own. Its widget ${name} decides, and is set to ${value}.`),
+  );
+}
+
+function wireAll(hosts) {
+  const ends = (lacksLinks) => [...hosts.keys()].flatMap((graph) => modelEnds(graph, lacksLinks));
+  const outcome = { added: 0, served: 0 };
+  for (const [node, slot] of ends(ends(false).some(([node, slot]) => node.inputs[slot].link == null))) {
+    const link = linkOf(node.graph, node.inputs[slot].link);
+    // Our node needs its model, and a sampler may do without a muted one.
+    const isCutOff = link && node.graph.getNodeById(link.origin_id)?.mode === MUTED && node.mode !== MUTED;
+    if (isServed(node.graph, link, hosts)) outcome.served += 1;
+    else if (link && !isCutOff) outcome.added += wireBefore(node, slot, link);
+  }
+  return outcome;
+}
+
+function addAuto() {
+  const hosts = graphsIn(app.rootGraph ?? app.graph);
+  app.canvas.emitBeforeChange(); // all up to the next call is one step to undo
+  let outcome;
+  try {
+    outcome = wireAll(hosts);
+  } finally {
+    app.canvas.emitAfterChange();
+    app.canvas.setDirty(true, true);
+  }
+  const unreached = outOfReach([...hosts.keys()].flatMap((graph) => graph.nodes));
+  let summary = outcome.served ? "Attention Auto is wired already" : "No sampler here takes a MODEL link";
+  let detail = outcome.served ? "" : 'Turn on "Attention Auto for every workflow" in the sidebar\'s attnbench tab.';
+  if (outcome.added) {
+    summary = `Attention Auto was added ${outcome.added === 1 ? "once" : `${outcome.added} times`}`;
+    detail = "Generate twice, and read the node's box. Ctrl+Z takes it out again.";
+  }
+  const severity = outcome.added && !unreached.length ? "success" : "warn";
+  app.extensionManager.toast.add({ severity, summary, detail: unreached.join("\n") || detail, life: 12000 });
+}
+
+app.registerExtension({
+  name: "attnbench.wiring",
+  commands: [{ id: COMMAND, label: LABEL, icon: "pi pi-bolt", function: addAuto }],
+  menuCommands: [{ path: ["Edit"], commands: [COMMAND] }],
+  getCanvasMenuItems: () => [null, { content: LABEL, callback: addAuto }],
+});
