@@ -65,8 +65,8 @@ def measure_coverage(templates, verbose):
         slowest = max(slowest, time.perf_counter() - began)
         status, _ = ask(path, "--from", RESULT)
         if reading["unknown"]:
-            first = reading["unknown"][0]
-            reasons[re.match(r"The [a-z ]+ is not known|No sampler|", first)[0] or "a node is not modelled"] += usage
+            reason = re.match(r"[A-Za-z ]+ is (not known|assumed|a guess)|No sampler|", reading["unknown"][0])[0]
+            reasons[reason or "a node is not modelled"] += usage
         elif reading["stages"] and all(stage["model"] and stage["steps"] for stage in reading["stages"]):
             whole.append(usage)
             answered += [] if status else [usage]

@@ -178,6 +178,17 @@ def page(server):
         yield page
 
 
+def wait_on(page, condition):
+    """The page's requests go through only while it is asked something."""
+    wait_for(lambda: page.evaluate("true") and condition())
+
+
+def generate(server, page):
+    finished = server.log().count("Prompt executed")
+    page.evaluate("app.queuePrompt(0)")
+    wait_on(page, lambda: server.log().count("Prompt executed") > finished)
+
+
 def texts_on(page):
     page.wait_for_timeout(1000)
     return sorted(page.locator("textarea[readonly]:visible").evaluate_all("boxes => boxes.map((box) => box.value)"))
@@ -268,12 +279,13 @@ def test_the_command_wires_every_sampler_and_guider_as_one_step(server, page, tm
         *("KSampler balanced", "KSampler balanced", "KSampler exact", "ModelSamplingSD3 -"),
     ]
     page.screenshot(path=tmp_path / "wired.png")
+    for command, expected in (("Undo", before), ("Redo", page.evaluate(FED_BY))):
+        page.evaluate(f"app.extensionManager.command.execute('Comfy.{command}')")
+        page.wait_for_timeout(1000)
+        assert page.evaluate(FED_BY) == expected
     said = server.log().count("Attention Auto (")
-    page.evaluate("app.queuePrompt(0)")
-    wait_for(lambda: server.log().count("Attention Auto (") == said + 3)
-    page.evaluate("app.extensionManager.command.execute('Comfy.Undo')")
-    page.wait_for_timeout(1000)
-    assert page.evaluate(FED_BY) == before
+    generate(server, page)
+    assert server.log().count("Attention Auto (") == said + 3
 
 
 @once
@@ -293,11 +305,9 @@ def test_the_setting_serves_a_workflow_and_shows_its_result(server, page, tmp_pa
     assert choice.input_value() == "off"
     try:
         choice.select_option("balanced")
-        wait_for(lambda: server.ask("settings").get("attnbench.auto") == "balanced")
-        for _ in range(2):
-            finished = server.log().count("Prompt executed")
-            page.evaluate("app.queuePrompt(0)")
-            wait_for(lambda: server.log().count("Prompt executed") > finished)  # noqa: B023
+        wait_on(page, lambda: server.ask("settings").get("attnbench.auto") == "balanced")
+        generate(server, page)
+        generate(server, page)
         page.get_by_text("See attnbench in the sidebar").first.wait_for()
         on_node, in_sidebar = texts_on(page)
         page.screenshot(path=tmp_path / "sidebar.png")
@@ -309,7 +319,7 @@ def test_the_setting_serves_a_workflow_and_shows_its_result(server, page, tmp_pa
         assert str(server.base.parent) not in block
     finally:
         choice.select_option("off")
-        wait_for(lambda: server.ask("settings").get("attnbench.auto") == "off")
+        wait_on(page, lambda: server.ask("settings").get("attnbench.auto") == "off")
 
 
 def test_the_variable_serves_a_prompt_and_leaves_no_trace_in_its_picture(tmp_path, monkeypatch):
