@@ -26,8 +26,10 @@ def _members_widgets(members: list[JsonDict], shown: list[object]) -> Iterator[l
     for values in own:
         if is_whole_row:
             yield list(itertools.islice(remaining, len(values)))
-        else:
-            yield values if any(shown[start : start + len(values)] == values for start in range(len(shown))) else []
+        elif any(shown[start : start + len(values)] == values for start in range(len(shown))):
+            yield values
+        else:  # a number in the row could be any member's
+            yield [value if isinstance(value, str) and value in shown else None for value in values]
 
 
 def _matched(outer: list[JsonDict], inner: dict[tuple[int, int], JsonDict]) -> Iterator[tuple[int, tuple[int, int]]]:

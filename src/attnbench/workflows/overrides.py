@@ -40,7 +40,9 @@ class Settings:
 def settings_of(sampling: SamplerInputs) -> Settings:
     latent, model, schedule = sampling.latent, sampling.model, sampling.schedule
     steps = schedule if isinstance(schedule, Unread) else schedule.steps
-    settings = Settings(sampling, latent.size, latent.frames, None, latent.batch, steps, sampling.guider.cfg)
+    cfg = sampling.guider.cfg  # a slider leaves 1.0000000000000002, which ComfyUI takes for 1
+    cfg = cfg if isinstance(cfg, Unread) else round(cfg, 9)
+    settings = Settings(sampling, latent.size, latent.frames, None, latent.batch, steps, cfg)
     if isinstance(model, Unread):
         return dataclasses.replace(settings, frames=None if latent.frames in (0, 1) else latent.frames)
     if model.default.seconds:

@@ -20,6 +20,7 @@ _CHANGES_LENGTH = re.compile(
 )
 # With one of these beside them, width and height may not be the last word.
 _SIZE_WIDGET = re.compile(r"(?i)(?<![a-z])(resolution|aspect|preset|ratio|(up)?scale|megapixel|orient|swap|dimension)")
+_SCALING_METHODS = {"nearest-exact", "bilinear", "area", "bicubic", "lanczos", "bislerp"}  # some samplers enlarge first
 _SIDE_LATENT = re.compile(r"ref|extra|audio|guid|cond|control|pose|prev|mask|init|noise")
 _PICTURE_INPUT = re.compile(r"(?i)im(a)?g|latent|vae|video|pixels|ref|vision|audio|mask|cond|positive|negative")
 _HOLDS_A_NUMBER = re.compile(
@@ -35,7 +36,9 @@ def sampler_widget_names(node_type: str, values: Sequence[object]) -> list[str]:
         steps, cfg, name = values[place - 2 : place + 1]
         if type(steps) is int and type(cfg) in (int, float) and isinstance(name, str) and solver_named(name[:60]):
             ending = ["_", "start_at_step", "end_at_step"] if "Adv" in node_type else []
-            return ["_"] * (place - 2) + ["steps", "cfg", "sampler_name", *ending]
+            before = values[place - 3] if place > 2 else None
+            has_two_counts = type(before) is int and 0 < before <= 200  # such as a base's and a refiner's
+            return ["_"] * (place - 2) + ["_" if has_two_counts else "steps", "cfg", "sampler_name", *ending]
     return []
 
 
@@ -88,7 +91,9 @@ def _latent_after(inputs: NodeInputs, pipe: Opaque | None, is_sampler: bool) -> 
         return _made_latent(inputs)
     if latent is None:
         return unread_extent(why)
-    if not is_sampler and (is_scaler or any(_SIZE_WIDGET.search(name[:60]) for name in inputs.values)):
+    has_size_widget = any(_SIZE_WIDGET.search(name[:60]) for name in inputs.values)
+    has_scaling_method = not _SCALING_METHODS.isdisjoint(inputs.texts().values())
+    if has_scaling_method if is_sampler else (is_scaler or has_size_widget):
         latent = dataclasses.replace(latent, size=why, zoom=1)
     if _CHANGES_LENGTH.search(kind):
         latent = dataclasses.replace(latent, frames=why, batch=why)

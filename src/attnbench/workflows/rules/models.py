@@ -2,8 +2,12 @@
 
 import dataclasses
 import re
+from collections.abc import Sequence
 
 from ...catalogue.comfyui.widgets import MENUS, KernelNode, menu_of_other_loader, plain_setting
+from ...catalogue.models.record import Model
+from ...catalogue.models.registry import readings_of_name
+from ..local_files import shown_file_name
 from ..values import ModelChain, Unread, joined, with_gap
 from .record import MODEL_FILE, NodeInputs, Outputs, RuleBook, comes_from, not_modelled
 
@@ -102,13 +106,26 @@ def patched_chain(chain: ModelChain, inputs: NodeInputs) -> ModelChain:
     return chain if is_neutral else with_gap(chain, not_modelled(inputs.label))
 
 
-def incoming_chain(inputs: NodeInputs) -> ModelChain | None:
-    """A merge or a switch has several. If they are not one file, only a merge is sure to keep the kind of model."""
-    names = [name for name in inputs.linked("model") if not isinstance(inputs.values[name], str)]
-    chains = list(map(inputs.chain, names))
-    if len({chain.file_name for chain in chains}) > 1 and "model" not in names and "Merge" not in inputs.node.type:
+def either_chain(inputs: NodeInputs, names: Sequence[str]) -> ModelChain:
+    """Which one is taken need not be known if they are one model, such as its fp8 and its GGUF, and are set alike."""
+
+    def kind_of(chain: ModelChain) -> object:
+        told = readings_of_name(shown_file_name(chain.file_name))[:1] if isinstance(chain.file_name, str) else []
+        choices = [(node.type, node.value) for node in chain.kernel_nodes]
+        return [one for one in told if isinstance(one, Model)] or chain.file_name, chain.is_wrapped, choices
+
+    first, *others = map(inputs.chain, names)
+    if any(kind_of(other) != kind_of(first) for other in others):
         return ModelChain(Unread(f"it depends on which model {inputs.label} chooses"))
-    return inputs.chain("model") if "model" in names else next(iter(chains), None)
+    return with_gap(first, not_modelled(inputs.label)) if others else first
+
+
+def incoming_chain(inputs: NodeInputs) -> ModelChain | None:
+    """A merge or a switch has several. A merge keeps the kind of model."""
+    names = [name for name in inputs.linked("model") if not isinstance(inputs.values[name], str)]
+    if "model" in names:
+        return inputs.chain()
+    return either_chain(inputs, names[:1] if "Merge" in inputs.node.type else names) if names else None
 
 
 def chain_after(inputs: NodeInputs, piped: ModelChain | None) -> ModelChain:

@@ -7,7 +7,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..values import MEGAPIXEL_AREA, Unread
+from ..values import MEGAPIXEL_AREA, Unread, attempt
+from .models import either_chain
 from .record import NodeInputs, Outputs, RuleBook
 
 _LARGEST = 2**64
@@ -149,4 +150,8 @@ def chosen_input(inputs: NodeInputs) -> str:
 
 @NUMBER_RULES.rule("ComfySwitchNode", "switch")
 def _switch(inputs: NodeInputs) -> Outputs:
-    return [inputs.values.get(chosen_input(inputs))]
+    choice = attempt(lambda: chosen_input(inputs))
+    if isinstance(choice, str):
+        return [inputs.values.get(choice)]
+    chain = either_chain(inputs, ("on_false", "on_true"))
+    return [chain if isinstance(chain.file_name, str) else choice]

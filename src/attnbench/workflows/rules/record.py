@@ -19,7 +19,7 @@ MODEL_FILE = re.compile(r"(?i).{1,300}\.(safetensors|sft|gguf|ckpt|pth?)")
 _LINK_NAMES = {
     "model": (
         r"(WANVIDEO|HYVIDEO)?MODEL",
-        r"((base|opt|optional|diffusion|input)_?)?model_?([0-9ab]|opt|override|pass)?",
+        r"((base|opt|optional|diffusion|input|high|low)_?)?model_?([0-9ab]|opt|override|pass|(high|low)(_noise)?)?",
     ),
     "latent": (r"LATENT|WANVIDIMAGE_EMBEDS", r".*(latent|samples).*|(image_)?embeds"),
     "picture": (r"IMAGE|VIDEO", r"(?!.*(latent|embeds)).*(image|pixels|video).*"),
