@@ -11039,7 +11039,9 @@ class Settings:
 def settings_of(sampling: SamplerInputs) -> Settings:
     latent, model, schedule = sampling.latent, sampling.model, sampling.schedule
     steps = schedule if isinstance(schedule, Unread) else schedule.steps
-    settings = Settings(sampling, latent.size, latent.frames, None, latent.batch, steps, sampling.guider.cfg)
+    cfg = sampling.guider.cfg  # a slider leaves 1.0000000000000002, which ComfyUI takes for 1
+    cfg = cfg if isinstance(cfg, Unread) else round(cfg, 9)
+    settings = Settings(sampling, latent.size, latent.frames, None, latent.batch, steps, cfg)
     if isinstance(model, Unread):
         return dataclasses.replace(settings, frames=None if latent.frames in (0, 1) else latent.frames)
     if model.default.seconds:
@@ -11218,7 +11220,7 @@ MODEL_FILE = re.compile(r"(?i).{1,300}\.(safetensors|sft|gguf|ckpt|pth?)")
 _LINK_NAMES = {
     "model": (
         r"(WANVIDEO|HYVIDEO)?MODEL",
-        r"((base|opt|optional|diffusion|input)_?)?model_?([0-9ab]|opt|override|pass)?",
+        r"((base|opt|optional|diffusion|input|high|low)_?)?model_?([0-9ab]|opt|override|pass|(high|low)(_noise)?)?",
     ),
     "latent": (r"LATENT|WANVIDIMAGE_EMBEDS", r".*(latent|samples).*|(image_)?embeds"),
     "picture": (r"IMAGE|VIDEO", r"(?!.*(latent|embeds)).*(image|pixels|video).*"),
@@ -11390,8 +11392,10 @@ def _members_widgets(members: list[JsonDict], shown: list[object]) -> Iterator[l
     for values in own:
         if is_whole_row:
             yield list(itertools.islice(remaining, len(values)))
-        else:
-            yield values if any(shown[start : start + len(values)] == values for start in range(len(shown))) else []
+        elif any(shown[start : start + len(values)] == values for start in range(len(shown))):
+            yield values
+        else:  # a number in the row could be any member's
+            yield [value if isinstance(value, str) and value in shown else None for value in values]
 
 
 def _matched(outer: list[JsonDict], inner: dict[tuple[int, int], JsonDict]) -> Iterator[tuple[int, tuple[int, int]]]:
@@ -11764,13 +11768,26 @@ def patched_chain(chain: ModelChain, inputs: NodeInputs) -> ModelChain:
     return chain if is_neutral else with_gap(chain, not_modelled(inputs.label))
 
 
-def incoming_chain(inputs: NodeInputs) -> ModelChain | None:
-    """A merge or a switch has several. If they are not one file, only a merge is sure to keep the kind of model."""
-    names = [name for name in inputs.linked("model") if not isinstance(inputs.values[name], str)]
-    chains = list(map(inputs.chain, names))
-    if len({chain.file_name for chain in chains}) > 1 and "model" not in names and "Merge" not in inputs.node.type:
+def either_chain(inputs: NodeInputs, names: Sequence[str]) -> ModelChain:
+    """Which one is taken need not be known if they are one model, such as its fp8 and its GGUF, and are set alike."""
+
+    def kind_of(chain: ModelChain) -> object:
+        told = readings_of_name(shown_file_name(chain.file_name))[:1] if isinstance(chain.file_name, str) else []
+        choices = [(node.type, node.value) for node in chain.kernel_nodes]
+        return [one for one in told if isinstance(one, Model)] or chain.file_name, chain.is_wrapped, choices
+
+    first, *others = map(inputs.chain, names)
+    if any(kind_of(other) != kind_of(first) for other in others):
         return ModelChain(Unread(f"it depends on which model {inputs.label} chooses"))
-    return inputs.chain("model") if "model" in names else next(iter(chains), None)
+    return with_gap(first, not_modelled(inputs.label)) if others else first
+
+
+def incoming_chain(inputs: NodeInputs) -> ModelChain | None:
+    """A merge or a switch has several. A merge keeps the kind of model."""
+    names = [name for name in inputs.linked("model") if not isinstance(inputs.values[name], str)]
+    if "model" in names:
+        return inputs.chain()
+    return either_chain(inputs, names[:1] if "Merge" in inputs.node.type else names) if names else None
 
 
 def chain_after(inputs: NodeInputs, piped: ModelChain | None) -> ModelChain:
@@ -11982,6 +11999,7 @@ _CHANGES_LENGTH = re.compile(
 )
 # With one of these beside them, width and height may not be the last word.
 _SIZE_WIDGET = re.compile(r"(?i)(?<![a-z])(resolution|aspect|preset|ratio|(up)?scale|megapixel|orient|swap|dimension)")
+_SCALING_METHODS = {"nearest-exact", "bilinear", "area", "bicubic", "lanczos", "bislerp"}  # some samplers enlarge first
 _SIDE_LATENT = re.compile(r"ref|extra|audio|guid|cond|control|pose|prev|mask|init|noise")
 _PICTURE_INPUT = re.compile(r"(?i)im(a)?g|latent|vae|video|pixels|ref|vision|audio|mask|cond|positive|negative")
 _HOLDS_A_NUMBER = re.compile(
@@ -11997,7 +12015,9 @@ def sampler_widget_names(node_type: str, values: Sequence[object]) -> list[str]:
         steps, cfg, name = values[place - 2 : place + 1]
         if type(steps) is int and type(cfg) in (int, float) and isinstance(name, str) and solver_named(name[:60]):
             ending = ["_", "start_at_step", "end_at_step"] if "Adv" in node_type else []
-            return ["_"] * (place - 2) + ["steps", "cfg", "sampler_name", *ending]
+            before = values[place - 3] if place > 2 else None
+            has_two_counts = type(before) is int and 0 < before <= 200  # such as a base's and a refiner's
+            return ["_"] * (place - 2) + ["_" if has_two_counts else "steps", "cfg", "sampler_name", *ending]
     return []
 
 
@@ -12050,7 +12070,9 @@ def _latent_after(inputs: NodeInputs, pipe: Opaque | None, is_sampler: bool) -> 
         return _made_latent(inputs)
     if latent is None:
         return unread_extent(why)
-    if not is_sampler and (is_scaler or any(_SIZE_WIDGET.search(name[:60]) for name in inputs.values)):
+    has_size_widget = any(_SIZE_WIDGET.search(name[:60]) for name in inputs.values)
+    has_scaling_method = not _SCALING_METHODS.isdisjoint(inputs.texts().values())
+    if has_scaling_method if is_sampler else (is_scaler or has_size_widget):
         latent = dataclasses.replace(latent, size=why, zoom=1)
     if _CHANGES_LENGTH.search(kind):
         latent = dataclasses.replace(latent, frames=why, batch=why)
@@ -12775,7 +12797,11 @@ def chosen_input(inputs: NodeInputs) -> str:
 
 @NUMBER_RULES.rule("ComfySwitchNode", "switch")
 def _switch(inputs: NodeInputs) -> Outputs:
-    return [inputs.values.get(chosen_input(inputs))]
+    choice = attempt(lambda: chosen_input(inputs))
+    if isinstance(choice, str):
+        return [inputs.values.get(choice)]
+    chain = either_chain(inputs, ("on_false", "on_true"))
+    return [chain if isinstance(chain.file_name, str) else choice]
 
 
 # ---- workflows/walk.py ----

@@ -5,17 +5,35 @@ Give it a folder with one folder for each repository. Every JSON file in those t
 
 import argparse
 import collections
-import contextlib
-import io
 import json
 import random
 import re
+import tempfile
 from pathlib import Path
 
 from common import ROOT, show
-from attnbench.cli import main as attnbench
+from attnbench.workflows.overrides import Overrides
+from attnbench.workflows.reading import read_workflow
+from attnbench.workflows.source import read_graph
+from template_coverage import ask
 
 RESULTS = ROOT / "results"
+# It gives the workflow as it is loaded, after the command, and after one undo.
+WIRE_AND_UNDO = """async ([workflow, name]) => {
+  await ("nodes" in workflow ? app.loadGraphData(workflow, true, true, name) : app.loadApiJson(workflow, name));
+  const saved = async (command) => {
+    if (command) await app.extensionManager.command.execute(command);
+    await new Promise((done) => setTimeout(done, 400));
+    // A node whose pack is absent would be saved as it was loaded, with its old links.
+    for (const node of [app.graph, ...app.graph.subgraphs.values()].flatMap((graph) => graph.nodes)) {
+      node.last_serialization?.inputs?.forEach((input, slot) => (input.link = node.inputs[slot]?.link));
+    }
+    return JSON.stringify(app.graph.serialize());
+  };
+  await saved();
+  app.extensionManager.workflow.activeWorkflow.changeTracker.checkState();
+  return [await saved(), await saved("attnbench.addAuto"), await saved("Comfy.Undo")];
+}"""
 
 
 def is_workflow(path):
@@ -32,14 +50,6 @@ def drawn_files(folder, most):
     for repository in sorted(filter(Path.is_dir, folder.iterdir())):
         files = list(filter(is_workflow, sorted(repository.rglob("*.json"))))
         yield from sorted(random.Random(0).sample(files, min(most, len(files))))
-
-
-def ask(*arguments):
-    """The answer, or the refusal's text. A traceback ends the benchmark."""
-    out, err = io.StringIO(), io.StringIO()
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-        status = attnbench(["advise", *map(str, arguments), "--json"])
-    return err.getvalue() if status else json.loads(out.getvalue())
 
 
 def stage_text(stage):
@@ -71,15 +81,50 @@ def measure_answers(files, result, verbose):
         show(f"  {outcome}", count)
 
 
+def wiring_outcome(before, wired, undone):
+    """The reader of workflows is the judge: it shares no code with the command."""
+    old, new = (read_workflow(path, Overrides()).stages for path in (before, wired))
+    graph = read_graph(before)
+    if not old or not any(node.link_types[name] == "MODEL" for node in graph.values() for name in node.wires):
+        return "no MODEL link leads to a sampler that runs"
+    if not all(any(node.type == "AttentionAuto" for node in stage.chain.kernel_nodes) for stage in new):
+        return "FAILED: a sampler lacks the node"
+    if sorted(str(stage.as_json()) for stage in old) != sorted(str(stage.as_json()) for stage in new):
+        return "FAILED: it changed what is sampled"
+    wires = [{key: node.wires for key, node in nodes.items()} for nodes in (graph, read_graph(undone))]
+    return "wired, and undone in one step" if wires[0] == wires[1] else "FAILED: one undo did not restore it"
+
+
+def measure_wiring(files, server):
+    from browser import front_end
+
+    outcomes = collections.Counter()
+    with front_end(server) as page, tempfile.TemporaryDirectory() as folder:
+        states = [Path(folder, f"{name}.json") for name in ("before", "wired", "undone")]
+        for number, path in enumerate(files):
+            texts = page.evaluate(WIRE_AND_UNDO, [json.loads(path.read_bytes()), str(number)])
+            for state, text in zip(states, texts, strict=True):
+                state.write_text(text, "utf-8")
+            outcome = wiring_outcome(*states)
+            outcomes[outcome] += 1
+            if not outcome.startswith("wired"):
+                print(f"{path}: {outcome}", flush=True)
+    for outcome, count in outcomes.most_common():
+        show(f"the command: {outcome}", count, False if outcome.startswith("FAILED") else None)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--most", type=int, default=8, help="files to draw from each repository")
     parser.add_argument("--result", type=Path, default=RESULTS / "h200-141.json")
+    parser.add_argument("--server", metavar="URL", help="a running ComfyUI that has attnbench")
     parser.add_argument("--verbose", action="store_true", help="print each file's stages; ? marks what is assumed")
     arguments = parser.parse_args()
     files = list(drawn_files(arguments.folder, arguments.most))
     measure_answers(files, arguments.result, arguments.verbose)
+    if arguments.server:
+        measure_wiring(files, arguments.server)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from pathlib import Path
 from common import ROOT, show
 from attnbench.cli import main as attnbench
 
-INPUT_SIZE = "1216x832"
+INPUT_SIZE = ("--input-size", "1216x832")
 RESULT = ROOT / "results" / "special" / "h100-80gb-hbm3-80_comfyui.json"
 EXPORT = """async (workflow) => {
   await app.loadGraphData(workflow);
@@ -44,16 +44,16 @@ def sampler_templates(folder):
 
 
 def ask(*arguments):
-    """The exit status and the output. A traceback ends the benchmark."""
+    """The answer, or the refusal's text. A traceback ends the benchmark."""
     out, err = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-        status = attnbench(["advise", *map(str, arguments), "--input-size", INPUT_SIZE, "--json"])
-    return status, err.getvalue() if status else json.loads(out.getvalue())
+        status = attnbench(["advise", *map(str, arguments), "--json"])
+    return err.getvalue() if status else json.loads(out.getvalue())
 
 
 def read(path):
-    status, answer = ask(path, "--dry-run")
-    return {"stages": [], "unknown": [answer]} if status else answer
+    answer = ask(path, "--dry-run", *INPUT_SIZE)
+    return {"stages": [], "unknown": [answer]} if isinstance(answer, str) else answer
 
 
 def measure_coverage(templates, verbose):
@@ -63,13 +63,13 @@ def measure_coverage(templates, verbose):
         began = time.perf_counter()
         reading = read(path)
         slowest = max(slowest, time.perf_counter() - began)
-        status, _ = ask(path, "--from", RESULT)
+        is_refused = isinstance(ask(path, "--from", RESULT, *INPUT_SIZE), str)
         if reading["unknown"]:
             reason = re.match(r"[A-Za-z ]+ is (not known|assumed|a guess)|No sampler|", reading["unknown"][0])[0]
             reasons[reason or "a node is not modelled"] += usage
         elif reading["stages"] and all(stage["model"] and stage["steps"] for stage in reading["stages"]):
             whole.append(usage)
-            answered += [] if status else [usage]
+            answered += [] if is_refused else [usage]
         else:
             unexplained += 1
         if verbose:
@@ -87,17 +87,10 @@ def measure_coverage(templates, verbose):
 
 
 def compare_forms(templates, server):
-    from browser import chromium
+    from browser import front_end
 
     agreeing = []
-    with chromium() as browser, tempfile.TemporaryDirectory() as folder:
-        page = browser.new_page()
-        page.route(lambda url: url.startswith("http") and not url.startswith(server), lambda route: route.abort())
-        page.goto(server)
-        page.wait_for_function(
-            "!!(window.app?.graph && window.LiteGraph?.registered_node_types.KSampler)", timeout=120_000
-        )
-        page.wait_for_timeout(3000)
+    with front_end(server) as page, tempfile.TemporaryDirectory() as folder:
         known = set(page.evaluate("Object.keys(LiteGraph.registered_node_types)"))
         for path in templates:
             workflow = json.loads(path.read_bytes())

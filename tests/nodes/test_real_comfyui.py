@@ -19,7 +19,7 @@ from attnbench.workflows.reading import read_workflow
 from attnbench.workflows.rules.pictures import RESIZE_WIDGETS
 from attnbench.workflows.rules.record import Surroundings
 from attnbench.workflows.walk import NODE_RULES, evaluate_nodes
-from browser import chromium
+from browser import front_end
 from comfy_server import ComfyServer
 from small_workflows import api_workflow, ksampler, node
 from support import HELPERS, ROOT, SCRIPT, only_result, run_tool, wait_for
@@ -164,17 +164,7 @@ ADD_A_SAMPLER = """() => {
 
 @pytest.fixture
 def page(server):
-    with chromium() as browser:
-        page = browser.new_page(viewport={"width": 1300, "height": 900}, permissions=["clipboard-read"])
-        page.route(
-            lambda url: url.startswith("http") and not url.startswith(server.address), lambda route: route.abort()
-        )
-        page.goto(server.address)
-        page.wait_for_function(
-            "!!(window.app?.graph && window.LiteGraph?.registered_node_types.TinyModel)", timeout=120_000
-        )
-        page.wait_for_timeout(3000)
-        page.keyboard.press("Escape")  # the templates that greet a new user
+    with front_end(server.address) as page:
         yield page
 
 

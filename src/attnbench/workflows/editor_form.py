@@ -36,7 +36,8 @@ class _Canvas:
             link_id, origin, origin_slot, target, target_slot = (
                 [link[name] for name in fields] if isinstance(link, dict) else link[:5]
             )
-            self.origins[link_id] = str(origin), int(origin_slot)
+            if origin_slot is not None:  # the editor keeps a link that comes from nowhere
+                self.origins[link_id] = str(origin), int(origin_slot)
             if str(target) == SUBGRAPH_OUTPUTS:
                 self.output_links[target_slot] = link_id
         self.setters = {_first_value(node): node for node in self.nodes.values() if node["type"] in _SETTERS}
