@@ -11496,7 +11496,8 @@ class _Canvas:
             link_id, origin, origin_slot, target, target_slot = (
                 [link[name] for name in fields] if isinstance(link, dict) else link[:5]
             )
-            self.origins[link_id] = str(origin), int(origin_slot)
+            if origin_slot is not None:  # the editor keeps a link that comes from nowhere
+                self.origins[link_id] = str(origin), int(origin_slot)
             if str(target) == SUBGRAPH_OUTPUTS:
                 self.output_links[target_slot] = link_id
         self.setters = {_first_value(node): node for node in self.nodes.values() if node["type"] in _SETTERS}
@@ -13656,8 +13657,8 @@ NOTE_TEXTS: dict[NoteKind, str] = {
     "install_from": "First install {} with ComfyUI's Python: {}.",
     "is_installed": "{} is installed.",
     "comes_with_comfyui": "{} comes with ComfyUI.",
-    "add_auto_node": "Copy the attnbench script into ComfyUI/custom_nodes, restart ComfyUI, and put the node Attention "
-    "Auto between the model and the sampler.",
+    "add_auto_node": "Copy the attnbench script into ComfyUI/custom_nodes, restart ComfyUI, right-click the canvas, "
+    'and choose "Add Attention Auto to this workflow".',
     "add_node": "Add {}.",
     "set_widget": "No flag reaches this model. In {}, change {} from {} to {}.",
     "add_node_or_flag": "Simplest, with no restart: add {}. Or use the flag:",
@@ -21482,7 +21483,9 @@ const AUTO = "AttentionAuto";
 const MUTED = 2;
 const GAP = 40;
 // A node that takes a model and gives one of these samples, guides, or hands the model to a sampler in a bundle.
-const SAMPLED = /^(LATENT|IMAGE|VIDEO|AUDIO|SEGS|GUIDER)$|PIPE|CONTEXT|TUPLE|SAMPLER_?(ARGS|SETTING|PROVIDER)|KSAMPLER/;
+const SAMPLED = /^(LATENT|IMAGE|VIDEO|AUDIO|SEGS|GUIDER)$|SAMPLER_?(ARGS|SETTING|PROVIDER)|KSAMPLER/;
+const BUNDLE = /PIPE|RGTHREE_CONTEXT|TUPLE/;
+const USE_THE_SETTING = 'Turn on "Attention Auto for every workflow" in the sidebar\'s attnbench tab.';
 
 const linkOf = (graph, id) => (id == null ? undefined : graph.getLink(id));
 const typesOf = (slots) => (slots ?? []).map((slot) => String(slot.type));
@@ -21520,10 +21523,10 @@ function isServed(graph, link, hosts, seen = new Set()) {
 
 function isSampler(node) {
   const gives = typesOf(node.outputs);
-  const hasPrompt = typesOf(node.inputs).some((type) => /CONDITIONING|PIPE|CONTEXT|TUPLE/.test(type));
+  const hasPrompt = typesOf(node.inputs).some((type) => type === "CONDITIONING" || BUNDLE.test(type));
   const handsModelOn = node.outputs?.some((output) => output.type === "MODEL" && output.links?.length);
-  const isBundle = gives.some((type) => /PIPE|CONTEXT|TUPLE/.test(type));
-  return !node.subgraph && gives.some((type) => SAMPLED.test(type)) && (hasPrompt || isBundle || !handsModelOn);
+  const samples = gives.some((type) => SAMPLED.test(type)) && (hasPrompt || !handsModelOn);
+  return !node.subgraph && (samples || gives.some((type) => BUNDLE.test(type)));
 }
 
 // A node with no output that takes a model sends it on without a link, as Anything Everywhere does.
@@ -21561,13 +21564,20 @@ function wireBefore(sampler, slot, link) {
   return false;
 }
 
-function outOfReach(nodes) {
-  const decides = (node, widget) => widget.name === (node.type.startsWith("Nunchaku") ? "attention" : "attention_mode");
-  return nodes.flatMap((node) =>
-    (node.mode || !/Load/.test(node.type) ? [] : (node.widgets ?? []))
-      .filter((widget) => decides(node, widget))
-      .map(({ name, value }) => `It cannot reach the model of ${node.type} (node ${node.id}), which has attention code of its own. Its widget ${name} decides, and is set to ${value}.`),
-  );
+// Say why that loader's model cannot be wired, if that is so.
+function outOfReach(loader) {
+  const label = `${loader.type} (node ${loader.id})`;
+  const name = loader.type.startsWith("Nunchaku") ? "attention" : "attention_mode";
+  const value = loader.widgets?.find((widget) => widget.name === name)?.value;
+  if (value !== undefined) {
+    const decides = `Its widget ${name} decides, and is set to ${value}.`;
+    return `It cannot reach the model of ${label}, which has attention code of its own. ${decides}`;
+  }
+  const bundles = (loader.outputs ?? []).filter((output) => BUNDLE.test(output.type));
+  const takers = bundles.flatMap((output) => output.links ?? []).map((id) => linkOf(loader.graph, id)?.target_id);
+  const lacksLink = (node) => node && !modelSlots(node).some((slot) => node.inputs[slot].link != null);
+  const isPiped = lacksLink(loader) && takers.some((id) => lacksLink(loader.graph.getNodeById(id)));
+  return isPiped ? `${label} sends its model through a pipe, which cannot be wired. ${USE_THE_SETTING}` : "";
 }
 
 function wireAll(hosts) {
@@ -21593,9 +21603,10 @@ function addAuto() {
     app.canvas.emitAfterChange();
     app.canvas.setDirty(true, true);
   }
-  const unreached = outOfReach([...hosts.keys()].flatMap((graph) => graph.nodes));
+  const loaders = [...hosts.keys()].flatMap((graph) => graph.nodes).filter((node) => !node.mode && /Load/.test(node.type));
+  const unreached = loaders.map(outOfReach).filter(Boolean);
   let summary = outcome.served ? "Attention Auto is wired already" : "No sampler here takes a MODEL link";
-  let detail = outcome.served ? "" : 'Turn on "Attention Auto for every workflow" in the sidebar\'s attnbench tab.';
+  let detail = outcome.served ? "" : USE_THE_SETTING;
   if (outcome.added) {
     summary = `Attention Auto was added ${outcome.added === 1 ? "once" : `${outcome.added} times`}`;
     detail = "Generate twice, and read the node's box. Ctrl+Z takes it out again.";

@@ -81,13 +81,24 @@ def measure_answers(files, result, verbose):
         show(f"  {outcome}", count)
 
 
+def has_model_link(graph, key):
+    """It has one itself, or the guider or pipe that brings its model has."""
+    types = {wire.node: graph[key].link_types[name] for name, wire in graph[key].wires.items()}
+    carriers = [origin for origin, kind in types.items() if re.search("GUIDER|PIPE|CONTEXT|TUPLE", kind)]
+    return "MODEL" in map(graph[key].link_types.get, graph[key].wires) or any(
+        has_model_link(graph, origin) for origin in carriers
+    )
+
+
 def wiring_outcome(before, wired, undone):
     """The reader of workflows is the judge: it shares no code with the command."""
     old, new = (read_workflow(path, Overrides()).stages for path in (before, wired))
     graph = read_graph(before)
-    if not old or not any(node.link_types[name] == "MODEL" for node in graph.values() for name in node.wires):
+    linked = {node.label for node in graph.values() if has_model_link(graph, node.id)}
+    chains = [stage.chain for stage in new if stage.settings.sampling.label in linked]
+    if not chains:
         return "no MODEL link leads to a sampler that runs"
-    if not all(any(node.type == "AttentionAuto" for node in stage.chain.kernel_nodes) for stage in new):
+    if not all(any(node.type == "AttentionAuto" for node in chain.kernel_nodes) for chain in chains):
         return "FAILED: a sampler lacks the node"
     if sorted(str(stage.as_json()) for stage in old) != sorted(str(stage.as_json()) for stage in new):
         return "FAILED: it changed what is sampled"

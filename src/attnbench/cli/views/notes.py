@@ -116,8 +116,8 @@ NOTE_TEXTS: dict[NoteKind, str] = {
     "install_from": "First install {} with ComfyUI's Python: {}.",
     "is_installed": "{} is installed.",
     "comes_with_comfyui": "{} comes with ComfyUI.",
-    "add_auto_node": "Copy the attnbench script into ComfyUI/custom_nodes, restart ComfyUI, and put the node Attention "
-    "Auto between the model and the sampler.",
+    "add_auto_node": "Copy the attnbench script into ComfyUI/custom_nodes, restart ComfyUI, right-click the canvas, "
+    'and choose "Add Attention Auto to this workflow".',
     "add_node": "Add {}.",
     "set_widget": "No flag reaches this model. In {}, change {} from {} to {}.",
     "add_node_or_flag": "Simplest, with no restart: add {}. Or use the flag:",
