@@ -1671,7 +1671,7 @@ WorkloadNote = Literal[
     "tensors_need_library",
 ]
 Detour = Literal["ignores_patch_nodes", "refuses_low_precision", "masks_fall_back", "others_fall_back"]
-OptionNote = Literal["failure", "known_fault", "no_time_for_call", "kernel_only", "cell_warning"]
+OptionNote = Literal["failure", "known_fault", "no_time_for_call", "kernel_only", "cell_warning", "not_timed"]
 Caveat = Literal[
     "old_tool",
     "damaged",
@@ -4303,7 +4303,9 @@ class Route(NamedTuple):
 class Setting(NamedTuple):
     """What a user does to get a backend. Only the kinds "switch" and "needs_update" have a switch."""
 
-    kind: Literal["default", "unmeasured_default", "switch", "needs_update", "own_kernel", "auto", "auto_fast", "none"]
+    kind: Literal[
+        "default", "unmeasured_default", "switch", "needs_update", "own_kernel", "auto", "auto_fast", "barred", "none"
+    ]
     switch: Switch = Switch()
     value: str = ""  # for the widget of a node that the workflow has already
 
@@ -7416,6 +7418,14 @@ def keys_behind(node: KernelNode, value: str | None, defaults: Defaults) -> list
     return [comfyuis.get(key, key) for key in node.menu.kernels.get(value or "", "").split()] if node.menu else []
 
 
+def _widget_node(node: KernelNode, value: str) -> Node:
+    return Node(node.type, f"{(node.menu and node.menu.widget) or 'attention'} = {value}")
+
+
+def present_setting(node: KernelNode) -> Setting:
+    return Setting("switch", Switch(node=_widget_node(node, node.value or "as it is")), node.value or "")
+
+
 def widget_settings(node: KernelNode, defaults: Defaults) -> dict[str, Setting]:
     """The simplest value comes first. A kernel that several values run gets the present one, or else the first."""
     assert node.menu
@@ -7423,8 +7433,7 @@ def widget_settings(node: KernelNode, defaults: Defaults) -> dict[str, Setting]:
     for value in filter(None, (node.value, *node.menu.kernels)):
         for key in keys_behind(node, value, defaults):
             usual = BACKENDS[key].switch if node.menu.is_override else None
-            way = Node(node.type, f"{node.menu.widget or 'attention'} = {value}")
-            switch = Switch(node=way, low_precision=bool(usual and usual.low_precision))
+            switch = Switch(node=_widget_node(node, value), low_precision=bool(usual and usual.low_precision))
             settings.setdefault(key, Setting("switch", switch, value))
     return settings
 
@@ -7441,11 +7450,15 @@ def _effort(key: str, setting: Setting) -> tuple[int, int]:
         return 4, 0
     backend = BACKENDS[key]
     if setting.value:  # a package's own choice among its modes is the safest
-        return 1 + (key not in ("sa2", "sa1") and backend.precision != "exact"), get_args(Precision).index(
-            backend.precision
-        )
-    steps = 3 if not setting.switch.flag else 1 if backend.package.comes_with_comfyui else 2
+        steps = 1 if key in ("sa2", "sa1") or backend.precision == "exact" else 2
+    else:
+        steps = 3 if not setting.switch.flag else 1 if backend.package.comes_with_comfyui else 2
     return steps, get_args(Precision).index(backend.precision)
+
+
+def _clearly_beats(advice: Advice, option: Option) -> bool:
+    ties = Ties(_TIE_OF_ATTENTION["interpolated"], advice.total_s or 0.0)
+    return advice.lead is not None and ties.beats(advice.lead.as_candidate(), option.as_candidate())
 
 
 class Chooser:
@@ -7482,14 +7495,19 @@ class Chooser:
                 "Get a fresh copy, or run again."
             )
         advice = self._advice(generation, step_seconds)
-        at_other_sizes = tuple(map(self._advice_if_near, generation.other_sizes))
+        at_other_sizes = tuple(self._at_other_size(advice, other) for other in generation.other_sizes)
         return dataclasses.replace(advice, at_other_sizes=at_other_sizes, without_widget=self._without_widget(advice))
 
-    def _advice_if_near(self, generation: Generation) -> Advice | None:
+    def _at_other_size(self, advice: Advice, generation: Generation) -> Advice | None:
+        """The advice stands unless its kernel is clearly beaten there."""
         try:
-            return self._advice(generation, None)
+            other = self._advice(generation, None)
         except NoAnswerError:
             return None
+        same = next((option for option in other.options if advice.lead and option.backend == advice.lead.backend), None)
+        if same and same.status == "ok" and same.fits is not False and not _clearly_beats(other, same):
+            return advice
+        return other
 
     def _without_widget(self, advice: Advice) -> Option | None:
         """Find a way that beats all of a widget's values, once its node is out of the way."""
@@ -7497,8 +7515,7 @@ class Chooser:
         if not (node and node.menu and node.menu.is_override and best):
             return None
         free = self._advice(dataclasses.replace(advice.generation, kernel_nodes=()), None)
-        ties = Ties(_TIE_OF_ATTENTION["interpolated"], free.total_s or 0.0)
-        return free.lead if free.lead and ties.beats(free.lead.as_candidate(), best.as_candidate()) else None
+        return free.lead if _clearly_beats(free, best) else None
 
     def _advice(self, generation: Generation, step_seconds: float | None) -> Advice:
         recorded, decider = self._estimator.rows_for(generation.cases), generation.decider
@@ -7508,7 +7525,7 @@ class Chooser:
         loads = [stage_load(s, [next(remaining) for _ in s.cases], self._pace) for s in generation.stages]
         settings = self._settings(_heaviest(rows).defaults)
         if decider:
-            settings = dict.fromkeys(settings, Setting("none")) | widget_settings(decider, _heaviest(rows).defaults)
+            settings = dict.fromkeys(settings, Setting("barred")) | widget_settings(decider, _heaviest(rows).defaults)
         usable_keys = [key for key, setting in settings.items() if setting.kind in ("switch", "own_kernel")]
         routes = {key: self._routes(key, settings[key], rows) for key in {*usable_keys, *self._keys}}
         # A setting under which the kernel serves no call is no way to turn it on.
@@ -7630,7 +7647,7 @@ class Chooser:
         for key in keys_behind(node, node.value, _heaviest(rows).defaults):
             if key in self._keys:
                 return self._option(key, settings[key], loads, routes[key], True)
-        return Option(node.value or "unread", Setting("none"), "untested")
+        return Option(node.value or "unread", present_setting(node), "untested", notes=(noted("not_timed"),))
 
     def _option(
         self, key: str, setting: Setting, loads: Sequence[StageLoad], routes: Sequence[Route], selectable: bool
@@ -11395,7 +11412,8 @@ def _members_widgets(members: list[JsonDict], shown: list[object]) -> Iterator[l
         elif any(shown[start : start + len(values)] == values for start in range(len(shown))):
             yield values
         else:  # a number in the row could be any member's
-            yield [value if isinstance(value, str) and value in shown else None for value in values]
+            lost = Unread("it is one of a group node's widgets, which cannot be told apart")
+            yield [value if isinstance(value, str) and value in shown else lost for value in values]
 
 
 def _matched(outer: list[JsonDict], inner: dict[tuple[int, int], JsonDict]) -> Iterator[tuple[int, tuple[int, int]]]:
@@ -12046,7 +12064,11 @@ def _made_latent(inputs: NodeInputs) -> Extent:
     if any(_SIZE_WIDGET.search(name[:60]) for name in inputs.values):
         size = comes_from(inputs.label)
     frames = attempt(lambda: inputs.whole(inputs.first("length num_frames frames video_frames frame_count"), 0))
-    return Extent(size, frames, attempt(lambda: inputs.whole("batch_size", 1, least=1)), is_empty=True)
+    batch = attempt(lambda: inputs.whole("batch_size", 1, least=1))
+    unnamed = [value for name, value in inputs.values.items() if name.startswith("#") and type(value) is int]
+    if not inputs.has("batch_size") and any(1 < value < 64 for value in unnamed):
+        batch = comes_from(inputs.label)
+    return Extent(size, frames, batch, is_empty=True)
 
 
 def _incoming_latent(inputs: NodeInputs, pipe: Opaque | None) -> Extent | None:
@@ -13592,6 +13614,7 @@ NOTE_TEXTS: dict[NoteKind, str] = {
     "known_fault": "{}",
     "cell_warning": "{}",
     "no_time_for_call": "no time is known for the call {}",
+    "not_timed": "that value's kernel was not timed",
     "kernel_only": "the old tool timed its kernel only, without quantising",
     "old_tool": "Take care: the old tool wrote this file, so its outputs were not checked and the gains may "
     "be much too large. Its SDPA can be far slower than ComfyUI's default. Run attnbench on that card to be sure.",
@@ -13838,6 +13861,7 @@ def setting_text(setting: Setting, key: str) -> str:
         "own_kernel": f"your own kernel {key}, called from a node's attention override",
         "auto": f'node "{AUTO_TITLE}"',
         "auto_fast": f'node "{AUTO_TITLE}", quality = fast',
+        "barred": "no value of the deciding widget is known to run it",
         "none": "ComfyUI has no switch for it",
     }[setting.kind]
 
@@ -13921,11 +13945,9 @@ def decider_sentence(node: KernelNode) -> str:
 def _choice_at_size(advice: Advice | None) -> str:
     if advice is None or not advice.is_given:
         return "the choice is not known"
-    return (
-        "it is too large for the card"
-        if advice.verdict == "too_large"
-        else f"the choice would be {choice_title(advice)}"
-    )
+    if advice.with_node:
+        return f"the choice would be {kernel_title(advice.with_node.backend)}, through {AUTO_TITLE}"
+    return f"the choice would be {choice_title(advice)}" if advice.best else "it is too large for the card"
 
 
 def other_choice_notes(advice: Advice) -> list[Note]:
@@ -13933,7 +13955,7 @@ def other_choice_notes(advice: Advice) -> list[Note]:
     notes = [
         noted("other_size", size, _choice_at_size(other))
         for size, other in zip(("half", "twice"), advice.at_other_sizes, strict=False)
-        if advice.best and (other is None or choice_title(other) != choice_title(advice))
+        if advice.best and _choice_at_size(other) != _choice_at_size(advice)
     ]
     if advice.at_other_sizes and advice.best and not notes:
         notes.append(noted("same_at_other_sizes"))

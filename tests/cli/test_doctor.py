@@ -212,6 +212,13 @@ def test_an_unknown_later_torch_gets_the_open_ended_wheel_and_no_guessed_triton(
     assert "cu130torch2.10.0andhigher" in remedy and "triton-windows==" not in remedy
 
 
+def test_doctor_says_when_torch_is_too_old_for_quantised_weights(tmp_path):
+    setup = "doctor.System.from_env = lambda env: doctor.System(cuda='12.8', arch='8.9', maker='NVIDIA')"
+    place = on_pretend_card(tmp_path, (8, 9), setup=setup)
+    out = " ".join(run_tool("doctor", "--backends", "sdpa", **place).stdout.split())
+    assert "built for CUDA 12.8, so ComfyUI turns off its quick kernels for quantised weights" in out
+
+
 def test_linux_builds_from_source():
     remedy = sage_remedy(System("3.12.3", "2.11.0+cu130", "13.0", "9.0", False, "NVIDIA"))
     assert "CUDA toolkit 13.0" in remedy and "git+https://github.com/thu-ml/" in remedy and "triton" not in remedy

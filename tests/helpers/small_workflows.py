@@ -32,6 +32,19 @@ def api_workflow(checkpoint="flux1-dev.safetensors", **changes):
     return {key: value for key, value in (nodes | changes).items() if value}
 
 
+def wan_wrapper(mode="sdpa", **changes):
+    nodes = {
+        "model": node("WanVideoModelLoader", model="Wan2_1-T2V-14B_fp8_e4m3fn.safetensors", attention_mode=mode),
+        "size": node("WanVideoEmptyEmbeds", width=832, height=480, num_frames=81),
+        "text": node("WanVideoTextEncode", positive_prompt=PROMPT),
+        "sampler": node(
+            "WanVideoSampler", model=["model", 0], image_embeds=["size", 0], text_embeds=["text", 0], steps=6, cfg=1.0
+        ),
+        "save": node("VHS_VideoCombine", images=["sampler", 0]),
+    }
+    return nodes | changes
+
+
 class Canvas:
     """The editor's form. An input is given as (node, slot, type), and one that is a widget also as a fourth True."""
 

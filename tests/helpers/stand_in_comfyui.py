@@ -96,6 +96,9 @@ class Patcher:
     def model_size(self):
         return 2**20
 
+    def loaded_size(self):
+        return self.model_size()
+
     def get_free_memory(self, device):
         return self.free_bytes
 
@@ -105,27 +108,35 @@ class Patcher:
     def set_model_optimized_attention(self, function):
         self.model_options["transformer_options"][OVERRIDE] = lambda _, *args, **kwargs: function(*args, **kwargs)
 
-    def _wrapped(self, kind, function, owner):
-        return Executor(function, owner, [one for found in self.wrappers.get(kind, {}).values() for one in found])
-
     def sample(self, forward, steps=4, tokens=80, run_step=lambda apply, *arguments: apply(*arguments), **conditions):
         """`forward` takes the latent and transformer_options, which here also hold the step."""
-        guider = types.SimpleNamespace(model_patcher=self, model_options=self.model_options, conds={"positive": [{}]})
-        apply = self._wrapped("apply_model", lambda x, *arguments, **_: forward(x, arguments[4]), self.model)
+        guider = types.SimpleNamespace(
+            model_patcher=self, model_options=self.clone().model_options, conds={"positive": [{}]}
+        )
+        sys.modules["comfy.sampler_helpers"].prepare_model_patcher(self, guider.conds, guider.model_options)
+        wrappers = guider.model_options["transformer_options"]["wrappers"]
+
+        def within(kind, function, owner):
+            return Executor(function, owner, [one for found in wrappers.get(kind, {}).values() for one in found])
+
+        apply = within("apply_model", lambda x, *arguments, **_: forward(x, arguments[4]), self.model)
 
         def passes(x, latent, sampler, sigmas):
             assert guider.conds == {"positive": [{}]}
             guider.conds["positive"][0]["is_processed"] = True
             self.model.cache.clear()  # as Qwen-Image 2.1 clears its prefix cache
             for step, sigma in enumerate(sigmas[:-1]):
-                known = {"wrappers": self.wrappers, "callbacks": self.callbacks, "step": step}
-                options = self.model_options["transformer_options"] | known
+                options = guider.model_options["transformer_options"] | {"callbacks": self.callbacks, "step": step}
                 x = run_step(functools.partial(apply, **conditions), x, sigma, None, None, self.control, options)
             return x
 
         noise = torch.randn(1, tokens, 128, generator=torch.Generator().manual_seed(0))
         with torch.inference_mode():
-            return self._wrapped("outer_sample", passes, guider)(noise, None, None, torch.linspace(1, 0, steps + 1))
+            return within("outer_sample", passes, guider)(noise, None, None, torch.linspace(1, 0, steps + 1))
+
+
+def prepare_model_patcher(model, conds, model_options):
+    model_options["transformer_options"]["wrappers"] = model.clone().wrappers
 
 
 class MemoryCompiler:
@@ -151,11 +162,15 @@ def install_comfyui(add_module, folder, attention):
         if state.is_cancelled:
             raise InterruptProcessingException
 
+    def send(event, data, client):
+        state.shown[data.get("node", event)], state.markdown[data.get("node")] = data["text"], data.get("markdown")
+
     def clean_up():
         state.clean_ups += 1
 
     state.last_prompt_id, state.last_node_id, state.client_id = "first", "3", None
-    state.send_sync = lambda event, data, sid: state.shown.update({data["node"]: data["text"]})
+    state.markdown, state.handlers = {}, []
+    state.send_sync, state.add_on_prompt_handler = send, state.handlers.append
     core = {"optimized_attention": attention, "attention_pytorch": attention, "__file__": __file__}
     contents = {
         "comfy.ldm.modules.attention": core,
@@ -165,6 +180,7 @@ def install_comfyui(add_module, folder, attention):
             "pause_malloc_graph": state.compiler.pause_malloc_graph,
             "cleanup_prefetch_queues": clean_up,
         },
+        "comfy.sampler_helpers": {"prepare_model_patcher": prepare_model_patcher},
         "folder_paths": {"get_output_directory": lambda: folder / "out", "get_user_directory": lambda: folder / "user"},
         "server": {"PromptServer": types.SimpleNamespace(instance=state)},
     }

@@ -1,10 +1,12 @@
 """The forms of a workflow file, and files that must be refused."""
 
 import copy
+import io
 import json
 import sys
 import zlib
 
+import av
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -15,12 +17,13 @@ from attnbench.cli.views.workflow_text import reading_lines
 from attnbench.workflows.overrides import Overrides
 from attnbench.workflows.reading import read_workflow
 from attnbench.workflows.rules.numbers import arithmetic_value
-from small_workflows import PROMPT, Canvas, api_workflow, ksampler, node, png_bytes, text_chunk
-from support import SCRIPT, run_tool
+from small_workflows import PROMPT, Canvas, api_workflow, ksampler, node, png_bytes, text_chunk, wan_wrapper
+from support import ROOT, SCRIPT, run_tool
 
 SDXL = {"model": "sdxl", "width": 832, "height": 1216, "frames": None, "seconds": None, "batch": 2, "refs": 0}
-SDXL |= {"steps": 20, "cfg": 7}
+SDXL |= {"steps": 20, "cfg": 7, "assumed": [], "set_in": None}
 WHOLE = {"stages": [SDXL], "unknown": []}
+FAULTS = ROOT / "tests" / "data" / "faults"
 EDITOR = Canvas().add_sampler().data
 API = api_workflow(
     "sd_xl_base_1.0.safetensors",
@@ -129,11 +132,86 @@ def test_each_use_of_a_subgraph_has_its_own_values(read):
     assert sorted((stage["steps"], stage["cfg"]) for stage in stages) == [(7, 4), (12, 4)]
 
 
-@pytest.mark.parametrize("kind", ["Anything Everywhere", "workflow>Upscale"])
-def test_hidden_links_and_nodes_are_named(read, kind):
+@pytest.mark.parametrize("saved_links", [False, True])
+def test_anything_everywhere_feeds_an_input_that_has_no_link(read, saved_links):
     canvas = Canvas().add_sampler()
-    canvas.add(6, kind)
-    assert "Export (API)" in read(canvas.data)["unknown"][0]
+    canvas.add(6, "Anything Everywhere", anything=(1, 0, "MODEL"))
+    slots = canvas.data["nodes"][3]["inputs"]
+    slots[2]["link"] = None
+    sent = {"downstream": 4, "downstream_slot": 2, "upstream": 1, "upstream_slot": 0}
+    assert read(canvas.data | {"extra": {"ue_links": [sent] * saved_links}}) == WHOLE
+
+
+def grouped_loader_and_decoder(shown):
+    """The sampler is outside the group, so the links seem to form a cycle."""
+
+    def member(index, kind, widgets, inputs=(), outputs=()):
+        inputs, outputs = ([{"name": name, "type": name} for name in side] for side in (inputs, outputs))
+        return {"index": index, "type": kind, "widgets_values": widgets, "inputs": inputs, "outputs": outputs}
+
+    members = [
+        member(0, "CheckpointLoaderSimple", ["sd_xl_base_1.0.safetensors"], outputs=["MODEL", "CLIP", "VAE"]),
+        member(1, "EmptyLatentImage", [512, 512, 1], outputs=["LATENT"]),
+        member(2, "VAEDecode", [], ["samples", "vae"], ["IMAGE"]),
+    ]
+    canvas = Canvas().add_sampler(model=(6, 0, "MODEL"), latent_image=(6, 1, "LATENT"))
+    canvas.add(6, "workflow>Ends", shown, samples=(4, 0, "LATENT"))
+    canvas.data["nodes"][-1]["outputs"] = [{"name": name, "type": name} for name in ("MODEL", "LATENT", "IMAGE")]
+    return canvas.data | {"extra": {"groupNodes": {"Ends": {"nodes": members, "links": [[0, 2, 2, 1, 9, "VAE"]]}}}}
+
+
+def test_a_group_node_is_read_with_the_values_that_it_shows(read):
+    assert read(grouped_loader_and_decoder(["sd_xl_base_1.0.safetensors", 832, 1216, 2])) == WHOLE
+    (stage,) = read(grouped_loader_and_decoder(["sd_xl_base_1.0.safetensors", 832, 2]))["stages"]
+    assert (stage["model"], stage["assumed"]) == ("sdxl", ["width", "height", "batch"])
+
+
+def test_a_link_from_nowhere_is_no_damage(read):
+    assert read(EDITOR | {"links": [*EDITOR["links"], [None, "undefined", None, "undefined", None, None]]}) == WHOLE
+
+
+@pytest.mark.parametrize(
+    "name", ["ComfyUI_00001_.mp4", "ComfyUI_00001_.webm", "ComfyUI_00001_.webp", "prompt_null.png"]
+)
+def test_the_pictures_and_videos_that_comfyui_saves(read, name):
+    expected = ["sdxl", 832, 1216] if name.endswith("png") else ["flux1", 1024, 768]
+    (stage,) = read((FAULTS / name).read_bytes(), name.upper())["stages"]
+    assert [stage[name] for name in ("model", "width", "height", "steps", "assumed")] == [*expected, 20, []]
+
+
+def video_bytes(container, **tags):
+    file = io.BytesIO()
+    options = {"movflags": "use_metadata_tags"} if container == "mp4" else {}
+    with av.open(file, "w", format=container, options=options) as video:
+        video.metadata.update(tags)
+        stream = video.add_stream("mpeg4", rate=16, width=32, height=32)
+        for frame in (av.VideoFrame(32, 32, "yuv420p"), None):
+            video.mux(stream.encode(frame))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(("container", "name"), [("mp4", "w.mp4"), ("matroska", "w.mkv")])
+def test_the_tags_of_videohelpersuite(read, container, name):
+    both = {"prompt": json.dumps(API), "workflow": api_workflow()}
+    for tags in (
+        {"comment": json.dumps(both)},
+        {"prompt": json.dumps(json.dumps(API))},
+        {"workflow": json.dumps(EDITOR)},
+    ):
+        assert read(video_bytes(container, **tags), name) == WHOLE
+    assert "holds no workflow" in read(video_bytes(container, comment=PROMPT), name, status=2)
+
+
+@pytest.mark.parametrize(("name", "package"), [("ComfyUI_00001_.mp4", "PyAV"), ("ComfyUI_00001_.webp", "Pillow")])
+def test_a_python_without_the_library_says_what_is_needed(tmp_path, name, package):
+    done = run_tool("advise", FAULTS / name, cwd=tmp_path, program=(sys.executable, "-I", "-S", SCRIPT), status=2)
+    assert package in done.stderr and "ComfyUI's Python" in " ".join(done.stderr.split())
+
+
+def test_a_huge_picture_is_refused_unread(cli, tmp_path):
+    with (tmp_path / "w.webp").open("wb") as file:
+        file.truncate(257 << 20)
+    assert "limit of 256 MiB" in cli("advise", "w.webp", status=2)
 
 
 def reroute_cycle():
@@ -165,7 +243,9 @@ def nested(depth, copies):
         (png_bytes(8, 8, (b"zTXt", b"prompt\0\0" + zlib.compress(bytes(40 << 20)))), "w.png", "limit of 32 MiB"),
         (png_bytes(8, 8, (b"tEXt", b"parameters\0" + PROMPT.encode())), "w.png", "holds no workflow"),
         (png_bytes()[:40], "w.png", "damaged or cut short"),
-        (b"RIFF....WEBP", "w.webp", "choose Export"),
+        (b"RIFF....WEBP", "w.webp", "damaged, cut short"),
+        (b"<!DOCTYPE html>", "w.mp4", "damaged, cut short"),
+        ((FAULTS / "subgraph_bomb.json").read_bytes(), "w.json", "limit of 200000 widgets and links"),
         (b"<!DOCTYPE html>", "w.json", "not valid JSON"),
         (b"", "w.json", "empty"),
         ({"gpu": "RTX 4090", "configs": []}, "w.json", "after --from"),
@@ -240,13 +320,14 @@ def sample_workflows():
         ref=node("ReferenceLatent", conditioning=["text", 0], latent=["latent", 0]),
         sampler=ksampler(positive=["ref", 0]),
     )
-    return [EDITOR, API, top.holding(inner_sampler()), edit]
+    grouped = grouped_loader_and_decoder(["sd_xl_base_1.0.safetensors", 832, 1216, 2])
+    return [EDITOR, API, top.holding(inner_sampler()), edit, grouped, wan_wrapper()]
 
 
 ODD_VALUES = [None, PROMPT, 0, -1, 1e300, float("nan"), True, [], {}, [[]], ["text", 0], ["latent", 9], 10**400]
 
 
-@settings(derandomize=True, max_examples=600, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(derandomize=True, max_examples=900, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.data())
 def test_any_damage_gives_a_reading_or_a_message(tmp_path, data):
     workflow = copy.deepcopy(data.draw(st.sampled_from(sample_workflows())))
@@ -259,7 +340,7 @@ def test_any_damage_gives_a_reading_or_a_message(tmp_path, data):
     try:
         reading = read_workflow(tmp_path / "w.json", Overrides(input_size=(640, 480)))
         shown = json.dumps([reading.as_json(), note_texts(reading.notes), reading_lines(reading)], allow_nan=False)
-        assert reading.missing or reading.generation(lambda model: "bf16").cases
+        assert not reading.has_answer or reading.generation(lambda model: "bf16").cases
     except InputError as error:
         shown = str(error)
     assert PROMPT not in shown or last in ("type", "class_type", "id")

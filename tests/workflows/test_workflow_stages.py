@@ -6,7 +6,6 @@ import numpy
 import pytest
 from safetensors.numpy import save_file
 
-from attnbench.catalogue.models.registry import model_by_file_name
 from attnbench.workflows.overrides import Overrides
 from attnbench.workflows.reading import read_workflow
 from small_workflows import PROMPT, api_workflow, ksampler, node, png_bytes
@@ -17,15 +16,6 @@ WAN = "wan2.2_i2v_high_noise_14B_fp8_scaled.safetensors"
 CLIP = {"width": 832, "height": 480, "length": 81}
 PROMPTS = {"positive": ["text", 0], "negative": ["text", 0]}
 FROM_VIDEO_NODE = {"positive": ["latent", 0], "negative": ["latent", 1], "latent_image": ["latent", 2]}
-
-
-@pytest.fixture
-def saved(tmp_path):
-    def save(workflow):
-        (tmp_path / "w.json").write_text(json.dumps(workflow))
-        return tmp_path / "w.json"
-
-    return save
 
 
 @pytest.fixture
@@ -123,9 +113,9 @@ def test_options_win_and_samplers_keep_their_proportions(read):
 def test_an_option_supplies_what_cannot_be_read(read):
     latent = node("EmptyLTXVLatentVideo", width=["slider", 0], height=["slider", 1], length=121)
     workflow = ltx_in_two_sizes(latent=latent, slider=node("SizeSlider"))
-    assert column(read(workflow), "width", "frames") == [(None, 121)] * 2
+    assert column(read(workflow), "width", "frames", "assumed") == [(w, 121, ["width", "height"]) for w in (640, 1280)]
     assert read(workflow)["unknown"] == [
-        "The size is not known: it comes from SizeSlider (node slider), which attnbench cannot read. Give --size WxH."
+        "The size is assumed: it comes from SizeSlider (node slider), which attnbench cannot read. --size WxH sets it."
     ]
     answer = read(workflow, "--size", "1280x704")
     assert column(answer, "width", "height") == [(640, 352), (1280, 704)] and answer["unknown"] == []
@@ -162,7 +152,7 @@ def test_an_empty_latent_is_fitted_to_the_models_cells(read):
 
 
 def test_an_inputs_size_comes_from_its_file_or_the_option(read, calls, tmp_path):
-    assert ["--input-size" in text and "cat.png" in text for text in read(kontext())["unknown"]] == [True]
+    assert ["--input-size" in text and "cat.png" in text for text in read(kontext())["unknown"]] == [True] * 2
     (tmp_path / "input").mkdir()
     (tmp_path / "input" / "cat.png").write_bytes(png_bytes(300, 200))
     assert column(read(kontext()), "width", "height", "refs") == [(1248, 832, 1)]
@@ -260,12 +250,11 @@ def test_some_samplers_make_more_passes(calls, name, passes):
         ),
         (api_workflow(clip=node("StartLoop")), "several times"),
         (api_workflow("hidream_i1_full.safetensors"), "Give --model NAME"),
-        (api_workflow(model=node("NunchakuFluxDiTLoader", path="flux.safetensors")), "NunchakuFluxDiTLoader"),
         (api_workflow(sampler=node("WanVideoSampler")), "No sampler"),
-        (api_workflow(sampler=ksampler(steps=["text", 0])), "Give --steps N"),
-        (api_workflow(sampler=ksampler(cfg=PROMPT)), "Give --cfg X"),
+        (api_workflow(sampler=ksampler(steps=["text", 0])), "--steps N sets it"),
+        (api_workflow(sampler=ksampler(cfg=PROMPT)), "--cfg X sets it"),
         (api_workflow(latent=node("EmptyLatentImage", width=8, height=8)), "each side must be"),
-        (kontext(scaled=node("RemoveBackground", image=["picture", 0])), "Give --refs N"),
+        (kontext(scaled=node("RemoveBackground", image=["picture", 0])), "The size of a reference image is assumed"),
     ],
 )
 def test_what_is_not_read_or_modelled_is_named(read, workflow, message):
@@ -298,11 +287,12 @@ def test_loras_and_gguf_change_nothing(read):
         ("ltx-2-19b-dev.safetensors", "ltx-2"),
         ("ltx-2.5-22b-distilled.safetensors", "ltx-2.5"),
         *((name, None) for name in ("ltx-2.7-22b.gguf", "ltxv-2b.gguf", "wan2.6_14B.gguf", "wan2.1_t2v.gguf")),
+        *((name, None) for name in ("swan22.safetensors", "influx_v2.safetensors")),
         *((name, None) for name in ("flux/chroma1.gguf", "qwen_image_layered.gguf", "wan2.2_animate_14B.gguf")),
     ],
 )
-def test_a_model_by_its_files_name(name, model):
-    assert getattr(model_by_file_name(name), "id", None) == model
+def test_a_model_by_its_files_name(read, name, model):
+    assert column(read(api_workflow(name)), "model") == [(model,)]
 
 
 @pytest.fixture
@@ -355,7 +345,7 @@ def test_what_was_read_comes_before_the_answer(cli, saved):
         "KSampler (node sampler): flux1, 1024x768, 20 steps, CFG 1",
         "Attention node: PathchSageAttentionKJ (node patch), set to auto",
         "this answer is not whole. TeaCache (node cache)",
-        "A node wins over any flag",
+        "No flag reaches this model",
         "Prompts are not read",
     )
     assert sorted(parts, key=out.index) == list(parts) and PROMPT not in out
@@ -369,10 +359,10 @@ def test_a_workflow_gets_the_same_answer_as_its_model(cli, saved, advise):
     assert cli("shapes", saved(two_experts()), "--json") == cli("shapes", *same, "--json")
 
 
-def test_there_is_no_advice_while_a_value_is_missing(cli, saved):
+def test_there_is_no_advice_while_the_model_is_not_known(cli, saved):
     for command in (("advise", "--from", H100), ("shapes",)):
-        error = cli(*command, saved(kontext()), status=2)
-        assert "Give --input-size WxH" in " ".join(error.split()) and "Attention Capture" in error
+        error = cli(*command, saved(api_workflow("hidream_i1_full.safetensors")), status=2)
+        assert "Give --model NAME" in " ".join(error.split()) and "Attention Capture" in error
     assert "no use for --frames" in cli("advise", saved(api_workflow()), "--frames", 81, status=2)
 
 
@@ -412,4 +402,4 @@ def test_a_workflow_with_many_cautions_still_gets_a_short_answer(cli, saved):
     workflow = patched("PathchSageAttentionKJ", sage_attention="auto")
     workflow["cache"], workflow["patch"]["inputs"]["model"] = node("TeaCache", model=["model", 0]), ["cache", 0]
     out = cli("advise", saved(workflow), "--from", H100, "--max-vram", 6)
-    assert len(out.split()) <= 150 and "this answer is not whole" in out and "chooses its own kernel" in out
+    assert len(out.split()) <= 150 and "this answer is not whole" in out and "keeps it out: set it to disabled" in out

@@ -31,7 +31,7 @@ from .estimate import Estimator, NoAnswerError, measured_defaults, rows_under
 from .options import Option, StageLoad, add_up, guessed_pace, stage_load, with_stress
 from .record import Advice, has_own_kernels
 from .score import score_of
-from .widget_options import keys_behind, widget_settings
+from .widget_options import keys_behind, present_setting, widget_settings
 from .winner import Ties
 
 _TIE_OF_ATTENTION = {"measured": 0.03, "interpolated": 0.08, "cpu": 0.15}
@@ -43,11 +43,15 @@ def _effort(key: str, setting: Setting) -> tuple[int, int]:
         return 4, 0
     backend = BACKENDS[key]
     if setting.value:  # a package's own choice among its modes is the safest
-        return 1 + (key not in ("sa2", "sa1") and backend.precision != "exact"), get_args(Precision).index(
-            backend.precision
-        )
-    steps = 3 if not setting.switch.flag else 1 if backend.package.comes_with_comfyui else 2
+        steps = 1 if key in ("sa2", "sa1") or backend.precision == "exact" else 2
+    else:
+        steps = 3 if not setting.switch.flag else 1 if backend.package.comes_with_comfyui else 2
     return steps, get_args(Precision).index(backend.precision)
+
+
+def _clearly_beats(advice: Advice, option: Option) -> bool:
+    ties = Ties(_TIE_OF_ATTENTION["interpolated"], advice.total_s or 0.0)
+    return advice.lead is not None and ties.beats(advice.lead.as_candidate(), option.as_candidate())
 
 
 class Chooser:
@@ -84,14 +88,19 @@ class Chooser:
                 "Get a fresh copy, or run again."
             )
         advice = self._advice(generation, step_seconds)
-        at_other_sizes = tuple(map(self._advice_if_near, generation.other_sizes))
+        at_other_sizes = tuple(self._at_other_size(advice, other) for other in generation.other_sizes)
         return dataclasses.replace(advice, at_other_sizes=at_other_sizes, without_widget=self._without_widget(advice))
 
-    def _advice_if_near(self, generation: Generation) -> Advice | None:
+    def _at_other_size(self, advice: Advice, generation: Generation) -> Advice | None:
+        """The advice stands unless its kernel is clearly beaten there."""
         try:
-            return self._advice(generation, None)
+            other = self._advice(generation, None)
         except NoAnswerError:
             return None
+        same = next((option for option in other.options if advice.lead and option.backend == advice.lead.backend), None)
+        if same and same.status == "ok" and same.fits is not False and not _clearly_beats(other, same):
+            return advice
+        return other
 
     def _without_widget(self, advice: Advice) -> Option | None:
         """Find a way that beats all of a widget's values, once its node is out of the way."""
@@ -99,8 +108,7 @@ class Chooser:
         if not (node and node.menu and node.menu.is_override and best):
             return None
         free = self._advice(dataclasses.replace(advice.generation, kernel_nodes=()), None)
-        ties = Ties(_TIE_OF_ATTENTION["interpolated"], free.total_s or 0.0)
-        return free.lead if free.lead and ties.beats(free.lead.as_candidate(), best.as_candidate()) else None
+        return free.lead if _clearly_beats(free, best) else None
 
     def _advice(self, generation: Generation, step_seconds: float | None) -> Advice:
         recorded, decider = self._estimator.rows_for(generation.cases), generation.decider
@@ -110,7 +118,7 @@ class Chooser:
         loads = [stage_load(s, [next(remaining) for _ in s.cases], self._pace) for s in generation.stages]
         settings = self._settings(_heaviest(rows).defaults)
         if decider:
-            settings = dict.fromkeys(settings, Setting("none")) | widget_settings(decider, _heaviest(rows).defaults)
+            settings = dict.fromkeys(settings, Setting("barred")) | widget_settings(decider, _heaviest(rows).defaults)
         usable_keys = [key for key, setting in settings.items() if setting.kind in ("switch", "own_kernel")]
         routes = {key: self._routes(key, settings[key], rows) for key in {*usable_keys, *self._keys}}
         # A setting under which the kernel serves no call is no way to turn it on.
@@ -232,7 +240,7 @@ class Chooser:
         for key in keys_behind(node, node.value, _heaviest(rows).defaults):
             if key in self._keys:
                 return self._option(key, settings[key], loads, routes[key], True)
-        return Option(node.value or "unread", Setting("none"), "untested")
+        return Option(node.value or "unread", present_setting(node), "untested", notes=(noted("not_timed"),))
 
     def _option(
         self, key: str, setting: Setting, loads: Sequence[StageLoad], routes: Sequence[Route], selectable: bool

@@ -11,6 +11,14 @@ def keys_behind(node: KernelNode, value: str | None, defaults: Defaults) -> list
     return [comfyuis.get(key, key) for key in node.menu.kernels.get(value or "", "").split()] if node.menu else []
 
 
+def _widget_node(node: KernelNode, value: str) -> Node:
+    return Node(node.type, f"{(node.menu and node.menu.widget) or 'attention'} = {value}")
+
+
+def present_setting(node: KernelNode) -> Setting:
+    return Setting("switch", Switch(node=_widget_node(node, node.value or "as it is")), node.value or "")
+
+
 def widget_settings(node: KernelNode, defaults: Defaults) -> dict[str, Setting]:
     """The simplest value comes first. A kernel that several values run gets the present one, or else the first."""
     assert node.menu
@@ -18,7 +26,6 @@ def widget_settings(node: KernelNode, defaults: Defaults) -> dict[str, Setting]:
     for value in filter(None, (node.value, *node.menu.kernels)):
         for key in keys_behind(node, value, defaults):
             usual = BACKENDS[key].switch if node.menu.is_override else None
-            way = Node(node.type, f"{node.menu.widget or 'attention'} = {value}")
-            switch = Switch(node=way, low_precision=bool(usual and usual.low_precision))
+            switch = Switch(node=_widget_node(node, value), low_precision=bool(usual and usual.low_precision))
             settings.setdefault(key, Setting("switch", switch, value))
     return settings

@@ -22,7 +22,7 @@ WorkloadNote = Literal[
     "tensors_need_library",
 ]
 Detour = Literal["ignores_patch_nodes", "refuses_low_precision", "masks_fall_back", "others_fall_back"]
-OptionNote = Literal["failure", "known_fault", "no_time_for_call", "kernel_only", "cell_warning"]
+OptionNote = Literal["failure", "known_fault", "no_time_for_call", "kernel_only", "cell_warning", "not_timed"]
 Caveat = Literal[
     "old_tool",
     "damaged",

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from ..base.text import JsonDict
+from .values import Unread
 
 SUBGRAPH_INPUTS, SUBGRAPH_OUTPUTS = "-10", "-20"
 LinkStart = tuple[str, int]  # a node's id, and its output
@@ -29,7 +30,8 @@ def _members_widgets(members: list[JsonDict], shown: list[object]) -> Iterator[l
         elif any(shown[start : start + len(values)] == values for start in range(len(shown))):
             yield values
         else:  # a number in the row could be any member's
-            yield [value if isinstance(value, str) and value in shown else None for value in values]
+            lost = Unread("it is one of a group node's widgets, which cannot be told apart")
+            yield [value if isinstance(value, str) and value in shown else lost for value in values]
 
 
 def _matched(outer: list[JsonDict], inner: dict[tuple[int, int], JsonDict]) -> Iterator[tuple[int, tuple[int, int]]]:

@@ -41,7 +41,9 @@ class Route(NamedTuple):
 class Setting(NamedTuple):
     """What a user does to get a backend. Only the kinds "switch" and "needs_update" have a switch."""
 
-    kind: Literal["default", "unmeasured_default", "switch", "needs_update", "own_kernel", "auto", "auto_fast", "none"]
+    kind: Literal[
+        "default", "unmeasured_default", "switch", "needs_update", "own_kernel", "auto", "auto_fast", "barred", "none"
+    ]
     switch: Switch = Switch()
     value: str = ""  # for the widget of a node that the workflow has already
 

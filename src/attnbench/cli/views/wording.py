@@ -69,6 +69,7 @@ def setting_text(setting: Setting, key: str) -> str:
         "own_kernel": f"your own kernel {key}, called from a node's attention override",
         "auto": f'node "{AUTO_TITLE}"',
         "auto_fast": f'node "{AUTO_TITLE}", quality = fast',
+        "barred": "no value of the deciding widget is known to run it",
         "none": "ComfyUI has no switch for it",
     }[setting.kind]
 
@@ -152,11 +153,9 @@ def decider_sentence(node: KernelNode) -> str:
 def _choice_at_size(advice: Advice | None) -> str:
     if advice is None or not advice.is_given:
         return "the choice is not known"
-    return (
-        "it is too large for the card"
-        if advice.verdict == "too_large"
-        else f"the choice would be {choice_title(advice)}"
-    )
+    if advice.with_node:
+        return f"the choice would be {kernel_title(advice.with_node.backend)}, through {AUTO_TITLE}"
+    return f"the choice would be {choice_title(advice)}" if advice.best else "it is too large for the card"
 
 
 def other_choice_notes(advice: Advice) -> list[Note]:
@@ -164,7 +163,7 @@ def other_choice_notes(advice: Advice) -> list[Note]:
     notes = [
         noted("other_size", size, _choice_at_size(other))
         for size, other in zip(("half", "twice"), advice.at_other_sizes, strict=False)
-        if advice.best and (other is None or choice_title(other) != choice_title(advice))
+        if advice.best and _choice_at_size(other) != _choice_at_size(advice)
     ]
     if advice.at_other_sizes and advice.best and not notes:
         notes.append(noted("same_at_other_sizes"))
