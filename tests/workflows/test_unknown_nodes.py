@@ -28,10 +28,7 @@ def stages(cli, saved):
 
 @pytest.fixture
 def said(cli, saved):
-    def text(workflow, *options, status=0):
-        return " ".join(cli("advise", saved(workflow), "--from", H100, *options, status=status).split())
-
-    return text
+    return lambda workflow, *options: " ".join(cli("advise", saved(workflow), "--from", H100, *options).split())
 
 
 def test_a_model_and_a_latent_are_followed_through_nodes_that_pass_them_on(stages):
@@ -155,7 +152,7 @@ def test_a_wrapper_gets_its_widget_and_never_a_flag_or_our_node(said, stages, ad
     assert "In WanVideoModelLoader (node model), change attention_mode from sdpa to sageattn." in out
     assert "--use-" not in out and "Attention Auto" not in out
     assert advise(H100, saved(wan_wrapper("sageattn")))[0]["verdict"] == "keep_setting"
-    assert "nothing can be called quicker" in said(wan_wrapper("radial_sage_attention"), status=1)
+    assert "nothing can be called quicker" in said(wan_wrapper("radial_sage_attention"))
 
 
 @pytest.mark.parametrize("kind", MENUS)
