@@ -1141,6 +1141,13 @@ def self_and_cross(suffix: str, heads: int, head_dim: int, calls: int, length: i
     ]
 
 
+def two_streams(heads: int, double: int, single: int, fused: int, length: int) -> list[ModelCall]:
+    return [
+        self_attention("joint-double", heads, double, length, "HND"),
+        self_attention("joint-single", heads, single, length, f"HND:hnd/hnd/fused{fused}"),
+    ]
+
+
 # ---- catalogue/models/pictures.py ----
 # The models that make pictures: the attention calls of one forward pass, and the record of each.
 
@@ -1174,19 +1181,12 @@ def sd35_calls(w: Workload) -> list[ModelCall]:
     return [self_attention("joint", 38, 38, patch_count([w.size]) + w.text, "NHD", 64)]
 
 
-def _two_streams(heads: int, double: int, single: int, fused: int, length: int) -> list[ModelCall]:
-    return [
-        self_attention("joint-double", heads, double, length, "HND"),
-        self_attention("joint-single", heads, single, length, f"HND:hnd/hnd/fused{fused}"),
-    ]
-
-
 def flux1_calls(w: Workload) -> list[ModelCall]:
-    return _two_streams(24, 19, 38, 7, patch_count([w.size, *w.refs]) + w.text)
+    return two_streams(24, 19, 38, 7, patch_count([w.size, *w.refs]) + w.text)
 
 
 def flux2_calls(heads: int, double: int, single: int) -> Formula:
-    return lambda w: _two_streams(heads, double, single, 9, cell_count([w.size, *w.refs]) + max(512, w.text))
+    return lambda w: two_streams(heads, double, single, 9, cell_count([w.size, *w.refs]) + max(512, w.text))
 
 
 def flux3_calls(w: Workload) -> list[ModelCall]:
@@ -1194,6 +1194,11 @@ def flux3_calls(w: Workload) -> list[ModelCall]:
         self_attention("image", 24, 5, cell_count([w.size]), "NHD"),
         self_attention("joint", 24, 28, cell_count([w.size, *w.refs]) + w.text, "NHD"),
     ]
+
+
+def hidream_calls(w: Workload) -> list[ModelCall]:
+    """The text joins three times: once from T5, and twice from Llama."""
+    return [self_attention("joint", 20, 48, patch_count([w.size]) + 3 * max(128, w.text), "NHD")]
 
 
 def z_image_calls(w: Workload) -> list[ModelCall]:
@@ -1320,6 +1325,14 @@ PICTURE_MODELS = (
           50, 3.5, BF16_FIRST, Bulk(4.00, 2100), FileName(r"flux_?3.*klein"),
           (Header("emb_in.image.weight", 3072, "single_blocks", 28),),
           pixel_step=16, observed=False, takes_refs=True),
+    Model("hidream-i1", "HiDream-I1", hidream_calls, _picture(128),
+          28, 1, BF16_ONLY, Bulk(7.58, 9207), FileName(r"hi_?dream", 2),
+          (Header("caption_projection.0.linear.weight", 0, "single_stream_blocks", 32),),
+          aliases="hidream"),
+    Model("chroma1", "Chroma1", flux1_calls, _picture(128),
+          26, 3.5, BF16_FIRST, Bulk(6.48, 4158), FileName(r"chroma", 2),
+          (Header("distilled_guidance_layer.in_proj.weight", 0, "single_blocks", 38),),
+          aliases="chroma chroma1-hd"),
 )
 # fmt: on
 
@@ -1334,17 +1347,31 @@ def _latent_frames(w: Workload, step: int = 4) -> int:
     return (w.frames - 1) // step + 1
 
 
-def ltx_calls(w: Workload) -> list[ModelCall]:
+def _ltx_self_attention(w: Workload, head_dim: int, blocks: int) -> list[ModelCall]:
     guides = cell_count(w.refs, 32)
     video = _latent_frames(w, 8) * cell_count([w.size], 32) + guides
-    audio = max(1, round(w.frames / w.fps * 25))
+    whole = self_attention("self", 32, blocks, video, "NHD", head_dim)
+    if not (guides and w.soft_refs):
+        return [whole]
+    masked = dataclasses.replace(whole, masked=True, low_precision=False)
+    return [
+        dataclasses.replace(masked, q_len=video - guides, mask_per_key=True),
+        dataclasses.replace(masked, role="self-guide", q_len=guides),
+    ]
+
+
+def ltxv_calls(head_dim: int, blocks: int) -> Formula:
+    def calls(w: Workload) -> list[ModelCall]:
+        own, text = _ltx_self_attention(w, head_dim, blocks), max(128, w.text)
+        return [*own, ModelCall("cross", 32, head_dim, blocks, own[0].kv_len, text, "NHD", True, mask_per_key=True)]
+
+    return calls
+
+
+def ltx_calls(w: Workload) -> list[ModelCall]:
+    own = _ltx_self_attention(w, 128, 48)
+    video, audio = own[0].kv_len, max(1, round(w.frames / w.fps * 25))
     text = round_up(max(1024, w.text), 128)
-    own = [self_attention("self", 32, 48, video, "NHD")]
-    if guides and w.soft_refs:
-        own = [
-            ModelCall("self", 32, 128, 48, video - guides, video, "NHD", True, mask_per_key=True, low_precision=False),
-            ModelCall("self-guide", 32, 128, 48, guides, video, "NHD", True, low_precision=False),
-        ]
     return [
         *own,
         ModelCall("cross", 32, 128, 48, video, text, "NHD"),
@@ -1364,6 +1391,16 @@ def wan_calls(heads: int, blocks: int, latent: int = 8) -> Formula:
         return found
 
     return calls
+
+
+def wan_animate_calls(w: Workload) -> list[ModelCall]:
+    """It always has one reference, and takes the text for a missing picture. A face's tiny calls are left out."""
+    return wan_calls(40, 40)(dataclasses.replace(w, refs=(w.size,), vision=w.vision or w.text))
+
+
+def hunyuan1_calls(w: Workload) -> list[ModelCall]:
+    joint = two_streams(24, 20, 40, 7, _latent_frames(w) * patch_count([w.size]) + w.text)
+    return [self_attention("text", 24, 2, w.text, "HND:fused3/fused3/fused3"), *joint]
 
 
 def hunyuan_calls(w: Workload) -> list[ModelCall]:
@@ -1421,10 +1458,19 @@ def _ltx(model_id: str, file_name: str, is_usual: bool = False) -> Model:
                  is_popular=is_usual, pixel_step=32, frame_step=8, half_size_steps=8, takes_refs=True)
 
 
+def _ltxv(size: str, head_dim: int, blocks: int, bulk: Bulk) -> Model:
+    return Model(f"ltxv-{size}", f"LTXV 0.9 {size.upper()}", ltxv_calls(head_dim, blocks),
+                 Workload(768, 512, 97, text=128), 30, 3, BF16_ONLY, bulk, FileName(rf"ltx_?v(ideo)?.*(?<![0-9]){size}"),
+                 (Header("adaln_single.linear.weight", 32 * head_dim, "transformer_blocks", blocks, is_vague=True),),
+                 pixel_step=32, frame_step=8, takes_refs=True)
+
+
 VIDEO_MODELS = (
     _ltx("ltx-2", r"ltx_?2(?![0-9b]|_[0-9]_)"),
     _ltx("ltx-2.3", r"ltx_?2_?3(?![0-9b])", is_usual=True),
     _ltx("ltx-2.5", r"ltx_?2_?5(?![0-9b])"),
+    _ltxv("2b", 64, 28, Bulk(1.65, 3487)),
+    _ltxv("13b", 128, 48, Bulk(11.32, 5887)),
     Model("wan2.1", "Wan2.1 14B", wan_calls(40, 40), _WAN_CLIP,
           20, 6, FP16_FIRST, Bulk(11.99, 4747), FileName(r"wan_?2_?1.*14b", 3),
           (Header("img_emb.proj.3.bias", 5120, "blocks", 40), _wan_header(5120, 40, needs_name=True)),
@@ -1448,6 +1494,14 @@ VIDEO_MODELS = (
           20, 5, FP16_FIRST, Bulk(4.35, 3597), FileName(r"^(?!.*(vace|1_?3b)).*(?<![a-z])wan.*((?<![0-9])5b|ti2v)", 2),
           (_wan_header(3072, 30),),
           pixel_step=16),
+    Model("wan2.2-animate", "Wan2.2 Animate", wan_animate_calls,
+          Workload(832, 480, 77, text=512, vision=_CLIP_VISION_TOKENS),
+          6, 1, FP16_FIRST, Bulk(12.00, 5959), FileName(r"wan_?2_?2.*animate", -2),
+          (Header("pose_patch_embedding.weight", 5120, "face_adapter.fuser_blocks", 8),),
+          aliases="wan-animate", takes_refs=True, vision_tokens=_CLIP_VISION_TOKENS),
+    Model("hunyuanvideo-1", "HunyuanVideo 1", hunyuan1_calls, Workload(848, 480, 73, text=77),
+          20, 1, BF16_ONLY, Bulk(6.80, 4558), FileName(r"(hunyuan|hy)_?video", 2),
+          (Header("txt_in.individual_token_refiner.blocks.0.norm1.weight", 3072, "single_blocks", 40),)),
     Model("hunyuanvideo-1.5", "HunyuanVideo-1.5", hunyuan_calls, Workload(1280, 720, 121, text=77),
           20, 6, FP16_FIRST, Bulk(2.72, 6658), FileName(r"hunyuan_?video_?1_?5"),
           (Header("txt_in.individual_token_refiner.blocks.0.norm1.weight", 0, "double_blocks", 54),),
@@ -1477,10 +1531,12 @@ MODELS = {model.id: model for model in (*PICTURE_MODELS, *VIDEO_MODELS)}
 # pattern fits too.
 _OTHER_CALLS = (
     r"layered|scail|wan.*(animate|s2v|dancer|phantom)|humo|^pid_|_sr_|pony.*v7|pixart|omni_base|longcat|ovi_video"
+    r"|hi_?dream.*[eo]1|radiance|zeta_?chroma"
 )
 _OTHER_VERSIONS = (
     r"qwen_?image_?(edit_?)?[0-9](?![0-9])|wan_?(2_?[3-9]|[3-9])(?![0-9b])|flux_?[3-9](?![0-9])|flux.*(mini|lite)"
-    r"|ltxv|ltx_?video|ltx_?2_?[0-9]_|chroma|hi_?dream|hunyuan|cascade|kolors|aura_?flow|lumina|mochi|cosmos|svd|sv3d"
+    r"|ltxv|ltx_?video|ltx_?2_?[0-9]_|cascade|kolors|aura_?flow|lumina|mochi|cosmos|svd|sv3d"
+    r"|hunyuan(?!_?video)|hunyuan_?video_?(1_[0-46-9]_|[2-9](?![0-9])|.*(foley|avatar|custom))|framepack"
     r"|sd_?3(_?5)?_?medium|sd_?v?2_?[01]|v2_1_(512|768)|unclip|zero123|sdxs|ssd_?1b|omnigen|kandinsky"
 )
 _UNTOLD_SIZE = r"klein|^(?!.*(14b|1_?3b)).*(?<![a-z])vace"
@@ -1491,7 +1547,7 @@ NameReading = Model | Literal["another model", "one of several"]
 _IDLE_WORDS = ("", r"t2v|ti2v|a?14b|dev|[0-9]{3}p|diffusers", r"[it]2v|ti2v|a?14b|dev|[0-9]{3}p|diffusers")
 # Tensors of relatives that make other calls.
 _OTHER_VARIANT = re.compile(
-    r"casual_audio_encoder|audio_proj\.|face_adapter|patch_embedding_(mask|pose|global)|distilled_guidance_layer"
+    r"casual_audio_encoder|audio_proj\.|patch_embedding_(mask|pose|global)|nerf_blocks"
     r"|dec_net\.|time_text_embed\.addition_t|.*\.time_stack\."
 )
 
@@ -1549,6 +1605,11 @@ def readings_of_name(name: str) -> list[NameReading]:
     return [reading for file_name, reading in patterns if has_words(file_name.pattern, spelt)]
 
 
+def names_other_calls(name: str) -> bool:
+    """Some of those relatives have the very tensors of a model that is known."""
+    return readings_of_name(name)[:1] == ["another model"] and has_words(_OTHER_CALLS, spellings(name[-200:]))
+
+
 def models_by_header(tensors: Mapping[str, Sequence[int]]) -> list[str] | None:
     """Return the likeliest first. It is empty for an unknown relative, and None where the header says nothing."""
     shapes = {re.sub(r"^(model\.)?(diffusion_model\.|net\.)?", "", name): shape for name, shape in tensors.items()}
@@ -1560,7 +1621,8 @@ def models_by_header(tensors: Mapping[str, Sequence[int]]) -> list[str] | None:
         blocks = {name.removeprefix(start).partition(".")[0] for name in shapes if name.startswith(start)}
         return len(blocks) == header.blocks and (not header.size or header.size in shapes[header.tensor])
 
-    related = [(header, model.id) for model in MODELS.values() for header in model.headers if header.tensor in shapes]
+    headers = [(header, model.id) for model in reversed(MODELS.values()) for header in model.headers]
+    related = [entry for entry in headers if entry[0].tensor in shapes]
     fitting = sorted((entry for entry in related if fits(entry[0])), key=lambda entry: entry[0].needs_name)
     clear = [entry for entry in fitting if not entry[0].is_vague]
     return [model_id for _, model_id in clear or fitting] if related else None
@@ -11154,7 +11216,8 @@ _FLUX2 = "flux2-klein-9b flux2-klein-4b flux2"
 _OLD_UNETS = "sdxl sd15"
 # The first node or encoder that is found names the candidates, and each later clue narrows them if it can.
 _CLUES = (
-    Clue("node", r"wan.*(animate|sound|s2v|phantom|hu_?mo|scail|dancer|ovi)|layered|cascade|svd|un_?clip", ""),
+    Clue("node", r"wan.*(animate_?2|sound|s2v|phantom|hu_?mo|scail|dancer|ovi)|layered|cascade|svd|un_?clip", ""),
+    Clue("node", r"wan.*animate", "wan2.2-animate"),
     Clue("encoder", r"umt5", _WAN),
     Clue("encoder", r"t5.*_flux$|text_encoder_loader.*flux", "flux1"),
     Clue("encoder", r"qwen_?2_?5_?vl.*_qwen_image$", "qwen-image qwen-image-edit"),
@@ -11167,6 +11230,8 @@ _CLUES = (
     Clue("encoder", r"krea2$", "krea2"),
     Clue("encoder", r"minimax_?h3", "minimax-h3"),
     Clue("encoder", r"hunyuan_video_15$", "hunyuanvideo-1.5"),
+    Clue("encoder", r"llava_llama3.*_hunyuan_video$", "hunyuanvideo-1"),
+    Clue("encoder", r"t5.*_chroma$", "chroma1"),
     Clue("encoder", r"sdxl$", "sdxl"),
     Clue("encoder", r"safetensors|gguf", ""),
     Clue("node", r"wan22_image_to_video_latent", "wan2.2-5b"),
@@ -11925,9 +11990,9 @@ def _recognised(chain: ModelChain, inputs: NodeInputs, latent: Extent) -> tuple[
     elif model and is_guess:
         guesses[chain.file_name] = model
     name, by_header = shown_file_name(chain.file_name), chain.checkpoint.models
-    if by_header:
+    if by_header and not names_other_calls(name):
         return model if model and model in by_header else by_header[0], "header"
-    if by_header is not None:
+    if by_header == ():
         return Unread(f"by its header, {name} is none of the models that attnbench knows"), "header"
     if model is None:
         return Unread(f"the name {name} does not tell of a model that attnbench knows"), "name"
@@ -12064,6 +12129,8 @@ def _made_latent(inputs: NodeInputs) -> Extent:
     if any(_SIZE_WIDGET.search(name[:60]) for name in inputs.values):
         size = comes_from(inputs.label)
     frames = attempt(lambda: inputs.whole(inputs.first("length num_frames frames video_frames frame_count"), 0))
+    if inputs.has("frame_window_size"):
+        frames = Unread(f"{inputs.label} cuts the video into windows")
     batch = attempt(lambda: inputs.whole("batch_size", 1, least=1))
     unnamed = [value for name, value in inputs.values.items() if name.startswith("#") and type(value) is int]
     if not inputs.has("batch_size") and any(1 < value < 64 for value in unnamed):
@@ -12506,7 +12573,7 @@ def _wan_5b_latent(inputs: NodeInputs) -> Outputs:
 
 @LATENT_RULES.rule("WanImageToVideo WanFirstLastFrameToVideo WanFunInpaintToVideo WanFunControlToVideo", _VIDEO_WIDGETS)
 @LATENT_RULES.rule("Wan22FunControlToVideo WanCameraImageToVideo WanVaceToVideo", _VIDEO_WIDGETS)
-@LATENT_RULES.rule("HunyuanVideo15ImageToVideo LTXVImgToVideo", _VIDEO_WIDGETS)
+@LATENT_RULES.rule("HunyuanVideo15ImageToVideo LTXVImgToVideo WanAnimateToVideo", _VIDEO_WIDGETS)
 def _image_to_video(inputs: NodeInputs) -> Outputs:
     """A start image or a control video goes into the latent's channels, and adds no token. A reference adds a frame."""
     seen = sum(map(inputs.has, ("clip_vision_output", "clip_vision_start_image", "clip_vision_end_image")))
@@ -14402,6 +14469,8 @@ class CardAdvice:
             return [self.reason]
         advice = self.report.advice
         warnings = [*failure_warnings(advice), *stress_warnings(advice.options), *memory_warnings(advice)]
+        if advice.verdict == "no_default" and advice.generation.decider:
+            return answer_sentences(advice)
         changes = [note for note in other_choice_notes(advice) if note.kind != "same_at_other_sizes"]
         return note_texts([*caveats(advice), *warnings, *changes])
 

@@ -7,6 +7,7 @@ import copy
 import functools
 import importlib
 import math
+import re
 
 import torch
 
@@ -108,6 +109,36 @@ def flux2(heads, double, single, text_dim, make, w):
     return forward(model, latent, make.time(), make.noise(w.text, text_dim), ref_latents=images)
 
 
+def chroma(make, w):
+    model = make.model(
+        "chroma.model.Chroma",
+        **{"in_channels": 64, "out_channels": 64, "vec_in_dim": None, "context_in_dim": 4096, "hidden_size": 3072},
+        **{"mlp_ratio": 4.0, "num_heads": 24, "depth": 19, "depth_single_blocks": 38, "patch_size": 2},
+        **{"axes_dim": [16, 56, 56], "theta": 10000, "qkv_bias": True, "txt_ids_dims": []},
+        **{"in_dim": 64, "out_dim": 3072, "hidden_dim": 5120, "n_layers": 5},
+    )
+    return forward(
+        model, make.noise(16, w.height // 8, w.width // 8), make.time(), make.noise(w.text, 4096), make.time()
+    )
+
+
+def on_a_quarter(expert, tokens):
+    return expert(tokens[: len(tokens) // 4 + 1]).repeat(4, 1)[: len(tokens)]
+
+
+def hidream(make, w):
+    model = make.model(
+        "hidream.model.HiDreamImageTransformer2DModel",
+        **{"patch_size": 2, "in_channels": 16, "caption_channels": [4096] * 2, "axes_dims_rope": [64, 32, 32]},
+        llama_layers=[min(block, 31) for block in range(48)],
+    )
+    for name, expert in model.named_modules():
+        if make.like["device"] == "meta" and re.search(r"\.experts\.\d$", name):  # each of four gets every token there
+            expert.forward = functools.partial(on_a_quarter, expert.forward)
+    texts = make.noise(2048), make.noise(w.text, 4096), make.noise(32, w.text, 4096)
+    return forward(model, make.noise(16, w.height // 8, w.width // 8), make.time(), *texts)
+
+
 def z_image(make, w):
     model = make.model(
         "lumina.model.NextDiT",
@@ -141,17 +172,28 @@ def ernie(make, w):
     return forward(model, make.noise(128, w.height // 16, w.width // 16), make.time(), make.noise(w.text, 3072))
 
 
-def ltx(make, w, blocks=48):
-    model = make.model("lightricks.av_model.LTXAVModel", num_layers=blocks)
+def ltx_inputs(make, w):
     grid = (w.frames - 1) // 8 + 1 + len(w.refs), w.height // 32, w.width // 32
-    latents = [make.noise(128, *grid), make.noise(8, round(w.frames / w.fps * 25), 16)]
     guides, tokens, time = {}, len(w.refs) * grid[1] * grid[2], make.time()
     if w.refs:
         time = time[:, None].expand(-1, math.prod(grid))
         # The model reads these values, so they cannot be on the meta device.
         guides = {"denoise_mask": torch.ones(make.batch, 1, *grid), "keyframe_idxs": torch.zeros(1, 3, tokens, 2)}
         guides["guide_attention_entries"] = [{"pre_filter_count": tokens, "strength": 0.7 if w.soft_refs else 1.0}]
+    return make.noise(128, *grid), time, guides
+
+
+def ltx(make, w, blocks=48):
+    model = make.model("lightricks.av_model.LTXAVModel", num_layers=blocks)
+    video, time, guides = ltx_inputs(make, w)
+    latents = [video, make.noise(8, round(w.frames / w.fps * 25), 16)]
     return forward(model, latents, (time, make.time()), make.noise(w.text, 2 * 3840), **guides)
+
+
+def ltxv(head_dim, blocks, make, w):
+    sizes = {"attention_head_dim": head_dim, "cross_attention_dim": 32 * head_dim, "num_layers": blocks}
+    model, (video, time, guides) = make.model("lightricks.model.LTXVModel", **sizes), ltx_inputs(make, w)
+    return forward(model, video, time, make.noise(w.text, 4096), make.noise(w.text).long(), **guides)
 
 
 def wan(heads, hidden, channels, scale, make, w, blocks, vace_blocks=0):
@@ -167,6 +209,25 @@ def wan(heads, hidden, channels, scale, make, w, blocks, vace_blocks=0):
         sizes["model_type"], more["clip_fea"] = "i2v", make.noise(w.vision, 1280)
     model = make.model("wan.model.VaceWanModel" if vace_blocks else "wan.model.WanModel", **sizes, num_layers=blocks)
     return forward(model, make.noise(channels, frames, *area), make.time(500.0), make.noise(w.text, 4096), **more)
+
+
+def wan_animate(make, w):
+    model = make.model("wan.model_animate.AnimateWanModel", dim=5120, num_heads=40, ffn_dim=13824, num_layers=40)
+    latent = make.noise(16, (w.frames - 1) // 4 + 2, w.height // 8, w.width // 8)
+    picture = make.noise(w.vision, 1280) if w.vision else None
+    return forward(model, latent, make.time(500.0), make.noise(w.text, 4096), clip_fea=picture)
+
+
+def hunyuan1(make, w):
+    model = make.model(
+        "hunyuan_video.model.HunyuanVideo",
+        **{"in_channels": 16, "out_channels": 16, "vec_in_dim": 768, "context_in_dim": 4096, "hidden_size": 3072},
+        **{"mlp_ratio": 4.0, "num_heads": 24, "depth": 20, "depth_single_blocks": 40, "axes_dim": [16, 56, 56]},
+        **{"theta": 256, "patch_size": [1, 2, 2], "qkv_bias": True, "guidance_embed": True, "byt5": False},
+        **{"meanflow": False, "use_cond_type_embedding": False, "vision_in_dim": None, "meanflow_sum": False},
+    )
+    latent = make.noise(16, (w.frames - 1) // 4 + 1, w.height // 8, w.width // 8)
+    return forward(model, latent, make.time(), make.noise(w.text, 4096), make.noise(768), guidance=make.time())
 
 
 def hunyuan(make, w):
@@ -234,4 +295,10 @@ BUILDERS = {
     "wan2.1-1.3b": functools.partial(wan, 12, 8960, 16, 8, blocks=30),
     "wan2.1-vace": functools.partial(wan, 40, 13824, 16, 8, blocks=40, vace_blocks=8),
     "wan2.1-vace-1.3b": functools.partial(wan, 12, 8960, 16, 8, blocks=30, vace_blocks=15),
+    "hidream-i1": hidream,
+    "chroma1": chroma,
+    "ltxv-2b": functools.partial(ltxv, 64, 28),
+    "ltxv-13b": functools.partial(ltxv, 128, 48),
+    "wan2.2-animate": wan_animate,
+    "hunyuanvideo-1": hunyuan1,
 }

@@ -39,7 +39,7 @@ class OperationCounter(TorchDispatchMode):
 def workloads_of(model):
     """Its default, a size off the grid of its patches, and each variant that it takes."""
     default, step = model.default, model.pixel_step
-    if model.id.startswith("wan"):  # its control inputs are not padded
+    if model.id.startswith("wan") or model.id == "hunyuanvideo-1":  # not all of their inputs are padded
         step *= 2
     other = {"seconds": 47.0} if default.seconds else {"width": 37 * step, "height": 23 * step}
     if default.frames:

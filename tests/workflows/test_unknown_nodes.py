@@ -109,7 +109,7 @@ def fine_tune(name, side):
     ("workflow", "model", "is_guess"),
     [
         (json.loads((FAULTS / "pony_sd15.json").read_bytes()), "sd15", False),
-        (json.loads((FAULTS / "hidream_in_flux_folder.json").read_bytes()), None, False),
+        (json.loads((FAULTS / "hidream_in_flux_folder.json").read_bytes()), "hidream-i1", False),
         (fine_tune("SDXL\\swan22", 1024), "sdxl", True),
         (fine_tune("Pony\\influx_v2", 512), "sdxl", True),
         (fine_tune("myMix", 512), "sd15", True),
@@ -200,7 +200,7 @@ def test_sd15_has_an_answer_from_the_shipped_files(advise, saved, result):
 
 
 def test_a_sampler_whose_model_is_not_known_leaves_the_others_their_answer(said):
-    other = node("UNETLoader", unet_name="hidream.gguf")
+    other = node("UNETLoader", unet_name="mochi.gguf")
     out = said(
         api_workflow(other=other, first=ksampler(model=["other", 0]), sampler=ksampler(latent_image=["first", 0]))
     )

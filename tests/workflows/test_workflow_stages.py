@@ -249,7 +249,7 @@ def test_some_samplers_make_more_passes(calls, name, passes):
             "A second VACE input",
         ),
         (api_workflow(clip=node("StartLoop")), "several times"),
-        (api_workflow("hidream_i1_full.safetensors"), "Give --model NAME"),
+        (api_workflow("mochi_preview.safetensors"), "Give --model NAME"),
         (api_workflow(sampler=node("WanVideoSampler")), "No sampler"),
         (api_workflow(sampler=ksampler(steps=["text", 0])), "--steps N sets it"),
         (api_workflow(sampler=ksampler(cfg=PROMPT)), "--cfg X sets it"),
@@ -284,11 +284,18 @@ def test_loras_and_gguf_change_nothing(read):
         ("Wan2.2-I2V-A14B-HighNoise-Q5_K_M.gguf", "wan2.2"),
         ("Wan2_1-T2V-1_3B_bf16.safetensors", "wan2.1-1.3b"),
         ("wan2.2_ti2v_5B_fp16.safetensors", "wan2.2-5b"),
+        ("flux/Chroma1-HD.gguf", "chroma1"),
+        ("ltx-video-2b-v0.9.5.safetensors", "ltxv-2b"),
+        ("ltxv-13b-0.9.8-distilled.safetensors", "ltxv-13b"),
+        ("Wan2_2-Animate-14B_fp8.safetensors", "wan2.2-animate"),
+        ("hunyuan_video_720_cfgdistill.safetensors", "hunyuanvideo-1"),
+        ("hunyuanvideo1.5_720p_t2v.safetensors", "hunyuanvideo-1.5"),
         ("ltx-2-19b-dev.safetensors", "ltx-2"),
         ("ltx-2.5-22b-distilled.safetensors", "ltx-2.5"),
-        *((name, None) for name in ("ltx-2.7-22b.gguf", "ltxv-2b.gguf", "wan2.6_14B.gguf", "wan2.1_t2v.gguf")),
+        *((name, None) for name in ("ltx-2.7-22b.gguf", "ltxv_mix.gguf", "wan2.6_14B.gguf", "wan2.1_t2v.gguf")),
         *((name, None) for name in ("swan22.safetensors", "influx_v2.safetensors")),
-        *((name, None) for name in ("flux/chroma1.gguf", "qwen_image_layered.gguf", "wan2.2_animate_14B.gguf")),
+        *((name, None) for name in ("chroma-radiance.gguf", "qwen_image_layered.gguf", "wan_animate_2.gguf")),
+        *((name, None) for name in ("hidream_e1_full.gguf", "hunyuan3d-dit.gguf", "hunyuanvideo_foley.gguf")),
     ],
 )
 def test_a_model_by_its_files_name(read, name, model):
@@ -317,8 +324,10 @@ def comfyui_with(tmp_path):
 
 def test_the_header_wins_over_the_name(read, comfyui_with):
     assert column(read(two_experts(), *comfyui_with(WAN, 1536, 30)), "model")[0] == ("wan2.1-1.3b",)
-    for options in ({"blocks": 32}, {"face_adapter.weight": numpy.zeros(1)}):
+    for options in ({"blocks": 32}, {"audio_proj.weight": numpy.zeros(1)}):
         assert "by its header" in read(two_experts(), *comfyui_with(WAN, **options))["unknown"][0]
+    phantom = "Wan2.1_Phantom_14B.safetensors"  # it has Wan's tensors, and more tokens
+    assert column(read(api_workflow(phantom), *comfyui_with(phantom)), "model") == [(None,)]
     option, folder = comfyui_with(WAN)
     (folder / "models" / "diffusion_models" / WAN).write_bytes(b"half a download")
     assert column(read(two_experts(), option, folder), "model")[0] == ("wan2.2",)
@@ -361,7 +370,7 @@ def test_a_workflow_gets_the_same_answer_as_its_model(cli, saved, advise):
 
 def test_there_is_no_advice_while_the_model_is_not_known(cli, saved):
     for command in (("advise", "--from", H100), ("shapes",)):
-        error = cli(*command, saved(api_workflow("hidream_i1_full.safetensors")), status=2)
+        error = cli(*command, saved(api_workflow("mochi_preview.safetensors")), status=2)
         assert "Give --model NAME" in " ".join(error.split()) and "Attention Capture" in error
     assert "no use for --frames" in cli("advise", saved(api_workflow()), "--frames", 81, status=2)
 

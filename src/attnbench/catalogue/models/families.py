@@ -25,7 +25,8 @@ _FLUX2 = "flux2-klein-9b flux2-klein-4b flux2"
 _OLD_UNETS = "sdxl sd15"
 # The first node or encoder that is found names the candidates, and each later clue narrows them if it can.
 _CLUES = (
-    Clue("node", r"wan.*(animate|sound|s2v|phantom|hu_?mo|scail|dancer|ovi)|layered|cascade|svd|un_?clip", ""),
+    Clue("node", r"wan.*(animate_?2|sound|s2v|phantom|hu_?mo|scail|dancer|ovi)|layered|cascade|svd|un_?clip", ""),
+    Clue("node", r"wan.*animate", "wan2.2-animate"),
     Clue("encoder", r"umt5", _WAN),
     Clue("encoder", r"t5.*_flux$|text_encoder_loader.*flux", "flux1"),
     Clue("encoder", r"qwen_?2_?5_?vl.*_qwen_image$", "qwen-image qwen-image-edit"),
@@ -38,6 +39,8 @@ _CLUES = (
     Clue("encoder", r"krea2$", "krea2"),
     Clue("encoder", r"minimax_?h3", "minimax-h3"),
     Clue("encoder", r"hunyuan_video_15$", "hunyuanvideo-1.5"),
+    Clue("encoder", r"llava_llama3.*_hunyuan_video$", "hunyuanvideo-1"),
+    Clue("encoder", r"t5.*_chroma$", "chroma1"),
     Clue("encoder", r"sdxl$", "sdxl"),
     Clue("encoder", r"safetensors|gguf", ""),
     Clue("node", r"wan22_image_to_video_latent", "wan2.2-5b"),

@@ -20,6 +20,7 @@ from .record import (
     round_up,
     self_and_cross,
     self_attention,
+    two_streams,
 )
 
 QWEN_PICTURE_TEXT = 196  # any picture is first scaled to about 384x384
@@ -52,19 +53,12 @@ def sd35_calls(w: Workload) -> list[ModelCall]:
     return [self_attention("joint", 38, 38, patch_count([w.size]) + w.text, "NHD", 64)]
 
 
-def _two_streams(heads: int, double: int, single: int, fused: int, length: int) -> list[ModelCall]:
-    return [
-        self_attention("joint-double", heads, double, length, "HND"),
-        self_attention("joint-single", heads, single, length, f"HND:hnd/hnd/fused{fused}"),
-    ]
-
-
 def flux1_calls(w: Workload) -> list[ModelCall]:
-    return _two_streams(24, 19, 38, 7, patch_count([w.size, *w.refs]) + w.text)
+    return two_streams(24, 19, 38, 7, patch_count([w.size, *w.refs]) + w.text)
 
 
 def flux2_calls(heads: int, double: int, single: int) -> Formula:
-    return lambda w: _two_streams(heads, double, single, 9, cell_count([w.size, *w.refs]) + max(512, w.text))
+    return lambda w: two_streams(heads, double, single, 9, cell_count([w.size, *w.refs]) + max(512, w.text))
 
 
 def flux3_calls(w: Workload) -> list[ModelCall]:
@@ -72,6 +66,11 @@ def flux3_calls(w: Workload) -> list[ModelCall]:
         self_attention("image", 24, 5, cell_count([w.size]), "NHD"),
         self_attention("joint", 24, 28, cell_count([w.size, *w.refs]) + w.text, "NHD"),
     ]
+
+
+def hidream_calls(w: Workload) -> list[ModelCall]:
+    """The text joins three times: once from T5, and twice from Llama."""
+    return [self_attention("joint", 20, 48, patch_count([w.size]) + 3 * max(128, w.text), "NHD")]
 
 
 def z_image_calls(w: Workload) -> list[ModelCall]:
@@ -198,5 +197,13 @@ PICTURE_MODELS = (
           50, 3.5, BF16_FIRST, Bulk(4.00, 2100), FileName(r"flux_?3.*klein"),
           (Header("emb_in.image.weight", 3072, "single_blocks", 28),),
           pixel_step=16, observed=False, takes_refs=True),
+    Model("hidream-i1", "HiDream-I1", hidream_calls, _picture(128),
+          28, 1, BF16_ONLY, Bulk(7.58, 9207), FileName(r"hi_?dream", 2),
+          (Header("caption_projection.0.linear.weight", 0, "single_stream_blocks", 32),),
+          aliases="hidream"),
+    Model("chroma1", "Chroma1", flux1_calls, _picture(128),
+          26, 3.5, BF16_FIRST, Bulk(6.48, 4158), FileName(r"chroma", 2),
+          (Header("distilled_guidance_layer.in_proj.weight", 0, "single_blocks", 38),),
+          aliases="chroma chroma1-hd"),
 )
 # fmt: on

@@ -149,3 +149,10 @@ def self_and_cross(suffix: str, heads: int, head_dim: int, calls: int, length: i
         ModelCall(f"self{suffix}", heads, head_dim, calls, length, length, "NHD"),
         ModelCall(f"cross{suffix}", heads, head_dim, calls, length, text, "NHD"),
     ]
+
+
+def two_streams(heads: int, double: int, single: int, fused: int, length: int) -> list[ModelCall]:
+    return [
+        self_attention("joint-double", heads, double, length, "HND"),
+        self_attention("joint-single", heads, single, length, f"HND:hnd/hnd/fused{fused}"),
+    ]

@@ -16,10 +16,12 @@ MODELS = {model.id: model for model in (*PICTURE_MODELS, *VIDEO_MODELS)}
 # pattern fits too.
 _OTHER_CALLS = (
     r"layered|scail|wan.*(animate|s2v|dancer|phantom)|humo|^pid_|_sr_|pony.*v7|pixart|omni_base|longcat|ovi_video"
+    r"|hi_?dream.*[eo]1|radiance|zeta_?chroma"
 )
 _OTHER_VERSIONS = (
     r"qwen_?image_?(edit_?)?[0-9](?![0-9])|wan_?(2_?[3-9]|[3-9])(?![0-9b])|flux_?[3-9](?![0-9])|flux.*(mini|lite)"
-    r"|ltxv|ltx_?video|ltx_?2_?[0-9]_|chroma|hi_?dream|hunyuan|cascade|kolors|aura_?flow|lumina|mochi|cosmos|svd|sv3d"
+    r"|ltxv|ltx_?video|ltx_?2_?[0-9]_|cascade|kolors|aura_?flow|lumina|mochi|cosmos|svd|sv3d"
+    r"|hunyuan(?!_?video)|hunyuan_?video_?(1_[0-46-9]_|[2-9](?![0-9])|.*(foley|avatar|custom))|framepack"
     r"|sd_?3(_?5)?_?medium|sd_?v?2_?[01]|v2_1_(512|768)|unclip|zero123|sdxs|ssd_?1b|omnigen|kandinsky"
 )
 _UNTOLD_SIZE = r"klein|^(?!.*(14b|1_?3b)).*(?<![a-z])vace"
@@ -30,7 +32,7 @@ NameReading = Model | Literal["another model", "one of several"]
 _IDLE_WORDS = ("", r"t2v|ti2v|a?14b|dev|[0-9]{3}p|diffusers", r"[it]2v|ti2v|a?14b|dev|[0-9]{3}p|diffusers")
 # Tensors of relatives that make other calls.
 _OTHER_VARIANT = re.compile(
-    r"casual_audio_encoder|audio_proj\.|face_adapter|patch_embedding_(mask|pose|global)|distilled_guidance_layer"
+    r"casual_audio_encoder|audio_proj\.|patch_embedding_(mask|pose|global)|nerf_blocks"
     r"|dec_net\.|time_text_embed\.addition_t|.*\.time_stack\."
 )
 
@@ -88,6 +90,11 @@ def readings_of_name(name: str) -> list[NameReading]:
     return [reading for file_name, reading in patterns if has_words(file_name.pattern, spelt)]
 
 
+def names_other_calls(name: str) -> bool:
+    """Some of those relatives have the very tensors of a model that is known."""
+    return readings_of_name(name)[:1] == ["another model"] and has_words(_OTHER_CALLS, spellings(name[-200:]))
+
+
 def models_by_header(tensors: Mapping[str, Sequence[int]]) -> list[str] | None:
     """Return the likeliest first. It is empty for an unknown relative, and None where the header says nothing."""
     shapes = {re.sub(r"^(model\.)?(diffusion_model\.|net\.)?", "", name): shape for name, shape in tensors.items()}
@@ -99,7 +106,8 @@ def models_by_header(tensors: Mapping[str, Sequence[int]]) -> list[str] | None:
         blocks = {name.removeprefix(start).partition(".")[0] for name in shapes if name.startswith(start)}
         return len(blocks) == header.blocks and (not header.size or header.size in shapes[header.tensor])
 
-    related = [(header, model.id) for model in MODELS.values() for header in model.headers if header.tensor in shapes]
+    headers = [(header, model.id) for model in reversed(MODELS.values()) for header in model.headers]
+    related = [entry for entry in headers if entry[0].tensor in shapes]
     fitting = sorted((entry for entry in related if fits(entry[0])), key=lambda entry: entry[0].needs_name)
     clear = [entry for entry in fitting if not entry[0].is_vague]
     return [model_id for _, model_id in clear or fitting] if related else None

@@ -20,6 +20,7 @@ from .record import (
     round_up,
     self_and_cross,
     self_attention,
+    two_streams,
 )
 
 _SIGLIP_TOKENS = 729
@@ -29,17 +30,31 @@ def _latent_frames(w: Workload, step: int = 4) -> int:
     return (w.frames - 1) // step + 1
 
 
-def ltx_calls(w: Workload) -> list[ModelCall]:
+def _ltx_self_attention(w: Workload, head_dim: int, blocks: int) -> list[ModelCall]:
     guides = cell_count(w.refs, 32)
     video = _latent_frames(w, 8) * cell_count([w.size], 32) + guides
-    audio = max(1, round(w.frames / w.fps * 25))
+    whole = self_attention("self", 32, blocks, video, "NHD", head_dim)
+    if not (guides and w.soft_refs):
+        return [whole]
+    masked = dataclasses.replace(whole, masked=True, low_precision=False)
+    return [
+        dataclasses.replace(masked, q_len=video - guides, mask_per_key=True),
+        dataclasses.replace(masked, role="self-guide", q_len=guides),
+    ]
+
+
+def ltxv_calls(head_dim: int, blocks: int) -> Formula:
+    def calls(w: Workload) -> list[ModelCall]:
+        own, text = _ltx_self_attention(w, head_dim, blocks), max(128, w.text)
+        return [*own, ModelCall("cross", 32, head_dim, blocks, own[0].kv_len, text, "NHD", True, mask_per_key=True)]
+
+    return calls
+
+
+def ltx_calls(w: Workload) -> list[ModelCall]:
+    own = _ltx_self_attention(w, 128, 48)
+    video, audio = own[0].kv_len, max(1, round(w.frames / w.fps * 25))
     text = round_up(max(1024, w.text), 128)
-    own = [self_attention("self", 32, 48, video, "NHD")]
-    if guides and w.soft_refs:
-        own = [
-            ModelCall("self", 32, 128, 48, video - guides, video, "NHD", True, mask_per_key=True, low_precision=False),
-            ModelCall("self-guide", 32, 128, 48, guides, video, "NHD", True, low_precision=False),
-        ]
     return [
         *own,
         ModelCall("cross", 32, 128, 48, video, text, "NHD"),
@@ -59,6 +74,16 @@ def wan_calls(heads: int, blocks: int, latent: int = 8) -> Formula:
         return found
 
     return calls
+
+
+def wan_animate_calls(w: Workload) -> list[ModelCall]:
+    """It always has one reference, and takes the text for a missing picture. A face's tiny calls are left out."""
+    return wan_calls(40, 40)(dataclasses.replace(w, refs=(w.size,), vision=w.vision or w.text))
+
+
+def hunyuan1_calls(w: Workload) -> list[ModelCall]:
+    joint = two_streams(24, 20, 40, 7, _latent_frames(w) * patch_count([w.size]) + w.text)
+    return [self_attention("text", 24, 2, w.text, "HND:fused3/fused3/fused3"), *joint]
 
 
 def hunyuan_calls(w: Workload) -> list[ModelCall]:
@@ -116,10 +141,19 @@ def _ltx(model_id: str, file_name: str, is_usual: bool = False) -> Model:
                  is_popular=is_usual, pixel_step=32, frame_step=8, half_size_steps=8, takes_refs=True)
 
 
+def _ltxv(size: str, head_dim: int, blocks: int, bulk: Bulk) -> Model:
+    return Model(f"ltxv-{size}", f"LTXV 0.9 {size.upper()}", ltxv_calls(head_dim, blocks),
+                 Workload(768, 512, 97, text=128), 30, 3, BF16_ONLY, bulk, FileName(rf"ltx_?v(ideo)?.*(?<![0-9]){size}"),
+                 (Header("adaln_single.linear.weight", 32 * head_dim, "transformer_blocks", blocks, is_vague=True),),
+                 pixel_step=32, frame_step=8, takes_refs=True)
+
+
 VIDEO_MODELS = (
     _ltx("ltx-2", r"ltx_?2(?![0-9b]|_[0-9]_)"),
     _ltx("ltx-2.3", r"ltx_?2_?3(?![0-9b])", is_usual=True),
     _ltx("ltx-2.5", r"ltx_?2_?5(?![0-9b])"),
+    _ltxv("2b", 64, 28, Bulk(1.65, 3487)),
+    _ltxv("13b", 128, 48, Bulk(11.32, 5887)),
     Model("wan2.1", "Wan2.1 14B", wan_calls(40, 40), _WAN_CLIP,
           20, 6, FP16_FIRST, Bulk(11.99, 4747), FileName(r"wan_?2_?1.*14b", 3),
           (Header("img_emb.proj.3.bias", 5120, "blocks", 40), _wan_header(5120, 40, needs_name=True)),
@@ -143,6 +177,14 @@ VIDEO_MODELS = (
           20, 5, FP16_FIRST, Bulk(4.35, 3597), FileName(r"^(?!.*(vace|1_?3b)).*(?<![a-z])wan.*((?<![0-9])5b|ti2v)", 2),
           (_wan_header(3072, 30),),
           pixel_step=16),
+    Model("wan2.2-animate", "Wan2.2 Animate", wan_animate_calls,
+          Workload(832, 480, 77, text=512, vision=_CLIP_VISION_TOKENS),
+          6, 1, FP16_FIRST, Bulk(12.00, 5959), FileName(r"wan_?2_?2.*animate", -2),
+          (Header("pose_patch_embedding.weight", 5120, "face_adapter.fuser_blocks", 8),),
+          aliases="wan-animate", takes_refs=True, vision_tokens=_CLIP_VISION_TOKENS),
+    Model("hunyuanvideo-1", "HunyuanVideo 1", hunyuan1_calls, Workload(848, 480, 73, text=77),
+          20, 1, BF16_ONLY, Bulk(6.80, 4558), FileName(r"(hunyuan|hy)_?video", 2),
+          (Header("txt_in.individual_token_refiner.blocks.0.norm1.weight", 3072, "single_blocks", 40),)),
     Model("hunyuanvideo-1.5", "HunyuanVideo-1.5", hunyuan_calls, Workload(1280, 720, 121, text=77),
           20, 6, FP16_FIRST, Bulk(2.72, 6658), FileName(r"hunyuan_?video_?1_?5"),
           (Header("txt_in.individual_token_refiner.blocks.0.norm1.weight", 0, "double_blocks", 54),),

@@ -66,6 +66,8 @@ def _made_latent(inputs: NodeInputs) -> Extent:
     if any(_SIZE_WIDGET.search(name[:60]) for name in inputs.values):
         size = comes_from(inputs.label)
     frames = attempt(lambda: inputs.whole(inputs.first("length num_frames frames video_frames frame_count"), 0))
+    if inputs.has("frame_window_size"):
+        frames = Unread(f"{inputs.label} cuts the video into windows")
     batch = attempt(lambda: inputs.whole("batch_size", 1, least=1))
     unnamed = [value for name, value in inputs.values.items() if name.startswith("#") and type(value) is int]
     if not inputs.has("batch_size") and any(1 < value < 64 for value in unnamed):

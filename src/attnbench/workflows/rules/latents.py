@@ -93,7 +93,7 @@ def _wan_5b_latent(inputs: NodeInputs) -> Outputs:
 
 @LATENT_RULES.rule("WanImageToVideo WanFirstLastFrameToVideo WanFunInpaintToVideo WanFunControlToVideo", _VIDEO_WIDGETS)
 @LATENT_RULES.rule("Wan22FunControlToVideo WanCameraImageToVideo WanVaceToVideo", _VIDEO_WIDGETS)
-@LATENT_RULES.rule("HunyuanVideo15ImageToVideo LTXVImgToVideo", _VIDEO_WIDGETS)
+@LATENT_RULES.rule("HunyuanVideo15ImageToVideo LTXVImgToVideo WanAnimateToVideo", _VIDEO_WIDGETS)
 def _image_to_video(inputs: NodeInputs) -> Outputs:
     """A start image or a control video goes into the latent's channels, and adds no token. A reference adds a frame."""
     seen = sum(map(inputs.has, ("clip_vision_output", "clip_vision_start_image", "clip_vision_end_image")))

@@ -6,6 +6,7 @@ import re
 from ...catalogue.models.families import model_by_surroundings
 from ...catalogue.models.generation import snapped_size
 from ...catalogue.models.record import Model
+from ...catalogue.models.registry import names_other_calls
 from ..local_files import shown_file_name
 from ..values import Extent, Guider, ModelChain, ModelOrigin, Opaque, SamplerInputs, Schedule, Solver, Unread, attempt
 from .record import NodeInputs, Outputs, RuleBook
@@ -117,9 +118,9 @@ def _recognised(chain: ModelChain, inputs: NodeInputs, latent: Extent) -> tuple[
     elif model and is_guess:
         guesses[chain.file_name] = model
     name, by_header = shown_file_name(chain.file_name), chain.checkpoint.models
-    if by_header:
+    if by_header and not names_other_calls(name):
         return model if model and model in by_header else by_header[0], "header"
-    if by_header is not None:
+    if by_header == ():
         return Unread(f"by its header, {name} is none of the models that attnbench knows"), "header"
     if model is None:
         return Unread(f"the name {name} does not tell of a model that attnbench knows"), "name"
