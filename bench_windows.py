@@ -1460,7 +1460,8 @@ def _ltx(model_id: str, file_name: str, is_usual: bool = False) -> Model:
 
 def _ltxv(size: str, head_dim: int, blocks: int, bulk: Bulk) -> Model:
     return Model(f"ltxv-{size}", f"LTXV 0.9 {size.upper()}", ltxv_calls(head_dim, blocks),
-                 Workload(768, 512, 97, text=128), 30, 3, BF16_ONLY, bulk, FileName(rf"ltx_?v(ideo)?.*(?<![0-9]){size}"),
+                 Workload(768, 512, 97, text=128), 30, 3, BF16_ONLY, bulk,
+                 FileName(rf"ltx_?v(ideo)?.*(?<![0-9]){size}"),
                  (Header("adaln_single.linear.weight", 32 * head_dim, "transformer_blocks", blocks, is_vague=True),),
                  pixel_step=32, frame_step=8, takes_refs=True)
 
@@ -11211,7 +11212,7 @@ class Clue(NamedTuple):
     models: str  # the likeliest first; none means a model that the catalogue lacks
 
 
-_WAN = "wan2.2 wan2.1 wan2.2-5b wan2.1-1.3b wan2.1-vace wan2.1-vace-1.3b"
+_WAN = "wan2.2 wan2.1 wan2.2-5b wan2.1-1.3b wan2.1-vace wan2.1-vace-1.3b wan2.2-animate"
 _FLUX2 = "flux2-klein-9b flux2-klein-4b flux2"
 _OLD_UNETS = "sdxl sd15"
 # The first node or encoder that is found names the candidates, and each later clue narrows them if it can.
@@ -11283,7 +11284,7 @@ def model_by_surroundings(file_name: str, clues: frozenset[Clue], size: Size | N
     if readings and isinstance(readings[0], Model):
         named = [reading for reading in readings if isinstance(reading, Model)]
         fitting = [model for model in named if model.id in encoded_for]
-        if not fitting or not readings[0].file_name.vagueness:
+        if not fitting or readings[0].file_name.vagueness <= 0:
             return named[0], bool(encoded_for and readings[0].file_name.vagueness > 2)
         return fitting[0], False
     candidates = [] if "another model" in readings else _candidates(path, clues)
@@ -13762,7 +13763,7 @@ NOTE_TEXTS: dict[NoteKind, str] = {
     "node_beats_checkpoint": " For those, add {}.",
     "keep_because": "{}",
     "without_node": "Without the node, use {}: {} ({}).",
-    "without_node_keep": "Without the node, set nothing: no flag does better than the default.",
+    "without_node_keep": "Without the node, set nothing: no tested flag does better than the default.",
     "no_advice": "No advice: {}.",
     "no_advice_for": "No advice for {}: {}.",
     "for_models": "{}: {}",

@@ -165,7 +165,7 @@ def test_the_page_gives_the_answer_of_advise(open_page, advise):
         page.select_option("#my-model", model.name)
         is_default = answer["best"] == answer["baseline"]
         expect(page.locator("#answer")).to_contain_text(
-            "no flag does better" if is_default else options[answer["best"]]["how"]
+            "no tested flag does better" if is_default else options[answer["best"]]["how"]
         )
     expect(page.locator("#answer .warn").first).to_contain_text("add --comfyui 0.33")
 
@@ -500,7 +500,7 @@ def test_the_page_leads_with_the_node_and_keeps_the_cautions_of_advise(open_page
         page.select_option("#my-model", model)
         expect(page.locator("#answer")).to_contain_text(words)
     page.select_option("#my-model", "SD 1.5")
-    expect(page.locator("#answer")).to_contain_text("Run advise on that card")
+    expect(page.locator("#answer")).to_contain_text("Keep ComfyUI's default")
     expect(page.locator("#answer .setting")).to_have_count(0)
 
 

@@ -112,6 +112,7 @@ def fine_tune(name, side):
         (json.loads((FAULTS / "hidream_in_flux_folder.json").read_bytes()), "hidream-i1", False),
         (fine_tune("SDXL\\swan22", 1024), "sdxl", True),
         (fine_tune("Pony\\influx_v2", 512), "sdxl", True),
+        (api_workflow("Wan2.2-Animate-14B.gguf", clip=node("CLIPLoader", name="umt5.gguf")), "wan2.2-animate", False),
         (fine_tune("myMix", 512), "sd15", True),
         (
             api_workflow("myMix.gguf", clip=node("CLIPLoader", name="qwen_3_4b.safetensors", type="lumina2")),

@@ -20,7 +20,7 @@ class Clue(NamedTuple):
     models: str  # the likeliest first; none means a model that the catalogue lacks
 
 
-_WAN = "wan2.2 wan2.1 wan2.2-5b wan2.1-1.3b wan2.1-vace wan2.1-vace-1.3b"
+_WAN = "wan2.2 wan2.1 wan2.2-5b wan2.1-1.3b wan2.1-vace wan2.1-vace-1.3b wan2.2-animate"
 _FLUX2 = "flux2-klein-9b flux2-klein-4b flux2"
 _OLD_UNETS = "sdxl sd15"
 # The first node or encoder that is found names the candidates, and each later clue narrows them if it can.
@@ -92,7 +92,7 @@ def model_by_surroundings(file_name: str, clues: frozenset[Clue], size: Size | N
     if readings and isinstance(readings[0], Model):
         named = [reading for reading in readings if isinstance(reading, Model)]
         fitting = [model for model in named if model.id in encoded_for]
-        if not fitting or not readings[0].file_name.vagueness:
+        if not fitting or readings[0].file_name.vagueness <= 0:
             return named[0], bool(encoded_for and readings[0].file_name.vagueness > 2)
         return fitting[0], False
     candidates = [] if "another model" in readings else _candidates(path, clues)

@@ -143,7 +143,8 @@ def _ltx(model_id: str, file_name: str, is_usual: bool = False) -> Model:
 
 def _ltxv(size: str, head_dim: int, blocks: int, bulk: Bulk) -> Model:
     return Model(f"ltxv-{size}", f"LTXV 0.9 {size.upper()}", ltxv_calls(head_dim, blocks),
-                 Workload(768, 512, 97, text=128), 30, 3, BF16_ONLY, bulk, FileName(rf"ltx_?v(ideo)?.*(?<![0-9]){size}"),
+                 Workload(768, 512, 97, text=128), 30, 3, BF16_ONLY, bulk,
+                 FileName(rf"ltx_?v(ideo)?.*(?<![0-9]){size}"),
                  (Header("adaln_single.linear.weight", 32 * head_dim, "transformer_blocks", blocks, is_vague=True),),
                  pixel_step=32, frame_step=8, takes_refs=True)
 

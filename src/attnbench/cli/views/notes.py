@@ -132,7 +132,7 @@ NOTE_TEXTS: dict[NoteKind, str] = {
     "node_beats_checkpoint": " For those, add {}.",
     "keep_because": "{}",
     "without_node": "Without the node, use {}: {} ({}).",
-    "without_node_keep": "Without the node, set nothing: no flag does better than the default.",
+    "without_node_keep": "Without the node, set nothing: no tested flag does better than the default.",
     "no_advice": "No advice: {}.",
     "no_advice_for": "No advice for {}: {}.",
     "for_models": "{}: {}",
