@@ -57,6 +57,7 @@ def test_a_pipe_brings_all_that_its_loader_was_given(stages):
         ({"latent": node("SomeLatent", width=512, height=512, aspect_ratio="16:9")}, SIZE),
         ({"sampler": ksampler("SomeSampler", upscale_method="bicubic", factor=1.5)}, SIZE),
         ({"dice": node("RandomInt", value=3), "sampler": ksampler(steps=["dice", 0])}, ["steps"]),
+        ({"sampler": ksampler(steps="randomize", cfg=20, sampler_name=6)}, ["steps", "cfg"]),
     ],
 )
 def test_what_a_node_may_have_changed_is_assumed(stages, changes, assumed):
@@ -113,6 +114,7 @@ def fine_tune(name, side):
         (fine_tune("SDXL\\swan22", 1024), "sdxl", True),
         (fine_tune("Pony\\influx_v2", 512), "sdxl", True),
         (api_workflow("Wan2.2-Animate-14B.gguf", clip=node("CLIPLoader", name="umt5.gguf")), "wan2.2-animate", False),
+        (fine_tune("myMix", 512) | {"text": node("SomeEncoder", version="SDXL")}, "sdxl", True),
         (fine_tune("myMix", 512), "sd15", True),
         (
             api_workflow("myMix.gguf", clip=node("CLIPLoader", name="qwen_3_4b.safetensors", type="lumina2")),

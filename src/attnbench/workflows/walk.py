@@ -60,7 +60,7 @@ def _clues_of(inputs: NodeInputs, evaluated: Mapping[str, NodeInputs]) -> frozen
     if re.search(r"(?i)(clip|textencoder)_?loader", node.type):
         clues |= clues_in("encoder", " ".join(text[:100] for text in texts if text not in ("default", "cpu")))
     for text in texts:
-        if MODEL_FILE.fullmatch(text) or re.fullmatch(r"[0-9]{3,4} ?x ?[0-9]{3,4}", text):
+        if MODEL_FILE.fullmatch(text) or re.fullmatch(r"[0-9]{3,4} ?x ?[0-9]{3,4}|SD ?(XL|1|1\.?5)", text):
             clues |= clues_in("file", text)
     wires = [wire for name, wire in node.wires.items() if _CARRIES_CLUES.search(name)]
     is_pipe = bool(inputs.linked("pipe"))

@@ -59,7 +59,7 @@ _CLUES = (
     Clue("checkpoint", r"wan_?2_?1", "wan2.1 wan2.1-vace"),
     Clue("checkpoint", r"(high|low)(_?noise)?|14b", "wan2.2 wan2.1 wan2.1-vace"),
     Clue("checkpoint", r"realistic_?vision|absolute_?reality|epi_?c_?realism|majic_?mix|rev_?animated|meina", "sd15"),
-    Clue("file", r"sd_?v?1_?5|vae_ft_(mse|ema)|kl_f8|control_v11|(512|640|768)_?x_?(512|640|768)", "sd15"),
+    Clue("file", r"sd_?v?1(_?5|$)|vae_ft_(mse|ema)|kl_f8|control_v11|(512|640|768)_?x_?(512|640|768)", "sd15"),
     Clue("file", r"sd_?xl|pony|illustrious", "sdxl"),
 )
 

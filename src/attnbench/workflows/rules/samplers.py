@@ -174,7 +174,10 @@ def own_schedule(inputs: NodeInputs) -> Schedule:
     "KSamplerAdvanced", "_ _ _ steps cfg sampler_name _ start_at_step end_at_step return_with_leftover_noise"
 )
 def _ksampler(inputs: NodeInputs) -> Outputs:
-    return _sample(inputs, _guider(inputs), attempt(lambda: own_schedule(inputs)))
+    guider, schedule = _guider(inputs), attempt(lambda: own_schedule(inputs))
+    if isinstance(schedule, Unread) and "steps" in inputs.texts():  # some converters shift the widgets by one
+        guider = dataclasses.replace(guider, cfg=schedule)
+    return _sample(inputs, guider, schedule)
 
 
 @SAMPLER_RULES.rule("SamplerCustom", "_ _ _ cfg")
