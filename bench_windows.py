@@ -11251,7 +11251,7 @@ _CLUES = (
     Clue("checkpoint", r"wan_?2_?1", "wan2.1 wan2.1-vace"),
     Clue("checkpoint", r"(high|low)(_?noise)?|14b", "wan2.2 wan2.1 wan2.1-vace"),
     Clue("checkpoint", r"realistic_?vision|absolute_?reality|epi_?c_?realism|majic_?mix|rev_?animated|meina", "sd15"),
-    Clue("file", r"sd_?v?1_?5|vae_ft_(mse|ema)|kl_f8|control_v11|(512|640|768)_?x_?(512|640|768)", "sd15"),
+    Clue("file", r"sd_?v?1(_?5|$)|vae_ft_(mse|ema)|kl_f8|control_v11|(512|640|768)_?x_?(512|640|768)", "sd15"),
     Clue("file", r"sd_?xl|pony|illustrious", "sdxl"),
 )
 
@@ -12047,7 +12047,10 @@ def own_schedule(inputs: NodeInputs) -> Schedule:
     "KSamplerAdvanced", "_ _ _ steps cfg sampler_name _ start_at_step end_at_step return_with_leftover_noise"
 )
 def _ksampler(inputs: NodeInputs) -> Outputs:
-    return _sample(inputs, _guider(inputs), attempt(lambda: own_schedule(inputs)))
+    guider, schedule = _guider(inputs), attempt(lambda: own_schedule(inputs))
+    if isinstance(schedule, Unread) and "steps" in inputs.texts():  # some converters shift the widgets by one
+        guider = dataclasses.replace(guider, cfg=schedule)
+    return _sample(inputs, guider, schedule)
 
 
 @SAMPLER_RULES.rule("SamplerCustom", "_ _ _ cfg")
@@ -12941,7 +12944,7 @@ def _clues_of(inputs: NodeInputs, evaluated: Mapping[str, NodeInputs]) -> frozen
     if re.search(r"(?i)(clip|textencoder)_?loader", node.type):
         clues |= clues_in("encoder", " ".join(text[:100] for text in texts if text not in ("default", "cpu")))
     for text in texts:
-        if MODEL_FILE.fullmatch(text) or re.fullmatch(r"[0-9]{3,4} ?x ?[0-9]{3,4}", text):
+        if MODEL_FILE.fullmatch(text) or re.fullmatch(r"[0-9]{3,4} ?x ?[0-9]{3,4}|SD ?(XL|1|1\.?5)", text):
             clues |= clues_in("file", text)
     wires = [wire for name, wire in node.wires.items() if _CARRIES_CLUES.search(name)]
     is_pipe = bool(inputs.linked("pipe"))

@@ -28,6 +28,7 @@ WIRE_AND_UNDO = """async ([workflow, name]) => {
     for (const node of [app.graph, ...app.graph.subgraphs.values()].flatMap((graph) => graph.nodes)) {
       node.last_serialization?.inputs?.forEach((input, slot) => (input.link = node.inputs[slot]?.link));
     }
+    delete app.graph.extra?.ue_links; // Anything Everywhere would write these anew
     return JSON.stringify(app.graph.serialize());
   };
   await saved();

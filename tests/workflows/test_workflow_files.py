@@ -119,6 +119,13 @@ def test_the_ways_in_which_a_subgraph_stores_its_widgets(read, widgets, proxies,
     assert read(top.holding(inner_sampler())) == {"stages": [SDXL | changes], "unknown": []}
 
 
+def test_a_subgraph_whose_first_widget_the_editor_dropped(read):
+    top = Canvas()
+    top.add(1, "inner", [3])
+    top.data["nodes"][0]["widgets_values_named"] = {"cfg": 3}
+    assert read(top.holding(inner_sampler()))["stages"] == [SDXL | {"cfg": 3}]
+
+
 def test_each_use_of_a_subgraph_has_its_own_values(read):
     number, outer, top = Canvas("number"), Canvas("outer", ["steps"]), Canvas()
     number.add(1, "PrimitiveInt", [12, "fixed"])

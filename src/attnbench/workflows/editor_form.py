@@ -72,7 +72,8 @@ class _Scope:
     def _host_values(self) -> dict[tuple[str, str], object]:
         """The keys are an inner node's id and a widget's name. The id is -1 for an input of the subgraph."""
         properties = self.host.get("properties") or {}
-        places = properties.get("proxyWidgets") or [("-1", name) for name in self.canvas.widget_names]
+        names = self.host.get("widgets_values_named") or self.canvas.widget_names
+        places = properties.get("proxyWidgets") or [("-1", name) for name in names]
         saved = self.host.get("widgets_values") if not self.host.get("type", "").startswith("workflow") else None
         values = zip(places, saved if isinstance(saved, list) else [], strict=False)
         return {(str(place[0]), place[1]): value for place, value in values if value is not None}
