@@ -100,6 +100,22 @@ class LatentAsPicture:
         return (latent["samples"][:, :3].movedim(1, -1).sigmoid(),)
 
 
+class PipeLoader:
+    RETURN_TYPES = ("PIPE_LINE",)
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {}}
+
+
+class PipeSampler:
+    RETURN_TYPES = ("LATENT",)
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"pipe": ("PIPE_LINE",)}, "optional": {"model": ("MODEL",)}}
+
+
 class WanVideoModelLoader:
     """It has the type of model and the widget of WanVideoWrapper's."""
 
@@ -143,5 +159,6 @@ class FaultyAuto:
         return (script.with_attention_auto(model, "balanced", None, choice),)
 
 
-NODES = (TinyModel, LatentDigest, TensorShape, WaitForFile, LatentAsPicture, WanVideoModelLoader, FaultyAuto)
+NODES = (TinyModel, LatentDigest, TensorShape, WaitForFile, LatentAsPicture, FaultyAuto)
+NODES += (PipeLoader, PipeSampler, WanVideoModelLoader)
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in NODES}

@@ -248,7 +248,17 @@ BUILD_UNWIRED = """() => {
   own.widgets[0].value = "exact";
   model.connect(0, own, 0), own.connect(0, samplers[2], 0);
   for (const sampler of samplers.slice(1)) app.graph.convertToSubgraph(new Set([sampler]));
+  app.graph.state.lastLinkId = 0; // as in a workflow that a script wrote
   app.extensionManager.workflow.activeWorkflow.changeTracker.checkState();
+}"""
+BUILD_PIPES = """() => {
+  app.graph.clear();
+  const add = (type) => app.graph.add(LiteGraph.createNode(type));
+  const [loader, piped, optional] = ["PipeLoader", "PipeSampler", "PipeSampler"].map(add);
+  const [model, shift] = ["TinyModel", "ModelSamplingSD3"].map(add);
+  model.mode = 2, shift.mode = 4; // muted, and bypassed
+  loader.connect(0, piped, 0), loader.connect(0, optional, 0);
+  model.connect(0, shift, 0), shift.connect(0, optional, 1);
 }"""
 FED_BY = """async () => {
   const prompt = (await app.graphToPrompt()).output, source = (node) => prompt[node.inputs.model[0]];
@@ -276,6 +286,14 @@ def test_the_command_wires_every_sampler_and_guider_as_one_step(server, page, tm
     said = server.log().count("Attention Auto (")
     generate(server, page)
     assert server.log().count("Attention Auto (") == said + 3
+
+
+@once
+def test_the_command_leaves_an_input_that_gets_no_model_and_names_a_pipe(page):
+    page.evaluate(BUILD_PIPES)
+    page.evaluate("app.extensionManager.command.execute('attnbench.addAuto')")
+    page.get_by_text("PipeLoader (node 1) sends its model through a pipe").wait_for()
+    assert page.evaluate("app.graph.findNodesByType('AttentionAuto').length") == 0
 
 
 @once

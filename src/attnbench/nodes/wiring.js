@@ -4,7 +4,8 @@ import { app } from "../../scripts/app.js";
 const COMMAND = "attnbench.addAuto";
 const LABEL = "Add Attention Auto to this workflow";
 const AUTO = "AttentionAuto";
-const MUTED = 2;
+const [MUTED, BYPASSED] = [2, 4];
+const MAX_DEPTH = 200; // links can form a cycle
 const GAP = 40;
 // A node that takes a model and gives one of these samples, guides, or hands the model to a sampler in a bundle.
 const SAMPLED = /^(LATENT|IMAGE|VIDEO|AUDIO|SEGS|GUIDER)$|SAMPLER_?(ARGS|SETTING|PROVIDER)|KSAMPLER/;
@@ -31,18 +32,27 @@ function takesModel(node, slot) {
 
 const modelSlots = (node) => [...(node.inputs ?? []).keys()].filter((slot) => takesModel(node, slot));
 
-// Whether the model on that link has been through our node. Patches keep what it adds.
-function isServed(graph, link, hosts, seen = new Set()) {
-  if (!link || seen.has(link)) return false;
-  seen.add(link);
-  const through = (owner, id) => isServed(owner, linkOf(owner, id), hosts, seen);
-  if (link.originIsIoNode) return hosts.get(graph).every((host) => through(host.graph, host.inputs[link.origin_slot]?.link));
+const modelLink = (node) => linkOf(node.graph, node.inputs?.[modelSlots(node)[0] ?? (node.isVirtualNode ? 0 : -1)]?.link);
+
+// The nodes that feed a link, one for each use of its subgraph. Where none does, it is null.
+function originsOf(graph, link, hosts, depth = 0) {
+  const through = (owner, next) => originsOf(owner, next, hosts, depth + 1);
+  if (!link || depth > MAX_DEPTH) return [null];
+  const { origin_slot: slot } = link;
+  if (link.originIsIoNode) return hosts.get(graph).flatMap(({ graph, inputs }) => through(graph, linkOf(graph, inputs[slot]?.link)));
   const origin = graph.getNodeById(link.origin_id);
-  if (!origin || origin.type === AUTO) return Boolean(origin);
-  if (origin.subgraph) return through(origin.subgraph, origin.subgraph.outputs[link.origin_slot]?.linkIds[0]);
-  if (origin.isVirtualNode && !origin.inputs?.length) return isServed(graph, origin.getInputLink(0), hosts, seen);
-  const slot = origin.isVirtualNode ? 0 : modelSlots(origin)[0];
-  return through(graph, origin.inputs?.[slot]?.link);
+  if (!origin || origin.mode === MUTED) return [null];
+  if (origin.type === AUTO) return [origin];
+  if (origin.isVirtualNode && !origin.subgraph && !origin.inputs?.length) return through(graph, origin.getInputLink(0));
+  if (origin.mode === BYPASSED || (origin.isVirtualNode && !origin.subgraph)) return through(graph, modelLink(origin));
+  const inside = origin.subgraph;
+  return inside ? through(inside, linkOf(inside, inside.outputs[slot]?.linkIds[0])) : [origin];
+}
+
+// Whether the model on that link has been through our node. Patches keep what it adds.
+function isServed(graph, link, hosts, depth = 0) {
+  const passesItOn = (node) => depth < MAX_DEPTH && isServed(node.graph, modelLink(node), hosts, depth + 1);
+  return originsOf(graph, link, hosts).every((node) => node && (node.type === AUTO || passesItOn(node)));
 }
 
 function isSampler(node) {
@@ -104,13 +114,21 @@ function outOfReach(loader) {
   return isPiped ? `${label} sends its model through a pipe, which cannot be wired. ${USE_THE_SETTING}` : "";
 }
 
+// A workflow that a script wrote can have a stale counter, and a new link would then replace an old one.
+function mendLinkCounters(graphs) {
+  const highest = graphs.flatMap((graph) => [...graph.links.keys()]).reduce((most, id) => (id > most ? id : most), 0);
+  for (const { state } of graphs) state.lastLinkId = Math.max(state.lastLinkId, highest);
+}
+
 function wireAll(hosts) {
+  mendLinkCounters([...hosts.keys()]);
   const ends = (lacksLinks) => [...hosts.keys()].flatMap((graph) => modelEnds(graph, lacksLinks));
   const outcome = { added: 0, served: 0 };
   for (const [node, slot] of ends(ends(false).some(([node, slot]) => node.inputs[slot].link == null))) {
     const link = linkOf(node.graph, node.inputs[slot].link);
-    // Our node needs its model, and a sampler may do without a muted one.
-    const isCutOff = link && node.graph.getNodeById(link.origin_id)?.mode === MUTED && node.mode !== MUTED;
+    // Our node needs its model, and an optional input can do without one.
+    const isOptional = node.inputs[slot].shape === LiteGraph.SlotShape.HollowCircle;
+    const isCutOff = isOptional && !node.mode && originsOf(node.graph, link, hosts).includes(null);
     if (isServed(node.graph, link, hosts)) outcome.served += 1;
     else if (link && !isCutOff) outcome.added += wireBefore(node, slot, link);
   }
