@@ -11273,24 +11273,33 @@ def _candidates(file_name: PureWindowsPath, clues: frozenset[Clue]) -> list[str]
     return candidates
 
 
-def _encoders_models(clues: frozenset[Clue]) -> Sequence[str]:
-    return [name for clue in clues if clue.place == "encoder" for name in clue.models.split()]
+def _named_model(named: list[Model], encoded_for: Sequence[str], candidates: list[str]) -> tuple[Model, bool] | None:
+    """Makers give one name to a line of several kinds, and Anima's is a common word."""
+    vagueness, fitting = named[0].file_name.vagueness, [model for model in named if model.id in encoded_for]
+    if fitting:
+        return fitting[0] if vagueness > 0 else named[0], False
+    unet = next((model for model in named if model.id in _OLD_UNETS.split()), None)
+    if unet and not named[0].id.startswith("sd"):
+        return unet if unet.id in candidates else named[0], True
+    if named[0].id == "anima" and {*candidates} & {*_OLD_UNETS.split()}:
+        return None
+    return named[0], bool(encoded_for and vagueness > 2)
 
 
 def model_by_surroundings(file_name: str, clues: frozenset[Clue], size: Size | None) -> tuple[Model | None, bool]:
     """Return the model, and whether it is a guess. It is none where the name tells it and the text encoder agrees."""
-    path, encoded_for = PureWindowsPath(file_name[-300:]), _encoders_models(clues)
+    path = PureWindowsPath(file_name[-300:])
     readings = readings_of_name(re.sub(r"(?i)\.(safetensors|gguf|ckpt)$", "", path.name))
+    candidates = _candidates(path, clues)
     if readings and isinstance(readings[0], Model):
-        named = [reading for reading in readings if isinstance(reading, Model)]
-        fitting = [model for model in named if model.id in encoded_for]
-        if not fitting or readings[0].file_name.vagueness <= 0:
-            return named[0], bool(encoded_for and readings[0].file_name.vagueness > 2)
-        return fitting[0], False
-    candidates = [] if "another model" in readings else _candidates(path, clues)
+        encoded_for = [name for clue in clues if clue.place == "encoder" for name in clue.models.split()]
+        if found := _named_model([one for one in readings if isinstance(one, Model)], encoded_for, candidates):
+            return found
+    if "another model" in readings or candidates == _WAN.split():
+        return None, False
     if candidates == _OLD_UNETS.split():
         candidates = [] if size is None else ["sd15" if math.prod(size) <= _LARGEST_SD15_PIXELS else "sdxl"]
-    return (MODELS[candidates[0]], True) if candidates and candidates != _WAN.split() else (None, False)
+    return (MODELS[candidates[0]], True) if candidates else (None, False)
 
 
 # ---- workflows/rules/record.py ----
@@ -11357,8 +11366,9 @@ class NodeInputs:
         return list(filter(fits, self.node.wires))
 
     def first(self, names: str) -> str:
-        """Name the first of those that it has, or else the first."""
-        return next(filter(self.has, names.split()), names.split()[0])
+        """Name the first of those that it has, or else the first. A link wins, as a widget beside it is stale."""
+        present = sorted(filter(self.has, names.split()), key=lambda name: name not in self.node.wires)
+        return next(iter(present), names.split()[0])
 
     def texts(self) -> dict[str, str]:
         return {name: value for name, value in self.values.items() if isinstance(value, str)}
@@ -12906,7 +12916,7 @@ NODE_RULES = NUMBER_RULES | PICTURE_RULES | LATENT_RULES | CONDITIONING_RULES | 
 _OUTPUT_NODE = re.compile(r"(?i)save|preview|videocombine|compare")
 _REPEATING_NODE = re.compile(r"Loop|(?<!From)List|Rebatch")
 _PROMPT_INPUTS = {"positive", "text_embeds", "image_embeds"}
-_CARRIES_CLUES = re.compile(r"(?i)model|clip$|t5|vae|control_net|cond|pos|neg|latent|samples|embeds|guider|sigmas|pipe")
+_CARRIES_CLUES = re.compile(r"(?i)model|clip$|t5|vae|control_net|cond|pos|neg|latent|samples|embeds|guider|sigmas")
 # These need no rule, but the editor saves their widgets without names.
 _WIDGET_NAMES = {
     "WanVideoSampler": "steps cfg _ _ _ _ _ _ denoise_strength _ _ start_step end_step",
@@ -12947,9 +12957,9 @@ def _clues_of(inputs: NodeInputs, evaluated: Mapping[str, NodeInputs]) -> frozen
     for text in texts:
         if MODEL_FILE.fullmatch(text) or re.fullmatch(r"[0-9]{3,4} ?x ?[0-9]{3,4}|SD ?(XL|1|1\.?5)", text):
             clues |= clues_in("file", text)
-    wires = [wire for name, wire in node.wires.items() if _CARRIES_CLUES.search(name)]
-    is_pipe = bool(inputs.linked("pipe"))
-    return clues.union(*(evaluated[w.node].clues for w in wires if is_pipe or w.node not in inputs.world.samplings))
+    pipes = inputs.linked("pipe")
+    wires = [wire for name, wire in node.wires.items() if name in pipes or _CARRIES_CLUES.search(name)]
+    return clues.union(*(evaluated[w.node].clues for w in wires if pipes or w.node not in inputs.world.samplings))
 
 
 def evaluate_nodes(nodes: Iterable[GraphNode], world: Surroundings) -> dict[str, NodeInputs]:

@@ -85,6 +85,15 @@ def test_a_batch_without_a_name_is_not_taken_for_one(stages):
     assert stages(canvas.data, "width", "assumed") == [(640, ["batch"])]
 
 
+def test_a_link_wins_over_the_widget_of_a_wrappers_node(stages):
+    canvas = Canvas()
+    canvas.add(1, "WanVideoModelLoader", ["Wan2_1-T2V-14B.safetensors", "fp16", "disabled", "main_device", "sdpa"])
+    canvas.add(2, "PrimitiveInt", [33])
+    canvas.add(3, "WanVideoEmptyEmbeds", [832, 480, 81], num_frames=(2, 0, "INT", True))
+    canvas.add(4, "WanVideoSampler", [6, 1], model=(1, 0, "WANVIDEOMODEL"), image_embeds=(3, 0, "WANVIDIMAGE_EMBEDS"))
+    assert stages(canvas.data, "frames", "steps", "assumed") == [(33, 6, [])]
+
+
 def test_a_sliders_one_makes_no_negative_pass(cli, saved):
     nearly = cli("shapes", saved(api_workflow(sampler=ksampler(cfg=1.0000000000000002))), "--json")
     assert nearly == cli("shapes", saved(api_workflow()), "--json")
@@ -115,6 +124,9 @@ def fine_tune(name, side):
         (fine_tune("Pony\\influx_v2", 512), "sdxl", True),
         (api_workflow("Wan2.2-Animate-14B.gguf", clip=node("CLIPLoader", name="umt5.gguf")), "wan2.2-animate", False),
         (fine_tune("myMix", 512) | {"text": node("SomeEncoder", version="SDXL")}, "sdxl", True),
+        (fine_tune("mixFlux_mixV16SDXL", 1024), "sdxl", True),
+        (fine_tune("mixXL_flux", 1024) | {"text": node("FluxGuidance")}, "flux1", True),
+        (fine_tune("animaPencil_v5", 1024), "sdxl", True),
         (fine_tune("myMix", 512), "sd15", True),
         (
             api_workflow("myMix.gguf", clip=node("CLIPLoader", name="qwen_3_4b.safetensors", type="lumina2")),

@@ -21,7 +21,7 @@ NODE_RULES = NUMBER_RULES | PICTURE_RULES | LATENT_RULES | CONDITIONING_RULES | 
 _OUTPUT_NODE = re.compile(r"(?i)save|preview|videocombine|compare")
 _REPEATING_NODE = re.compile(r"Loop|(?<!From)List|Rebatch")
 _PROMPT_INPUTS = {"positive", "text_embeds", "image_embeds"}
-_CARRIES_CLUES = re.compile(r"(?i)model|clip$|t5|vae|control_net|cond|pos|neg|latent|samples|embeds|guider|sigmas|pipe")
+_CARRIES_CLUES = re.compile(r"(?i)model|clip$|t5|vae|control_net|cond|pos|neg|latent|samples|embeds|guider|sigmas")
 # These need no rule, but the editor saves their widgets without names.
 _WIDGET_NAMES = {
     "WanVideoSampler": "steps cfg _ _ _ _ _ _ denoise_strength _ _ start_step end_step",
@@ -62,9 +62,9 @@ def _clues_of(inputs: NodeInputs, evaluated: Mapping[str, NodeInputs]) -> frozen
     for text in texts:
         if MODEL_FILE.fullmatch(text) or re.fullmatch(r"[0-9]{3,4} ?x ?[0-9]{3,4}|SD ?(XL|1|1\.?5)", text):
             clues |= clues_in("file", text)
-    wires = [wire for name, wire in node.wires.items() if _CARRIES_CLUES.search(name)]
-    is_pipe = bool(inputs.linked("pipe"))
-    return clues.union(*(evaluated[w.node].clues for w in wires if is_pipe or w.node not in inputs.world.samplings))
+    pipes = inputs.linked("pipe")
+    wires = [wire for name, wire in node.wires.items() if name in pipes or _CARRIES_CLUES.search(name)]
+    return clues.union(*(evaluated[w.node].clues for w in wires if pipes or w.node not in inputs.world.samplings))
 
 
 def evaluate_nodes(nodes: Iterable[GraphNode], world: Surroundings) -> dict[str, NodeInputs]:

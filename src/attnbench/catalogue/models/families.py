@@ -81,21 +81,30 @@ def _candidates(file_name: PureWindowsPath, clues: frozenset[Clue]) -> list[str]
     return candidates
 
 
-def _encoders_models(clues: frozenset[Clue]) -> Sequence[str]:
-    return [name for clue in clues if clue.place == "encoder" for name in clue.models.split()]
+def _named_model(named: list[Model], encoded_for: Sequence[str], candidates: list[str]) -> tuple[Model, bool] | None:
+    """Makers give one name to a line of several kinds, and Anima's is a common word."""
+    vagueness, fitting = named[0].file_name.vagueness, [model for model in named if model.id in encoded_for]
+    if fitting:
+        return fitting[0] if vagueness > 0 else named[0], False
+    unet = next((model for model in named if model.id in _OLD_UNETS.split()), None)
+    if unet and not named[0].id.startswith("sd"):
+        return unet if unet.id in candidates else named[0], True
+    if named[0].id == "anima" and {*candidates} & {*_OLD_UNETS.split()}:
+        return None
+    return named[0], bool(encoded_for and vagueness > 2)
 
 
 def model_by_surroundings(file_name: str, clues: frozenset[Clue], size: Size | None) -> tuple[Model | None, bool]:
     """Return the model, and whether it is a guess. It is none where the name tells it and the text encoder agrees."""
-    path, encoded_for = PureWindowsPath(file_name[-300:]), _encoders_models(clues)
+    path = PureWindowsPath(file_name[-300:])
     readings = readings_of_name(re.sub(r"(?i)\.(safetensors|gguf|ckpt)$", "", path.name))
+    candidates = _candidates(path, clues)
     if readings and isinstance(readings[0], Model):
-        named = [reading for reading in readings if isinstance(reading, Model)]
-        fitting = [model for model in named if model.id in encoded_for]
-        if not fitting or readings[0].file_name.vagueness <= 0:
-            return named[0], bool(encoded_for and readings[0].file_name.vagueness > 2)
-        return fitting[0], False
-    candidates = [] if "another model" in readings else _candidates(path, clues)
+        encoded_for = [name for clue in clues if clue.place == "encoder" for name in clue.models.split()]
+        if found := _named_model([one for one in readings if isinstance(one, Model)], encoded_for, candidates):
+            return found
+    if "another model" in readings or candidates == _WAN.split():
+        return None, False
     if candidates == _OLD_UNETS.split():
         candidates = [] if size is None else ["sd15" if math.prod(size) <= _LARGEST_SD15_PIXELS else "sdxl"]
-    return (MODELS[candidates[0]], True) if candidates and candidates != _WAN.split() else (None, False)
+    return (MODELS[candidates[0]], True) if candidates else (None, False)

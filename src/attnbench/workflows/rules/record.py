@@ -73,8 +73,9 @@ class NodeInputs:
         return list(filter(fits, self.node.wires))
 
     def first(self, names: str) -> str:
-        """Name the first of those that it has, or else the first."""
-        return next(filter(self.has, names.split()), names.split()[0])
+        """Name the first of those that it has, or else the first. A link wins, as a widget beside it is stale."""
+        present = sorted(filter(self.has, names.split()), key=lambda name: name not in self.node.wires)
+        return next(iter(present), names.split()[0])
 
     def texts(self) -> dict[str, str]:
         return {name: value for name, value in self.values.items() if isinstance(value, str)}
