@@ -40,6 +40,11 @@ def test_a_model_and_a_latent_are_followed_through_nodes_that_pass_them_on(stage
     assert stages(workflow, "model", *SIZE, "steps", "cfg", "assumed") == [("flux1", 1024, 768, 9, 2, [])]
 
 
+@pytest.mark.parametrize(("most", "steps"), [(-1, 20), (5, 5)])
+def test_a_sampler_that_runs_a_part_of_its_steps(stages, most, steps):
+    assert stages(api_workflow(sampler=ksampler("ClownsharKSampler_Beta", steps_to_run=most)), "steps") == [(steps,)]
+
+
 def test_a_pipe_brings_all_that_its_loader_was_given(stages):
     workflow = {
         "1": node("easy fullLoader", ckpt_name="juggernautXL.safetensors", empty_latent_width=832, batch_size=2),

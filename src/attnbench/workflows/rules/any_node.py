@@ -137,6 +137,11 @@ def _schedule_after(inputs: NodeInputs, pipe: Opaque | None, is_sampler: bool) -
     return Schedule(min(schedule.steps, int(schedule.steps * share) + 1))
 
 
+def _cut_short(schedule: Schedule, inputs: NodeInputs) -> Schedule:
+    most = int(inputs.number("steps_to_run", -1))  # RES4LYF's samplers have this
+    return Schedule(most, finishes=False) if 0 <= most < schedule.steps else schedule
+
+
 def _guider_after(inputs: NodeInputs, pipe: Opaque | None, is_sampler: bool) -> Guider:
     if "guider" in inputs.node.wires:
         guider = linked_guider(inputs)
@@ -164,7 +169,7 @@ def any_nodes_output(inputs: NodeInputs) -> object:
     pipe = next((value for name in inputs.linked("pipe") if isinstance(value := inputs.values[name], Opaque)), None)
     is_sampler, has_picture = _is_sampler(inputs, pipe), bool(inputs.linked("picture"))
     guider, latent = _guider_after(inputs, pipe, is_sampler), _latent_after(inputs, pipe, is_sampler)
-    schedule = attempt(lambda: _schedule_after(inputs, pipe, is_sampler))
+    schedule = attempt(lambda: _cut_short(_schedule_after(inputs, pipe, is_sampler), inputs))
     solver = solver_of(inputs) if inputs.has("sampler_name") or inputs.has("sampler") else pipe.solver if pipe else None
     picture = unread_extent(comes_from(inputs.label)) if has_picture else latent
     if is_sampler:
