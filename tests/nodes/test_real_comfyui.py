@@ -248,7 +248,9 @@ BUILD_UNWIRED = """() => {
   own.widgets[0].value = "exact";
   model.connect(0, own, 0), own.connect(0, samplers[2], 0);
   for (const sampler of samplers.slice(1)) app.graph.convertToSubgraph(new Set([sampler]));
-  app.graph.state.lastLinkId = 0; // as in a workflow that a script wrote
+  // A workflow that a script wrote can have these two faults.
+  app.graph.state.lastLinkId = 0;
+  scheduler.disconnectInput(0), (scheduler.inputs[0].link = guider.inputs[0].link);
   app.extensionManager.workflow.activeWorkflow.changeTracker.checkState();
 }"""
 BUILD_PIPES = """() => {

@@ -132,6 +132,11 @@ def fine_tune(name, side):
         (fine_tune("mixFlux_mixV16SDXL", 1024), "sdxl", True),
         (fine_tune("mixXL_flux", 1024) | {"text": node("FluxGuidance")}, "flux1", True),
         (fine_tune("animaPencil_v5", 1024), "sdxl", True),
+        (
+            api_workflow("acestep_v1.5_xl.gguf", latent=node("EmptyAceStep1.5LatentAudio", seconds=9)),
+            "ace-step-1.5-xl",
+            False,
+        ),
         (fine_tune("myMix", 512), "sd15", True),
         (
             api_workflow("myMix.gguf", clip=node("CLIPLoader", name="qwen_3_4b.safetensors", type="lumina2")),

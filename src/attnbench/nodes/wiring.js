@@ -32,14 +32,16 @@ function takesModel(node, slot) {
 
 const modelSlots = (node) => [...(node.inputs ?? []).keys()].filter((slot) => takesModel(node, slot));
 
-const modelLink = (node) => linkOf(node.graph, node.inputs?.[modelSlots(node)[0] ?? (node.isVirtualNode ? 0 : -1)]?.link);
+const modelInputs = (node) => modelSlots(node).map((slot) => [node, slot]);
+const linkInto = (node, slot) => linkOf(node.graph, node.inputs?.[slot]?.link);
+const modelLink = (node) => linkInto(node, modelSlots(node)[0] ?? (node.isVirtualNode ? 0 : -1));
 
 // The nodes that feed a link, one for each use of its subgraph. Where none does, it is null.
 function originsOf(graph, link, hosts, depth = 0) {
   const through = (owner, next) => originsOf(owner, next, hosts, depth + 1);
   if (!link || depth > MAX_DEPTH) return [null];
   const { origin_slot: slot } = link;
-  if (link.originIsIoNode) return hosts.get(graph).flatMap(({ graph, inputs }) => through(graph, linkOf(graph, inputs[slot]?.link)));
+  if (link.originIsIoNode) return hosts.get(graph).flatMap((host) => through(host.graph, linkInto(host, slot)));
   const origin = graph.getNodeById(link.origin_id);
   if (!origin || origin.mode === MUTED) return [null];
   if (origin.type === AUTO) return [origin];
@@ -66,7 +68,7 @@ function isSampler(node) {
 // A node with no output that takes a model sends it on without a link, as Anything Everywhere does.
 function modelEnds(graph, lacksLinks) {
   const nodes = graph.nodes.filter((node) => isSampler(node) || (lacksLinks && !node.outputs?.length));
-  return nodes.flatMap((node) => modelSlots(node).map((slot) => [node, slot]));
+  return nodes.flatMap(modelInputs);
 }
 
 const overlap = (a, b) => a[0] < b[0] + b[2] && b[0] < a[0] + a[2] && a[1] < b[1] + b[3] && b[1] < a[1] + a[3];
@@ -114,18 +116,25 @@ function outOfReach(loader) {
   return isPiped ? `${label} sends its model through a pipe, which cannot be wired. ${USE_THE_SETTING}` : "";
 }
 
-// A workflow that a script wrote can have a stale counter, and a new link would then replace an old one.
-function mendLinkCounters(graphs) {
+// A workflow that a script wrote can have a stale counter, or one link for two inputs. Wiring would then lose a link.
+function mendLinks(graphs) {
   const highest = graphs.flatMap((graph) => [...graph.links.keys()]).reduce((most, id) => (id > most ? id : most), 0);
   for (const { state } of graphs) state.lastLinkId = Math.max(state.lastLinkId, highest);
+  for (const [node, slot] of graphs.flatMap((graph) => graph.nodes).flatMap(modelInputs)) {
+    const link = linkInto(node, slot);
+    const origin = link && String(link.target_id) !== String(node.id) && node.graph.getNodeById(link.origin_id);
+    if (!origin) continue;
+    node.inputs[slot].link = null;
+    origin.connect(link.origin_slot, node, slot);
+  }
 }
 
 function wireAll(hosts) {
-  mendLinkCounters([...hosts.keys()]);
+  mendLinks([...hosts.keys()]);
   const ends = (lacksLinks) => [...hosts.keys()].flatMap((graph) => modelEnds(graph, lacksLinks));
   const outcome = { added: 0, served: 0 };
   for (const [node, slot] of ends(ends(false).some(([node, slot]) => node.inputs[slot].link == null))) {
-    const link = linkOf(node.graph, node.inputs[slot].link);
+    const link = linkInto(node, slot);
     // Our node needs its model, and an optional input can do without one.
     const isOptional = node.inputs[slot].shape === LiteGraph.SlotShape.HollowCircle;
     const isCutOff = isOptional && !node.mode && originsOf(node.graph, link, hosts).includes(null);
@@ -145,7 +154,8 @@ function addAuto() {
     app.canvas.emitAfterChange();
     app.canvas.setDirty(true, true);
   }
-  const loaders = [...hosts.keys()].flatMap((graph) => graph.nodes).filter((node) => !node.mode && /Load/.test(node.type));
+  const nodes = [...hosts.keys()].flatMap((graph) => graph.nodes);
+  const loaders = nodes.filter((node) => !node.mode && /Load/.test(node.type));
   const unreached = loaders.map(outOfReach).filter(Boolean);
   let summary = outcome.served ? "Attention Auto is wired already" : "No sampler here takes a MODEL link";
   let detail = outcome.served ? "" : USE_THE_SETTING;

@@ -87,7 +87,7 @@ def _named_model(named: list[Model], encoded_for: Sequence[str], candidates: lis
     if fitting:
         return fitting[0] if vagueness > 0 else named[0], False
     unet = next((model for model in named if model.id in _OLD_UNETS.split()), None)
-    if unet and not named[0].id.startswith("sd"):
+    if unet and vagueness > 0 and not named[0].id.startswith("sd"):
         return unet if unet.id in candidates else named[0], True
     if named[0].id == "anima" and {*candidates} & {*_OLD_UNETS.split()}:
         return None
