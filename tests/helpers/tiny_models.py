@@ -117,13 +117,14 @@ class PipeSampler:
 
 
 class WanVideoModelLoader:
-    """It has the type of model and the widget of WanVideoWrapper's."""
+    """It has the type of model and the widgets of WanVideoWrapper's."""
 
     RETURN_TYPES = ("WANVIDEOMODEL",)
 
     @classmethod
     def INPUT_TYPES(cls):
-        return {"required": {"attention_mode": (["sdpa", "sageattn"],)}}
+        required = dict.fromkeys(("model", "base_precision", "quantization", "load_device"), (["any"],))
+        return {"required": required, "optional": {"attention_mode": (["sdpa", "sageattn"],)}}
 
 
 FAULTY_KERNEL = """

@@ -98,7 +98,7 @@ def test_attention_auto_tunes_once_and_then_repeats_its_picture(server, family):
     digests = [latent_digest(server, family, "AttentionAuto", seed, quality="balanced") for seed in (1, 2, 1, 2)]
     assert digests[1] == digests[3] != digests[2]
     last = server.log().rpartition("Attention Auto (balanced)")[2]
-    assert re.search("quicker|steps aside", last) and not re.search("Tuned|may differ|left as they are", last)
+    assert "Attention takes" in last and not re.search("Tuned|may differ|left as they are", last)
 
 
 @once

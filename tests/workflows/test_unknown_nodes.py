@@ -83,6 +83,21 @@ def test_widgets_without_names_are_read_only_where_they_are_ksamplers(stages, wi
     assert stages(canvas.data, "steps", "cfg", "assumed") == [stage]
 
 
+@pytest.mark.parametrize(
+    ("widgets", "stage"),
+    [
+        (["[]", 720, 480, 49, 1, 220], (720, 49, [])),
+        ([720, 480, 49, 9], (720, 49, ["batch"])),
+        ([720, 480, 50], (640, 81, [*SIZE, "frames", "batch"])),
+    ],
+)
+def test_a_videos_size_is_read_from_its_usual_row(stages, widgets, stage):
+    canvas = Canvas().add_sampler()
+    canvas.data["nodes"][0]["widgets_values"] = ["wan2.2_14B.safetensors"]
+    canvas.data["nodes"][2] |= {"type": "SomethingToVideo", "widgets_values": widgets}
+    assert stages(canvas.data, "width", "frames", "assumed") == [stage]
+
+
 def test_a_batch_without_a_name_is_not_taken_for_one(stages):
     canvas = Canvas().add_sampler(latent_image=(7, 0, "LATENT"))
     canvas.add(6, "PrimitiveInt", [640])

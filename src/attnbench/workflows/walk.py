@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..catalogue.models.families import Clue, clues_in
 from .graph import GraphNode, Wire
-from .rules.any_node import any_nodes_output, sampler_widget_names
+from .rules.any_node import any_nodes_output, sampler_widget_names, video_widget_names
 from .rules.conditioning import CONDITIONING_RULES
 from .rules.latents import LATENT_RULES
 from .rules.models import MODEL_RULES
@@ -35,7 +35,8 @@ _WIDGET_NAMES = {
 
 def widget_names_of(node_type: str, values: Sequence[object], saved_names: Sequence[str]) -> list[str]:
     if node_type not in NODE_RULES:
-        return [*saved_names] or _WIDGET_NAMES.get(node_type, "").split() or sampler_widget_names(node_type, values)
+        known_names = [*saved_names] or _WIDGET_NAMES.get(node_type, "").split()
+        return known_names or sampler_widget_names(node_type, values) or video_widget_names(node_type, values)
     names = NODE_RULES[node_type].widgets
     if node_type == "ResizeImageMaskNode" and values:
         return [*names, *(f"resize_type.{name}" for name in RESIZE_WIDGETS.get(str(values[0]), "").split())]

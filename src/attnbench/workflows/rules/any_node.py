@@ -30,6 +30,16 @@ _HANDS_NUMBERS_ON = re.compile(r"(?i)switch|reroute|to.?(int|float|number)|conve
 _ANYTHING = re.compile(r"(?i)any.*|value|input.*|source|\*|number|float|int|a|")
 
 
+def video_widget_names(node_type: str, values: Sequence[object]) -> list[str]:
+    """Nodes that begin a video have a row of width, height, a length of 4n + 1, and mostly a batch of one."""
+    numbers = [value if type(value) is int else 0 for value in values[:20]]
+    for place in range(len(numbers) - 2) if re.search(r"ToVideo|[IT]2V|Conditioning$", node_type[:100]) else ():
+        width, height, length, batch = [*numbers, 0][place : place + 4]
+        if min(width, height) >= 128 and width % 8 == height % 8 == 0 and length > 0 and length % 4 == 1:
+            return ["_"] * place + ["width", "height", "length"] + ["batch_size"] * (batch == 1)
+    return []
+
+
 def sampler_widget_names(node_type: str, values: Sequence[object]) -> list[str]:
     """Packs copy KSampler's row of steps, CFG, solver and scheduler, which the solver's name gives away."""
     for place in range(2, len(values)):
