@@ -1543,6 +1543,14 @@ _OTHER_VERSIONS = (
 _UNTOLD_SIZE = r"klein|^(?!.*(14b|1_?3b)).*(?<![a-z])vace"
 _SDXL_LINEAGES = FileName(r"pony|illustrious|noob_?ai", 5)
 NameReading = Model | Literal["another model", "one of several"]
+_NAME_PATTERNS: list[tuple[FileName, NameReading]] = [
+    *((model.file_name, model) for model in reversed(MODELS.values())),
+    (FileName(_OTHER_CALLS, -1), "another model"),
+    (FileName(_UNTOLD_SIZE, 1), "one of several"),
+    (FileName(_OTHER_VERSIONS, 1), "another model"),
+    (_SDXL_LINEAGES, MODELS["sdxl"]),
+]
+_NAME_PATTERNS.sort(key=lambda entry: entry[0].vagueness)
 
 # Parts of an official name that change no call. A start image counts only where an alias says so.
 _IDLE_WORDS = ("", r"t2v|ti2v|a?14b|dev|[0-9]{3}p|diffusers", r"[it]2v|ti2v|a?14b|dev|[0-9]{3}p|diffusers")
@@ -1598,12 +1606,8 @@ def has_words(pattern: str, spelt: Sequence[str]) -> bool:
 
 def readings_of_name(name: str) -> list[NameReading]:
     """Say what a file's or a folder's own name may mean, the likeliest first."""
-    patterns: list[tuple[FileName, NameReading]] = [(model.file_name, model) for model in reversed(MODELS.values())]
-    patterns += [(FileName(_OTHER_CALLS, -1), "another model"), (FileName(_UNTOLD_SIZE, 1), "one of several")]
-    patterns += [(FileName(_OTHER_VERSIONS, 1), "another model"), (_SDXL_LINEAGES, MODELS["sdxl"])]
-    patterns.sort(key=lambda entry: entry[0].vagueness)
     spelt = spellings(name[-200:])
-    return [reading for file_name, reading in patterns if has_words(file_name.pattern, spelt)]
+    return [reading for file_name, reading in _NAME_PATTERNS if has_words(file_name.pattern, spelt)]
 
 
 def names_other_calls(name: str) -> bool:
@@ -1675,7 +1679,7 @@ MENUS = {
     "ModelAttentionBackend": Menu("attention", _CORE, is_override=True),
 }
 # Other packs' loaders name their kernels in these ways. Which of them one offers is not known.
-_USUAL_VALUES = {r"(torch_?)?sdpa|pytorch": "sdpa", r"sage_?att[a-z]*(_?2)?": _SAGE, r"flash_?att[a-z]*(_?2)?": "fa2"}
+_USUAL_VALUES = {r"(torch_?)?sdpa": "sdpa", r"sage_?att[a-z]*(_?2)?": _SAGE, r"flash_?att[a-z]*(_?2)?": "fa2"}
 _UNKNOWN_VALUES = {"its SDPA mode": "sdpa", "its SageAttention mode, if it has one": _SAGE}
 
 
@@ -7586,17 +7590,18 @@ class Chooser:
         rows = [Row(row.case, measured_defaults(row), row.skip, row.cells, row.sources) for row in recorded]
         remaining = iter(rows)
         loads = [stage_load(s, [next(remaining) for _ in s.cases], self._pace) for s in generation.stages]
-        settings = self._settings(_heaviest(rows).defaults)
+        measured = _heaviest(rows).defaults
+        settings = self._settings(measured)
         if decider:
-            settings = dict.fromkeys(settings, Setting("barred")) | widget_settings(decider, _heaviest(rows).defaults)
+            settings = dict.fromkeys(settings, Setting("barred")) | widget_settings(decider, measured)
         usable_keys = [key for key, setting in settings.items() if setting.kind in ("switch", "own_kernel")]
         routes = {key: self._routes(key, settings[key], rows) for key in {*usable_keys, *self._keys}}
         # A setting under which the kernel serves no call is no way to turn it on.
         offered = {key: settings[key] for key in usable_keys if any(route.backend == key for route in routes[key])}
         default_routes = [Route(row.defaults.kernel) for row in rows]
-        if decider and decider.menu and decider.menu.is_override:
-            routes[_heaviest(rows).defaults.kernel] = default_routes
         if decider:
+            if decider.menu and decider.menu.is_override:
+                routes[measured.kernel] = default_routes
             baseline = self._present_value(decider, rows, loads, settings, routes)
         else:
             baseline = self._baseline(rows, loads, default_routes, defaults)
@@ -12147,11 +12152,15 @@ def _handed_on(inputs: NodeInputs) -> object:
     return None if numbers and "witch" not in kind else value
 
 
+def _has_size_widget(inputs: NodeInputs) -> bool:
+    return any(_SIZE_WIDGET.search(name[:60]) for name in inputs.values)
+
+
 def _made_latent(inputs: NodeInputs) -> Extent:
     size = attempt(
         lambda: inputs.size(inputs.first("width empty_latent_width"), inputs.first("height empty_latent_height"))
     )
-    if any(_SIZE_WIDGET.search(name[:60]) for name in inputs.values):
+    if _has_size_widget(inputs):
         size = comes_from(inputs.label)
     frames = attempt(lambda: inputs.whole(inputs.first("length num_frames frames video_frames frame_count"), 0))
     if inputs.has("frame_window_size"):
@@ -12185,9 +12194,8 @@ def _latent_after(inputs: NodeInputs, pipe: Opaque | None, is_sampler: bool) -> 
         return _made_latent(inputs)
     if latent is None:
         return unread_extent(why)
-    has_size_widget = any(_SIZE_WIDGET.search(name[:60]) for name in inputs.values)
     has_scaling_method = not _SCALING_METHODS.isdisjoint(inputs.texts().values())
-    if has_scaling_method if is_sampler else (is_scaler or has_size_widget):
+    if has_scaling_method if is_sampler else (is_scaler or _has_size_widget(inputs)):
         latent = dataclasses.replace(latent, size=why, zoom=1)
     if _CHANGES_LENGTH.search(kind):
         latent = dataclasses.replace(latent, frames=why, batch=why)
@@ -12250,6 +12258,12 @@ def _is_sampler(inputs: NodeInputs, pipe: Opaque | None) -> bool:
     return bool(has_model and has_canvas and (_SAMPLER.match(inputs.node.type[:100]) or has_a_samplers_inputs))
 
 
+def _note_work_on_parts(inputs: NodeInputs) -> None:
+    samplings, key = inputs.world.samplings, inputs.node.id
+    parts = unread_extent(Unread(f"{inputs.label} works on parts of a picture"))
+    samplings[key] = dataclasses.replace(samplings[key], latent=parts, works_on_parts=True)
+
+
 def any_nodes_output(inputs: NodeInputs) -> object:
     """It stands for each of the node's outputs."""
     if (value := _handed_on(inputs)) is not None:
@@ -12263,13 +12277,7 @@ def any_nodes_output(inputs: NodeInputs) -> object:
     if is_sampler:
         latent = sample(inputs, guider, schedule, latent, solver or Solver())
         if re.search(r"(?i)detailer|sdupscale", inputs.node.type):
-            samplings, parts = (
-                inputs.world.samplings,
-                unread_extent(Unread(f"{inputs.label} works on parts of a picture")),
-            )
-            samplings[inputs.node.id] = dataclasses.replace(
-                samplings[inputs.node.id], latent=parts, works_on_parts=True
-            )
+            _note_work_on_parts(inputs)
         elif not has_picture:
             picture = latent
     return Opaque(inputs.label, guider, latent, picture, schedule, solver)
@@ -14499,9 +14507,9 @@ class CardAdvice:
         if self.report is None:
             return [self.reason]
         advice = self.report.advice
-        warnings = [*failure_warnings(advice), *stress_warnings(advice.options), *memory_warnings(advice)]
         if advice.verdict == "no_default" and advice.generation.decider:
             return answer_sentences(advice)
+        warnings = [*failure_warnings(advice), *stress_warnings(advice.options), *memory_warnings(advice)]
         changes = [note for note in other_choice_notes(advice) if note.kind != "same_at_other_sizes"]
         return note_texts([*caveats(advice), *warnings, *changes])
 
@@ -19832,9 +19840,9 @@ def _quantised_format(patcher: Any) -> str:
     return next((str(name) for name, _ in formats.most_common() if name), "")
 
 
-def _weights_text(patcher: Any) -> str:
+def _weights_text(patcher: Any, quantised: str) -> str:
     dtype = str(patcher.model_dtype()).removeprefix("torch.") if hasattr(patcher, "model_dtype") else ""
-    kind = "GGUF" if "GGUF" in type(patcher).__name__ else _quantised_format(patcher) or dtype
+    kind = "GGUF" if "GGUF" in type(patcher).__name__ else quantised or dtype
     return f"{memory_text(patcher.model_size() / MIB)} of {kind} weights".replace("  ", " ")
 
 
@@ -19862,17 +19870,17 @@ def _streaming(patcher: Any) -> str:
 def circumstances_of(machine: Machine, patcher: Any, shape: tuple[int, ...], steps: int) -> Circumstances:
     import torch
 
-    device, card, old_torch, streaming = machine.device, "a CPU", "", ""
+    device, quantised = machine.device, _quantised_format(patcher)
+    card, old_torch, streaming = "a CPU", "", ""
     if isinstance(device, GpuDevice):
         card = f"{device.properties.name}, {memory_text(device.properties.total_memory / MIB)}"
         arch, maker = ".".join(map(str, device.card.capability)), "NVIDIA" if device.card.kind == "cuda" else "AMD"
         system = System(cuda=torch.version.cuda or "", arch=arch, maker=maker)
-        old_torch, streaming = old_torch_remedy(system) if _quantised_format(patcher) else "", _streaming(patcher)
+        old_torch, streaming = old_torch_remedy(system) if quantised else "", _streaming(patcher)
     software = f"ComfyUI {getattr(comfy_module('comfyui_version'), '__version__', '?')}, torch {torch.__version__}"
     size = f"{_size_text(patcher, shape)}, {count_text(steps, 'step')}"
-    return Circumstances(
-        card, software, f"{model_class_name(patcher)}, {_weights_text(patcher)}", size, old_torch, streaming
-    )
+    model = f"{model_class_name(patcher)}, {_weights_text(patcher, quantised)}"
+    return Circumstances(card, software, model, size, old_torch, streaming)
 
 
 # ---- measure/spot_check.py ----
@@ -20846,7 +20854,8 @@ def sampling_report(sampling: Sampling, seconds: float, around: Circumstances) -
     """Return the message, and a Markdown block to share. Errors and folders can be personal, so that has none."""
     verdict, why_slow = _verdict(sampling, seconds), [*_why_slow_lines(sampling, sampling.attention_share(), around)]
     is_given_up = any(name in sampling.machine.given_up for name in sampling.states)
-    kernels = " ".join(dict.fromkeys(line[2:] for line in _kernel_lines(sampling))) or "ComfyUI's own."
+    kernel_lines = _kernel_lines(sampling)
+    kernels = " ".join(dict.fromkeys(line[2:] for line in kernel_lines)) or "ComfyUI's own."
     block = [
         f"**Attention Auto ({sampling.offer.quality})**, attnbench {VERSION}",
         f"- Card: {around.card}; {around.software}",
@@ -20856,12 +20865,13 @@ def sampling_report(sampling: Sampling, seconds: float, around: Circumstances) -
         f"- Result: {'It stepped aside.' if is_given_up else verdict}",
         *(f"- {line.partition('. ')[0].rstrip('.')}." for line in why_slow),
     ]
-    return _whole_message(sampling, [verdict, *why_slow]), "\n".join(block)
+    opening = [f"Attention Auto ({sampling.offer.quality}): {verdict}", *why_slow, *kernel_lines]
+    return _whole_message(sampling, opening), "\n".join(block)
 
 
 def _whole_message(sampling: Sampling, opening: list[str]) -> str:
     machine, states = sampling.machine, sampling.states.values()
-    lines = [f"Attention Auto ({sampling.offer.quality}): {opening[0]}", *opening[1:], *_kernel_lines(sampling)]
+    lines = [*opening]
     for name, state in sampling.states.items():
         if name not in machine.given_up:
             lines += [*_measured_lines(state), *_refusal_lines(state), *_left_out_lines(state)]

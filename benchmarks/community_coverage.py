@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 from common import ROOT, show
+from attnbench.workflows.graph import is_api_form
 from attnbench.workflows.overrides import Overrides
 from attnbench.workflows.reading import read_workflow
 from attnbench.workflows.source import read_graph
@@ -42,8 +43,7 @@ def is_workflow(path):
         data = json.loads(path.read_bytes())
     except ValueError:
         return False
-    is_api_form = isinstance(data, dict) and any(isinstance(one, dict) and "class_type" in one for one in data.values())
-    return is_api_form or (isinstance(data, dict) and "nodes" in data and "links" in data)
+    return isinstance(data, dict) and (is_api_form(data) or ("nodes" in data and "links" in data))
 
 
 def drawn_files(folder, most):
@@ -61,7 +61,7 @@ def stage_text(stage):
 def measure_answers(files, result, verbose):
     outcomes = collections.Counter()
     for path in files:
-        reading, answer = ask(path, "--dry-run"), ask(path, "--from", result)
+        answer = ask(path, "--from", result)
         if isinstance(answer, str):
             cause = re.search(r"The model is not known|No sampler|cannot be used|row near|$", answer)[0]
             outcome = f"no answer: {cause or 'refused'}"
@@ -72,6 +72,7 @@ def measure_answers(files, result, verbose):
             outcome = "an answer, with assumed values" if is_assumed else "an answer, with every value read"
         outcomes[outcome] += 1
         if verbose:
+            reading = ask(path, "--dry-run")
             stages = "" if isinstance(reading, str) else "; ".join(dict.fromkeys(map(stage_text, reading["stages"])))
             reason = " ".join(answer.rpartition(" yet.")[2].split())[:130] if isinstance(answer, str) else ""
             print(f"{path}: {stages} {reason}")

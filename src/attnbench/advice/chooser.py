@@ -116,17 +116,18 @@ class Chooser:
         rows = [Row(row.case, measured_defaults(row), row.skip, row.cells, row.sources) for row in recorded]
         remaining = iter(rows)
         loads = [stage_load(s, [next(remaining) for _ in s.cases], self._pace) for s in generation.stages]
-        settings = self._settings(_heaviest(rows).defaults)
+        measured = _heaviest(rows).defaults
+        settings = self._settings(measured)
         if decider:
-            settings = dict.fromkeys(settings, Setting("barred")) | widget_settings(decider, _heaviest(rows).defaults)
+            settings = dict.fromkeys(settings, Setting("barred")) | widget_settings(decider, measured)
         usable_keys = [key for key, setting in settings.items() if setting.kind in ("switch", "own_kernel")]
         routes = {key: self._routes(key, settings[key], rows) for key in {*usable_keys, *self._keys}}
         # A setting under which the kernel serves no call is no way to turn it on.
         offered = {key: settings[key] for key in usable_keys if any(route.backend == key for route in routes[key])}
         default_routes = [Route(row.defaults.kernel) for row in rows]
-        if decider and decider.menu and decider.menu.is_override:
-            routes[_heaviest(rows).defaults.kernel] = default_routes
         if decider:
+            if decider.menu and decider.menu.is_override:
+                routes[measured.kernel] = default_routes
             baseline = self._present_value(decider, rows, loads, settings, routes)
         else:
             baseline = self._baseline(rows, loads, default_routes, defaults)

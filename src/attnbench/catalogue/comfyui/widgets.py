@@ -50,7 +50,7 @@ MENUS = {
     "ModelAttentionBackend": Menu("attention", _CORE, is_override=True),
 }
 # Other packs' loaders name their kernels in these ways. Which of them one offers is not known.
-_USUAL_VALUES = {r"(torch_?)?sdpa|pytorch": "sdpa", r"sage_?att[a-z]*(_?2)?": _SAGE, r"flash_?att[a-z]*(_?2)?": "fa2"}
+_USUAL_VALUES = {r"(torch_?)?sdpa": "sdpa", r"sage_?att[a-z]*(_?2)?": _SAGE, r"flash_?att[a-z]*(_?2)?": "fa2"}
 _UNKNOWN_VALUES = {"its SDPA mode": "sdpa", "its SageAttention mode, if it has one": _SAGE}
 
 

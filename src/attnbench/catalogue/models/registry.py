@@ -27,6 +27,14 @@ _OTHER_VERSIONS = (
 _UNTOLD_SIZE = r"klein|^(?!.*(14b|1_?3b)).*(?<![a-z])vace"
 _SDXL_LINEAGES = FileName(r"pony|illustrious|noob_?ai", 5)
 NameReading = Model | Literal["another model", "one of several"]
+_NAME_PATTERNS: list[tuple[FileName, NameReading]] = [
+    *((model.file_name, model) for model in reversed(MODELS.values())),
+    (FileName(_OTHER_CALLS, -1), "another model"),
+    (FileName(_UNTOLD_SIZE, 1), "one of several"),
+    (FileName(_OTHER_VERSIONS, 1), "another model"),
+    (_SDXL_LINEAGES, MODELS["sdxl"]),
+]
+_NAME_PATTERNS.sort(key=lambda entry: entry[0].vagueness)
 
 # Parts of an official name that change no call. A start image counts only where an alias says so.
 _IDLE_WORDS = ("", r"t2v|ti2v|a?14b|dev|[0-9]{3}p|diffusers", r"[it]2v|ti2v|a?14b|dev|[0-9]{3}p|diffusers")
@@ -82,12 +90,8 @@ def has_words(pattern: str, spelt: Sequence[str]) -> bool:
 
 def readings_of_name(name: str) -> list[NameReading]:
     """Say what a file's or a folder's own name may mean, the likeliest first."""
-    patterns: list[tuple[FileName, NameReading]] = [(model.file_name, model) for model in reversed(MODELS.values())]
-    patterns += [(FileName(_OTHER_CALLS, -1), "another model"), (FileName(_UNTOLD_SIZE, 1), "one of several")]
-    patterns += [(FileName(_OTHER_VERSIONS, 1), "another model"), (_SDXL_LINEAGES, MODELS["sdxl"])]
-    patterns.sort(key=lambda entry: entry[0].vagueness)
     spelt = spellings(name[-200:])
-    return [reading for file_name, reading in patterns if has_words(file_name.pattern, spelt)]
+    return [reading for file_name, reading in _NAME_PATTERNS if has_words(file_name.pattern, spelt)]
 
 
 def names_other_calls(name: str) -> bool:

@@ -250,9 +250,9 @@ class CardAdvice:
         if self.report is None:
             return [self.reason]
         advice = self.report.advice
-        warnings = [*failure_warnings(advice), *stress_warnings(advice.options), *memory_warnings(advice)]
         if advice.verdict == "no_default" and advice.generation.decider:
             return answer_sentences(advice)
+        warnings = [*failure_warnings(advice), *stress_warnings(advice.options), *memory_warnings(advice)]
         changes = [note for note in other_choice_notes(advice) if note.kind != "same_at_other_sizes"]
         return note_texts([*caveats(advice), *warnings, *changes])
 

@@ -33,9 +33,9 @@ def _quantised_format(patcher: Any) -> str:
     return next((str(name) for name, _ in formats.most_common() if name), "")
 
 
-def _weights_text(patcher: Any) -> str:
+def _weights_text(patcher: Any, quantised: str) -> str:
     dtype = str(patcher.model_dtype()).removeprefix("torch.") if hasattr(patcher, "model_dtype") else ""
-    kind = "GGUF" if "GGUF" in type(patcher).__name__ else _quantised_format(patcher) or dtype
+    kind = "GGUF" if "GGUF" in type(patcher).__name__ else quantised or dtype
     return f"{memory_text(patcher.model_size() / MIB)} of {kind} weights".replace("  ", " ")
 
 
@@ -63,14 +63,14 @@ def _streaming(patcher: Any) -> str:
 def circumstances_of(machine: Machine, patcher: Any, shape: tuple[int, ...], steps: int) -> Circumstances:
     import torch
 
-    device, card, old_torch, streaming = machine.device, "a CPU", "", ""
+    device, quantised = machine.device, _quantised_format(patcher)
+    card, old_torch, streaming = "a CPU", "", ""
     if isinstance(device, GpuDevice):
         card = f"{device.properties.name}, {memory_text(device.properties.total_memory / MIB)}"
         arch, maker = ".".join(map(str, device.card.capability)), "NVIDIA" if device.card.kind == "cuda" else "AMD"
         system = System(cuda=torch.version.cuda or "", arch=arch, maker=maker)
-        old_torch, streaming = old_torch_remedy(system) if _quantised_format(patcher) else "", _streaming(patcher)
+        old_torch, streaming = old_torch_remedy(system) if quantised else "", _streaming(patcher)
     software = f"ComfyUI {getattr(comfy_module('comfyui_version'), '__version__', '?')}, torch {torch.__version__}"
     size = f"{_size_text(patcher, shape)}, {count_text(steps, 'step')}"
-    return Circumstances(
-        card, software, f"{model_class_name(patcher)}, {_weights_text(patcher)}", size, old_torch, streaming
-    )
+    model = f"{model_class_name(patcher)}, {_weights_text(patcher, quantised)}"
+    return Circumstances(card, software, model, size, old_torch, streaming)

@@ -181,7 +181,8 @@ def sampling_report(sampling: Sampling, seconds: float, around: Circumstances) -
     """Return the message, and a Markdown block to share. Errors and folders can be personal, so that has none."""
     verdict, why_slow = _verdict(sampling, seconds), [*_why_slow_lines(sampling, sampling.attention_share(), around)]
     is_given_up = any(name in sampling.machine.given_up for name in sampling.states)
-    kernels = " ".join(dict.fromkeys(line[2:] for line in _kernel_lines(sampling))) or "ComfyUI's own."
+    kernel_lines = _kernel_lines(sampling)
+    kernels = " ".join(dict.fromkeys(line[2:] for line in kernel_lines)) or "ComfyUI's own."
     block = [
         f"**Attention Auto ({sampling.offer.quality})**, attnbench {VERSION}",
         f"- Card: {around.card}; {around.software}",
@@ -191,12 +192,13 @@ def sampling_report(sampling: Sampling, seconds: float, around: Circumstances) -
         f"- Result: {'It stepped aside.' if is_given_up else verdict}",
         *(f"- {line.partition('. ')[0].rstrip('.')}." for line in why_slow),
     ]
-    return _whole_message(sampling, [verdict, *why_slow]), "\n".join(block)
+    opening = [f"Attention Auto ({sampling.offer.quality}): {verdict}", *why_slow, *kernel_lines]
+    return _whole_message(sampling, opening), "\n".join(block)
 
 
 def _whole_message(sampling: Sampling, opening: list[str]) -> str:
     machine, states = sampling.machine, sampling.states.values()
-    lines = [f"Attention Auto ({sampling.offer.quality}): {opening[0]}", *opening[1:], *_kernel_lines(sampling)]
+    lines = [*opening]
     for name, state in sampling.states.items():
         if name not in machine.given_up:
             lines += [*_measured_lines(state), *_refusal_lines(state), *_left_out_lines(state)]

@@ -69,11 +69,15 @@ def _handed_on(inputs: NodeInputs) -> object:
     return None if numbers and "witch" not in kind else value
 
 
+def _has_size_widget(inputs: NodeInputs) -> bool:
+    return any(_SIZE_WIDGET.search(name[:60]) for name in inputs.values)
+
+
 def _made_latent(inputs: NodeInputs) -> Extent:
     size = attempt(
         lambda: inputs.size(inputs.first("width empty_latent_width"), inputs.first("height empty_latent_height"))
     )
-    if any(_SIZE_WIDGET.search(name[:60]) for name in inputs.values):
+    if _has_size_widget(inputs):
         size = comes_from(inputs.label)
     frames = attempt(lambda: inputs.whole(inputs.first("length num_frames frames video_frames frame_count"), 0))
     if inputs.has("frame_window_size"):
@@ -107,9 +111,8 @@ def _latent_after(inputs: NodeInputs, pipe: Opaque | None, is_sampler: bool) -> 
         return _made_latent(inputs)
     if latent is None:
         return unread_extent(why)
-    has_size_widget = any(_SIZE_WIDGET.search(name[:60]) for name in inputs.values)
     has_scaling_method = not _SCALING_METHODS.isdisjoint(inputs.texts().values())
-    if has_scaling_method if is_sampler else (is_scaler or has_size_widget):
+    if has_scaling_method if is_sampler else (is_scaler or _has_size_widget(inputs)):
         latent = dataclasses.replace(latent, size=why, zoom=1)
     if _CHANGES_LENGTH.search(kind):
         latent = dataclasses.replace(latent, frames=why, batch=why)
@@ -172,6 +175,12 @@ def _is_sampler(inputs: NodeInputs, pipe: Opaque | None) -> bool:
     return bool(has_model and has_canvas and (_SAMPLER.match(inputs.node.type[:100]) or has_a_samplers_inputs))
 
 
+def _note_work_on_parts(inputs: NodeInputs) -> None:
+    samplings, key = inputs.world.samplings, inputs.node.id
+    parts = unread_extent(Unread(f"{inputs.label} works on parts of a picture"))
+    samplings[key] = dataclasses.replace(samplings[key], latent=parts, works_on_parts=True)
+
+
 def any_nodes_output(inputs: NodeInputs) -> object:
     """It stands for each of the node's outputs."""
     if (value := _handed_on(inputs)) is not None:
@@ -185,13 +194,7 @@ def any_nodes_output(inputs: NodeInputs) -> object:
     if is_sampler:
         latent = sample(inputs, guider, schedule, latent, solver or Solver())
         if re.search(r"(?i)detailer|sdupscale", inputs.node.type):
-            samplings, parts = (
-                inputs.world.samplings,
-                unread_extent(Unread(f"{inputs.label} works on parts of a picture")),
-            )
-            samplings[inputs.node.id] = dataclasses.replace(
-                samplings[inputs.node.id], latent=parts, works_on_parts=True
-            )
+            _note_work_on_parts(inputs)
         elif not has_picture:
             picture = latent
     return Opaque(inputs.label, guider, latent, picture, schedule, solver)
