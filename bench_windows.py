@@ -911,6 +911,7 @@ class Backend:
     memory_in_outputs: float = 1.0  # its peak above the inputs, for a file that did not measure it
     replaced_by: str = ""  # the key of a later version, which cannot be installed beside it
     mode_of: str = ""  # the key of the dispatcher that chooses among this kernel and its kin
+    entry: str = ""  # the function to which that dispatcher gives a call, as `ran` names it
     density: float | None = None  # a sparse kernel keeps this share of the key blocks of random inputs
     takes_long_offsets: bool = False  # known to be right past 2^31 elements
     # How it fails on a call that it accepts, where that has been seen. docs/accuracy.md lists these faults.
@@ -1095,7 +1096,7 @@ class Model:
     file_name: FileName = field(compare=False)
     headers: tuple[Header, ...] = field(compare=False)
     aliases: str = field(default="", compare=False)  # other names that people type, with spaces between them
-    is_popular: bool = field(default=False, compare=False)  # `share` has room for these only
+    popular_rank: int = field(default=0, compare=False)  # a run with no options answers for these first, in this order
     variants: tuple[Variant, ...] = ()
     pixel_step: int = 8  # the latent drops any remainder
     frame_step: int = 4  # frame counts are first_frames + k * frame_step
@@ -1265,11 +1266,11 @@ PICTURE_MODELS = (
     Model("sd15", "SD 1.5", _SD15, _picture(77, side=512),
           20, 8, FP16_FIRST, Bulk(0.08, 1637),
           FileName(r"sd_?v?1_?5(?![0-9])|v1_5_(pruned|inpainting)|dreamshaper_8", 4), _unet_header(768, 1),
-          aliases="sd1 stable-diffusion-1.5", batches_cfg=True, controlnets=_UNET_CONTROLNETS),
+          aliases="sd1 stable-diffusion-1.5", popular_rank=10, batches_cfg=True, controlnets=_UNET_CONTROLNETS),
     Model("sdxl", "SDXL-1.0", _SDXL, _picture(77),
           25, 7, FP16_FIRST, Bulk(0.73, 5419),
           FileName(r"sd_?xl|[a-z]*(?<!x)xl(_|$|v?[0-9])", 3), _unet_header(2048, 10),
-          aliases="pony illustrious noobai", is_popular=True, batches_cfg=True, controlnets=_UNET_CONTROLNETS),
+          aliases="pony illustrious noobai", popular_rank=9, batches_cfg=True, controlnets=_UNET_CONTROLNETS),
     Model("sdxl-refiner", "SDXL Refiner", _REFINER, _picture(77),
           5, 8, FP16_FIRST, Bulk(0.74, 3647), FileName(r"(sd_?)?xl_?refiner", 3), _unet_header(1536, 4),
           batches_cfg=True),
@@ -1280,22 +1281,22 @@ PICTURE_MODELS = (
     Model("flux1", "Flux.1-Dev (Kontext, Krea)", flux1_calls, _picture(256),
           20, 1, BF16_FIRST, Bulk(6.46, 4248), FileName(r"flux|kontext", 3),
           (Header("vector_in.in_layer.weight", 3072, "single_blocks", 38),),
-          aliases="flux flux-dev flux1-dev flux-krea flux1-krea flux-fill flux1-fill", is_popular=True, takes_refs=True,
+          aliases="flux flux-dev flux1-dev flux-krea flux1-krea flux-fill flux1-fill", popular_rank=11, takes_refs=True,
           variants=(Variant("flux-kontext flux1-kontext kontext", refs=1),
                     Variant("flux-schnell flux1-schnell", steps=4))),
     Model("flux2", "Flux.2-Dev", flux2_calls(48, 8, 48), _picture(512),
           20, 1, BF16_FIRST, Bulk(27.49, 3117), FileName(r"flux_?2(?![0-9])", 2), _flux2_header(48),
-          pixel_step=16, takes_refs=True),
+          popular_rank=13, pixel_step=16, takes_refs=True),
     Model("flux2-klein-9b", "Flux.2-Dev (Klein 9B)", flux2_calls(32, 8, 24), _picture(512),
           20, 5, BF16_FIRST, Bulk(6.99, 2085), FileName(r"klein.*9b|9b.*klein"), _flux2_header(24),
-          aliases="klein-9b", is_popular=True, pixel_step=16, takes_refs=True),
+          aliases="klein-9b", popular_rank=12, pixel_step=16, takes_refs=True),
     Model("flux2-klein-4b", "Flux.2 Klein 4B", flux2_calls(24, 5, 20), _picture(512),
           20, 5, BF16_FIRST, Bulk(3.07, 1586), FileName(r"^(?!.*9b).*(klein.*4b|4b.*klein)"), _flux2_header(20),
-          aliases="klein-4b", pixel_step=16, takes_refs=True),
+          aliases="klein-4b", popular_rank=14, pixel_step=16, takes_refs=True),
     Model("z-image", "Z-Image (Turbo)", z_image_calls, _picture(32),
           8, 1, BF16_FIRST, Bulk(5.66, 3163), FileName(r"z_?image|zit"),
           (Header("cap_embedder.1.weight", 3840, "layers", 30),),
-          aliases="zit", is_popular=True),
+          aliases="zit", popular_rank=4),
     Model("qwen-image", "Qwen-Image-2512", qwen_calls, _picture(89, side=1328),
           50, 4, BF16_ONLY, Bulk(6.80, 9095), FileName(r"qwen_?image|qwen_rapid", 2),
           (Header("txt_norm.weight", 3584, "transformer_blocks", 60),),
@@ -1303,7 +1304,7 @@ PICTURE_MODELS = (
     Model("qwen-image-edit", "Qwen-Image-Edit-2511", qwen_calls, Workload(1024, 1024, text=220, refs=(MEGAPIXEL,)),
           40, 4, BF16_ONLY, Bulk(6.80, 9133), FileName(r"(qwen|firered).*edit", 2),
           (Header("txt_norm.weight", 3584, "transformer_blocks", 60, needs_name=True),),
-          aliases="qwen-edit qwen-image-edit-2509", is_popular=True, takes_refs=True,
+          aliases="qwen-edit qwen-image-edit-2509", popular_rank=7, takes_refs=True,
           picture_text=lambda size: QWEN_PICTURE_TEXT, controlnets=_QWEN_CONTROLNETS),
     Model("ernie-image", "ERNIE-Image (Turbo)", ernie_calls, _picture(256),
           20, 4, BF16_ONLY, Bulk(7.85, 2745), FileName(r"ernie_?image", 3),
@@ -1316,15 +1317,15 @@ PICTURE_MODELS = (
     Model("qwen-image-2.1", "Qwen-Image-2.1", qwen21_calls, _picture(256),
           25, 1, BF16_ONLY, Bulk(6.98, 2100), FileName(r"qwen_?image_?(edit_?)?2_?1(?![0-9])"),
           (Header("txt_in.text_norm.weight", 0, "transformer_blocks", 32),),
-          pixel_step=16, observed=False, takes_refs=True),
+          popular_rank=2, pixel_step=16, observed=False, takes_refs=True),
     Model("krea2", "Krea 2", krea_calls, _picture(256),
           8, 1, BF16_FIRST, Bulk(12.29, 3558), FileName(r"krea_?2(?![0-9])", 2),
           (Header("txtfusion.projector.weight", 0, "blocks", 28),),
-          is_popular=True, takes_refs=True, refs_need_method=True),
+          popular_rank=6, takes_refs=True, refs_need_method=True),
     Model("flux3-klein", "FLUX 3 Klein", flux3_calls, _picture(320),
           50, 3.5, BF16_FIRST, Bulk(4.00, 2100), FileName(r"flux_?3.*klein"),
           (Header("emb_in.image.weight", 3072, "single_blocks", 28),),
-          pixel_step=16, observed=False, takes_refs=True),
+          popular_rank=15, pixel_step=16, observed=False, takes_refs=True),
     Model("hidream-i1", "HiDream-I1", hidream_calls, _picture(128),
           28, 1, BF16_ONLY, Bulk(7.58, 9207), FileName(r"hi_?dream", 2),
           (Header("caption_projection.0.linear.weight", 0, "single_stream_blocks", 32),),
@@ -1451,11 +1452,11 @@ _CLIP_VISION_TOKENS = 257
 
 
 # fmt: off
-def _ltx(model_id: str, file_name: str, is_usual: bool = False) -> Model:
+def _ltx(model_id: str, file_name: str, popular_rank: int = 0, is_usual: bool = False) -> Model:
     return Model(model_id, model_id.upper(), ltx_calls, Workload(1280, 720, 126, text=1024),
                  11, 1, BF16_ONLY, Bulk(13.07, 22518), FileName(file_name),
                  (Header("audio_adaln_single.linear.weight", 0, "transformer_blocks", 48, needs_name=not is_usual),),
-                 is_popular=is_usual, pixel_step=32, frame_step=8, half_size_steps=8, takes_refs=True)
+                 popular_rank=popular_rank, pixel_step=32, frame_step=8, half_size_steps=8, takes_refs=True)
 
 
 def _ltxv(size: str, head_dim: int, blocks: int, bulk: Bulk) -> Model:
@@ -1468,8 +1469,8 @@ def _ltxv(size: str, head_dim: int, blocks: int, bulk: Bulk) -> Model:
 
 VIDEO_MODELS = (
     _ltx("ltx-2", r"ltx_?2(?![0-9b]|_[0-9]_)"),
-    _ltx("ltx-2.3", r"ltx_?2_?3(?![0-9b])", is_usual=True),
-    _ltx("ltx-2.5", r"ltx_?2_?5(?![0-9b])"),
+    _ltx("ltx-2.3", r"ltx_?2_?3(?![0-9b])", popular_rank=3, is_usual=True),
+    _ltx("ltx-2.5", r"ltx_?2_?5(?![0-9b])", popular_rank=8),
     _ltxv("2b", 64, 28, Bulk(1.65, 3487)),
     _ltxv("13b", 128, 48, Bulk(11.32, 5887)),
     Model("wan2.1", "Wan2.1 14B", wan_calls(40, 40), _WAN_CLIP,
@@ -1490,7 +1491,7 @@ VIDEO_MODELS = (
           takes_refs=True),
     Model("wan2.2", "Wan2.2", wan_calls(40, 40), Workload(640, 640, 81, text=512),
           20, 3.5, FP16_FIRST, Bulk(11.99, 4747), FileName(r"wan_?2_?2", 3), (_wan_header(5120, 40),),
-          aliases="wan2.2-14b wan2.2-t2v wan2.2-i2v", is_popular=True),
+          aliases="wan2.2-14b wan2.2-t2v wan2.2-i2v", popular_rank=5),
     Model("wan2.2-5b", "Wan2.2 5B", wan_calls(24, 30, 16), Workload(1280, 704, 121, text=512),
           20, 5, FP16_FIRST, Bulk(4.35, 3597), FileName(r"^(?!.*(vace|1_?3b)).*(?<![a-z])wan.*((?<![0-9])5b|ti2v)", 2),
           (_wan_header(3072, 30),),
@@ -1506,7 +1507,7 @@ VIDEO_MODELS = (
     Model("hunyuanvideo-1.5", "HunyuanVideo-1.5", hunyuan_calls, Workload(1280, 720, 121, text=77),
           20, 6, FP16_FIRST, Bulk(2.72, 6658), FileName(r"hunyuan_?video_?1_?5"),
           (Header("txt_in.individual_token_refiner.blocks.0.norm1.weight", 0, "double_blocks", 54),),
-          aliases="hunyuan-1.5", is_popular=True, pixel_step=16, vision_tokens=_SIGLIP_TOKENS,
+          aliases="hunyuan-1.5", pixel_step=16, vision_tokens=_SIGLIP_TOKENS,
           variants=(Variant("hunyuanvideo-1.5-i2v", sees_start_image=True),)),
     Model("ace-step-1.5", "ACE-Step-1.5", ace_calls(16, 24), _SONG,
           8, 1, BF16_ONLY, Bulk(1.19, 5464), FileName(r"ace_?step.*1_?5"), _ace_header(24),
@@ -1517,7 +1518,7 @@ VIDEO_MODELS = (
     Model("minimax-h3", "MiniMax H3", minimax_calls, Workload(864, 480, 124, text=256),
           20, 1, BF16_ONLY, Bulk(19.27, 5651), FileName(r"minimax_?h3|fasth3"),
           (Header("video_patch_proj.weight", 0, "blocks", 50),),
-          aliases="h3", is_popular=True, pixel_step=32, frame_step=17, first_frames=5, frames_round_up=True,
+          aliases="h3", popular_rank=1, pixel_step=32, frame_step=17, first_frames=5, frames_round_up=True,
           takes_refs=True, picture_text=minimax_picture_text, takes_batch=False),
 )
 # fmt: on
@@ -1559,6 +1560,11 @@ _OTHER_VARIANT = re.compile(
     r"casual_audio_encoder|audio_proj\.|patch_embedding_(mask|pose|global)|nerf_blocks"
     r"|dec_net\.|time_text_embed\.addition_t|.*\.time_stack\."
 )
+
+
+def popular_models() -> list[Model]:
+    """They make up nine tenths of the use of ComfyUI's templates, with SDXL and SD 1.5 for people's own workflows."""
+    return sorted((model for model in MODELS.values() if model.popular_rank), key=lambda model: model.popular_rank)
 
 
 def _bare(name: str, idle_words: str = "") -> str:
@@ -1738,7 +1744,9 @@ WorkloadNote = Literal[
     "tensors_need_library",
 ]
 Detour = Literal["ignores_patch_nodes", "refuses_low_precision", "masks_fall_back", "others_fall_back"]
-OptionNote = Literal["failure", "known_fault", "no_time_for_call", "kernel_only", "cell_warning", "not_timed"]
+OptionNote = Literal[
+    "failure", "known_fault", "no_time_for_call", "kernel_only", "cell_warning", "not_timed", "skipped"
+]
 Caveat = Literal[
     "old_tool",
     "damaged",
@@ -2070,6 +2078,40 @@ def plan_generation(
 # ---- catalogue/suites.py ----
 # The built-in sets of cases.
 
+MINOR_SHARE = 0.10  # a call with less of its model's attention work is too small to change an answer
+# Five of the standard rows: in fp16, which more cards have than bf16, and under 2 GiB with any kernel.
+SCORE_ROWS = (
+    Case(1, 10, 4096, 64),
+    Case(1, 38, 4250, 64),
+    Case(1, 40, 7800, 128),
+    Case(1, 40, 10200, 128),
+    Case(1, 40, 18000, 128),
+)
+# The old tool's viewer matches rows by their labels, so those stay, and this is shown beside them.
+ROW_REMARKS = {
+    "[Flux.2-Dev (Klein 9B)] 1024x1024 bf16": "really 992x992",
+    "[Flux.2-Dev (Klein 9B)] 1344x768  bf16": "really 1328x752",
+    "[Flux.2-Dev (Klein 9B)] 1440x1440 bf16": "really 1456x1456",
+    "[Flux.2-Dev (Klein 9B)] 1920x1088 bf16": "really 1936x1088",
+    **{
+        f"[Qwen-Image-Edit-2511] {size:9} bf16": "no reference image"
+        for size in ("1328x1328", "1664x928", "1920x1920", "2560x1440")
+    },
+    **{f"[ERNIE-Image (Turbo)] {size:9} bf16": "empty prompt" for size in ("1024x1024", "1344x768")},
+    **{f"[Wan2.2] {size:9} fp16": "17 frames only" for size in ("832x480", "960x544", "1280x720", "1920x1088")},
+    "[ACE-Step-1.5] text-attn        bf16": "the lyric encoder",
+    **{f"[ACE-Step-1.5] audio {time:10} bf16": "the timbre encoder" for time in ("50s", "100s", "150s")},
+    **{
+        f"[ACE-Step-1.5] audio {time:10} bf16": "really the XL model's self-attention"
+        for time in ("50s cross", "100s cross", "150s cross")
+    },
+}
+
+
+def shown_label(case: Case) -> str:
+    return f"{case.label} ({ROW_REMARKS[case.label]})" if case.label in ROW_REMARKS else case.label
+
+
 def standard_cases() -> list[Case]:
     cases = []
     for number, entry in enumerate(CONFIGS, 1):
@@ -2081,6 +2123,33 @@ def standard_cases() -> list[Case]:
                 f"CONFIGS entry {number}: {error}. Write it as (batch, heads, seq, head_dim, label, dtype)."
             ) from None
     return cases
+
+
+def _usual_calls(model: Model, dtype: str) -> list[Case]:
+    return plan_generation(model, model.default, dtype).cases
+
+
+def true_calls(models: Iterable[Model]) -> list[Case]:
+    """List the calls of each model's usual generation. One that several models make goes by the first one's name."""
+    calls: dict[object, Case] = {}
+    for model in models:
+        for case in _usual_calls(model, model.dtypes[0]):
+            calls.setdefault(call_key(case), case)
+    return list(calls.values())
+
+
+@functools.cache
+def _major_calls(dtype: str) -> set[object]:
+    major: set[object] = set()
+    for cases in (_usual_calls(model, dtype) for model in popular_models()):
+        least_flops = MINOR_SHARE * sum(case.flops * case.calls for case in cases)
+        major |= {call_key(case) for case in cases if case.flops * case.calls >= least_flops}
+    return major
+
+
+def is_minor_call(case: Case) -> bool:
+    """Whether it is a small part of every popular model that makes it."""
+    return call_key(case) not in _major_calls(case.dtype)
 
 
 def _comfyui_cases() -> list[Case]:
@@ -2613,6 +2682,7 @@ def _bind_sage(entry: str, mode: JsonDict, package: Any, case: Case, style: Call
 
 
 def _sage2_fp16_fault(case: Case) -> FailureSeen | None:
+    """It multiplies the unwritten rest of its tile of values by zero, and so returns any NaN that lay there."""
     if case.key_len < 64:
         return FailureSeen("wrong", "it is known to give NaN with fewer than 64 keys")
     return long_offset_fault(case)
@@ -2658,6 +2728,7 @@ def _sage2(key: str, title: str, entry: str, switch: Switch, **mode: str) -> Bac
         other_switch=other_switches.get(key),
         memory_in_outputs=4.5,
         mode_of="" if switch.flag else "sa2",
+        entry=entry,
         known_fault=_sage2_fp16_fault if entry == _SAGE_FP16 else long_offset_fault,
         comfy_function="attention_sage" if switch.flag else "",
         suspect=_SAGE_SUSPECT,
@@ -3084,14 +3155,14 @@ BACKENDS = {
 CLASSIC_KEYS = ("sdpa", "sa2", "sa1", "sa2_fp8", "sa3")  # the old tool's
 SPARSE_KEYS = tuple(key for key, backend in BACKENDS.items() if backend.density)  # they run only if asked for
 # Cells share a row with these keys.
-ROW_KEYS = (*CASE_FIELDS, "skip", "baseline", "comfy_sdpa")
+ROW_KEYS = (*CASE_FIELDS, "skip", "baseline", "comfy_sdpa", "for_answers")
 
 
 def with_user_kernels(kernel_specs: Sequence[str], precision: Precision = DEFAULT_PRECISION) -> dict[str, Backend]:
     backends = dict(BACKENDS)
     for spec in kernel_specs:
         backend = user_backend(spec, precision)
-        if backend.key.lower() in (*ROW_KEYS, *(key.lower() for key in backends)):
+        if backend.key.lower() in (*ROW_KEYS, "all", *(key.lower() for key in backends)):
             raise InputError(f"--kernel: the name {backend.key} is taken. Choose another, such as my_{backend.key}.")
         backends[backend.key] = backend
     return backends
@@ -3099,13 +3170,12 @@ def with_user_kernels(kernel_specs: Sequence[str], precision: Precision = DEFAUL
 
 def select_backends(names: Sequence[str] | None, kernel_specs: Sequence[str]) -> list[str]:
     """The keys to measure. The user's kernels are included unless `names` picks among them."""
-    known = with_user_kernels(kernel_specs)
-    if names is None:
-        return [key for key in known if key not in SPARSE_KEYS]
-    meanings = {"classic": CLASSIC_KEYS, **{key.lower(): (key,) for key in known}}
+    known, names = with_user_kernels(kernel_specs), names or ["all"]
+    sets = {"classic": CLASSIC_KEYS, "all": tuple(key for key in BACKENDS if key not in SPARSE_KEYS)}
+    meanings = {**sets, **{key.lower(): (key,) for key in known}}
     for name in names:
         if name.lower() not in meanings:
-            raise unknown_name("backend", name, [*known, "classic"])
+            raise unknown_name("backend", name, [*known, *sets])
     chosen = {key for name in names for key in meanings[name.lower()]}
     if chosen <= set(BACKENDS):
         chosen |= set(known) - set(BACKENDS)
@@ -3114,6 +3184,28 @@ def select_backends(names: Sequence[str] | None, kernel_specs: Sequence[str]) ->
 
 def kernel_title(key: str) -> str:
     return BACKENDS[key].title if key in BACKENDS else key
+
+
+def coarseness_of(key: str) -> int:
+    """Rate a built-in kernel's precision: 0 if it is exact."""
+    return get_args(Precision).index(BACKENDS[key].precision)
+
+
+def _kernel_that_ran(key: str, ran: str) -> str:
+    """Name the backend to which a dispatcher gave a call, or else that backend itself."""
+    modes = (one.key for one in BACKENDS.values() if one.mode_of == key and ran.startswith(f"{one.entry}("))
+    return ran if ran in BACKENDS else next(modes, key)
+
+
+def makes_modes_needless(ran: str) -> bool:
+    """Attention Auto tries a dispatcher's other modes only where it fails or takes Triton, since each compiles."""
+    return "triton" not in ran
+
+
+def known_fault_of(key: str, ran: str, case: Case) -> FailureSeen | None:
+    """A dispatcher also has the faults of the kernel that it takes."""
+    faults = (BACKENDS[one].known_fault(case) for one in (key, _kernel_that_ran(key, ran)) if one in BACKENDS)
+    return next(filter(None, faults), None)
 
 
 def backends_behind(comfy_function: str) -> list[Backend]:
@@ -3127,7 +3219,8 @@ def backends_behind(comfy_function: str) -> list[Backend]:
 _T_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23)  # Student's t, from two blocks up
 # What the blocks of one run cannot show: the card's state in another run. docs/method.md has the evidence.
 _LEAST_ERRORS = (0.08, 0.015, 0.01)  # these are for one block, two, and more
-Failure = Literal["wrong", "unsupported", "oom", "crashed", "timeout"]
+_ERROR_OF_ONE_TURN = 0.025  # the blocks of one turn share the card's clock, so only further turns narrow this
+Failure = Literal["wrong", "unsupported", "oom", "crashed", "timeout", "skipped"]
 CellWarning = Literal["noisy", "throttled", "gpu_busy", "host_bound", "mutates_input", "low_accuracy"]
 # The reader holds a field to the name of its type.
 Time = float  # above zero
@@ -3135,7 +3228,7 @@ Amount = float  # zero or more
 Count = int  # zero or more
 
 FAILED_STATUSES: tuple[Failure, ...] = ("wrong", "crashed", "timeout")  # the kernel is at fault
-CELL_STATUSES = ("ok", "unsupported", "oom", *FAILED_STATUSES)
+CELL_STATUSES = ("ok", "unsupported", "oom", "skipped", *FAILED_STATUSES)
 # With one of these, a time may be off by this share, whatever its own blocks show.
 UNSTEADY_WARNINGS: dict[CellWarning, float] = {"noisy": 0.06, "gpu_busy": 0.5}
 CELL_WARNINGS: dict[CellWarning, str] = {
@@ -3156,7 +3249,7 @@ class Ranking(NamedTuple):
         return abs(self.ms - other.ms) <= self.ms * self.error + other.ms * other.error
 
 
-def ranking_of(blocks_ms: Sequence[float]) -> Ranking:
+def ranking_of(blocks_ms: Sequence[float], turns: int | None = None) -> Ranking:
     """A trimmed mean with Yuen's interval, so that from five blocks one hiccup spoils neither."""
     count, trim = len(blocks_ms), len(blocks_ms) // 5
     kept = sorted(blocks_ms)[trim : count - trim]
@@ -3166,7 +3259,8 @@ def ranking_of(blocks_ms: Sequence[float]) -> Ranking:
         centre = statistics.fmean(winsorised)
         variance = sum((block - centre) ** 2 for block in winsorised) / (len(kept) * (len(kept) - 1))
         scatter = _T_95[min(len(kept) - 2, len(_T_95) - 1)] * math.sqrt(variance) / mean
-    return Ranking(mean, math.hypot(scatter, _LEAST_ERRORS[min(count, len(_LEAST_ERRORS)) - 1]))
+    least = _LEAST_ERRORS[min(count, len(_LEAST_ERRORS)) - 1]
+    return Ranking(mean, math.hypot(scatter, max(least, _ERROR_OF_ONE_TURN / math.sqrt(turns) if turns else 0.0)))
 
 
 @dataclass(slots=True)  # never changed, but a frozen one takes several times as long to make
@@ -3177,6 +3271,7 @@ class TimedCell:
     rank_ms: Time | None = None
     rank_error: Amount | None = None
     rank_samples_ms: tuple[Time, ...] = ()
+    turns: Count | None = None  # a CPU has none, nor has a release that did not rank under lasting load
     mean_ms: Time | None = None
     min_ms: Amount | None = None
     max_ms: Time | None = None
@@ -3239,6 +3334,11 @@ class TimedCell:
         return (self.queued_ms or 0.0) if "host_bound" in self.warnings else 0.0
 
     @property
+    def was_skipped(self) -> bool:
+        """Whether advice worked it out for a kernel that the run skipped. No file holds such a cell."""
+        return self.stopped == "skipped"
+
+    @property
     def is_steady(self) -> bool:
         return UNSTEADY_WARNINGS.keys().isdisjoint(self.warnings)
 
@@ -3255,6 +3355,9 @@ class FailedCell:
     accuracy_on: str = ""
     ran: str = ""
     same_as: str = ""
+    # A skipped kernel took so many times as long as that backend on the nearest row where both were timed.
+    behind: str = ""
+    times_as_long: Time | None = None
 
     @property
     def is_not_finite(self) -> bool:
@@ -4127,6 +4230,7 @@ _WINDOW_MS = 1000.0
 _Result = TypeVar("_Result")
 _DRIVER_MARGIN = 128 * MIB  # kernels and libraries that the driver loads later
 _MOST_POISONED_BLOCKS = 64
+_FILLS_EVERY_CORE = (2048, 512)  # the shape of a matrix whose product with itself does
 
 
 class RecentLoad:
@@ -4281,6 +4385,7 @@ class GpuDevice:
             return result, counter("peak") - before
 
     def poison_free_memory(self, output_bytes: int) -> None:
+        """The chip's shared memory gets NaN too. It keeps what the last kernel left, which in a model may be that."""
         import torch
 
         try:
@@ -4294,6 +4399,10 @@ class GpuDevice:
         with contextlib.suppress(torch.cuda.OutOfMemoryError):
             for size in sorted((size for size in sizes if size >= output_bytes), reverse=True):
                 blocks.append(torch.full((size,), 255, dtype=torch.uint8, device=self.name))
+        del blocks
+        with contextlib.suppress(torch.cuda.OutOfMemoryError):
+            nans = torch.full(_FILLS_EVERY_CORE, -1, dtype=torch.int16, device=self.name).view(torch.float16)
+            torch.mm(nans, nans.T)
 
     def event(self) -> Any:
         """An event recorded now, in the stream's order."""
@@ -4473,6 +4582,7 @@ class MethodRecord:
     stopping_rule: JsonDict | None = None
 
     budget: JsonDict | None = None
+    raced: bool | None = None  # kernels that were far behind were skipped on later rows
     seed: Count | None = None
     thresholds: JsonDict | None = None
     threshold_slack: JsonDict | None = None
@@ -4495,6 +4605,7 @@ class Row:
     skip: str = ""
     cells: dict[str, Cell] = field(default_factory=dict)
     sources: dict[str, list[Row]] = field(default_factory=dict)  # an estimated cell comes from these rows
+    for_answers: bool = False  # a popular model's own call, which a run with no options measures first
 
     @property
     def group(self) -> str:
@@ -4829,24 +4940,27 @@ class MemoryPredictor:
 class Budget:
     """How a run spends its time. The result file holds it."""
 
-    error_target: float = 0.02
+    error_target: float = 0.03
     noisy_above: float = 0.03
     wall_limit_ms: float = 250.0
     leaders_within: float = 1.3  # a kernel within this factor of the fastest is a leader
     leader_blocks: int = 3
-    most_blocks: int = 10
-    long_call_ms: float = 500.0  # two blocks will do for a call this long
+    blocks_per_turn: int = 1  # with more, a leader settles the clock less often, and its error is wider
+    most_blocks: int = 9
+    long_call_ms: float = 300.0  # the clock settles within such a call, and two blocks will do
     rested_below_flops: float = 1e12  # work decides, not time, so every card measures a row in the same way
-    settles_above_ms: float = 4.0  # if a row's fastest call is this long, each kernel sets the clock for itself
     shared_above_ms: float = 40.0  # launch time is under 1%: one set of calls gives every figure
-    settled_above_ms: float = 150.0  # the clocks settle within the call
     rest_ms: float = 80.0
     busy_share: float = 0.8  # a card rests so that it works for at most this share of any second
-    settle_ms: float = 50.0
+    settle_ms: float = 90.0
+    timed_ms: float = 36.0  # a leader's timed calls are spread over so much of its turn
+    check_every_ms: float = 6.0  # checks draw little power, so more of them would raise the clock
     short_block_ms: float = 2.5
-    settled_block_ms: float = 40.0  # a kernel that is far behind gets half of it
     wall_ms: float = 5.0
     pace_ms: float = 250.0  # matrix products run this long to settle the clock, and as long again to be timed
+
+
+STANDARD_BUDGET = Budget(blocks_per_turn=3)  # nearly a hundred rows leave a leader one turn on each
 
 
 @dataclass(frozen=True)
@@ -4855,6 +4969,8 @@ class Method:
     iters: int | None = None
     seed: int = 0
     budget: Budget = Budget()
+    races: bool = False  # kernels that are far behind are skipped on later rows
+    is_brief: bool = False  # the row is too small to change an answer, so no kernel leads it
     check_only: bool = False
     nvtx: bool = False
     tensor_files: tuple[str, ...] = ()
@@ -4865,7 +4981,7 @@ class Method:
 
     def usual_calls(self, call_s: float, is_behind: bool = False) -> int:
         """Estimate how many calls of this length a cell takes."""
-        if self.check_only or (is_behind and not self.has_counts and 1000 * call_s >= self.budget.settled_above_ms):
+        if self.check_only or (is_behind and not self.has_counts and 1000 * call_s >= self.budget.shared_above_ms):
             return 1
         is_long = 1000 * call_s >= self.budget.long_call_ms
         return max(1, self.warmup or 0) + (self.iters or (1 if is_long else self.budget.leader_blocks + 1))
@@ -4886,21 +5002,22 @@ def relative_noise(samples: Sequence[float]) -> float | None:
 class Standing:
     """A kernel's place in its row so far. The default suits a kernel that has no rivals."""
 
-    fastest_ms: float = 0.0
     is_leader: bool = True
     is_close: bool = False  # it ties with another, and a user has to choose between the two
+    is_default: bool = False  # every gain is over its time, however far behind it is
 
 
-def standings_of(times: dict[str, Ranking], selectable: Collection[str], budget: Budget) -> dict[str, Standing]:
+def standings_of(
+    times: dict[str, Ranking], selectable: Collection[str], budget: Budget, default: str = ""
+) -> dict[str, Standing]:
     """A kernel that ComfyUI cannot select leads, but puts no other far behind: the choice lies among those."""
-    fastest_ms = min((time.ms for time in times.values()), default=0.0)
     choices = {key: time for key, time in times.items() if key in selectable} or times
     to_beat_ms = min((time.ms for time in choices.values()), default=0.0)
     return {
         key: Standing(
-            fastest_ms,
             time.ms <= budget.leaders_within * to_beat_ms or time.ms * (1 - time.error) <= to_beat_ms,
             key in choices and any(time.ties_with(other) for rival, other in choices.items() if rival != key),
+            key == default,
         )
         for key, time in times.items()
     }
@@ -4926,6 +5043,7 @@ def stop_reason(blocks_ms: Sequence[float], spent_ms: float, standing: Standing,
 
 _MOST_SINGLES = 50  # a turn's evidence is held until it ends, so a turn must be short
 _COUNTED_BLOCKS = 5  # --iters is divided into so many
+_EVENTS_MS = 0.1  # the host's time to mark the start and the end of a call
 
 
 @dataclass(frozen=True)
@@ -4942,6 +5060,7 @@ class Subject:
 
     prepare: Callable[[], None]
     run: Callable[[], Any]
+    repeat: Callable[[], object]  # makes a call that only keeps the card loaded, and is neither timed nor checked
     inspect: Callable[[Any], None]
     review: Callable[[], None]  # judges the calls inspected so far, and raises on a fault
 
@@ -4978,6 +5097,9 @@ class Stopwatch:
         self.singles: list[Sample] = []
         self.blocks_ms: list[float] = []
         self.rested_ms: list[float] = []
+        self.spare: Sample | None = None  # the checked call, if it may stand as a sample
+        self.turns = 0
+        self.is_settled = self.has_repeated = False
         self.call_ms = self.launch_ms = self.spent_ms = 0.0
         self.warmups_left = method.warmup or 0
 
@@ -4994,6 +5116,7 @@ class Stopwatch:
 
     def sample(self, on_device_too: bool) -> Sample:
         self.subject.prepare()
+        self.has_repeated = True
         self.announce.kernel(0.0)
         returned, sample = timed_call(self.device, self.subject.run, on_device_too)
         self.subject.inspect(returned)
@@ -5009,6 +5132,12 @@ class Stopwatch:
         for _ in range(self.take_warmups(_MOST_SINGLES)):
             self.sample(False)
 
+    def begin_turn(self, settles: bool = False) -> None:
+        """Blocks from before the clock was this kernel's own give way to those after."""
+        if settles and not self.is_settled:
+            self.is_settled, self.turns, self.blocks_ms = True, 0, []
+        self.turns += 1
+
     def keep_block(self, samples: list[Sample]) -> None:
         self.singles += samples
         self.blocks_ms.append(statistics.median(sample.device_ms or sample.wall_ms for sample in samples))
@@ -5021,7 +5150,7 @@ class Stopwatch:
         self.keep_block([self.sample(True) for _ in range(count)])
 
     def time_singles_after_a_queue(self) -> None:
-        wanted = self.method.iters or min(5, max(2, math.ceil(self.budget.wall_ms / self.call_ms)))
+        wanted = self.method.iters or min(5, math.ceil(self.budget.wall_ms / self.call_ms))
         self.warm_up()
         if not self.warmups_left and (count := min(wanted - len(self.singles), _MOST_SINGLES)):
             # After the long wait for a queue, the host needs a call to launch at its usual pace again.
@@ -5031,7 +5160,7 @@ class Stopwatch:
 
 
 class CallQueue:
-    """Calls that wait behind a spin while the host queues them, so that the card's time holds none of the host's."""
+    """Calls that the host queues ahead of the card, so that the card's time holds none of the host's."""
 
     def __init__(self, gpu: GpuDevice, watch: Stopwatch) -> None:
         self.gpu, self.watch = gpu, watch
@@ -5039,11 +5168,9 @@ class CallQueue:
         self.launches_ms: list[float] = []
         self.token = object()  # it marks the card as loaded by this kernel, and keeps none of the row's tensors
         self._head_start = 1.5
-        self._overhead_ms = 0.3  # the host's, round each queued call
 
-    def calls_in(self, milliseconds: float, most: int) -> int:
-        """`most` is so few that the driver's queue holds them."""
-        return min(math.ceil(milliseconds / self.watch.guess_ms), most)
+    def calls_in(self, milliseconds: float) -> int:
+        return math.ceil(milliseconds / self.watch.guess_ms)
 
     def rest_if_due(self, lead_in: int, count: int) -> bool:
         """Rest before a block of `count` calls, and say whether `lead_in` more must settle the clock first."""
@@ -5061,40 +5188,35 @@ class CallQueue:
     def note_load(self) -> None:
         self.gpu.last_load, self.gpu.loaded_by = time.perf_counter(), self.token
 
-    def time_block(self, lead_in: int, count: int, average: Callable[[list[float]], float]) -> None:
-        began = time.perf_counter()
-        if times_ms := self.time_calls(lead_in, count, 0.0):
-            self.loaded_ms += times_ms
-            self.watch.blocks_ms.append(average(times_ms))
-        self.watch.spent_ms += (time.perf_counter() - began) * 1000
+    def time_calls(self, count: int, lead_in: int = 0, spacing: int = 1, rest_ms: float = 0.0) -> list[float]:
+        """Return the card's times for `count` calls that follow `lead_in` others; none if the host fell behind.
 
-    def time_calls(self, lead_in: int, count: int, rest_ms: float) -> list[float]:
-        """Return the card's times, or none if the host fell behind. Each call may rest first."""
-        gpu, watch, subject, card_ms = self.gpu, self.watch, self.watch.subject, self.watch.guess_ms
-        host_ms = self._head_start * (watch.launch_ms + self._overhead_ms)
-        spin_ms = host_ms + (lead_in + count - 1) * max(0.0, host_ms - card_ms - rest_ms)
-        watch.announce.kernel((spin_ms + (lead_in + count) * (watch.call_ms + rest_ms)) / 500)
-        gpu.spin(spin_ms)
-        busy_from = time.perf_counter() + (spin_ms + (lead_in + count) * rest_ms) / 1000
-        marks, overheads_ms = [], []
-        for _ in range(lead_in + count):
-            began = time.perf_counter()
+        Each of those is checked, and is the last of `spacing` calls. It may rest first.
+        """
+        gpu, watch, subject = self.gpu, self.watch, self.watch.subject
+        steps, wait_ms = lead_in + count, max(rest_ms, self._head_start * (watch.launch_ms + _EVENTS_MS))
+        watch.announce.kernel(steps * (spacing * watch.call_ms + wait_ms) / 500)
+        began, watch.has_repeated = time.perf_counter(), True
+        marks: list[tuple[Any, Any, bool]] = []
+        for _ in range(steps):
+            for _ in range(spacing - 1):
+                subject.repeat()
             subject.prepare()
-            if rest_ms:
-                gpu.spin(rest_ms)
+            if rest_ms or not marks or marks[-1][0].query():  # the card is less than a step behind the host
+                gpu.spin(wait_ms)
             start, called = gpu.event(), time.perf_counter()
             returned = subject.run()
-            launch_s = time.perf_counter() - called
+            if spacing == 1:  # more calls could fill the driver's queue, and keep a launch waiting
+                self.launches_ms.append((time.perf_counter() - called) * 1000)
             marks.append((start, gpu.event(), not start.query()))
             subject.inspect(returned)
             del returned  # two outputs at once might not fit
-            self.launches_ms.append(launch_s * 1000)
-            overheads_ms.append((time.perf_counter() - began - launch_s) * 1000)
         subject.review()  # the host would only wait
         gpu.synchronize()
-        gpu.recent_load.add(busy_from, time.perf_counter())
-        watch.take_warmups(len(marks))
-        self._overhead_ms = statistics.median(overheads_ms)
+        ended = time.perf_counter()
+        gpu.recent_load.add(began + steps * rest_ms / 1000, ended)
+        watch.spent_ms += (ended - began) * 1000
+        watch.take_warmups(steps * spacing)
         # A kernel that waits for the device can never be queued ahead; it gets the host_bound warning.
         gives_up = self._head_start >= 6
         times_ms = [start.elapsed_time(end) for start, end, was_ahead in marks[lead_in:] if was_ahead or gives_up]
@@ -5102,6 +5224,16 @@ class CallQueue:
             self._head_start *= 2
             return []
         return times_ms
+
+    def keep_turn(self, times_ms: list[float], blocks: int, settles: bool) -> None:
+        """A clock that meets the power cap drops too far and then recovers, so a settled block needs its mean."""
+        if not times_ms:
+            return
+        watch, count, blocks = self.watch, len(times_ms), min(blocks, len(times_ms))
+        self.loaded_ms = (self.loaded_ms if settles == watch.is_settled else []) + times_ms
+        watch.begin_turn(settles)
+        average = statistics.fmean if settles else statistics.median
+        watch.blocks_ms += [average(times_ms[n * count // blocks : (n + 1) * count // blocks]) for n in range(blocks)]
 
 
 # ---- measure/pace.py ----
@@ -5160,6 +5292,7 @@ ACCURACY_LIMITS = {
 }
 # Rounding weighs more where few keys decide a row, in gradients, and in outputs too small to average it out.
 LIMIT_SLACK = {"peaked": 2.0, "captured": 2.0, "gradient": 2.0, "tiny": 1.5}
+TINY_FLOPS = 4e9  # on any card, launching such a call takes about as long as running it
 LOW_ACCURACY_REL_L2 = 0.10
 
 
@@ -5558,17 +5691,14 @@ class Judge:
 
 
 # ---- measure/regimes.py ----
-# The ways of timing a block of calls. docs/method.md says which one a call gets, and why.
+# The ways of timing a turn of calls. docs/method.md says which one a call gets, and why.
 
-_MOST_UNSETTLED_CALLS = 5
-_MOST_SETTLED_CALLS = 36
-_MOST_LEAD_IN_CALLS = 60
+_MOST_RESTED_CALLS = 6
 
 
 class Regime(Protocol):
     is_queued: bool  # its blocks are other calls than the single ones that --iters counts
-
-    def fewest_blocks(self) -> int: ...
+    fewest_blocks: int
 
     def take_turn(self, standing: Standing) -> None: ...
 
@@ -5582,9 +5712,7 @@ class CpuCalls:
 
     watch: Stopwatch
     is_queued = False
-
-    def fewest_blocks(self) -> int:
-        return 2
+    fewest_blocks = 2
 
     def take_turn(self, standing: Standing) -> None:
         self.watch.time_block_of_singles()
@@ -5595,23 +5723,27 @@ class CpuCalls:
 
 @dataclass
 class LongCalls:
-    """Launching is under 1% of such a call, so one set of single calls gives every figure."""
+    """Launching is a small part of such a call, so one set of single calls gives every figure."""
 
     queue: CallQueue
-    follows_inputs: bool
+    settles: bool
     is_queued = False
-
-    def fewest_blocks(self) -> int:
-        watch = self.queue.watch
-        return 1 if self.follows_inputs or watch.call_ms < watch.budget.settled_above_ms else 2
+    fewest_blocks = 1
 
     def take_turn(self, standing: Standing) -> None:
-        watch = self.queue.watch
-        needs_lead_in = watch.call_ms < watch.budget.settled_above_ms and not watch.method.has_counts
-        if needs_lead_in and self.queue.rest_if_due(1, 1):
+        queue, watch = self.queue, self.queue.watch
+        spare, watch.spare = watch.spare, None
+        watch.begin_turn(self.settles)
+        if spare and not self.settles:
+            watch.keep_block([spare])
+            return
+        blocks = watch.budget.blocks_per_turn if self.settles and standing.is_leader else 1
+        lead_in = queue.calls_in(watch.budget.settle_ms)
+        for _ in range(lead_in if self.settles and queue.rest_if_due(lead_in, blocks) else 0):
             watch.spent_ms += watch.sample(False).wall_ms
-        watch.time_block_of_singles()
-        self.queue.note_load()
+        for _ in range(blocks):
+            watch.time_block_of_singles()
+        queue.note_load()
 
     def card_times(self) -> tuple[list[float], float | None]:
         return [sample.device_ms or sample.wall_ms for sample in self.queue.watch.singles], None
@@ -5619,59 +5751,67 @@ class LongCalls:
 
 @dataclass
 class ShortCalls:
-    """A few queued calls, too short to move the card's clock."""
+    """A few calls at whatever clock the card has. That is its full one for calls that cannot keep it busy."""
 
     queue: CallQueue
+    can_load_card: bool
     is_queued = True
-
-    def fewest_blocks(self) -> int:
-        return 2
+    fewest_blocks = 1
 
     def take_turn(self, standing: Standing) -> None:
         watch = self.queue.watch
         if not (watch.blocks_ms and watch.owes_singles):
-            self._time_block(standing)
+            self._time_blocks(standing)
         if watch.blocks_ms:
             watch.time_singles_after_a_queue()
 
-    def _time_block(self, standing: Standing) -> None:
-        count = self.queue.calls_in(self.queue.watch.budget.short_block_ms, _MOST_UNSETTLED_CALLS)
-        self.queue.time_block(0, count, statistics.median)
+    def _time_blocks(self, standing: Standing) -> None:
+        """One block has a wide error, which covers the clock that lasting load would give."""
+        queue, watch = self.queue, self.queue.watch
+        times_ms = watch.rested_ms if watch.rested_ms and not watch.blocks_ms else _time_apart(queue, 1)
+        queue.keep_turn(times_ms, 1 if self.can_load_card else watch.budget.blocks_per_turn, settles=False)
 
     def card_times(self) -> tuple[list[float], float | None]:
         """Queued calls follow each other at the pace of the card or of the host, whichever is slower."""
-        queued_ms = max(statistics.median(self.queue.loaded_ms), statistics.median(self.queue.launches_ms))
+        queued_ms = max(statistics.median(self.queue.loaded_ms), statistics.median(self.queue.launches_ms or [0.0]))
         return self.queue.watch.rested_ms or self.queue.loaded_ms, queued_ms
 
 
 class SettledCalls(ShortCalls):
-    """A card's clock follows its power some 50 ms late, so untimed calls first make the clock this kernel's own."""
-
-    def fewest_blocks(self) -> int:
-        return 1
+    """A card's clock follows its power late, so the kernel runs unbroken until the clock is its own."""
 
     def take_turn(self, standing: Standing) -> None:
         super().take_turn(standing)
         self.queue.note_load()
 
-    def _time_block(self, standing: Standing) -> None:
-        """A clock that meets the power cap drops too far and then recovers, so the block needs its mean."""
-        queue, budget = self.queue, self.queue.watch.budget
-        count = queue.calls_in(budget.settled_block_ms / (1 if standing.is_leader else 2), _MOST_SETTLED_CALLS)
-        lead_in = queue.calls_in(budget.settle_ms, _MOST_LEAD_IN_CALLS)
-        queue.time_block(lead_in if queue.rest_if_due(lead_in, count) else 0, count, statistics.fmean)
+    def _time_blocks(self, standing: Standing) -> None:
+        queue, watch, budget = self.queue, self.queue.watch, self.queue.watch.budget
+        spacing = max(1, round(budget.check_every_ms / watch.guess_ms))
+        step_ms = spacing * watch.guess_ms
+        blocks, timed_ms = (budget.blocks_per_turn, budget.timed_ms) if standing.is_leader else (1, budget.timed_ms / 3)
+        count, lead_in = blocks * max(1, round(timed_ms / blocks / step_ms)), math.ceil(budget.settle_ms / step_ms)
+        needs_lead_in = queue.rest_if_due(lead_in * spacing, count * spacing)
+        queue.keep_turn(queue.time_calls(count, lead_in if needs_lead_in else 0, spacing), blocks, settles=True)
+
+
+def _time_apart(queue: CallQueue, fewest: int) -> list[float]:
+    """Each call rests first, and so leaves the clock as it is."""
+    watch = queue.watch
+    count = max(fewest, min(queue.calls_in(watch.budget.short_block_ms), _MOST_RESTED_CALLS))
+    return queue.time_calls(count, rest_ms=watch.call_ms)
 
 
 def time_rested_calls(queue: CallQueue) -> None:
     """A small call is also timed at full clock, as it runs between a model's other work."""
-    watch = queue.watch
-    queue.gpu.rest(watch.budget.rest_ms)
-    count = max(2, queue.calls_in(watch.budget.short_block_ms, _MOST_UNSETTLED_CALLS))
-    watch.rested_ms += queue.time_calls(0, count, watch.call_ms)
+    queue.gpu.rest(queue.watch.budget.rest_ms)
+    queue.watch.rested_ms += _time_apart(queue, 2)
 
 
 # ---- measure/timing.py ----
 # Timing one cell, a turn at a time. docs/method.md explains the figures.
+
+_SHORTEST_LOAD_MS = 0.06  # no host launches shorter calls quickly enough to keep a card busy
+
 
 class Phase(enum.IntEnum):
     """Every kernel of a row ends one phase before any begins the next."""
@@ -5698,33 +5838,37 @@ class Timer:
         if self._queue and first.wall_ms - first.launch_ms >= watch.budget.shared_above_ms:
             watch.call_ms = first.wall_ms - first.launch_ms
             watch.take_warmups(1)
-        compiled_nothing = first.launch_ms <= 0.01 * first.wall_ms
-        if compiled_nothing and watch.call_ms >= watch.budget.settled_above_ms and not self.method.has_counts:
-            watch.keep_block([first])
+            if first.launch_ms <= 0.02 * first.wall_ms and not self.method.has_counts:  # it compiled nothing
+                watch.spare = first
         self._regime = self._pick_regime()
 
     def _pick_regime(self) -> Regime:
-        budget = self.method.budget
-        if self._queue is None:
-            return CpuCalls(self._watch)
-        if self._watch.call_ms >= budget.shared_above_ms:
-            return LongCalls(self._queue, self._follows_inputs)
-        is_short = self._is_small and self._standing.fastest_ms < budget.settles_above_ms
-        return ShortCalls(self._queue) if is_short else SettledCalls(self._queue)
+        watch, queue, budget = self._watch, self._queue, self.method.budget
+        if queue is None:
+            return CpuCalls(watch)
+        settles = watch.is_settled or self._standing.is_leader or self._standing.is_default
+        if watch.call_ms >= budget.shared_above_ms:
+            return LongCalls(queue, settles and watch.call_ms < budget.long_call_ms and not self.method.has_counts)
+        launch_ms = min([watch.launch_ms, *queue.launches_ms, budget.check_every_ms])
+        can_load_card = watch.is_settled or watch.guess_ms > max(launch_ms, _SHORTEST_LOAD_MS)
+        return (SettledCalls if settles and can_load_card else ShortCalls)(queue, can_load_card)
 
     @property
-    def has_samples(self) -> bool:
-        return bool(self._watch.singles)
+    def may_keep_first_call(self) -> bool:
+        return self._watch.spare is not None
+
+    @property
+    def _turns(self) -> int | None:
+        return self._watch.turns if self._queue else None
 
     def so_far(self) -> Ranking | None:
         watch = self._watch
-        return ranking_of(watch.blocks_ms or [watch.guess_ms]) if watch.call_ms else None
+        return ranking_of(watch.blocks_ms or [watch.guess_ms], self._turns) if watch.call_ms else None
 
     def next_phase(self, standing: Standing) -> Phase | None:
         """Return None when the cell has enough samples."""
         watch, self._standing = self._watch, standing
-        if not watch.blocks_ms:
-            self._regime = self._pick_regime()
+        self._regime = self._pick_regime()
         if not watch.call_ms or (watch.warmups_left and not self._regime.is_queued):  # queued calls count as warm-ups
             return Phase.START
         if not watch.warmups_left and self._stop_reason():
@@ -5748,8 +5892,9 @@ class Timer:
             sample = min(sample, watch.sample(True), key=lambda one: one.wall_ms)
         watch.call_ms, watch.launch_ms = sample.wall_ms, sample.launch_ms
         self._regime = self._pick_regime()
-        counts = watch.call_ms >= watch.budget.settled_above_ms or (self.method.warmup == 0 and not self._queue)
+        counts = watch.call_ms >= watch.budget.long_call_ms or (self.method.warmup == 0 and not self._queue)
         if not watch.take_warmups(1) and counts:
+            watch.begin_turn()
             watch.keep_block([sample])
 
     def _stop_reason(self) -> str | None:
@@ -5758,8 +5903,10 @@ class Timer:
             return None
         if self.method.iters is not None and not self._regime.is_queued:
             return "count"
-        if len(watch.blocks_ms) < self._regime.fewest_blocks():
+        if len(watch.blocks_ms) < self._regime.fewest_blocks or not (watch.has_repeated or self._follows_inputs):
             return None
+        if self.method.is_brief:
+            return "minor"
         return stop_reason(watch.blocks_ms, watch.spent_ms, self._standing, watch.budget)
 
     def cell(self) -> TimedCell:
@@ -5769,7 +5916,7 @@ class Timer:
         gpu_ms = statistics.median(card_ms) if card_ms else None
         launch_ms = statistics.median(sample.launch_ms for sample in watch.singles)
         blocks_ms = tuple(round(block, 5) for block in watch.blocks_ms)
-        ranking, noise = ranking_of(blocks_ms), relative_noise(card_ms or wall)
+        ranking, noise = ranking_of(blocks_ms, self._turns), relative_noise(card_ms or wall)
         warnings: list[CellWarning] = []
         if max(noise or 0.0, relative_noise(blocks_ms) or 0.0) > watch.budget.noisy_above:
             warnings.append("noisy")
@@ -5779,6 +5926,7 @@ class Timer:
             rank_ms=round(ranking.ms, 5),
             rank_error=round(ranking.error, 4),
             rank_samples_ms=blocks_ms,
+            turns=self._turns,
             median_ms=round(median_ms, 5),
             mean_ms=round(statistics.fmean(wall), 5),
             min_ms=min(wall),
@@ -5827,7 +5975,7 @@ def _rounded_accuracy(judgement: Judgement) -> tuple[float | None, float | None]
 
 
 class Trial:
-    """Call `check`, then `take_turn` while there is a `next_phase`, then `cell`. A fault in any call raises."""
+    """Call `check`, then `take_turn` while there is a `next_phase`, then `cell`. A fault in any timed call raises."""
 
     def __init__(self, kernel: LoadedKernel, tensors: Tensors, judge: Judge, timer: Timer) -> None:
         self.call, self.timer = KernelCall(kernel, tensors), timer
@@ -5849,9 +5997,8 @@ class Trial:
             self.call.use(sparsely)
             self._precision, first = None, self._first_call()
             self._review("when it skips blocks, ")
-        self.timer.attach(
-            Subject(self._prepare, self.call.run, self._inspect, self._review_repeats), first, follows_inputs
-        )
+        subject = Subject(self._prepare, self.call.run, self._repeat, self._inspect, self._review_repeats)
+        self.timer.attach(subject, first, follows_inputs)
 
     def _first_call(self) -> Sample:
         self._device.poison_free_memory(output_bytes(self._tensors.case))
@@ -5908,6 +6055,11 @@ class Trial:
             self.call.restore_views()
             self._tensors.restore()
         self._tensors.vary()
+
+    def _repeat(self) -> None:
+        if self._mutates:
+            self.call.restore_views()
+        self.call.run()
 
     def _inspect(self, returned: Any) -> None:
         self._evidence.append(self._judge.evidence_of(self.call.results(returned)))
@@ -5985,17 +6137,18 @@ class Job:
     case: Case
     keys: tuple[str, ...]
     earlier: tuple["Finished", ...] = ()  # the row's timed cells: rivals, and perhaps twins
+    default: str = "sdpa"  # ComfyUI's, as far as the supervisor knows it
 
 
 @dataclass(frozen=True)
 class Measure:
-    jobs: tuple[Job, ...]
+    job: Job
     method: Method
 
 
 @dataclass(frozen=True)
 class Predict:
-    jobs: tuple[Job, ...]
+    job: Job
 
 
 @dataclass(frozen=True)
@@ -6227,7 +6380,7 @@ class RowMeasurement:
     def __init__(self, bench: Bench, job: Job, method: Method) -> None:
         self._bench, self._index, self._case, self._method = bench, job.row, job.case, method
         self._device, self._channel = bench.device, bench.channel
-        self._open = list(job.keys)
+        self._open, self._default = list(job.keys), job.default
         self._free_bytes = 0
         self._entrants: dict[str, _Entrant] = {}
         self._finished = {one.key: one for one in job.earlier}
@@ -6323,6 +6476,7 @@ class RowMeasurement:
             if ordered not in (bare, "", "math"):
                 self._channel.send(SdpaChosen(self._index, f"sdpa_{ordered}"))
                 self._selectable = self._selectable - {"sdpa"} | {f"sdpa_{ordered}"}
+                self._default = Defaults(self._default).with_sdpa(f"sdpa_{ordered}").kernel
 
     def _new_timer(self, key: str, method: Method) -> Timer:
         doing = functools.partial(self._channel.doing, self._index)
@@ -6348,7 +6502,7 @@ class RowMeasurement:
             self._device.claim_memory()  # the card is nearly full, and the driver's share grows as kernels load
         began, self._entrants[key] = time.time(), _Entrant(trial)
         trial.check(key in self._bench.following_inputs)
-        if trial.timer.has_samples:
+        if trial.timer.may_keep_first_call:
             self._entrants[key].windows.append((began, time.time()))
         if trial.extra_bytes is not None:
             self._bench.predictor.remember(kernel.backend, self._case, trial.extra_bytes)
@@ -6370,11 +6524,13 @@ class RowMeasurement:
         outcomes = {key: finished.outcome for key, finished in self._finished.items()}
         times = {key: cell.ranking for key, cell in outcomes.items() if isinstance(cell, TimedCell)}
         times |= {key: time for key, entrant in self._entrants.items() if (time := entrant.trial.timer.so_far())}
-        return standings_of(times, self._selectable, self._method.budget)
+        if self._method.is_brief:
+            return dict.fromkeys(times, Standing(is_leader=False))
+        return standings_of(times, self._selectable, self._method.budget, self._default)
 
     def _time_entrants(self) -> None:
         """Time them in rounds. The inputs are drawn again, so that nothing which a kernel kept can pass."""
-        is_redrawn, last = False, ""
+        is_redrawn = False
         while self._entrants:
             standings = self._standings()
             phases = {key: one.trial.next_phase(standings.get(key, Standing())) for key, one in self._entrants.items()}
@@ -6385,16 +6541,15 @@ class RowMeasurement:
                     self._finish(key)
             if earliest is None:
                 continue
-            due = [key for key, phase in phases.items() if phase == earliest]
-            # Whoever ended the last round goes on, since the clock is its own already. A leader ends this one.
-            for key in sorted(due, key=lambda key: (standings.get(key, Standing()).is_leader, key != last)):
+            due = {key: self._entrants[key].trial.timer.so_far() for key, phase in phases.items() if phase == earliest}
+            # A clock drops sooner than it recovers, and a quicker kernel tends to draw more power: the slowest begins.
+            for key, _ in sorted(due.items(), key=lambda pair: -pair[1].ms if pair[1] else 0.0):
                 with self._cell_of(key):
                     if not is_redrawn:
                         self._inputs.redraw()
                         self._judge.renew()
                         is_redrawn = True
                     self._turn(self._entrants[key], earliest)
-                last = key
 
     def _turn(self, entrant: _Entrant, phase: Phase) -> None:
         began = time.time()
@@ -6462,16 +6617,14 @@ def _predict(bench: Bench, kernel: LoadedKernel, case: Case, free_bytes: int) ->
         return failure_cell(error)
 
 
-def _serve_predict(bench: Bench, request: Predict) -> None:
+def _serve_predict(bench: Bench, job: Job) -> None:
     _collect_and_freeze()
     free_bytes = bench.device.claim_memory()
-    for job in request.jobs:
-        _collect_and_freeze()
-        for key in job.keys:
-            bench.channel.doing(job.row, None)
-            outcome = _predict(bench, bench.kernels[key], job.case, free_bytes)
-            bench.channel.send(Finished(job.row, key, outcome))
-            raise_if_poisoned(bench.device, outcome.error if isinstance(outcome, FailedCell) else "")
+    for key in job.keys:
+        bench.channel.doing(job.row, None)
+        outcome = _predict(bench, bench.kernels[key], job.case, free_bytes)
+        bench.channel.send(Finished(job.row, key, outcome))
+        raise_if_poisoned(bench.device, outcome.error if isinstance(outcome, FailedCell) else "")
 
 
 def _serve_speed(bench: Bench, request: AskSpeed) -> None:
@@ -6490,11 +6643,10 @@ def _serve(bench: Bench, backends: dict[str, Backend], request: Request) -> None
         for key in request.keys:
             _serve_load(bench, backends[key])
     elif isinstance(request, Measure):
-        for job in request.jobs:
-            _collect_and_freeze()
-            RowMeasurement(bench, job, request.method).run()
+        _collect_and_freeze()
+        RowMeasurement(bench, request.job, request.method).run()
     elif isinstance(request, Predict):
-        _serve_predict(bench, request)
+        _serve_predict(bench, request.job)
     elif isinstance(request, AskSpeed):
         _serve_speed(bench, request)
     elif isinstance(request, AskPace):
@@ -6654,7 +6806,7 @@ def _cell_faults(cell: Cell, case: Case, method: MethodRecord) -> Iterator[str]:
         "tflops": case.flops / statistics.median(samples) / 1e9,
     }
     if cell.rank_samples_ms:
-        derived["rank_ms"], derived["rank_error"] = ranking_of(cell.rank_samples_ms)
+        derived["rank_ms"], derived["rank_error"] = ranking_of(cell.rank_samples_ms, cell.turns)
     elif cell.rank_ms or cell.rank_error is not None or "error_target" in (method.budget or {}):
         yield "rank_samples_ms is missing"
     for name, value in derived.items():
@@ -6900,7 +7052,8 @@ def add_up(
     unsteady_s = sum(row.case.calls * cell.card_ms for row, cell in timed if not cell.is_steady) / 1000
     needs_mib = max(needed_mib(backend, row, cell) for (row, backend), cell in zip(served, cells, strict=True))
     warnings = {warning for cell in cells for warning in cell.warnings} & {"noisy", "gpu_busy", "throttled"}
-    detours = dict.fromkeys(noted(route.detour) for route in routes if route.detour)
+    notes = [*dict.fromkeys(noted(route.detour) for route in routes if route.detour)]
+    notes += [noted("skipped")] if any(cell.was_skipped for cell in cells) else []
     return Option(
         key,
         setting,
@@ -6916,7 +7069,7 @@ def add_up(
         needs_mib=needs_mib,
         fits=None if room_mib is None else needs_mib <= room_mib,
         rel_l2=max((cell.rel_l2 for cell in cells if cell.rel_l2 is not None), default=None),
-        notes=(*detours, *(noted("cell_warning", warning) for warning in sorted(warnings))),
+        notes=(*notes, *(noted("cell_warning", warning) for warning in sorted(warnings))),
     )
 
 
@@ -6978,9 +7131,19 @@ class Contest:
                 yield from ((source, route.backend) for source in row.sources[route.backend])
 
     def doubtful_cells(self) -> list[tuple[Row, str]]:
-        """The measured cells whose intervals could change the answer."""
+        """Name the measured cells whose intervals could change the answer, and the skipped ones that it rests on."""
         pairs = [pair for own, rival in self._close_pairs() for pair in ((own, rival), (rival, own))]
-        return [cell for pair in pairs for cell in self._cells_behind(*pair)]
+        doubtful = [cell for pair in pairs for cell in self._cells_behind(*pair)]
+        return doubtful + [(row.sources[key][0], key) for row, key in self.skipped_cells()]
+
+    def skipped_cells(self) -> list[tuple[Row, str]]:
+        """The answer uses these kernels on these rows, though the run neither timed nor checked them there."""
+        return [
+            (row, route.backend)
+            for way in filter(None, (self.best, self.leading_node))
+            for row, route in zip(self.rows, way.routes, strict=True)
+            if isinstance(cell := row.cells[route.backend], TimedCell) and cell.was_skipped
+        ]
 
 
 @functools.lru_cache(maxsize=1024)  # every file is asked about the same calls
@@ -6995,14 +7158,15 @@ def _coarseness_of_kernels(case: Case) -> dict[str, int]:
 
 
 def _kernels_for(row: Row, room_mib: float | None) -> tuple[str, str]:
-    """Return the best of the exact kernels, and the best of all."""
+    """Return the best of the exact kernels, and the best of all. The node goes by the card's time alone."""
     timed, default = row.timed(), row.defaults.kernel
-    coarseness, default_ms = _coarseness_of_kernels(row.case), timed[default].card_ms
-    candidates = [Candidate(default, max(default_ms, timed[default].host_ms), effort=(0,))]
-    for key, cell in timed.items():
-        is_quicker = key in coarseness and cell.card_ms < default_ms
-        if is_quicker and (room_mib is None or needed_mib(key, row, cell) <= room_mib):
-            candidates.append(Candidate(key, max(cell.card_ms, cell.host_ms + ROUTING_MS), effort=(coarseness[key],)))
+    coarseness = _coarseness_of_kernels(row.case) if row.case.flops >= TINY_FLOPS else {}
+    candidates = [Candidate(default, timed[default].card_ms, effort=(0,))]
+    for key in filter(coarseness.__contains__, timed):
+        cell, dispatcher = timed[key], timed.get(BACKENDS[key].mode_of)
+        is_tried = not (dispatcher and makes_modes_needless(dispatcher.ran))
+        if is_tried and (room_mib is None or needed_mib(key, row, cell) <= room_mib):
+            candidates.append(Candidate(key, cell.card_ms, effort=(coarseness[key],)))
     return CALL_TIES.winner(one for one in candidates if one.effort < (2,)), CALL_TIES.winner(candidates)
 
 
@@ -7034,7 +7198,8 @@ def node_plan(loads: Sequence[StageLoad], room_mib: float | None, rest_s: float)
 
 _MOST_WORK = 2.0  # a call may have this many times the work of the largest row
 _LEAST_WORK = 1 / 8  # and this share of the work of the smallest
-_MINOR_SHARE = 0.10  # calls that make up less of the work may be guessed roughly
+_SKIPPED_ERROR = 0.10  # a kernel's lag changes by about this share among like rows
+_SQUARE_WITHIN = 2  # queries and keys that differ by no more than this factor count as self-attention
 # Attending costs time for each pair. Reading a token, or quantising it too, costs about as much as this many pairs.
 _PAIRS_PER_TOKEN = {"exact": 128, "8-bit": 512, "4-bit": 512}
 
@@ -7114,6 +7279,12 @@ def _copies_of(case: Case) -> tuple[str, bool]:
     return case.layout, bool(case.kv_len)
 
 
+@functools.lru_cache(maxsize=4096)
+def _known_fault_cell(key: str, ran: str, case: Case) -> FailedCell | None:
+    fault = known_fault_of(key, ran, case)
+    return FailedCell(fault.status, fault.reason, cause="known_fault") if fault else None
+
+
 @functools.lru_cache(maxsize=1024)  # every file is asked about the same calls
 def _known_cells(case: Case) -> dict[str, FailedCell | None]:
     """For these kernels, other rows say nothing about this call. None means that it would have to be tried."""
@@ -7121,8 +7292,8 @@ def _known_cells(case: Case) -> dict[str, FailedCell | None]:
     for key, backend in BACKENDS.items():
         if reason := refusal(backend, case):
             cells[key] = FailedCell("unsupported", reason)
-        elif fault := backend.known_fault(case):
-            cells[key] = FailedCell(fault.status, fault.reason, cause="known_fault")
+        elif fault := _known_fault_cell(key, "", case):
+            cells[key] = fault
         elif not (is_trusted_with(backend, case) or key in DEFAULT_CANDIDATES):
             cells[key] = None
     return cells
@@ -7137,12 +7308,45 @@ def _is_plain(case: Case) -> bool:
     return case.inputs == "normal" and not (case.causal or case.backward or case.lengths or case.v_dim)
 
 
+def _aspect(case: Case) -> int:
+    """Few queries leave most of the card idle, and few keys leave only the copying."""
+    return (case.seq > _SQUARE_WITHIN * case.key_len) - (case.key_len > _SQUARE_WITHIN * case.seq)
+
+
+def _with_skipped_estimated(row: Row, rows: Sequence[Row]) -> Row:
+    """A skipped kernel may still be the best that a user can have, so it gets its rival's time and its known lag."""
+    cells = dict(row.cells)
+    for key, cell in row.cells.items():
+        if isinstance(cell, FailedCell) and cell.status == "skipped":
+            rival, timed = row.cells.get(cell.behind), (other.cells.get(key) for other in reversed(rows))
+            own = next((one for one in timed if isinstance(one, TimedCell)), None)
+            if own and cell.times_as_long and isinstance(rival, TimedCell):
+                card_ms = rival.card_ms * cell.times_as_long
+                cells[key] = TimedCell(
+                    card_ms,
+                    card_ms,
+                    _SKIPPED_ERROR,
+                    gpu_ms=card_ms,
+                    stopped="skipped",
+                    ran=own.ran,
+                    launch_ms=own.launch_ms,
+                    rel_l2=own.rel_l2,
+                )
+            else:
+                del cells[key]
+    return Row(row.case, row.defaults, row.skip, cells, {key: [row] for key in cells})
+
+
 class _Curve:
     """One kernel's cells on rows that are alike but for their size."""
 
     def __init__(self, key: str, rows: Sequence[Row], dtype: str) -> None:
         self._key = key
-        self._failed = [(row.case, cell) for row in rows if isinstance(cell := row.cells.get(key), FailedCell)]
+        failed = ((row.case, cell) for row in rows if isinstance(cell := row.cells.get(key), FailedCell))
+        # A known fault has known bounds, and says nothing of other calls.
+        self._failed = [
+            (case, cell) for case, cell in failed if cell.status == "oom" or not known_fault_of(key, cell.ran, case)
+        ]
         found = ((row, row.cells.get(key)) for row in rows)
         known = [(row, cell) for row, cell in found if isinstance(cell, TimedCell) and not cell.kernel_only]
         self._points = sorted(known, key=lambda point: _work(point[0].case, key))
@@ -7165,7 +7369,7 @@ class _Curve:
         return slice(max(0, index - 1), index + 1)
 
     def rows_behind(self, case: Case) -> list[Row]:
-        return [row for row, _ in self._points[self._around(_work(case, self._key))]]
+        return [row.sources[self._key][0] for row, _ in self._points[self._around(_work(case, self._key))]]
 
     def cell_for(self, case: Case, is_minor: bool) -> Cell | None:
         for other, cell in self._failed:
@@ -7185,7 +7389,7 @@ class _Curve:
         error, warnings = 0.0, set[CellWarning]()
         for weight, (_, source) in zip(_weights(self._times[around], work), self._points[around], strict=True):
             error += weight * source.error_share
-            warnings.update(source.warnings if weight > _MINOR_SHARE else ())
+            warnings.update(source.warnings if weight > MINOR_SHARE else ())
         memory = self._memory.get(_copies_of(case)) or self._memory.get(None)
         return TimedCell(
             median_ms=card_ms,
@@ -7204,7 +7408,7 @@ class Estimator:
     def __init__(self, name: str, rows: Sequence[Row], half_dtypes: Sequence[str]) -> None:
         """`half_dtypes` are those that the card runs at one speed."""
         self._name, self._half_dtypes = name, set(half_dtypes)
-        self._measured = {call_key(row.case): row for row in rows if row.cells}
+        self._measured = {call_key(row.case): _with_skipped_estimated(row, rows) for row in rows if row.cells}
         self._plain = [row for row in self._measured.values() if _is_plain(row.case)]
         self._keys = list(dict.fromkeys(key for row in rows for key in row.cells))
         # Most models meet the same rows, and some make the same calls.
@@ -7220,21 +7424,24 @@ class Estimator:
 
     def rows_for(self, cases: Sequence[Case]) -> list[Row]:
         total_flops = sum(case.flops * case.calls for case in cases)
-        return [self._row_for(case, case.flops * case.calls < _MINOR_SHARE * total_flops) for case in cases]
+        return [self._row_for(case, case.flops * case.calls < MINOR_SHARE * total_flops) for case in cases]
 
     def _row_for(self, case: Case, is_minor: bool) -> Row:
         call = call_key(case)
         if row := self._measured.get(call):
-            return dataclasses.replace(row, case=case, sources={key: [row] for key in row.cells})
+            return dataclasses.replace(row, case=case)
         if (call, is_minor) not in self._estimated:
             self._estimated[call, is_minor] = self._estimate_row(case, is_minor)
         return dataclasses.replace(self._estimated[call, is_minor], case=case)
 
-    def _like_rows(self, case: Case, masked: bool, is_minor: bool) -> list[Row]:
+    def _like_rows(self, case: Case, masked: bool, is_minor: bool) -> Iterator[list[Row]]:
+        """Yield the sets of rows that may stand for a call, the most alike first."""
         dtypes = self._half_dtypes if case.dtype in self._half_dtypes else {case.dtype}
         rows = [row for row in self._plain if row.case.dtype in dtypes and bool(row.case.mask) == masked]
-        dims = {row.case.head_dim for row in rows if case.head_dim <= row.case.head_dim <= _padded_dim(case)}
-        return [row for row in rows if row.case.head_dim == min(dims, default=0)] or (rows if is_minor else [])
+        dims = sorted({row.case.head_dim for row in rows if case.head_dim <= row.case.head_dim <= _padded_dim(case)})
+        for aspect, dim in itertools.product(dict.fromkeys((_aspect(case), 0)), dims):
+            yield [row for row in rows if row.case.head_dim == dim and _aspect(row.case) == aspect]
+        yield rows if is_minor else []
 
     def _curves_through(self, rows: list[Row], keys: list[str], dtype: str) -> dict[str, _Curve]:
         name = (dtype, *keys, *map(id, rows))
@@ -7243,10 +7450,21 @@ class Estimator:
         return self._curves[name]
 
     def _estimate_row(self, case: Case, is_minor: bool) -> Row:
-        rows, keys = self._like_rows(case, bool(case.mask), is_minor), self._keys
-        if case.mask and not rows:
+        like, keys = list(filter(None, self._like_rows(case, bool(case.mask), is_minor))), self._keys
+        if case.mask and not like:
             # Whether another kernel applies a mask can only be tried. The defaults do, at roughly their usual speed.
-            rows, keys = self._like_rows(case, False, is_minor), [key for key in keys if key in DEFAULT_CANDIDATES]
+            like = list(filter(None, self._like_rows(case, False, is_minor)))
+            keys = [key for key in keys if key in DEFAULT_CANDIDATES]
+        for rows in like:
+            if row := self._row_from(rows, keys, case, is_minor):
+                return row
+        raise NoAnswerError(
+            f"{self._name} has no {case.dtype} row near {case.shape_text} ({case.label}), and advise does not "
+            "extrapolate that far. Run advise on that card without --from, or choose a size closer to its rows."
+        )
+
+    def _row_from(self, rows: list[Row], keys: list[str], case: Case, is_minor: bool) -> Row | None:
+        """Return None if those rows are too far from the call."""
         curves = self._curves_through(rows, keys, case.dtype)
         cells: dict[str, Cell] = {}
         known, is_near = _known_cells(case), False
@@ -7255,15 +7473,10 @@ class Estimator:
         for key in self._keys:
             cell = curves[key].cell_for(sized, is_minor) if key in curves else None
             is_near |= cell is not None and cell.status in ("ok", "oom")
-            # Bare SDPA has the faults of the kernel that it takes.
-            inner = cell.ran if cell and key not in known and cell.ran in known else key
-            if cell := known.get(inner, cell):
+            if cell := known.get(key, cell and (_known_fault_cell(key, cell.ran, case) or cell)):
                 cells[key] = cell
         if not is_near:
-            raise NoAnswerError(
-                f"{self._name} has no {case.dtype} row near {case.shape_text} ({case.label}), and advise does not "
-                "extrapolate that far. Run advise on that card without --from, or choose a size closer to its rows."
-            )
+            return None
         nearest = min(rows, key=lambda row: abs(math.log(row.case.flops / case.flops)))
         sources = {key: curve.rows_behind(sized) for key, curve in curves.items()}
         return Row(case, nearest.defaults, cells=cells, sources=sources)
@@ -7427,14 +7640,6 @@ def with_probes(
 # ---- advice/score.py ----
 # One figure for a card. Nothing here may change, so that a file has the same score in every release.
 
-# Five of the standard rows: in fp16, which more cards have than bf16, and under 2 GiB with any kernel.
-SCORE_ROWS = (
-    Case(1, 10, 4096, 64),
-    Case(1, 38, 4250, 64),
-    Case(1, 40, 7800, 128),
-    Case(1, 40, 10200, 128),
-    Case(1, 40, 18000, 128),
-)
 # The dense kernels that a flag or a node turns on. SDPA's switch counts apart, since its kernel varies by call.
 SCORED_KERNELS = [key for key, backend in BACKENDS.items() if backend.switch and not backend.density and key != "sdpa"]
 
@@ -7464,7 +7669,7 @@ def score_of(result: Result) -> Score | None:
     rows = [by_call[call_key(case)] for case in SCORE_ROWS if call_key(case) in by_call]
     if result.is_old or not result.complete or len(rows) < len(SCORE_ROWS):
         return None
-    failed = result.failed_keys
+    failed = replace(result, rows=[row for row in result.rows if not row.for_answers]).failed_keys
     # ComfyUI picks its default, and the kernel behind its flag for PyTorch, call by call.
     settings = [[row.defaults.kernel for row in rows], [row.defaults.sdpa for row in rows]]
     settings += [[key] * len(rows) for key in SCORED_KERNELS]
@@ -7520,7 +7725,7 @@ def _effort(key: str, setting: Setting) -> tuple[int, int]:
         steps = 1 if key in ("sa2", "sa1") or backend.precision == "exact" else 2
     else:
         steps = 3 if not setting.switch.flag else 1 if backend.package.comes_with_comfyui else 2
-    return steps, get_args(Precision).index(backend.precision)
+    return steps, coarseness_of(key)
 
 
 def _clearly_beats(advice: Advice, option: Option) -> bool:
@@ -7646,7 +7851,7 @@ class Chooser:
             contest.doubtful_cells(),
             offered,
             self._untested(options),
-            interpolated,
+            list(dict.fromkeys([*interpolated, *(row.case for row, _ in contest.skipped_cells())])),
             baseline.attention_s + rest_s if baseline.attention_s is not None and rest_s else None,
             step_seconds,
             self._card_mib,
@@ -7814,18 +8019,26 @@ def _answer_without_rows(chooser: Chooser, model: Model, known: Sequence[Answer]
 
 
 def answers_of(chooser: Chooser, every_model: bool = False) -> list[Answer]:
-    """`every_model` adds the rest of the catalogue for a standard run, whose rows span enough sizes to tell."""
+    """The popular models come first, if the run began with them.
+
+    `every_model` adds the rest of the catalogue for a standard run, whose rows span enough sizes to tell.
+    """
     groups: dict[str, list[Row]] = {}
     for row in chooser.rows:
         if row.cells:
             groups.setdefault(row.group, []).append(row)
     answers = [_answer(chooser, group, rows) for group, rows in groups.items()]
     answered = {answer.model for answer in answers}
-    for model in MODELS.values() if every_model and chooser.score else ():
-        if model.id not in answered:
+    popular = [model.id for model in popular_models()] if any(row.for_answers for row in chooser.rows) else []
+    for model in MODELS.values():
+        if model.id not in answered and (model.id in popular or (every_model and chooser.score)):
             answers.append(_answer_without_rows(chooser, model, answers))
     chooser.free_memory()
-    return answers
+    return sorted(answers, key=lambda answer: popular.index(answer.model) if answer.model in popular else len(popular))
+
+
+def popular_answers(chooser: Chooser) -> list[Answer]:
+    return [answer for answer in answers_of(chooser) if answer.model and MODELS[answer.model].popular_rank]
 
 
 def _standing(chooser: Chooser) -> tuple[bool, bool, bool, bool, str, int]:
@@ -9303,12 +9516,8 @@ class Setbacks:
         elif outcome.status in ("crashed", "timeout"):
             self._failures.setdefault(key, []).append((case, outcome))
 
-    def is_in_doubt(self, key: str) -> bool:
-        """Whether its next cell may decide that later ones are not tried."""
-        return key not in self._has_returned and key not in self.hopeless
-
     def cell_instead(self, key: str, case: Case) -> FailedCell | None:
-        if not self.is_in_doubt(key):
+        if key in self._has_returned or key in self.hopeless:
             return self.hopeless.get(key)
         failures = self._failures.get(key, [])
         for failed, cell in failures:
@@ -9612,10 +9821,11 @@ START_LIMIT_S = 600.0  # starting a worker, or importing one kernel
 _LEAST_LIBRARY_LIMIT_S = 30.0  # a short --timeout must not make a sound library look broken
 _SIGN_OF_LIFE_S = 10.0
 _FULL_WITHIN_MIB = 256
+_KNOWN_FAULT_REMEDY = "Your installation is not at fault, and no advice names this kernel for such a call."
 _SLOWEST_FLOPS_PER_S = {"cpu": 2e9, "cuda": 1e12, "hip": 1e12}
 
 
-_JobRequest = Callable[[tuple[Job, ...]], Request]
+_JobRequest = Callable[[Job], Request]
 
 
 def torch_is_installed() -> bool:
@@ -9635,12 +9845,9 @@ def _worker_variables() -> dict[str, str]:
     return comfy_environment(os.environ, version[0] if version else "", [name for name, *_ in ask_nvidia_smi("name")])
 
 
-def _jobs_for(rows: Sequence[Row], todo: list[tuple[int, str]]) -> tuple[Job, ...]:
-    jobs = []
-    for number, cells in itertools.groupby(todo, key=lambda cell: cell[0]):
-        earlier = [Finished(number, key, cell) for key, cell in rows[number].timed().items() if not cell.same_as]
-        jobs.append(Job(number, rows[number].case, tuple(key for _, key in cells), tuple(earlier)))
-    return tuple(jobs)
+def _job_for(number: int, row: Row, keys: Sequence[str]) -> Job:
+    earlier = [Finished(number, key, cell) for key, cell in row.timed().items() if not cell.same_as]
+    return Job(number, row.case, tuple(keys), tuple(earlier), row.defaults.kernel)
 
 
 def _share_an_import(key: str, other: str) -> bool:
@@ -9812,19 +10019,15 @@ class Supervisor:
             self.stop_worker()
             return None
 
-    def _limit_s(self, rows: Sequence[Row]) -> Callable[[Doing], float]:
-        def limit(doing: Doing) -> float:
-            flops = 0.0 if doing.row is None else rows[doing.row].case.flops
-            slowest_s = round(flops / _SLOWEST_FLOPS_PER_S[self.env.device])
-            if doing.key is None:
-                return START_LIMIT_S + 20 * slowest_s  # our own fp64 reference
-            return self.setup.timeout_s or 180 + slowest_s
-
-        return limit
+    def _limit_s(self, case: Case, doing: Doing) -> float:
+        slowest_s = round(case.flops / _SLOWEST_FLOPS_PER_S[self.env.device])
+        if doing.key is None:
+            return START_LIMIT_S + 20 * slowest_s  # our own fp64 reference
+        return self.setup.timeout_s or 180 + slowest_s
 
     def measure(self, rows: Sequence[Row], pending: dict[int, list[str]], method: Method) -> Iterator[Event]:
         """The cells that `rows` hold by then are a new cell's rivals."""
-        return self._serve(lambda jobs: Measure(jobs, method), rows, pending)
+        return self._serve(lambda job: Measure(job, method), rows, pending)
 
     def check(self, case: Case, keys: list[str]) -> Checked:
         """Make one checked call of each backend."""
@@ -9844,47 +10047,49 @@ class Supervisor:
                 predictions[event.row][event.key] = event.outcome
         return predictions
 
+    def by_worker(self, pending: dict[int, list[str]]) -> Iterator[tuple[int, list[str]]]:
+        """Yield each row's number and keys, in an order that changes workers as seldom as it can."""
+        for group, (number, keys) in itertools.product(self._groups, pending.items()):
+            if own := [key for key in keys if key in group]:
+                yield number, own
+
     def _serve(self, request: _JobRequest, rows: Sequence[Row], pending: dict[int, list[str]]) -> Iterator[Event]:
-        for group in self._groups:
-            waiting = dict.fromkeys((row, key) for row, keys in pending.items() for key in keys if key in group)
+        for number, waiting in self.by_worker(pending):
             while waiting:
-                for event in self._attempt(request, rows, group, list(waiting)):
+                for event in self._attempt(request, _job_for(number, rows[number], waiting)):
                     if isinstance(event, Finished):
-                        del waiting[event.row, event.key]
+                        waiting.remove(event.key)
                     yield event
                     yield from self.monitor.late_warnings()
 
-    def _attempt(
-        self, request: _JobRequest, rows: Sequence[Row], group: list[str], todo: list[tuple[int, str]]
-    ) -> Iterator[Event]:
+    def _attempt(self, request: _JobRequest, job: Job) -> Iterator[Event]:
         """Serve cells until they are done or the worker is lost. An attempt loads a worker, or settles a cell."""
         setbacks = self._setbacks
-        if any(setbacks.is_in_doubt(key) for _, key in todo):
-            todo = [(row, key) for row, key in todo if row == todo[0][0]]
-        instead = ((row, key, setbacks.cell_instead(key, rows[row].case)) for row, key in todo)
-        if untried := [Finished(row, key, cell) for row, key, cell in instead if cell]:
+        instead = ((key, setbacks.cell_instead(key, job.case)) for key in job.keys)
+        if untried := [Finished(job.row, key, cell) for key, cell in instead if cell]:
             yield from untried
             return
-        if self._loaded is None or not {key for _, key in todo} <= set(self._loaded):
+        if self._loaded is None or not set(job.keys) <= set(self._loaded):
+            group = next(group for group in self._groups if job.keys[0] in group)
             for key, state in self._load([key for key in group if key not in setbacks.hopeless]).items():
                 if state.state != "ok":
                     setbacks.hopeless[key] = FailedCell("crashed", shareable(state.reason))
             return
-        for event in self._ask_for_cells(request, rows, todo):
+        for event in self._ask_for_cells(request, job):
             if isinstance(event, Finished):
-                setbacks.note(event.key, rows[event.row].case, event.outcome)
+                setbacks.note(event.key, job.case, event.outcome)
             yield event
 
-    def _ask_for_cells(self, request: _JobRequest, rows: Sequence[Row], todo: list[tuple[int, str]]) -> Iterator[Event]:
-        worker, last_kernel = self._worker, None
+    def _ask_for_cells(self, request: _JobRequest, job: Job) -> Iterator[Event]:
+        worker, todo, last_kernel = self._worker, list(job.keys), ""
         assert worker
         try:
-            for message in worker.request(request(_jobs_for(rows, todo)), self._limit_s(rows)):
+            for message in worker.request(request(job), functools.partial(self._limit_s, job.case)):
                 if isinstance(message, Finished):
-                    todo.remove((message.row, message.key))
-                    yield dataclasses.replace(message, outcome=self._completed(message, worker))
+                    todo.remove(message.key)
+                    yield dataclasses.replace(message, outcome=self._completed(message, job.case, worker))
                 elif isinstance(message, Doing) and message.row is not None and message.key is not None:
-                    last_kernel = (message.row, message.key)
+                    last_kernel = message.key
                     yield message
                 elif isinstance(message, SdpaChosen):
                     yield message
@@ -9892,10 +10097,10 @@ class Supervisor:
             self.stop_worker()
             if todo and not lost.is_reported:
                 # A fault can surface just after the call that caused it.
-                row, key = last_kernel if last_kernel and last_kernel in todo else todo[0]
-                yield Finished(row, key, self._completed(Finished(row, key, lost.cell), worker))
+                key = last_kernel if last_kernel in todo else todo[0]
+                yield Finished(job.row, key, self._completed(Finished(job.row, key, lost.cell), job.case, worker))
 
-    def _completed(self, finished: Finished, worker: WorkerProcess) -> Outcome:
+    def _completed(self, finished: Finished, case: Case, worker: WorkerProcess) -> Outcome:
         """Add what only the supervisor knows: the card's readings, and an error's cause."""
         outcome, backend = finished.outcome, BACKENDS.get(finished.key)
         if isinstance(outcome, TimedCell) and finished.windows:
@@ -9906,6 +10111,8 @@ class Supervisor:
         cell = explain_cell(outcome, log, self.system, backend, has_died=worker is not self._worker)
         if backend and cell.cause == "no_code_for_card" and backend.some_builds_run_on(self.env.card):
             return dataclasses.replace(cell, status="unsupported", error=NOT_IN_THIS_BUILD, remedy="")
+        if cell.status in FAILED_STATUSES and (fault := known_fault_of(finished.key, cell.ran, case)):
+            return dataclasses.replace(cell, error=f"{cell.error}; {fault.reason}", remedy=_KNOWN_FAULT_REMEDY)
         return cell
 
     def _unless_spilled(self, cell: TimedCell) -> TimedCell | FailedCell:
@@ -9917,16 +10124,86 @@ class Supervisor:
         return FailedCell("oom", f"out of memory: {error}", "spilled", ran=cell.ran, same_as=cell.same_as)
 
 
+# ---- measure/process/forecast.py ----
+# How long a run will take.
+
+_PROBE = Case(1, 8, 16384, 128)  # shortened where every row is smaller
+_FEW_CALLS = Method(warmup=1, iters=2, budget=Budget(shared_above_ms=0.0))  # it times no blocks
+_ROW_OVERHEAD_S = 0.12
+_CELL_OVERHEAD_S = 0.02
+_CALL_OVERHEAD_S = 0.001  # each call is checked
+
+
+class Forecast:
+    """Predicts the time left from each kernel's rate on its largest row so far."""
+
+    def __init__(self, result: Result, method: Method) -> None:
+        self.cases, self._method, self._card_mib = [row.case for row in result.rows], method, result.card_mib
+        self.is_for_cpu = result.env.is_cpu
+        self._known: dict[tuple[str, str], tuple[float, float]] = {}  # FLOPs and seconds, by kernel and dtype
+        self._behind: set[str] = set()
+        self._skipped: set[str] = set()
+        for row in result.rows:
+            for key, cell in row.cells.items():
+                self.learn(row.case, key, cell)
+
+    @property
+    def has_rates(self) -> bool:
+        return bool(self._known)
+
+    def learn(self, case: Case, key: str, cell: Cell) -> None:
+        if cell.status == "skipped":
+            self._skipped.add(key)
+        if isinstance(cell, TimedCell):
+            seen = (case.flops, 0.0 if cell.same_as else cell.card_ms / 1000)
+            if seen >= self._known.get((key, case.dtype), seen):
+                self._known[key, case.dtype] = seen
+                self._behind = self._behind | {key} if cell.stopped == "far_behind" else self._behind - {key}
+                self._skipped &= self._behind
+
+    def probe(self, supervisor: Supervisor) -> None:
+        """Learn rates before any row. A user's kernel gets no extra call, and is taken to be as quick as the others."""
+        if supervisor.env.is_cpu:
+            self._known = {("sdpa", dtype): (1.0, 1 / rate) for dtype, rate in supervisor.speeds(self.cases).items()}
+            return
+        tokens = _PROBE.seq * min(1.0, max(case.flops for case in self.cases) / _PROBE.flops) ** 0.5
+        probe = dataclasses.replace(_PROBE, seq=max(128, int(tokens)))
+        probes = [Row(dataclasses.replace(probe, dtype=dtype)) for dtype in sorted({case.dtype for case in self.cases})]
+        keys = [key for key in supervisor.working if key in BACKENDS]
+        for event in supervisor.measure(probes, dict.fromkeys(range(len(probes)), keys), _FEW_CALLS):
+            if isinstance(event, Finished) and isinstance(event.outcome, TimedCell):
+                self.learn(probes[event.row].case, event.key, event.outcome)
+        supervisor.monitor.forget_cells()
+
+    def _cell_seconds(self, key: str, call_s: float) -> float:
+        budget, is_behind = self._method.budget, key in self._behind
+        seconds = _CELL_OVERHEAD_S + self._method.usual_calls(call_s, is_behind) * (call_s + _CALL_OVERHEAD_S)
+        if is_behind or 1000 * call_s >= budget.long_call_ms:
+            return seconds
+        return seconds + budget.leader_blocks / budget.blocks_per_turn * budget.settle_ms / 1000
+
+    def seconds_for(self, cells: dict[int, list[str]]) -> float:
+        rates = {name: seconds / flops for name, (flops, seconds) in self._known.items()}
+        # A small row understates a kernel's speed, so the rate of its largest one serves for every dtype that has none.
+        by_kernel = {key: rates[key, dtype] for key, dtype in sorted(self._known, key=self._known.__getitem__)}
+        usual = statistics.median([rate for rate in by_kernel.values() if rate] or [0.0])
+        total = 0.0
+        for number, keys in cells.items():
+            case = self.cases[number]
+            if self._card_mib and input_bytes(case) + output_bytes(case) > self._card_mib * MIB:
+                continue
+            timed = (key for key in keys if key not in self._skipped)
+            call_s = {key: case.flops * rates.get((key, case.dtype), by_kernel.get(key, usual)) for key in timed}
+            total += _ROW_OVERHEAD_S + sum(self._cell_seconds(key, one) for key, one in call_s.items() if one)
+        return total
+
+
 # ---- measure/process/plan.py ----
-# Which rows a run measures, and how long they will take.
+# Which rows a run measures.
 
 CPU_BUDGET_S = 45.0
 _FP64_FLOPS_PER_S = 1e10  # the reference for gradients visits every pair at this rate
 CPU_SKIP_REASON = "skipped on the CPU, to keep the run to about a minute; use a GPU, or name a row with --shape"
-_PROBE = Case(1, 8, 16384, 128)  # shortened where every row is smaller
-_FEW_CALLS = Method(warmup=1, iters=2, budget=Budget(shared_above_ms=0.0))  # it times no blocks
-_CELL_OVERHEAD_S = 0.1
-_CALL_OVERHEAD_S = 0.001  # each call is checked
 
 
 @dataclass(frozen=True)
@@ -9951,6 +10228,8 @@ class Plan:
     tensor_files: tuple[str, ...] = ()
     notes: list[Note] = field(default_factory=list)
     dtype: str | None = None  # the user's choice for the models' own calls
+    answer_rows: range = range(0)  # the popular models' calls
+    is_standard: bool = False  # it has the usual rows only, so no user asked about one shape or kernel
 
     def in_dtypes(self, dtype_of: Callable[[Model], str]) -> "Plan":
         """Put the catalogue's calls in the user's dtype, or else in the one that `dtype_of` gives."""
@@ -9974,6 +10253,13 @@ def _only_models(cases: list[Case], names: Sequence[str]) -> list[Case]:
     return [case for case in cases if model_id_of(case) in wanted]
 
 
+def _calls_without_rows(cases: Sequence[Case], names: Sequence[str]) -> list[Case]:
+    """A model that is newer than CONFIGS gets its true calls."""
+    present = set(map(model_id_of, cases))
+    absent = {model.id: model for model in map(model_named, names) if model and model.id not in present}
+    return [case for model in absent.values() for case in true_calls([model])]
+
+
 def make_plan(selection: Selection) -> Plan:
     own = [parse_shape(text) for text in selection.shapes]
     if selection.case_file is not None:
@@ -9989,12 +10275,19 @@ def make_plan(selection: Selection) -> Plan:
     if selection.dtype and suite != "comfyui":
         raise InputError("--dtype is for --suite comfyui. Other rows name their own, as in --shape 1x24x4352x128:bf16")
     built_in = SUITES[suite]() if selection.suite or not own else []
+    for_answers = [] if selection.is_given or selection.backward else true_calls(popular_models())
     if selection.models and built_in:
+        if suite == "standard":
+            built_in += _calls_without_rows(built_in, selection.models)
         built_in = _only_models(built_in, selection.models)
     elif selection.models:
         own = _only_models(own, selection.models)
-    cases = [dataclasses.replace(case, backward=selection.backward) for case in built_in + own]
-    return Plan(cases, len(built_in), tensor_files, notes, selection.dtype).in_dtypes(lambda model: model.dtypes[0])
+    # The rows of CONFIGS keep their places in the file, though they are measured last.
+    answer_rows = range(len(built_in), len(built_in) + len(for_answers))
+    cases = [dataclasses.replace(case, backward=selection.backward) for case in built_in + for_answers + own]
+    is_standard = suite == "standard" and not own
+    plan = Plan(cases, answer_rows.stop, tensor_files, notes, selection.dtype, answer_rows, is_standard)
+    return plan.in_dtypes(lambda model: model.dtypes[0])
 
 
 def cpu_seconds(case: Case, flops_per_s: dict[str, float], method: Method) -> float:
@@ -10014,46 +10307,75 @@ def rows_too_slow_for_cpu(cases: Sequence[Case], flops_per_s: dict[str, float], 
     return skipped
 
 
-class Forecast:
-    """Predicts the time left from each kernel's rate on its largest row so far."""
+# ---- measure/process/race.py ----
+# Which kernels need not be timed on a row, since this card has shown them far behind on rows like it.
 
-    def __init__(self, rows: list[Row], method: Method) -> None:
-        self.cases, self._method = [row.case for row in rows], method
-        self._known: dict[tuple[str, str], tuple[float, float]] = {}  # FLOPs and seconds, by kernel and dtype
-        self._is_behind: dict[str, bool] = {}  # each kernel's latest row decides
+_SURELY_BEHIND = 1.2  # with both times at the ends of their intervals that favour the slower kernel
+_ALIKE_WITHIN = 2.0
+_LONG_TOKENS = 8192  # from here on, quantising and launching hardly count, and kernels keep their order
 
-    def learn(self, case: Case, key: str, cell: TimedCell) -> None:
-        seen = (case.flops, 0.0 if cell.same_as else cell.card_ms / 1000)
-        self._known[key, case.dtype] = max(seen, self._known.get((key, case.dtype), seen))
-        self._is_behind[key] = cell.stopped == "far_behind"
 
-    def probe(self, supervisor: Supervisor) -> None:
-        """Learn rates before any row. A user's kernel gets no extra call, and is taken to be as quick as the others."""
-        if supervisor.env.is_cpu:
-            self._known = {("sdpa", dtype): (1.0, 1 / rate) for dtype, rate in supervisor.speeds(self.cases).items()}
-            return
-        tokens = _PROBE.seq * min(1.0, max(case.flops for case in self.cases) / _PROBE.flops) ** 0.5
-        probe = dataclasses.replace(_PROBE, seq=max(128, int(tokens)))
-        probes = [Row(dataclasses.replace(probe, dtype=dtype)) for dtype in sorted({case.dtype for case in self.cases})]
-        keys = [key for key in supervisor.working if key in BACKENDS]
-        for event in supervisor.measure(probes, dict.fromkeys(range(len(probes)), keys), _FEW_CALLS):
-            if isinstance(event, Finished) and isinstance(event.outcome, TimedCell):
-                self.learn(probes[event.row].case, event.key, event.outcome)
-        supervisor.monitor.forget_cells()
+def _is_alike(case: Case, other: Case, half_dtypes: Collection[str]) -> bool:
+    """`half_dtypes` are those that the card runs at one speed."""
+    (dtype, *features), (other_dtype, *other_features) = features_of(case), features_of(other)
+    shorter, longer = sorted(min(one.seq, one.key_len, _LONG_TOKENS) for one in (case, other))
+    has_like_dtype = dtype == other_dtype or (dtype in half_dtypes and other_dtype in half_dtypes)
+    return has_like_dtype and features == other_features and longer <= _ALIKE_WITHIN * shorter
 
-    def seconds_for(self, cells: dict[int, list[str]]) -> float:
-        rates = {name: seconds / flops for name, (flops, seconds) in self._known.items()}
-        total = 0.0
-        for number, keys in cells.items():
-            case = self.cases[number]
-            others = [rate for (_, dtype), rate in rates.items() if rate and dtype == case.dtype]
-            usual = statistics.median(others or [*rates.values()] or [0.0])
-            for key in keys:
-                call_s = case.flops * rates.get((key, case.dtype), usual)
-                if call_s or (key, case.dtype) not in rates:  # a twin costs nothing
-                    calls = self._method.usual_calls(call_s, self._is_behind.get(key, False))
-                    total += _CELL_OVERHEAD_S + calls * (call_s + _CALL_OVERHEAD_S)
-        return total
+
+def _is_always_timed(key: str, row: Row, defaults: Collection[str]) -> bool:
+    if key not in BACKENDS or key in CLASSIC_KEYS or key in defaults:
+        return True
+    backend = BACKENDS[key]
+    if refusal(backend, row.case) or not is_trusted_with(backend, row.case):
+        return True  # its cell has more to say than that it is slow
+    # An answer weighs every flag, and the score every setting.
+    is_scored = call_key(row.case) in map(call_key, SCORE_ROWS)
+    return backend.switch is not None and (is_scored or (row.for_answers and bool(backend.switch.flag)))
+
+
+def _can_replace(rival: str, key: str, row: Row) -> bool:
+    """A kernel is out only if ComfyUI's user has a quicker one that is as exact."""
+    if rival not in BACKENDS or BACKENDS[rival].density or coarseness_of(rival) > coarseness_of(key):
+        return False
+    has_switch = rival == row.defaults.sdpa if rival.startswith("sdpa") else BACKENDS[rival].switch is not None
+    return has_switch or BACKENDS[key].switch is None
+
+
+def _least_lead(rival: TimedCell | None, cell: TimedCell) -> float:
+    """A rival that is slow to launch can lose in a model whose card waits for the host."""
+    if rival is None:
+        return 0.0
+    return cell.card_ms * (1 - cell.doubt) / (max(rival.card_ms, rival.host_ms) * (1 + rival.doubt))
+
+
+def _skipped_cell(key: str, row: Row, alike: Sequence[Row]) -> FailedCell | None:
+    seen = [(other, other.timed()) for other in alike if isinstance(other.cells.get(key), TimedCell)]
+    has_failed = any(other.cells[key].status in FAILED_STATUSES for other in alike if key in other.cells)
+    if not seen or has_failed or any(timed[key].same_as for _, timed in seen):  # a twin costs nothing
+        return None
+    nearest, nearest_timed = min(seen, key=lambda one: abs(math.log(one[0].case.flops / row.case.flops)))
+    leads = {
+        rival: min(_least_lead(timed.get(rival), timed[key]) for _, timed in seen)
+        for rival in nearest_timed
+        if _can_replace(rival, key, nearest)
+    }
+    rival = max(leads, key=leads.__getitem__, default="")
+    if leads.get(rival, 0.0) < _SURELY_BEHIND:
+        return None
+    ratio = nearest_timed[key].card_ms / nearest_timed[rival].card_ms
+    error = f"not timed, since it took {ratio:.1f} times as long as {rival} on a like row; --backends all times it"
+    return FailedCell("skipped", error, "far_behind", behind=rival, times_as_long=round(ratio, 3))
+
+
+def far_behind(
+    rows: Sequence[Row], row: Row, keys: Sequence[str], half_dtypes: Collection[str]
+) -> dict[str, FailedCell]:
+    """Return the cells for those of `keys` that may be skipped. Each holds only if its rival gets a time on `row`."""
+    alike = [other for other in rows if other.cells and _is_alike(row.case, other.case, half_dtypes)]
+    defaults = {key for other in (row, *alike) for key in (other.defaults.kernel, other.defaults.sdpa)}
+    cells = {key: _skipped_cell(key, row, alike) for key in keys if not _is_always_timed(key, row, defaults)}
+    return {key: cell for key, cell in cells.items() if cell}
 
 
 # ---- measure/process/runner.py ----
@@ -10075,6 +10397,7 @@ def _method_record(plan: Plan, method: Method, supervisor: Supervisor) -> Method
         iters=method.iters,
         stopping_rule={"noise_target": budget.error_target / 2, "wall_limit_ms": budget.wall_limit_ms},
         budget=dataclasses.asdict(budget),
+        raced=method.races,
         seed=method.seed,
         thresholds={name: limits._asdict() for name, limits in ACCURACY_LIMITS.items()},
         threshold_slack=LIMIT_SLACK,
@@ -10093,7 +10416,7 @@ def _method_record(plan: Plan, method: Method, supervisor: Supervisor) -> Method
 
 def new_result(plan: Plan, method: Method, supervisor: Supervisor) -> Result:
     defaults = starting_defaults(supervisor.env.card, supervisor.xformers_works)
-    rows = [Row(case, defaults) for case in plan.cases]
+    rows = [Row(case, defaults, for_answers=number in plan.answer_rows) for number, case in enumerate(plan.cases)]
     built_in = plan.cases[: plan.built_in_rows]
     if supervisor.env.is_cpu and built_in:
         for index in rows_too_slow_for_cpu(built_in, supervisor.speeds(built_in), method):
@@ -10116,10 +10439,29 @@ def record_event(result: Result, event: Event) -> None:
         result.rows[event.row].cells = {key: cells[key] for key in (*result.backends, *cells) if key in cells}
 
 
-def pending_events(
-    result: Result, method: Method, supervisor: Supervisor, among: Collection[str] | None = None
+def _raced_events(
+    result: Result, number: int, keys: list[str], method: Method, supervisor: Supervisor
 ) -> Iterator[Event]:
-    yield from supervisor.measure(result.rows, result.pending_cells(among), method)
+    row = result.rows[number]
+    skipped = far_behind(result.rows, row, keys, half_dtypes(result.env.card, result.env.is_windows))
+    method = dataclasses.replace(method, is_brief=row.for_answers and is_minor_call(row.case))
+    yield from supervisor.measure(result.rows, {number: [key for key in keys if key not in skipped]}, method)
+    defaults = (row.defaults.kernel, row.defaults.sdpa)
+    needed = [key for key, cell in skipped.items() if cell.behind not in row.timed() or key in defaults]
+    yield from supervisor.measure(result.rows, {number: needed}, method)
+    yield from (Finished(number, key, cell) for key, cell in skipped.items() if key not in needed)
+
+
+def pending_events(
+    result: Result, method: Method, supervisor: Supervisor, pending: dict[int, list[str]]
+) -> Iterator[Event]:
+    """The caller records each event in `result` before it takes the next."""
+    for number, keys in supervisor.by_worker(pending):
+        if own := [key for key in keys if key not in result.rows[number].cells]:
+            if method.races:
+                yield from _raced_events(result, number, own, method, supervisor)
+            else:
+                yield from supervisor.measure(result.rows, {number: own}, method)
     if not (result.pace or method.check_only):  # now, while the driver catches up with the last cells
         dtypes = {result.method.dtype or supervisor.dtype_of(model) for model in MODELS.values()}
         result.pace = supervisor.pace(sorted(dtypes), method.budget)
@@ -10127,13 +10469,13 @@ def pending_events(
 
 
 def careful_events(
-    result: Result, method: Method, supervisor: Supervisor, among: Collection[str], save: Callable[[], None]
+    result: Result, method: Method, supervisor: Supervisor, pending: dict[int, list[str]], save: Callable[[], None]
 ) -> Iterator[Event]:
     """Resume one cell at a time, naming each in the file first.
 
     A kernel that takes the whole machine down leaves no record; this way the next resume gets past it.
     """
-    row, keys = next(iter(result.pending_cells(among).items()), (0, []))
+    row, keys = next(iter(pending.items()), (0, []))
     for key in keys:
         if result.in_flight == (row, key):
             error = "the machine or the run died in this cell, on a resume as before"
@@ -10166,20 +10508,25 @@ def cells_to_repeat(
     method: Method,
     card_stays_busy: bool,
 ) -> dict[int, list[str]]:
-    """Pick the cells that another measurement can narrow. Fixed counts ask for no error bar."""
+    """Pick the cells that were skipped, or that another measurement can narrow. Fixed counts ask for no error bar."""
+
+    def can_narrow(cell: TimedCell) -> bool:
+        is_wide = cell.error_share > method.budget.error_target and not method.has_counts
+        return (is_wide or not cell.is_steady) and not (card_stays_busy and "gpu_busy" in cell.warnings)
+
     numbers = {id(row.cells): number for number, row in enumerate(result.rows)}
     wanted: dict[int, set[str]] = {}
     for row, key in doubtful:
-        cell, number = row.timed()[key], numbers[id(row.cells)]
-        is_wide = cell.error_share > method.budget.error_target and not method.has_counts
-        is_futile = (number, key) in repeated or (card_stays_busy and "gpu_busy" in cell.warnings)
-        if (is_wide or not cell.is_steady) and not is_futile:
+        cell, number = row.cells[key], numbers[id(row.cells)]
+        if (number, key) not in repeated and (not isinstance(cell, TimedCell) or can_narrow(cell)):
             wanted.setdefault(number, set()).update(_twins(row, key))
     return {number: [key for key in result.rows[number].cells if key in wanted[number]] for number in sorted(wanted)}
 
 
-def _tells_more(new: Cell, old: TimedCell) -> bool:
+def _tells_more(new: Cell, old: Cell) -> bool:
     """The narrower interval wins, and never the shorter time. A fault always counts."""
+    if not isinstance(old, TimedCell):
+        return True
     return new.doubt < old.doubt if isinstance(new, TimedCell) else new.status in FAILED_STATUSES
 
 
@@ -10194,12 +10541,12 @@ def second_look_events(
     again = dataclasses.replace(result, rows=rows)
     limit_ms = _PATIENCE * method.budget.wall_limit_ms
     budget = dataclasses.replace(method.budget, leaders_within=math.inf, wall_limit_ms=limit_ms)
-    for event in pending_events(again, dataclasses.replace(method, budget=budget), supervisor):
+    for event in pending_events(again, dataclasses.replace(method, budget=budget, races=False), supervisor, wanted):
         record_event(again, event)
         yield event
     for number, keys in wanted.items():
         row, new = result.rows[number], rows[number].cells
-        better = [key for key in keys if _tells_more(new[key], row.timed()[key])]
+        better = [key for key in keys if _tells_more(new[key], row.cells[key])]
         row.cells = row.cells | {twin: new[twin] for key in better for twin in _twins(row, key)}
 
 
@@ -10304,7 +10651,7 @@ def _read_row(data: JsonDict, backend_keys: list[str]) -> Row:
     defaults = Defaults(baseline, data.get("comfy_sdpa") or ("sdpa" if baseline == "xformers" else baseline))
     keys = dict.fromkeys([*(key for key in backend_keys if key in data), *dict(row_cells(data))])
     cells = {key: _at(key, _read_cell, data[key]) for key in keys}
-    return Row(case, defaults, skip, {} if skip else cells)
+    return Row(case, defaults, skip, {} if skip else cells, for_answers=data.get("for_answers") is True)
 
 
 def _read_environment(data: JsonDict) -> Environment:
@@ -10344,6 +10691,8 @@ def row_to_json(row: Row) -> JsonDict:
     fields = {**case_to_row(row.case), "baseline": row.defaults.kernel}
     if row.defaults.sdpa != "sdpa":
         fields["comfy_sdpa"] = row.defaults.sdpa
+    if row.for_answers:
+        fields["for_answers"] = True
     if row.skip:
         fields["skip"] = row.skip
     return fields | {key: cell_to_json(cell) for key, cell in row.cells.items()}
@@ -13720,6 +14069,7 @@ NOTE_TEXTS: dict[NoteKind, str] = {
     "known_fault": "{}",
     "cell_warning": "{}",
     "no_time_for_call": "no time is known for the call {}",
+    "skipped": "it was far behind, so some of its times are worked out from like rows",
     "not_timed": "that value's kernel was not timed",
     "kernel_only": "the old tool timed its kernel only, without quantising",
     "old_tool": "Take care: the old tool wrote this file, so its outputs were not checked and the gains may "
@@ -14230,7 +14580,9 @@ def run_answer_lines(chooser: Chooser, answers: Sequence[Answer], edition: Editi
         advices = [answer.advice for answer in answers if answer.advice]
         lines += [*turning_on_lines(advices, True, "unknown" if verbose else edition), ""]
         if any(answer.model for answer in answers):
-            after.append("Each model is at its usual size, which `shapes` lists. For your own size, use `advise`.")
+            after.append(
+                "Each model is at its usual size, which `shapes` lists. For another model or size, use `advise`."
+            )
     return ["", *lines, *(line for note in after for line in wrapped(note))]
 
 
@@ -14532,6 +14884,73 @@ def cards_advice_lines(cards: Sequence[CardAdvice], edition: Edition) -> list[st
     ]
 
 
+# ---- cli/views/progress.py ----
+# What a run shows while it measures: one line on a terminal, and a line for each row in a log.
+
+_REDRAW_S = 0.5
+
+
+def _outcome_text(cell: Outcome) -> str:
+    if isinstance(cell, TimedCell):
+        return figure(cell.card_ms) + (" (sparse)" if cell.density else "")
+    return cell.status if isinstance(cell, FailedCell) else "ok"
+
+
+class Progress:
+    """Use it in a `with`, which takes its line off the terminal again. `lists_rows` keeps each row's times there."""
+
+    def __init__(
+        self, forecast: Forecast, pending: dict[int, list[str]], stream: TextIO, lists_rows: bool = False
+    ) -> None:
+        self._forecast, self._cases, self._stream = forecast, forecast.cases, stream
+        self._lists_rows = lists_rows or not stream.isatty()
+        self._waiting = {row: list(keys) for row, keys in pending.items()}
+        self._results: dict[int, dict[str, str]] = {row: dict.fromkeys(keys, "") for row, keys in pending.items()}
+        self._width, self._drawn_at = 0, 0.0
+
+    def __enter__(self) -> "Progress":
+        if self._lists_rows and self._waiting:
+            say(f"Times are the {'CPU' if self._forecast.is_for_cpu else 'card'}'s ms for one call.", self._stream)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._draw("")
+
+    def _draw(self, text: str) -> None:
+        """A line that reached the window's edge would wrap, and could not be written over."""
+        if self._stream.isatty() and (text or self._width):
+            columns = shutil.get_terminal_size().columns - 1
+            text = one_line(text).encode("ascii", "replace").decode()[:columns]
+            write_text(f"\r{text:{min(self._width, columns)}}\r", self._stream)
+            self._width, self._drawn_at = len(text), time.monotonic() if text else 0.0
+
+    def _time_left(self) -> str:
+        is_known = self._waiting and self._forecast.has_rates
+        return f"about {duration(max(1.0, self._forecast.seconds_for(self._waiting)))} left" if is_known else ""
+
+    def show(self, event: Event) -> None:
+        done, total = len(self._results) - len(self._waiting), len(self._results)
+        if isinstance(event, Doing) and event.row is not None:
+            if self._stream.isatty() and time.monotonic() - self._drawn_at > _REDRAW_S:
+                counts = ", ".join(filter(None, (f"{done} of {total} done", self._time_left())))
+                self._draw(f"{counts}: {event.key} on {shown_label(self._cases[event.row])}")
+        elif isinstance(event, Finished):
+            if isinstance(event.outcome, TimedCell | FailedCell):
+                self._forecast.learn(self._cases[event.row], event.key, event.outcome)
+            self._results[event.row][event.key] = _outcome_text(event.outcome)
+            self._waiting[event.row].remove(event.key)
+            if not self._waiting[event.row]:
+                del self._waiting[event.row]
+                if self._lists_rows:
+                    self._list_row(event.row, f"[{done + 1}/{total}]")
+
+    def _list_row(self, row: int, count: str) -> None:
+        self._draw("")
+        heading, left = f"{count} {one_line(shown_label(self._cases[row]), 200)}", self._time_left()
+        times = ", ".join(f"{key} {text}" for key, text in self._results[row].items())
+        say([f"{heading}  ({left})" if left else heading, *wrapped(times, "        ", "")], self._stream)
+
+
 # ---- cli/views/workflow_text.py ----
 # What was read from a workflow.
 
@@ -14612,6 +15031,12 @@ def makers_advice(generation: Generation) -> JsonDict | None:
 # ---- cli/views/run_summary.py ----
 # What a run prints before and after it measures.
 
+_WHY_LEFT_OUT: dict[Failure, str] = {
+    "skipped": "those kernels were far behind on like rows. --backends all times them too.",
+    "oom": "those calls do not fit this card's free memory. --verbose names them.",
+}
+
+
 def environment_lines(env: Environment) -> list[str]:
     device, torch = f"{env.gpu}, {env.total_mib} MiB", env.torch
     if not env.is_cpu:
@@ -14640,7 +15065,7 @@ def fixed_count_lines(passes: Sequence[tuple[Sequence[str], float]]) -> list[str
     text = f"With fixed counts this will take about {duration(sum(seconds for _, seconds in passes))}."
     if len(passes) > 1:
         text += f" The old tool's kernels ({', '.join(passes[0][0])}) go first, in about {duration(passes[0][1])}."
-    text += " --backends classic is the old tool's run. Without --warmup and --iters, long rows take far less time."
+    text += " --backends classic times only those. Without --warmup and --iters, the answers come far sooner."
     return wrapped(text, "", "")
 
 
@@ -14652,10 +15077,16 @@ def between_passes_lines(path: Path, keys: Sequence[str], seconds: float) -> lis
     return ["", *wrapped(text, "", ""), ""]
 
 
+def after_answers_lines(path: Path, seconds: float) -> list[str]:
+    return wrapped(
+        f"Saved in {path}; Ctrl-C stops here. This card's score follows in about {duration(seconds)}.", "", ""
+    )
+
+
 def _row_summary(row: Row) -> list[str]:
-    name = row.case.label.removeprefix(f"[{row.group}]").strip() or row.case.shape_text
+    name = shown_label(row.case).removeprefix(f"[{row.group}]").strip() or row.case.shape_text
     timed, fastest = row.timed(), Ties().winner(candidates_in(row))
-    failures = [f"{key} {cell.status}" for key, cell in row.cells.items() if cell.status not in ("ok", "unsupported")]
+    failures = [f"{key} {cell.status}" for key, cell in row.cells.items() if cell.status in (*FAILED_STATUSES, "oom")]
     if not fastest:
         return [f"  {name}", "-", "none", "-", "-", "-", ", ".join(failures)]
     best, default = timed[fastest], timed.get(measured_defaults(row).kernel)
@@ -14693,12 +15124,13 @@ def _passes_as_4_bit(cell: FailedCell, result: Result) -> bool:
     return cell.status == "wrong" and is_within and result.method.precision == DEFAULT_PRECISION
 
 
-def failure_lines(result: Result) -> list[str]:
+def failure_lines(result: Result, statuses: Container[str] = (*FAILED_STATUSES, "oom", "unsupported")) -> list[str]:
     groups: dict[tuple[str, str, str], list[tuple[str, FailedCell]]] = {}
     for row in result.rows:
         for key, cell in row.cells.items():
-            if isinstance(cell, FailedCell):
-                groups.setdefault((key, cell.status, cell.cause or cell.error), []).append((row.case.label, cell))
+            if isinstance(cell, FailedCell) and cell.status in statuses:
+                kind = key, cell.status, cell.cause or cell.error
+                groups.setdefault(kind, []).append((shown_label(row.case), cell))
     lines = []
     for (key, status, _), cells in groups.items():
         label, first = cells[0]
@@ -14710,11 +15142,20 @@ def failure_lines(result: Result) -> list[str]:
     return ["", "Cells without a time", *lines] if lines else []
 
 
-def _warning_lines(result: Result) -> list[str]:
+def _untimed_lines(result: Result, statuses: Sequence[Failure]) -> list[str]:
+    """One line for each status, since these say nothing against a kernel's output."""
+    lines = []
+    for status in statuses:
+        if count := sum(cell.status == status for row in result.rows for cell in row.cells.values()):
+            lines += wrapped(f"{count_text(count, 'result')} left out: {_WHY_LEFT_OUT[status]}", "", "")
+    return ["", *lines] if lines else []
+
+
+def _warning_lines(result: Result, shown: Container[str] = CELL_WARNINGS) -> list[str]:
     counts: dict[CellWarning, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for row in result.rows:
         for key, cell in row.timed().items():
-            for warning in cell.warnings:
+            for warning in filter(shown.__contains__, cell.warnings):
                 counts[warning][key] += 1
     lines = []
     for warning, keys in counts.items():
@@ -14725,7 +15166,7 @@ def _warning_lines(result: Result) -> list[str]:
 
 def _sparse_lines(result: Result) -> list[str]:
     table = [
-        [row.case.label, key, figure(cell.card_ms), f"{cell.density:.0%}"]
+        [shown_label(row.case), key, figure(cell.card_ms), f"{cell.density:.0%}"]
         for row in result.rows
         for key, cell in row.timed().items()
         if cell.density
@@ -14750,10 +15191,28 @@ def _stress_lines(result: Result) -> list[str]:
     return ["", "Stress inputs, by kernel", *lines] if lines else []
 
 
-def summary_lines(chooser: Chooser, edition: Edition, verbose: bool) -> list[str]:
-    """The answers come last, where the terminal stops."""
+def _lines_after_answers(chooser: Chooser, edition: Edition, shown: Sequence[Answer]) -> list[str]:
+    """These are few, so that the answers stay in view."""
+    result, before = chooser.result, {line[0]: line[1::2] for line in answer_rows(shown)}
+    lines = _untimed_lines(result, ("oom",)) + failure_lines(result, FAILED_STATUSES)
+    lines += _warning_lines(result, ("gpu_busy", "throttled", "low_accuracy"))
+    changed = [
+        answer
+        for answer in popular_answers(chooser)
+        if any(line[1::2] != before.get(line[0]) for line in answer_rows([answer]))
+    ]
+    if changed:
+        lines += ["", "A later measurement changed these answers.", *run_answer_lines(chooser, changed, edition, False)]
+    return lines
+
+
+def summary_lines(chooser: Chooser, edition: Edition, verbose: bool, shown: Sequence[Answer] = ()) -> list[str]:
+    """The answers come last, where the terminal stops. `shown` are those that the run has given already."""
+    if shown and not verbose:
+        return _lines_after_answers(chooser, edition, shown)
     result, answers = chooser.result, answers_of(chooser)
-    lines = _stress_lines(result) + failure_lines(result) + _warning_lines(result) + _sparse_lines(result)
+    lines = _stress_lines(result) + _untimed_lines(result, ("skipped",)) + failure_lines(result)
+    lines += _warning_lines(result) + _sparse_lines(result)
     if skipped := [row.skip for row in result.rows if row.skip]:
         lines += ["", *wrapped(f"{len(skipped)} of {len(result.rows)} rows were {one_line(skipped[0])}.", "", "")]
     on_cpu = result.env.is_cpu
@@ -14775,7 +15234,7 @@ def summary_lines(chooser: Chooser, edition: Edition, verbose: bool) -> list[str
 
 
 def plan_lines(cases: Sequence[Case], keys: Sequence[str]) -> list[str]:
-    rows = [(c.label, c.shape_text, c.dtype, figure(c.flops / 1e9), figure(input_bytes(c) / MIB)) for c in cases]
+    rows = [(shown_label(c), c.shape_text, c.dtype, figure(c.flops / 1e9), figure(input_bytes(c) / MIB)) for c in cases]
     table = text_table([("row", "shape", "dtype", "GFLOP", "inputs MiB"), *rows], right=(3, 4))
     return [f"Plan: {len(cases)} rows", *table, "", *wrapped(f"Backends, where they work: {', '.join(keys)}")]
 
@@ -14789,46 +15248,13 @@ def prediction_lines(cases: Sequence[Case], predictions: Sequence[dict[str, Pred
 
     lines = ["", "Predicted attention memory above the inputs, from small probes"]
     for case, cells in zip(cases, predictions, strict=True):
-        lines += wrapped(
-            f"{case.label}: " + ", ".join(f"{key} {describe(case, c)}" for key, c in cells.items()), "  ", "    "
-        )
+        needs = ", ".join(f"{key} {describe(case, cell)}" for key, cell in cells.items())
+        lines += wrapped(f"{shown_label(case)}: {needs}", "  ", "    ")
     return lines
 
 
 # ---- cli/commands/measuring.py ----
 # What the commands show and do while they measure.
-
-class Progress:
-    def __init__(self, forecast: Forecast, pending: dict[int, list[str]], stream: TextIO) -> None:
-        self._forecast, self._cases, self._stream = forecast, forecast.cases, stream
-        self._waiting = {row: list(keys) for row, keys in pending.items()}
-        self._results: dict[int, dict[str, str]] = {row: dict.fromkeys(keys, "") for row, keys in pending.items()}
-        self._status_width, self._status_at = 0, 0.0
-
-    def _status(self, text: str) -> None:
-        if self._stream.isatty():
-            write_text(f"\r{text:{self._status_width}}\r", self._stream)
-            self._status_width, self._status_at = len(text), time.monotonic()
-
-    def show(self, event: Event) -> None:
-        if isinstance(event, Doing) and event.row is not None and time.monotonic() - self._status_at > 0.2:
-            self._status(one_line(f"running {event.key} on {self._cases[event.row].label}", 78))
-        if not isinstance(event, Finished):
-            return
-        case, cell = self._cases[event.row], event.outcome
-        self._results[event.row][event.key] = cell.status if isinstance(cell, FailedCell) else "ok"
-        if isinstance(cell, TimedCell):
-            self._results[event.row][event.key] = figure(cell.card_ms) + (" (sparse)" if cell.density else "")
-            self._forecast.learn(case, event.key, cell)
-        self._waiting[event.row].remove(event.key)
-        if not self._waiting[event.row]:
-            del self._waiting[event.row]
-            self._status("")
-            done, total = len(self._results) - len(self._waiting), len(self._results)
-            left = f"  (about {duration(self._forecast.seconds_for(self._waiting))} left)" if self._waiting else ""
-            times = ", ".join(f"{key} {text}" for key, text in self._results[event.row].items())
-            say([f"[{done}/{total}] {one_line(case.label, 200)}{left}", *wrapped(times, "        ", "")], self._stream)
-
 
 def settle_doubts(
     result: Result,
@@ -14841,10 +15267,11 @@ def settle_doubts(
     repeated: set[tuple[int, str]] = set()
     while wanted := cells_to_repeat(result, in_doubt(), repeated, method, supervisor.monitor.was_busy_at_start):
         cells = {(row, key) for row, keys in wanted.items() for key in keys}
-        say(f"Measuring {count_text(len(cells), 'result')} again, since noise could change an answer.", stream)
-        progress = Progress(Forecast(result.rows, method), wanted, stream)
-        for event in second_look_events(result, wanted, method, supervisor):
-            progress.show(event)
+        if not stream.isatty():
+            say(f"Measuring {count_text(len(cells), 'result')} again, since noise could change an answer.", stream)
+        with Progress(Forecast(result, method), wanted, stream) as progress:
+            for event in second_look_events(result, wanted, method, supervisor):
+                progress.show(event)
         repeated |= cells
         yield from wanted
 
@@ -14961,6 +15388,7 @@ BEST_OF_EACH = "best"
 # The first time that both cells have is compared. Between two runs it moves by more than its own samples show.
 _SAME_WITHIN = {"rank_ms": 0.03, "gpu_ms": 0.04, "median_ms": 0.07}
 _HOST_JITTER_MS = 0.15
+_LASTING_LOAD_COSTS = 0.15  # a kernel's time can rise by this much from a short load to a lasting one
 _COMPARED_ENV = (
     "gpu vram_gb driver power_limit_w torch cuda_rt cudnn triton sageattention sageattn3 python platform cpu"
 )
@@ -14987,12 +15415,20 @@ def compare_cells(reference: Cell | None, cell: Cell | None) -> Change | None:
         doubt = 2 * math.hypot(*(0.1 if one.noise is None else one.noise for one in (reference, cell)))
     if basis == "median_ms":
         doubt += min(0.4, _HOST_JITTER_MS / min(reference.median_ms, cell.median_ms))
+    elif bool(reference.turns) != bool(cell.turns):
+        doubt += _LASTING_LOAD_COSTS
     if "gpu_busy" in reference.warnings + cell.warnings:
         doubt = math.inf
     gap, margin = abs(math.log(speedup)), _SAME_WITHIN[basis]
     if gap <= margin + doubt:
         return Change(speedup, basis, "same" if gap <= margin else "unclear")
     return Change(speedup, basis, "faster" if speedup > 1 else "slower")
+
+
+def differ_in_load(first: Result, second: Result) -> bool:
+    """Whether only one of two runs on a GPU timed its kernels under lasting load."""
+    cells = [next((cell for row in run.rows for cell in row.timed().values()), None) for run in (first, second)]
+    return {bool(cell.turns) for cell in cells if cell and cell.gpu_ms} == {False, True}
 
 
 def _keyed_rows(result: Result) -> Iterator[tuple[tuple[object, int], Row]]:
@@ -15125,10 +15561,13 @@ def gated_cells(old: Result, new: Result) -> Iterator[Gated]:
     """Judge each cell that was ok, among the rows and kernels that both runs were asked to measure."""
     for before, row in paired_rows(old, new):
         for key, cell in before.timed().items() if before and not row.skip else ():
+            if key in row.cells and row.cells[key].status == "skipped":
+                continue  # its times on like rows are judged
             if key in row.cells:
-                yield Gated(row.case.label, key, _fault(cell, row.cells[key]))
+                yield Gated(shown_label(row.case), key, _fault(cell, row.cells[key]))
             elif state := new.backends.get(key):
-                yield Gated(row.case.label, key, f"was ok, is {'not measured' if key in new.working else state.state}")
+                now = "not measured" if key in new.working else state.state
+                yield Gated(shown_label(row.case), key, f"was ok, is {now}")
 
 
 # ---- cli/views/verdict_text.py ----
@@ -15138,6 +15577,10 @@ _SAME_SPEED = 0.03
 _NAMED_AT_MOST = 3
 _FAULTS_LISTED = 20
 _SOFTWARE = ("sageattention", "torch", "triton", "cudnn", "driver")
+_SHORT_LOAD_CAVEAT = (
+    " Take care: attnbench before 1.2 timed a shorter load, which makes the same kernel on the same card look up to "
+    "15% quicker. Run again there to compare exactly."
+)
 
 
 class FileVerdict(NamedTuple):
@@ -15201,7 +15644,8 @@ def _same_card_verdict(
     if not summary:
         return FileVerdict("none", f"No verdict: no row has a time in both {reference.name} and {run.name}.")
     if doubtful:
-        text = f"No clear change: some times moved, but on few rows or by no more than their noise.{differ}"
+        cause = "the method explains" if differ_in_load(reference, run) else "their noise"
+        text = f"No clear change: some times moved, but on few rows or by no more than {cause}.{differ}"
         return FileVerdict("unclear", text)
     return FileVerdict(
         "unchanged",
@@ -15226,6 +15670,11 @@ def _card_verdict(reference: Chooser, other: Chooser, fastest: JsonDict | None) 
     return FileVerdict("cards_compared", text)
 
 
+def _load_caveat(choosers: Sequence[Chooser]) -> str:
+    differ = any(differ_in_load(choosers[0].result, other.result) for other in choosers[1:])
+    return _SHORT_LOAD_CAVEAT if differ else ""
+
+
 def _verdict_on(reference: Chooser, other: Chooser, file: JsonDict, comparison: JsonDict) -> FileVerdict:
     if damaged := next((chooser for chooser in (reference, other) if chooser.damage), None):
         return FileVerdict("none", f"No verdict: {damaged.result.name} was edited or damaged.")
@@ -15237,7 +15686,7 @@ def _verdict_on(reference: Chooser, other: Chooser, file: JsonDict, comparison: 
         verdict = _card_verdict(reference, other, next((entry for entry in own if "model" not in entry), None))
     is_unchecked = reference.result.is_old or other.result.is_old
     caveat = " Take care: the old tool checked no output." if is_unchecked else ""
-    return verdict._replace(text=verdict.text + caveat)
+    return verdict._replace(text=verdict.text + caveat + _load_caveat([reference, other]))
 
 
 def file_verdicts(choosers: Sequence[Chooser], comparison: JsonDict) -> list[FileVerdict]:
@@ -15254,14 +15703,16 @@ def overall_verdict(choosers: Sequence[Chooser], verdicts: Sequence[FileVerdict]
         return verdicts[0]
     cards = {card: runs[0] for card, runs in runs_by_card(choosers).items()}
     scored = sorted(((chooser.score.tflops, card) for card, chooser in cards.items() if chooser.score), reverse=True)
+    caveat = _load_caveat([cards[card] for _, card in scored])
     if len(scored) == 2:
-        return _card_verdict(cards[scored[1][1]], cards[scored[0][1]], None)
+        verdict = _card_verdict(cards[scored[1][1]], cards[scored[0][1]], None)
+        return verdict._replace(text=verdict.text + caveat)
     if len(scored) > 2:
         (most, quickest), (least, slowest) = scored[0], scored[-1]
         return FileVerdict(
             "cards_compared",
             f"Of {len(scored)} cards with a score, {quickest} is the quickest at attention ({figure(most)} TFLOPS): "
-            f"{most / least:.1f} times as quick as the slowest, {slowest}.",
+            f"{most / least:.1f} times as quick as the slowest, {slowest}.{caveat}",
         )
     changed = [verdict.text for verdict in verdicts if verdict.code in ("changed", "cards_compared")]
     if changed:
@@ -15420,9 +15871,9 @@ def _changed_cells(reference: Result, run: Result, every_cell: bool) -> list[lis
     for row, key, before, change in cell_changes(reference, run):
         if change and (every_cell or change.verdict != "same"):
             urgency = 0 if change.verdict == "unclear" else 1
-            lines.append((urgency, [row.case.label, key, f"{change.speedup:.2f}x", change.verdict]))
-        elif before and before.status != row.cells[key].status:
-            lines.append((2, [row.case.label, key, "-", f"was {before.status}, is {row.cells[key].status}"]))
+            lines.append((urgency, [shown_label(row.case), key, f"{change.speedup:.2f}x", change.verdict]))
+        elif before and before.status != (now := row.cells[key].status) and {before.status, now} != {"ok", "skipped"}:
+            lines.append((2, [shown_label(row.case), key, "-", f"was {before.status}, is {now}"]))
     if not every_cell:
         lines.sort(key=lambda entry: -entry[0])
     return [["row", "kernel", "speed-up", "verdict"], *(line for _, line in lines)]
@@ -15736,7 +16187,8 @@ function unpackRun(packed) {
   const rows = packed.rows.map((source, index) => {
     const call = callKey(source);
     repeats.set(call, (repeats.get(call) ?? 0) + 1);
-    const label = String(source.label);
+    const stored = String(source.label);
+    const label = Object.hasOwn(RULES.rowRemarks, stored) ? `${stored} (${RULES.rowRemarks[stored]})` : stored;
     const row = {
       ...source, label,
       key: `${call}#${repeats.get(call)}`,
@@ -15864,6 +16316,7 @@ function speedupsByModel(reference, run, cellsOf) {
 
 // [status, reason] for a cell that has no time, or one that must not be ranked.
 function cellProblem(cell) {
+  if (cell.status === "skipped") return ["far behind", "not timed, since it was far behind on like rows; --backends all times it"];
   if (cell.status !== "ok") return [cell.status === "oom" ? "out of memory" : cell.status, cell.error];
   if (cell.kernelOnly) return ["kernel only", "the old tool left out quantisation, so this time is never ranked"];
   if (cell.density) {
@@ -16075,7 +16528,7 @@ const scoreOf = (run) => (isNumber(run.answers?.score?.tflops) ? run.answers.sco
 function kindOf(run) {
   const groups = [...run.models.keys()];
   if (groups.every((group) => SETS_OF_ROWS.has(group))) return groups.map(groupTitle).join(" and ").toLowerCase();
-  if (run.rows.some((row) => row.calls)) return "models' own calls";
+  if (run.rows.some((row) => row.calls && !row.for_answers)) return "models' own calls";
   return run.rows.length >= RULES.standardRows ? "standard run" : "part of the standard run";
 }
 
@@ -16683,6 +17136,7 @@ def _shared_rules() -> JsonDict:
         "flagKernels": [key for key, backend in BACKENDS.items() if backend.switch and backend.switch.flag],
         "models": [model.name for model in MODELS.values()],
         "standardRows": len(CONFIGS),
+        "rowRemarks": ROW_REMARKS,
         "format": RESULT_FORMAT,
         "limitMib": RESULT_LIMIT_MIB,
         "maxRows": MAX_ROWS,
@@ -16696,6 +17150,8 @@ def _shared_rules() -> JsonDict:
 
 def _packed_cell(key: str, cell: Cell) -> list[object]:
     """The order that unpackCell in reader.js reads."""
+    if isinstance(cell, FailedCell) and cell.status == "skipped":
+        return [key, cell.status, ""]  # the page has one sentence for them all
     if isinstance(cell, FailedCell):
         return [key, cell.status, shareable(cell.error)]
     figures = (
@@ -16714,6 +17170,7 @@ def _packed_run(chooser: Chooser, standing: int) -> JsonDict:
     run = chooser.result
     rows = [
         {**case_to_row(row.case), "baseline": row.defaults.kernel, "skip": row.skip}
+        | ({"for_answers": True} if row.for_answers else {})
         | {"cells": [_packed_cell(key, cell) for key, cell in row.cells.items()]}
         for row in chooser.rows
     ]
@@ -16778,7 +17235,7 @@ def _versions(chooser: Chooser) -> str:
 
 def _main_answers(chooser: Chooser) -> list[Answer]:
     answers = [one for one in answers_of(chooser, every_model=True) if one.is_of_a_model]
-    popular = [model.id for model in MODELS.values() if model.is_popular]
+    popular = [model.id for model in popular_models()]
     main = [one for model in popular for one in answers if one.model == model and one.advice]
     return (main or answers)[:_MOST_MODELS]
 
@@ -16998,10 +17455,10 @@ def _cases_to_measure(generation: Generation, supervisor: Supervisor) -> list[Ca
 def _measure_plan(plan: Plan, method: Method, supervisor: Supervisor, advise: Callable[[Result], Advice]) -> Result:
     began = time.monotonic()
     result = new_result(plan, method, supervisor)
-    progress = Progress(Forecast(result.rows, method), result.pending_cells(), sys.stderr)
-    for event in pending_events(result, method, supervisor):
-        record_event(result, event)
-        progress.show(event)
+    with Progress(Forecast(result, method), result.pending_cells(), sys.stderr) as progress:
+        for event in pending_events(result, method, supervisor, result.pending_cells()):
+            record_event(result, event)
+            progress.show(event)
     result.complete, result.name = True, "this measurement"
     with contextlib.suppress(CannotMeasureError):  # the answer then says that it is in doubt
         list(settle_doubts(result, lambda: advise(result).doubtful_cells, method, supervisor, sys.stderr))
@@ -18185,6 +18642,127 @@ def require_same_machine(path: Path, result: Result, supervisor: Supervisor, key
         raise InputError(f"cannot resume {path}: {'; '.join(different)}. {_START_AGAIN}")
 
 
+# ---- cli/commands/passes.py ----
+# A run's passes over its rows: the popular models' calls and their answers, and then the rest.
+
+_TELLS_SPEED_FLOPS = 1e11
+
+
+def _kernel_groups(result: Result, method: Method) -> list[list[str]]:
+    """The kernels that take turns. Fixed counts take long, so the old tool's kernels do not wait for the others."""
+    classic = [key for key in result.working if key in CLASSIC_KEYS or not method.has_counts]
+    others = [key for key in result.working if key not in classic]
+    return [keys for keys in (classic, others) if result.pending_cells(keys)] or [result.working]
+
+
+def _cells_of_pass(result: Result, keys: list[str], for_answers: bool) -> dict[int, list[str]]:
+    """The models' calls go from the short to the long, so that a slow kernel is out before it costs much.
+
+    The shortest come last, since they say nothing of the time that is left.
+    """
+    pending = result.pending_cells(keys)
+    flops = {n: result.rows[n].case.flops for n in pending if result.rows[n].for_answers == for_answers}
+    order = sorted(flops, key=lambda n: (flops[n] < _TELLS_SPEED_FLOPS, flops[n])) if for_answers else flops
+    return {number: pending[number] for number in order}
+
+
+def _doubtful_cells(answers: Sequence[Answer], method: Method) -> Iterator[tuple[Row, str]]:
+    for answer in answers:
+        if answer.advice and answer.is_of_a_model:
+            yield from answer.advice.doubtful_cells
+        elif not (answer.model or method.has_counts):
+            yield from itertools.chain.from_iterable(map(unsteady_rivals, answer.rows))
+
+
+@dataclasses.dataclass
+class Run:
+    """Fills a result, and saves it after every cell."""
+
+    store: ResultStore
+    method: Method
+    supervisor: Supervisor
+    began: float
+    is_resumed: bool
+    edition: Edition
+    is_verbose: bool
+    shown_answers: list[Answer] = dataclasses.field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.result = self.store.result
+        self._earlier_s, self._forecast = self.result.method.elapsed_s or 0.0, Forecast(self.result, self.method)
+        self._has_answer_rows = any(row.for_answers for row in self.result.rows)
+
+    def measure(self) -> None:
+        result, groups = self.result, _kernel_groups(self.result, self.method)
+        if self.method.has_counts:
+            self._forecast.probe(self.supervisor)
+            say(fixed_count_lines([(keys, self._seconds_left(keys)) for keys in groups]))
+        try:
+            for keys in groups:
+                if self._has_answer_rows:
+                    self._measure_pass(keys, for_answers=True)
+                    if keys is groups[-1] and not result.env.is_cpu:
+                        self._show_answers()
+                self._measure_pass(keys, for_answers=False)
+                if keys is not groups[-1]:
+                    say(between_passes_lines(self.store.path, groups[-1], self._seconds_left(groups[-1])))
+        except KeyboardInterrupt:
+            if result.in_flight:  # the user stopped it; the cell is not to blame
+                result.in_flight = None
+                self._save()
+            raise
+        self._settle(every_model=True)
+        result.complete = True
+        result.page_answers = page_answers(Chooser(result))
+        self._save()
+
+    def _seconds_left(self, keys: list[str]) -> float:
+        return self._forecast.seconds_for(self.result.pending_cells(keys))
+
+    def _save(self, row: int | None = None) -> None:
+        self.result.method.elapsed_s = round(self._earlier_s + time.monotonic() - self.began, 2)
+        self.store.save(row)
+
+    def _measure_pass(self, keys: list[str], for_answers: bool) -> None:
+        result, method, pending = self.result, self.method, _cells_of_pass(self.result, keys, for_answers)
+        events = pending_events(result, method, self.supervisor, pending)
+        if self.is_resumed and pending:
+            events = itertools.chain(careful_events(result, method, self.supervisor, pending, self._save), events)
+            self.is_resumed = False
+        # Whoever names rows, or gives the old tool's counts for its kernels, has come for the times.
+        wants_times = not self._has_answer_rows or (method.has_counts and keys[0] in CLASSIC_KEYS)
+        with Progress(self._forecast, pending, sys.stdout, self.is_verbose or wants_times) as progress:
+            for event in events:
+                record_event(result, event)
+                if isinstance(event, Finished | Disturbed):
+                    cells = result.rows[event.row].cells  # a row's skipped cells come together, and share one save
+                    if cells[event.key].status != "skipped" or cells.keys() >= set(pending[event.row]):
+                        self._save(event.row)
+                progress.show(event)
+
+    def _chooser(self) -> Chooser:
+        """It answers as if the run had ended here."""
+        return Chooser(dataclasses.replace(self.result, complete=True), self.supervisor.setup.comfyui)
+
+    def _settle(self, every_model: bool) -> None:
+        def in_doubt() -> Iterator[tuple[Row, str]]:
+            answers = answers_of(self._chooser(), every_model=True) if every_model else popular_answers(self._chooser())
+            return _doubtful_cells(answers, self.method)
+
+        for row in settle_doubts(self.result, in_doubt, self.method, self.supervisor, sys.stdout):
+            self._save(row)
+
+    def _show_answers(self) -> None:
+        self._settle(every_model=False)
+        self.result.page_answers = page_answers(Chooser(self.result))
+        self._save()
+        chooser = self._chooser()
+        self.shown_answers = popular_answers(chooser)
+        say(run_answer_lines(chooser, self.shown_answers, self.edition, self.is_verbose))
+        if self.result.pending_cells():
+            say(after_answers_lines(self.store.path, self._seconds_left(self.result.working)))
+
+
 # ---- cli/commands/run.py ----
 # `run`: measure, and save after every cell.
 
@@ -18205,90 +18783,39 @@ def _dry_run(plan: Plan, keys: list[str], supervisor: Supervisor) -> int:
 
 
 def _profile_once(plan: Plan, method: Method, supervisor: Supervisor) -> int:
-    once = dataclasses.replace(method, check_only=True, nvtx=True)
+    once = dataclasses.replace(method, check_only=True, nvtx=True, races=False)
     result = new_result(plan, once, supervisor)
-    progress, any_is_right = Progress(Forecast(result.rows, once), result.pending_cells(), sys.stdout), False
-    for event in pending_events(result, once, supervisor):
-        record_event(result, event)
-        progress.show(event)
-        any_is_right |= isinstance(event, Finished) and isinstance(event.outcome, CheckedCell)
+    pending, any_is_right = result.pending_cells(), False
+    with Progress(Forecast(result, once), pending, sys.stdout) as progress:
+        for event in pending_events(result, once, supervisor, pending):
+            record_event(result, event)
+            progress.show(event)
+            any_is_right |= isinstance(event, Finished) and isinstance(event.outcome, CheckedCell)
     supervisor.stop_worker(gently=True)
     say(failure_lines(result))
     say("One checked call was made for each cell, on a GPU inside the NVTX range attnbench. No time or file is saved.")
     return 0 if any_is_right else 1
 
 
-def _passes(result: Result, method: Method) -> list[list[str]]:
-    """The kernels that take turns. Fixed counts take long, so the old tool's kernels do not wait for the others."""
-    classic = [key for key in result.working if key in CLASSIC_KEYS or not method.has_counts]
-    others = [key for key in result.working if key not in classic]
-    return [keys for keys in (classic, others) if result.pending_cells(keys)] or [result.working]
-
-
-def _doubtful_cells(result: Result, method: Method) -> Iterator[tuple[Row, str]]:
-    for answer in answers_of(Chooser(dataclasses.replace(result, complete=True)), every_model=True):
-        if answer.advice and answer.is_of_a_model:
-            yield from answer.advice.doubtful_cells
-        elif not (answer.model or method.has_counts):
-            yield from itertools.chain.from_iterable(map(unsteady_rivals, answer.rows))
-
-
-def _fill_store(store: ResultStore, method: Method, supervisor: Supervisor, began: float, resumed: bool) -> None:
-    result = store.result
-    earlier_s, forecast, passes = result.method.elapsed_s or 0.0, Forecast(result.rows, method), _passes(result, method)
-
-    def save(row: int | None = None) -> None:
-        result.method.elapsed_s = round(earlier_s + time.monotonic() - began, 2)
-        store.save(row)
-
-    if method.has_counts:
-        forecast.probe(supervisor)
-        say(fixed_count_lines([(keys, forecast.seconds_for(result.pending_cells(keys))) for keys in passes]))
-    say(f"Measuring; times are the {'CPU' if result.env.is_cpu else 'card'}'s ms for one call.")
-    try:
-        for keys in passes:
-            progress = Progress(forecast, result.pending_cells(keys), sys.stdout)
-            events = pending_events(result, method, supervisor, keys)
-            if resumed and keys is passes[0]:
-                events = itertools.chain(careful_events(result, method, supervisor, keys, save), events)
-            for event in events:
-                record_event(result, event)
-                if isinstance(event, Finished | Disturbed):
-                    save(event.row)
-                progress.show(event)
-                if isinstance(event, Finished) and keys is not passes[-1] and not result.pending_cells(keys):
-                    say(between_passes_lines(store.path, passes[-1], forecast.seconds_for(result.pending_cells())))
-    except KeyboardInterrupt:
-        if result.in_flight:  # the user stopped it; the cell is not to blame
-            result.in_flight = None
-            save()
-        raise
-    for row in settle_doubts(result, lambda: _doubtful_cells(result, method), method, supervisor, sys.stdout):
-        save(row)
-    result.complete = True
-    result.page_answers = page_answers(Chooser(result))
-    save()
-
-
-def _show_summary(args: argparse.Namespace, store: ResultStore, supervisor: Supervisor) -> None:
-    result, path = store.result, quote_path(store.path.resolve())
-    chooser = Chooser(result, supervisor.setup.comfyui)
-    say([*summary_lines(chooser, local_edition(args.comfyui), args.verbose), ""])
+def _show_summary(run: Run) -> None:
+    result, path, command = run.result, quote_path(run.store.path.resolve()), own_command()
+    chooser = Chooser(result, run.supervisor.setup.comfyui)
+    say([*summary_lines(chooser, run.edition, run.is_verbose, run.shown_answers), ""])
     if chooser.score:
         say(wrapped(score_sentence(chooser)))
-    say(one_line(f"For a page with charts: {own_command()} report {path} -o report.html"))
+    say(one_line(f"For a page with charts: {command} report {path} -o report.html"))
     if result.has_a_time and not result.env.is_cpu:
-        say(one_line(f"To share it, paste what this prints: {own_command()} share {path}"))
-        say(wrapped('Or attach the file to the project\'s issue form "Add my card". Nothing is uploaded for you.'))
+        say(one_line(f"Nothing is uploaded. To share it, paste what this prints: {command} share {path}"))
 
 
 def _measure_into(
     args: argparse.Namespace, store: ResultStore, method: Method, supervisor: Supervisor, began: float, resumed: bool
 ) -> int:
+    run = Run(store, method, supervisor, began, resumed, local_edition(args.comfyui), args.verbose)
     result = store.result
     go_on = f"{store.path} holds the finished cells; add --resume to the same command to go on."
     try:
-        _fill_store(store, method, supervisor, began, resumed)
+        run.measure()
     except KeyboardInterrupt:
         say(["", one_line(f"Interrupted. {go_on}")], sys.stderr)
         return 130
@@ -18296,9 +18823,9 @@ def _measure_into(
         raise CannotMeasureError(f"{error} {go_on}") from None
     except OSError as error:
         if result.complete:  # only the last save failed
-            _show_summary(args, store, supervisor)
+            _show_summary(run)
         raise CannotMeasureError(f"the file could not be saved. {write_failure(error)} {go_on}") from None
-    _show_summary(args, store, supervisor)
+    _show_summary(run)
     say(one_line(f"Done in {duration(result.method.elapsed_s or 0.0)}. Saved {store.path.resolve()}"))
     if not result.has_a_time:
         say("attnbench: no cell could be measured; the reasons are above.", sys.stderr)
@@ -18331,7 +18858,9 @@ def _resume(args: argparse.Namespace, path: Path, plan: Plan, supervisor: Superv
         return 0
     supervisor.keep_only(_resumed_keys(args, result, supervisor))
     saved = result.method
-    method = Method(saved.warmup, saved.iters, saved.seed or 0, tensor_files=plan.tensor_files)
+    budget = STANDARD_BUDGET if saved.budget == dataclasses.asdict(STANDARD_BUDGET) else Budget()
+    races = bool(saved.raced) and not args.backends
+    method = Method(saved.warmup, saved.iters, saved.seed or 0, budget, races, tensor_files=plan.tensor_files)
     say(one_line(f"Resuming {path}"))
     return _measure_into(args, ResultStore(result, path, exists=True), method, supervisor, began, resumed=True)
 
@@ -18342,7 +18871,8 @@ def run_command(args: argparse.Namespace) -> int:
     destination = parse_destination(args.out)
     if args.profile_once and (args.resume or args.warmup is not None or args.iters):
         raise InputError("--profile-once makes one call and saves nothing. Drop --resume, --warmup and --iters.")
-    method = Method(args.warmup, args.iters, args.seed or 0, tensor_files=plan.tensor_files)
+    budget, races = STANDARD_BUDGET if plan.is_standard else Budget(), plan.is_standard and not args.backends
+    method = Method(args.warmup, args.iters, args.seed or 0, budget, races, tensor_files=plan.tensor_files)
     if plan.notes:
         say(note_lines(plan.notes))
     with new_supervisor(setup_from(args)) as supervisor:
@@ -18463,6 +18993,7 @@ _COMMANDS = {
     "report": (report_command, "one offline page with charts"),
     "check": (check_command, "is this result file valid and fit to share?"),
 }
+_BACKENDS_HELP = "only these, on every row; all: every kernel, even far behind; classic: the old tool's"
 
 
 def _whole_from(least: int) -> Callable[[str], int]:
@@ -18538,7 +19069,7 @@ def _add_dtype_option(parser: argparse.ArgumentParser, scope: str = "") -> None:
 
 def _add_device_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--backends", type=_name_list, action="extend", metavar="A,B", help="only these; classic: the old tool's")
+    add("--backends", type=_name_list, action="extend", metavar="A,B", help=_BACKENDS_HELP)
     add("--kernel", action="append", default=[], metavar="NAME=MODULE:FUNCTION", help="add your own f(q, k, v) -> out")
     add("--precision", type=_precision, metavar="exact|8bit|4bit", help="the limits for --kernel (default: 8bit)")
     add("--device", type=_device_name, metavar="cpu|N", help="default: the first GPU, else the CPU")
@@ -19192,7 +19723,7 @@ def _screening_from(checks: _Checks) -> Screening:
 
 def _has_a_quick_kernel(checks: _Checks) -> bool:
     """Whether a dispatcher works, and picks something better than Triton on this card."""
-    return any(isinstance(cell, CheckedCell) and "triton" not in cell.ran for _, cell in checks[:1])
+    return any(isinstance(cell, CheckedCell) and makes_modes_needless(cell.ran) for _, cell in checks[:1])
 
 
 def screen_kernels(
@@ -19671,7 +20202,6 @@ _SMALL_BYTES = 128 * MIB
 # Free memory comes in pieces, and Windows would not refuse what does not fit, but crawl.
 _MARGIN_BYTES, _SPARE_FACTOR = 512 * MIB, 1.75
 _USUAL_OUTPUTS = 4.5  # SageAttention takes this many, and so may exact rows where they need PyTorch's math kernel
-_TINY_FLOPS = 4e9  # on any card, launching such a call takes about as long as running it
 
 
 class Offer(NamedTuple):
@@ -19719,7 +20249,7 @@ class Site:
         if str(call.given.get("attn_precision")) == "torch.float32":
             case = dataclasses.replace(case, low_precision=False)
         self.case, self.flops, self._offer, self.machine = case, case.flops, offer, offer.machine
-        self.is_tiny = self.machine.device.is_gpu and self.flops < _TINY_FLOPS
+        self.is_tiny = self.machine.device.is_gpu and self.flops < TINY_FLOPS
         self.flag = _flag_backend(function)
         self.functions = {COMFY_EXACT: comfy_module(ATTENTION_MODULE).attention_pytorch if self.flag else function}
         self.backends = {COMFY_EXACT: BACKENDS["sdpa"]}

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import signal
 import statistics
 import subprocess
 import sys
@@ -16,15 +15,18 @@ from attnbench.results.reader import read_result
 
 LONG_MS = 2.0
 LEADERS_WITHIN = 1.25
-OLD_DEFAULT_COUNTS = ("--warmup", "10", "--iters", "50")
-DO_BENCH_SHAPES = ((48, 8612), (24, 14489), (32, 14720), (32, 32640), (40, 10200), (40, 18000), (16, 49367))
+ANSWERS_END = "Ctrl-C stops here"
 
 
-def default_run(path, *options):
+def bare_run(path):
+    """Return the seconds until its answers are printed and saved, those until its end, and its result."""
     path.unlink(missing_ok=True)
-    seconds, output = timed_python(SCRIPT, "--out", path, *options)
-    path.with_suffix(".txt").write_text(output)
-    return seconds, read_result(path)
+    began = time.perf_counter()
+    with subprocess.Popen([sys.executable, SCRIPT, "--out", path], stdout=subprocess.PIPE, text=True) as process:
+        lines = [(time.perf_counter() - began, line) for line in process.stdout]
+    whole_s = time.perf_counter() - began
+    path.with_suffix(".txt").write_text("".join(f"{seconds:6.2f} {line}" for seconds, line in lines))
+    return next(seconds for seconds, line in lines if ANSWERS_END in line), whole_s, read_result(path)
 
 
 def show_share(what, hits, target):
@@ -54,86 +56,37 @@ def show_repeatability(first, second):
     show("  compare's verdicts", {verdict: verdicts.count(verdict) for verdict in sorted(set(verdicts))})
 
 
-def two_runs(out, name, *options):
-    """Returns the seconds of each, and the second result."""
-    (first_s, first), (second_s, second) = (default_run(out / f"{name}_{n}.json", *options) for n in (1, 2))
-    show(
-        f"{first.env.card_title}, {name}, {len(first.working)} backends: two runs", f"{first_s:.1f} s, {second_s:.1f} s"
-    )
-    show_repeatability(first, second)
-    return (first_s, second_s), second
-
-
-def classic_pass(path):
-    """A run of every backend with fixed counts, stopped once the classic kernels are shown. Returns its seconds."""
-    path.unlink(missing_ok=True)
-    began, lines = time.perf_counter(), []
-    command = [sys.executable, SCRIPT, *OLD_DEFAULT_COUNTS, "--out", path]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
-        for line in process.stdout:
-            lines.append(line)
-            if "The old tool's kernels are done" in line:
-                seconds = time.perf_counter() - began
-                process.send_signal(signal.SIGTERM)
-    path.with_suffix(".txt").write_text("".join(lines))
-    print(*(line for line in lines if "will take about" in line), end="")
-    return seconds
-
-
-def do_bench_gaps(run):
-    import sageattention
-    import torch
-    from triton.testing import do_bench
-
-    kernels = {
-        "sa2": sageattention.sageattn,
-        "sa2_fp8": sageattention.sageattn_qk_int8_pv_fp8_cuda,
-        "sdpa": torch.nn.functional.scaled_dot_product_attention,
-    }
-    rows = {(row.case.heads, row.case.seq): row for row in run.rows}
-    for row in map(rows.get, DO_BENCH_SHAPES):
-        dtype = torch.float16 if row.case.dtype == "fp16" else torch.bfloat16
-        tensors = [torch.randn(shape, dtype=dtype, device="cuda") for shape in row.case.shapes]
-        for key, kernel in kernels.items():
-            theirs = do_bench(lambda kernel=kernel, tensors=tensors: kernel(*tensors), return_mode="median")
-            yield abs(row.cells[key].rank_ms / theirs - 1)
-
-
-def show_agreement(what, gaps):
-    median = statistics.median(gaps)
-    figure = f"{median:.2%} on {len(gaps)} cells, at most {max(gaps):.1%}"
-    show(f"{what}: median gap (target 3%)", figure, median < 0.03)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("old_script", type=Path, help="the old tool's bench_linux.py")
-    parser.add_argument("--out", type=Path, help="keep the result files in this folder")
+    parser.add_argument(
+        "old_script", type=Path, nargs="?", help="the old tool's bench_linux.py; without it, ours alone"
+    )
+    parser.add_argument("--out", type=Path, help="keep the result files and their logs in this folder")
     args = parser.parse_args()
     out, scratch = args.out or Path(tempfile.mkdtemp()), Path(tempfile.mkdtemp())
     out.mkdir(parents=True, exist_ok=True)
-    # Empty caches: the first bare run is the cold one, and warms them for both tools.
+    # Caches that are not named start empty: the first run is then a cold one, and warms them for both tools.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    os.environ.update(
-        {name: str(scratch / name) for name in ("PYTHONPYCACHEPREFIX", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")}
-    )
-    (_, bare_s), _ = two_runs(out, "bare")
-    classic_times, classic = two_runs(out, "classic", "--backends", "classic")
+    for name in ("PYTHONPYCACHEPREFIX", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"):
+        os.environ.setdefault(name, str(scratch / name))
+    runs = [bare_run(out / f"bare_{number}.json") for number in (1, 2)]
+    for name, (answers_s, whole_s, result) in zip(("first", "second"), runs, strict=True):
+        what = f"{result.env.card_title}, {len(result.working)} backends, {name} run: answers, end"
+        show(what, f"{answers_s:.1f} s, {whole_s:.1f} s")
+    show_repeatability(runs[0][2], result)
+    if args.old_script is None:
+        return
 
     old_s, _ = timed_python(args.old_script.resolve(), cwd=scratch)
     (out / "old.json").write_bytes(next(scratch.glob("*.json")).read_bytes())
     show("the old tool", f"{old_s:.1f} s")
-    for name, seconds, target in (("slower classic", max(classic_times), 7), ("warm bare", bare_s, 3)):
-        show(f"  over the {name} run (target {target})", f"{old_s / seconds:.2f}x", old_s >= target * seconds)
-    changes = cell_changes(read_result(out / "old.json"), classic)
+    for name, seconds, target in (("answers", answers_s, 10), ("end", whole_s, 4)):
+        show(f"  over the second run's {name} (target {target})", f"{old_s / seconds:.2f}x", old_s >= target * seconds)
+    changes = cell_changes(read_result(out / "old.json"), result)
     pairs = [(old.median_ms, row.cells[key].median_ms) for row, key, old, change in changes if change]
     gaps = [abs(new / old - 1) for old, new in pairs if old >= LONG_MS]
-    show_agreement("median_ms against the old tool's, from 2 ms", gaps)
-
-    fixed_s = classic_pass(out / "fixed.json")
-    figure = f"{fixed_s:.1f} s, {fixed_s / old_s:.2f}"
-    show("the classic kernels at the old tool's counts, and over its time (target 1.1)", figure, fixed_s <= 1.1 * old_s)
-    show_agreement("rank_ms against do_bench", list(do_bench_gaps(classic)))
+    figure = f"{statistics.median(gaps):.2%} on {len(gaps)} cells, at most {max(gaps):.1%}"
+    show("median_ms against the old tool's, from 2 ms: median gap (target 3%)", figure, statistics.median(gaps) < 0.03)
 
 
 if __name__ == "__main__":

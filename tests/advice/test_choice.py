@@ -99,6 +99,9 @@ class Replies:
         assert not any(key in rows[row].cells for row, keys in pending.items() for key in keys)
         return (Finished(row, key, self.cell) for row, keys in pending.items() for key in keys)
 
+    def by_worker(self, pending):
+        return pending.items()
+
     def late_warnings(self, waits):
         return ()
 
@@ -124,8 +127,8 @@ NOISY_AT_FIRST = """
 import dataclasses
 from attnbench.measure.process.supervisor import Supervisor
 completed, seen = Supervisor._completed, set()
-def noisy_at_first(self, finished, worker):
-    cell = completed(self, finished, worker)
+def noisy_at_first(self, finished, *others):
+    cell = completed(self, finished, *others)
     if not hasattr(cell, "rank_ms"):
         return cell
     cells = (finished.row, finished.key)

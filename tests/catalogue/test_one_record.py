@@ -30,7 +30,7 @@ KERNEL = """Backend(
 )"""
 MODEL = """Model(
     "wan9", "Wan 9", wan_calls(32, 20), Workload(640, 640, 33, text=512), 10, 1, FP16_FIRST, Bulk(5.0, 2000),
-    FileName("wan_?9"), (Header("nine.weight", 0, "blocks", 20),), aliases="nine", is_popular=True,
+    FileName("wan_?9"), (Header("nine.weight", 0, "blocks", 20),), aliases="nine", popular_rank=1,
 )"""
 PACKAGE = {"zip_attn.py": "from plain_attention import attend", "zip_attn-1.2.dist-info/METADATA": "Version: 1.2"}
 

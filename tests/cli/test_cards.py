@@ -41,8 +41,8 @@ def cells_of(result, key=None):
 def whole_run(tool, folder):
     """Returns its output, its file, and each model's setting."""
     out, result = tool(), only_result(folder)
-    assert len(result["configs"]) == 52 and tool("check", ".").startswith("ok")
-    assert {cell["status"] for cell in cells_of(result)} <= {"ok", "oom", "unsupported"}
+    assert len(result["configs"]) == 94 and tool("check", ".").startswith("ok")
+    assert {cell["status"] for cell in cells_of(result)} <= {"ok", "oom", "unsupported", "skipped"}
     assert not {"gpu_busy", "throttled"} & {
         warning for cell in cells_of(result) for warning in cell.get("warnings", ())
     }

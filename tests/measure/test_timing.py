@@ -9,12 +9,13 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 import faulty_kernels
 from attnbench.catalogue.case import Case
 from attnbench.catalogue.kernels.user import user_backend
+from attnbench.catalogue.machine import Environment
 from attnbench.measure.device import RecentLoad
 from attnbench.measure.method import Budget, Method, Standing, relative_noise, standings_of, stop_reason
 from attnbench.measure.process.messages import Doing
-from attnbench.measure.process.plan import Forecast
+from attnbench.measure.process.forecast import Forecast
 from attnbench.results.cells import Ranking, ranking_of
-from attnbench.results.result import Row
+from attnbench.results.result import Result, Row
 from simulated_gpu import SimulatedGpu, measure_row
 
 CASE = Case(1, 1, 64, 32, dtype="fp32")
@@ -113,7 +114,7 @@ def test_a_far_behind_kernel_gets_fewer_calls_and_a_wider_error(monkeypatch):
 def test_the_time_left_follows_the_calls_that_each_kernel_gets(monkeypatch, counts):
     times_ms = {"quick": 1000, "slow": 3000}
     messages, calls = race(monkeypatch, times_ms, following_inputs=tuple(times_ms), **counts)
-    forecast = Forecast([Row(CASE)], Method(**counts))
+    forecast = Forecast(Result(Environment(), {}, [Row(CASE)]), Method(**counts))
     for key, ms in times_ms.items():
         forecast.learn(CASE, key, messages.cells[key])
         assert forecast.seconds_for({0: [key]}) == pytest.approx(calls[key] * ms / 1000, rel=0.1)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..catalogue.models.generation import Generation, Stage, plan_generation
 from ..catalogue.models.record import Model
-from ..catalogue.models.registry import MODELS
+from ..catalogue.models.registry import MODELS, popular_models
 from ..catalogue.suites import model_id_of
 from ..results.result import Row
 from .chooser import Chooser
@@ -66,18 +66,26 @@ def _answer_without_rows(chooser: Chooser, model: Model, known: Sequence[Answer]
 
 
 def answers_of(chooser: Chooser, every_model: bool = False) -> list[Answer]:
-    """`every_model` adds the rest of the catalogue for a standard run, whose rows span enough sizes to tell."""
+    """The popular models come first, if the run began with them.
+
+    `every_model` adds the rest of the catalogue for a standard run, whose rows span enough sizes to tell.
+    """
     groups: dict[str, list[Row]] = {}
     for row in chooser.rows:
         if row.cells:
             groups.setdefault(row.group, []).append(row)
     answers = [_answer(chooser, group, rows) for group, rows in groups.items()]
     answered = {answer.model for answer in answers}
-    for model in MODELS.values() if every_model and chooser.score else ():
-        if model.id not in answered:
+    popular = [model.id for model in popular_models()] if any(row.for_answers for row in chooser.rows) else []
+    for model in MODELS.values():
+        if model.id not in answered and (model.id in popular or (every_model and chooser.score)):
             answers.append(_answer_without_rows(chooser, model, answers))
     chooser.free_memory()
-    return answers
+    return sorted(answers, key=lambda answer: popular.index(answer.model) if answer.model in popular else len(popular))
+
+
+def popular_answers(chooser: Chooser) -> list[Answer]:
+    return [answer for answer in answers_of(chooser) if answer.model and MODELS[answer.model].popular_rank]
 
 
 def _standing(chooser: Chooser) -> tuple[bool, bool, bool, bool, str, int]:

@@ -62,7 +62,7 @@ def _cell_faults(cell: Cell, case: Case, method: MethodRecord) -> Iterator[str]:
         "tflops": case.flops / statistics.median(samples) / 1e9,
     }
     if cell.rank_samples_ms:
-        derived["rank_ms"], derived["rank_error"] = ranking_of(cell.rank_samples_ms)
+        derived["rank_ms"], derived["rank_error"] = ranking_of(cell.rank_samples_ms, cell.turns)
     elif cell.rank_ms or cell.rank_error is not None or "error_target" in (method.budget or {}):
         yield "rank_samples_ms is missing"
     for name, value in derived.items():

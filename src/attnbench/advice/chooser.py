@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import get_args
 
 from ..catalogue.comfyui.routing import (
     Defaults,
@@ -17,8 +16,8 @@ from ..catalogue.comfyui.routing import (
 from ..catalogue.comfyui.settings import half_dtypes, model_dtype
 from ..catalogue.comfyui.version import ComfyUI
 from ..catalogue.comfyui.widgets import KernelNode
-from ..catalogue.kernels.record import Precision, refusal
-from ..catalogue.kernels.registry import BACKENDS, SPARSE_KEYS, backends_behind
+from ..catalogue.kernels.record import refusal
+from ..catalogue.kernels.registry import BACKENDS, SPARSE_KEYS, backends_behind, coarseness_of
 from ..catalogue.kernels.sdpa import PYTORCH_SWITCH
 from ..catalogue.models.generation import Generation
 from ..catalogue.models.record import Model
@@ -46,7 +45,7 @@ def _effort(key: str, setting: Setting) -> tuple[int, int]:
         steps = 1 if key in ("sa2", "sa1") or backend.precision == "exact" else 2
     else:
         steps = 3 if not setting.switch.flag else 1 if backend.package.comes_with_comfyui else 2
-    return steps, get_args(Precision).index(backend.precision)
+    return steps, coarseness_of(key)
 
 
 def _clearly_beats(advice: Advice, option: Option) -> bool:
@@ -172,7 +171,7 @@ class Chooser:
             contest.doubtful_cells(),
             offered,
             self._untested(options),
-            interpolated,
+            list(dict.fromkeys([*interpolated, *(row.case for row, _ in contest.skipped_cells())])),
             baseline.attention_s + rest_s if baseline.attention_s is not None and rest_s else None,
             step_seconds,
             self._card_mib,

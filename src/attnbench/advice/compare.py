@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple, get_args
 from ..base.text import JsonDict
 from ..catalogue.case import call_key
 from ..catalogue.kernels.registry import BACKENDS
+from ..catalogue.suites import shown_label
 from ..results.cells import UNSTEADY_WARNINGS, Cell, TimedCell
 from ..results.result import Result, Row
 from .answers import Answer
@@ -22,6 +23,7 @@ BEST_OF_EACH = "best"
 # The first time that both cells have is compared. Between two runs it moves by more than its own samples show.
 _SAME_WITHIN = {"rank_ms": 0.03, "gpu_ms": 0.04, "median_ms": 0.07}
 _HOST_JITTER_MS = 0.15
+_LASTING_LOAD_COSTS = 0.15  # a kernel's time can rise by this much from a short load to a lasting one
 _COMPARED_ENV = (
     "gpu vram_gb driver power_limit_w torch cuda_rt cudnn triton sageattention sageattn3 python platform cpu"
 )
@@ -48,12 +50,20 @@ def compare_cells(reference: Cell | None, cell: Cell | None) -> Change | None:
         doubt = 2 * math.hypot(*(0.1 if one.noise is None else one.noise for one in (reference, cell)))
     if basis == "median_ms":
         doubt += min(0.4, _HOST_JITTER_MS / min(reference.median_ms, cell.median_ms))
+    elif bool(reference.turns) != bool(cell.turns):
+        doubt += _LASTING_LOAD_COSTS
     if "gpu_busy" in reference.warnings + cell.warnings:
         doubt = math.inf
     gap, margin = abs(math.log(speedup)), _SAME_WITHIN[basis]
     if gap <= margin + doubt:
         return Change(speedup, basis, "same" if gap <= margin else "unclear")
     return Change(speedup, basis, "faster" if speedup > 1 else "slower")
+
+
+def differ_in_load(first: Result, second: Result) -> bool:
+    """Whether only one of two runs on a GPU timed its kernels under lasting load."""
+    cells = [next((cell for row in run.rows for cell in row.timed().values()), None) for run in (first, second)]
+    return {bool(cell.turns) for cell in cells if cell and cell.gpu_ms} == {False, True}
 
 
 def _keyed_rows(result: Result) -> Iterator[tuple[tuple[object, int], Row]]:
@@ -186,7 +196,10 @@ def gated_cells(old: Result, new: Result) -> Iterator[Gated]:
     """Judge each cell that was ok, among the rows and kernels that both runs were asked to measure."""
     for before, row in paired_rows(old, new):
         for key, cell in before.timed().items() if before and not row.skip else ():
+            if key in row.cells and row.cells[key].status == "skipped":
+                continue  # its times on like rows are judged
             if key in row.cells:
-                yield Gated(row.case.label, key, _fault(cell, row.cells[key]))
+                yield Gated(shown_label(row.case), key, _fault(cell, row.cells[key]))
             elif state := new.backends.get(key):
-                yield Gated(row.case.label, key, f"was ok, is {'not measured' if key in new.working else state.state}")
+                now = "not measured" if key in new.working else state.state
+                yield Gated(shown_label(row.case), key, f"was ok, is {now}")

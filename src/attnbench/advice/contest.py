@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from ..catalogue.case import Case
 from ..catalogue.comfyui.routing import Route, Setting
 from ..catalogue.kernels.record import is_trusted_with
-from ..catalogue.kernels.registry import BACKENDS
+from ..catalogue.kernels.registry import BACKENDS, makes_modes_needless
+from ..catalogue.limits import TINY_FLOPS
 from ..results.cells import TimedCell
 from ..results.result import Row
 from .options import Option, StageLoad, add_up, needed_mib
@@ -64,9 +65,19 @@ class Contest:
                 yield from ((source, route.backend) for source in row.sources[route.backend])
 
     def doubtful_cells(self) -> list[tuple[Row, str]]:
-        """The measured cells whose intervals could change the answer."""
+        """Name the measured cells whose intervals could change the answer, and the skipped ones that it rests on."""
         pairs = [pair for own, rival in self._close_pairs() for pair in ((own, rival), (rival, own))]
-        return [cell for pair in pairs for cell in self._cells_behind(*pair)]
+        doubtful = [cell for pair in pairs for cell in self._cells_behind(*pair)]
+        return doubtful + [(row.sources[key][0], key) for row, key in self.skipped_cells()]
+
+    def skipped_cells(self) -> list[tuple[Row, str]]:
+        """The answer uses these kernels on these rows, though the run neither timed nor checked them there."""
+        return [
+            (row, route.backend)
+            for way in filter(None, (self.best, self.leading_node))
+            for row, route in zip(self.rows, way.routes, strict=True)
+            if isinstance(cell := row.cells[route.backend], TimedCell) and cell.was_skipped
+        ]
 
 
 @functools.lru_cache(maxsize=1024)  # every file is asked about the same calls
@@ -81,14 +92,15 @@ def _coarseness_of_kernels(case: Case) -> dict[str, int]:
 
 
 def _kernels_for(row: Row, room_mib: float | None) -> tuple[str, str]:
-    """Return the best of the exact kernels, and the best of all."""
+    """Return the best of the exact kernels, and the best of all. The node goes by the card's time alone."""
     timed, default = row.timed(), row.defaults.kernel
-    coarseness, default_ms = _coarseness_of_kernels(row.case), timed[default].card_ms
-    candidates = [Candidate(default, max(default_ms, timed[default].host_ms), effort=(0,))]
-    for key, cell in timed.items():
-        is_quicker = key in coarseness and cell.card_ms < default_ms
-        if is_quicker and (room_mib is None or needed_mib(key, row, cell) <= room_mib):
-            candidates.append(Candidate(key, max(cell.card_ms, cell.host_ms + ROUTING_MS), effort=(coarseness[key],)))
+    coarseness = _coarseness_of_kernels(row.case) if row.case.flops >= TINY_FLOPS else {}
+    candidates = [Candidate(default, timed[default].card_ms, effort=(0,))]
+    for key in filter(coarseness.__contains__, timed):
+        cell, dispatcher = timed[key], timed.get(BACKENDS[key].mode_of)
+        is_tried = not (dispatcher and makes_modes_needless(dispatcher.ran))
+        if is_tried and (room_mib is None or needed_mib(key, row, cell) <= room_mib):
+            candidates.append(Candidate(key, cell.card_ms, effort=(coarseness[key],)))
     return CALL_TIES.winner(one for one in candidates if one.effort < (2,)), CALL_TIES.winner(candidates)
 
 

@@ -3,23 +3,26 @@
 import bisect
 import dataclasses
 import functools
+import itertools
 import math
 import operator
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ..base.errors import InputError
 from ..catalogue.case import Case, call_key
 from ..catalogue.comfyui.routing import DEFAULT_CANDIDATES, Defaults, sdpa_order_for
 from ..catalogue.comfyui.version import ComfyUI
 from ..catalogue.kernels.record import is_trusted_with, refusal
-from ..catalogue.kernels.registry import BACKENDS
+from ..catalogue.kernels.registry import BACKENDS, known_fault_of
+from ..catalogue.suites import MINOR_SHARE
 from ..results.cells import FAILED_STATUSES, Cell, CellWarning, FailedCell, TimedCell
 from ..results.result import Result, Row
 
 _MOST_WORK = 2.0  # a call may have this many times the work of the largest row
 _LEAST_WORK = 1 / 8  # and this share of the work of the smallest
-_MINOR_SHARE = 0.10  # calls that make up less of the work may be guessed roughly
+_SKIPPED_ERROR = 0.10  # a kernel's lag changes by about this share among like rows
+_SQUARE_WITHIN = 2  # queries and keys that differ by no more than this factor count as self-attention
 # Attending costs time for each pair. Reading a token, or quantising it too, costs about as much as this many pairs.
 _PAIRS_PER_TOKEN = {"exact": 128, "8-bit": 512, "4-bit": 512}
 
@@ -99,6 +102,12 @@ def _copies_of(case: Case) -> tuple[str, bool]:
     return case.layout, bool(case.kv_len)
 
 
+@functools.lru_cache(maxsize=4096)
+def _known_fault_cell(key: str, ran: str, case: Case) -> FailedCell | None:
+    fault = known_fault_of(key, ran, case)
+    return FailedCell(fault.status, fault.reason, cause="known_fault") if fault else None
+
+
 @functools.lru_cache(maxsize=1024)  # every file is asked about the same calls
 def _known_cells(case: Case) -> dict[str, FailedCell | None]:
     """For these kernels, other rows say nothing about this call. None means that it would have to be tried."""
@@ -106,8 +115,8 @@ def _known_cells(case: Case) -> dict[str, FailedCell | None]:
     for key, backend in BACKENDS.items():
         if reason := refusal(backend, case):
             cells[key] = FailedCell("unsupported", reason)
-        elif fault := backend.known_fault(case):
-            cells[key] = FailedCell(fault.status, fault.reason, cause="known_fault")
+        elif fault := _known_fault_cell(key, "", case):
+            cells[key] = fault
         elif not (is_trusted_with(backend, case) or key in DEFAULT_CANDIDATES):
             cells[key] = None
     return cells
@@ -122,12 +131,45 @@ def _is_plain(case: Case) -> bool:
     return case.inputs == "normal" and not (case.causal or case.backward or case.lengths or case.v_dim)
 
 
+def _aspect(case: Case) -> int:
+    """Few queries leave most of the card idle, and few keys leave only the copying."""
+    return (case.seq > _SQUARE_WITHIN * case.key_len) - (case.key_len > _SQUARE_WITHIN * case.seq)
+
+
+def _with_skipped_estimated(row: Row, rows: Sequence[Row]) -> Row:
+    """A skipped kernel may still be the best that a user can have, so it gets its rival's time and its known lag."""
+    cells = dict(row.cells)
+    for key, cell in row.cells.items():
+        if isinstance(cell, FailedCell) and cell.status == "skipped":
+            rival, timed = row.cells.get(cell.behind), (other.cells.get(key) for other in reversed(rows))
+            own = next((one for one in timed if isinstance(one, TimedCell)), None)
+            if own and cell.times_as_long and isinstance(rival, TimedCell):
+                card_ms = rival.card_ms * cell.times_as_long
+                cells[key] = TimedCell(
+                    card_ms,
+                    card_ms,
+                    _SKIPPED_ERROR,
+                    gpu_ms=card_ms,
+                    stopped="skipped",
+                    ran=own.ran,
+                    launch_ms=own.launch_ms,
+                    rel_l2=own.rel_l2,
+                )
+            else:
+                del cells[key]
+    return Row(row.case, row.defaults, row.skip, cells, {key: [row] for key in cells})
+
+
 class _Curve:
     """One kernel's cells on rows that are alike but for their size."""
 
     def __init__(self, key: str, rows: Sequence[Row], dtype: str) -> None:
         self._key = key
-        self._failed = [(row.case, cell) for row in rows if isinstance(cell := row.cells.get(key), FailedCell)]
+        failed = ((row.case, cell) for row in rows if isinstance(cell := row.cells.get(key), FailedCell))
+        # A known fault has known bounds, and says nothing of other calls.
+        self._failed = [
+            (case, cell) for case, cell in failed if cell.status == "oom" or not known_fault_of(key, cell.ran, case)
+        ]
         found = ((row, row.cells.get(key)) for row in rows)
         known = [(row, cell) for row, cell in found if isinstance(cell, TimedCell) and not cell.kernel_only]
         self._points = sorted(known, key=lambda point: _work(point[0].case, key))
@@ -150,7 +192,7 @@ class _Curve:
         return slice(max(0, index - 1), index + 1)
 
     def rows_behind(self, case: Case) -> list[Row]:
-        return [row for row, _ in self._points[self._around(_work(case, self._key))]]
+        return [row.sources[self._key][0] for row, _ in self._points[self._around(_work(case, self._key))]]
 
     def cell_for(self, case: Case, is_minor: bool) -> Cell | None:
         for other, cell in self._failed:
@@ -170,7 +212,7 @@ class _Curve:
         error, warnings = 0.0, set[CellWarning]()
         for weight, (_, source) in zip(_weights(self._times[around], work), self._points[around], strict=True):
             error += weight * source.error_share
-            warnings.update(source.warnings if weight > _MINOR_SHARE else ())
+            warnings.update(source.warnings if weight > MINOR_SHARE else ())
         memory = self._memory.get(_copies_of(case)) or self._memory.get(None)
         return TimedCell(
             median_ms=card_ms,
@@ -189,7 +231,7 @@ class Estimator:
     def __init__(self, name: str, rows: Sequence[Row], half_dtypes: Sequence[str]) -> None:
         """`half_dtypes` are those that the card runs at one speed."""
         self._name, self._half_dtypes = name, set(half_dtypes)
-        self._measured = {call_key(row.case): row for row in rows if row.cells}
+        self._measured = {call_key(row.case): _with_skipped_estimated(row, rows) for row in rows if row.cells}
         self._plain = [row for row in self._measured.values() if _is_plain(row.case)]
         self._keys = list(dict.fromkeys(key for row in rows for key in row.cells))
         # Most models meet the same rows, and some make the same calls.
@@ -205,21 +247,24 @@ class Estimator:
 
     def rows_for(self, cases: Sequence[Case]) -> list[Row]:
         total_flops = sum(case.flops * case.calls for case in cases)
-        return [self._row_for(case, case.flops * case.calls < _MINOR_SHARE * total_flops) for case in cases]
+        return [self._row_for(case, case.flops * case.calls < MINOR_SHARE * total_flops) for case in cases]
 
     def _row_for(self, case: Case, is_minor: bool) -> Row:
         call = call_key(case)
         if row := self._measured.get(call):
-            return dataclasses.replace(row, case=case, sources={key: [row] for key in row.cells})
+            return dataclasses.replace(row, case=case)
         if (call, is_minor) not in self._estimated:
             self._estimated[call, is_minor] = self._estimate_row(case, is_minor)
         return dataclasses.replace(self._estimated[call, is_minor], case=case)
 
-    def _like_rows(self, case: Case, masked: bool, is_minor: bool) -> list[Row]:
+    def _like_rows(self, case: Case, masked: bool, is_minor: bool) -> Iterator[list[Row]]:
+        """Yield the sets of rows that may stand for a call, the most alike first."""
         dtypes = self._half_dtypes if case.dtype in self._half_dtypes else {case.dtype}
         rows = [row for row in self._plain if row.case.dtype in dtypes and bool(row.case.mask) == masked]
-        dims = {row.case.head_dim for row in rows if case.head_dim <= row.case.head_dim <= _padded_dim(case)}
-        return [row for row in rows if row.case.head_dim == min(dims, default=0)] or (rows if is_minor else [])
+        dims = sorted({row.case.head_dim for row in rows if case.head_dim <= row.case.head_dim <= _padded_dim(case)})
+        for aspect, dim in itertools.product(dict.fromkeys((_aspect(case), 0)), dims):
+            yield [row for row in rows if row.case.head_dim == dim and _aspect(row.case) == aspect]
+        yield rows if is_minor else []
 
     def _curves_through(self, rows: list[Row], keys: list[str], dtype: str) -> dict[str, _Curve]:
         name = (dtype, *keys, *map(id, rows))
@@ -228,10 +273,21 @@ class Estimator:
         return self._curves[name]
 
     def _estimate_row(self, case: Case, is_minor: bool) -> Row:
-        rows, keys = self._like_rows(case, bool(case.mask), is_minor), self._keys
-        if case.mask and not rows:
+        like, keys = list(filter(None, self._like_rows(case, bool(case.mask), is_minor))), self._keys
+        if case.mask and not like:
             # Whether another kernel applies a mask can only be tried. The defaults do, at roughly their usual speed.
-            rows, keys = self._like_rows(case, False, is_minor), [key for key in keys if key in DEFAULT_CANDIDATES]
+            like = list(filter(None, self._like_rows(case, False, is_minor)))
+            keys = [key for key in keys if key in DEFAULT_CANDIDATES]
+        for rows in like:
+            if row := self._row_from(rows, keys, case, is_minor):
+                return row
+        raise NoAnswerError(
+            f"{self._name} has no {case.dtype} row near {case.shape_text} ({case.label}), and advise does not "
+            "extrapolate that far. Run advise on that card without --from, or choose a size closer to its rows."
+        )
+
+    def _row_from(self, rows: list[Row], keys: list[str], case: Case, is_minor: bool) -> Row | None:
+        """Return None if those rows are too far from the call."""
         curves = self._curves_through(rows, keys, case.dtype)
         cells: dict[str, Cell] = {}
         known, is_near = _known_cells(case), False
@@ -240,15 +296,10 @@ class Estimator:
         for key in self._keys:
             cell = curves[key].cell_for(sized, is_minor) if key in curves else None
             is_near |= cell is not None and cell.status in ("ok", "oom")
-            # Bare SDPA has the faults of the kernel that it takes.
-            inner = cell.ran if cell and key not in known and cell.ran in known else key
-            if cell := known.get(inner, cell):
+            if cell := known.get(key, cell and (_known_fault_cell(key, cell.ran, case) or cell)):
                 cells[key] = cell
         if not is_near:
-            raise NoAnswerError(
-                f"{self._name} has no {case.dtype} row near {case.shape_text} ({case.label}), and advise does not "
-                "extrapolate that far. Run advise on that card without --from, or choose a size closer to its rows."
-            )
+            return None
         nearest = min(rows, key=lambda row: abs(math.log(row.case.flops / case.flops)))
         sources = {key: curve.rows_behind(sized) for key, curve in curves.items()}
         return Row(case, nearest.defaults, cells=cells, sources=sources)

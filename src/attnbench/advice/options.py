@@ -126,7 +126,8 @@ def add_up(
     unsteady_s = sum(row.case.calls * cell.card_ms for row, cell in timed if not cell.is_steady) / 1000
     needs_mib = max(needed_mib(backend, row, cell) for (row, backend), cell in zip(served, cells, strict=True))
     warnings = {warning for cell in cells for warning in cell.warnings} & {"noisy", "gpu_busy", "throttled"}
-    detours = dict.fromkeys(noted(route.detour) for route in routes if route.detour)
+    notes = [*dict.fromkeys(noted(route.detour) for route in routes if route.detour)]
+    notes += [noted("skipped")] if any(cell.was_skipped for cell in cells) else []
     return Option(
         key,
         setting,
@@ -142,7 +143,7 @@ def add_up(
         needs_mib=needs_mib,
         fits=None if room_mib is None else needs_mib <= room_mib,
         rel_l2=max((cell.rel_l2 for cell in cells if cell.rel_l2 is not None), default=None),
-        notes=(*detours, *(noted("cell_warning", warning) for warning in sorted(warnings))),
+        notes=(*notes, *(noted("cell_warning", warning) for warning in sorted(warnings))),
     )
 
 

@@ -1,21 +1,14 @@
 """One figure for a card. Nothing here may change, so that a file has the same score in every release."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ..catalogue.case import Case, call_key
+from ..catalogue.case import call_key
 from ..catalogue.kernels.registry import BACKENDS
+from ..catalogue.suites import SCORE_ROWS
 from ..results.cells import TimedCell
 from ..results.result import Result, Row
 
-# Five of the standard rows: in fp16, which more cards have than bf16, and under 2 GiB with any kernel.
-SCORE_ROWS = (
-    Case(1, 10, 4096, 64),
-    Case(1, 38, 4250, 64),
-    Case(1, 40, 7800, 128),
-    Case(1, 40, 10200, 128),
-    Case(1, 40, 18000, 128),
-)
 # The dense kernels that a flag or a node turns on. SDPA's switch counts apart, since its kernel varies by call.
 SCORED_KERNELS = [key for key, backend in BACKENDS.items() if backend.switch and not backend.density and key != "sdpa"]
 
@@ -45,7 +38,7 @@ def score_of(result: Result) -> Score | None:
     rows = [by_call[call_key(case)] for case in SCORE_ROWS if call_key(case) in by_call]
     if result.is_old or not result.complete or len(rows) < len(SCORE_ROWS):
         return None
-    failed = result.failed_keys
+    failed = replace(result, rows=[row for row in result.rows if not row.for_answers]).failed_keys
     # ComfyUI picks its default, and the kernel behind its flag for PyTorch, call by call.
     settings = [[row.defaults.kernel for row in rows], [row.defaults.sdpa for row in rows]]
     settings += [[key] * len(rows) for key in SCORED_KERNELS]

@@ -21,4 +21,5 @@ ACCURACY_LIMITS = {
 }
 # Rounding weighs more where few keys decide a row, in gradients, and in outputs too small to average it out.
 LIMIT_SLACK = {"peaked": 2.0, "captured": 2.0, "gradient": 2.0, "tiny": 1.5}
+TINY_FLOPS = 4e9  # on any card, launching such a call takes about as long as running it
 LOW_ACCURACY_REL_L2 = 0.10

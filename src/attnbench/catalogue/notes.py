@@ -22,7 +22,9 @@ WorkloadNote = Literal[
     "tensors_need_library",
 ]
 Detour = Literal["ignores_patch_nodes", "refuses_low_precision", "masks_fall_back", "others_fall_back"]
-OptionNote = Literal["failure", "known_fault", "no_time_for_call", "kernel_only", "cell_warning", "not_timed"]
+OptionNote = Literal[
+    "failure", "known_fault", "no_time_for_call", "kernel_only", "cell_warning", "not_timed", "skipped"
+]
 Caveat = Literal[
     "old_tool",
     "damaged",

@@ -34,6 +34,7 @@ _COMMANDS = {
     "report": (report_command, "one offline page with charts"),
     "check": (check_command, "is this result file valid and fit to share?"),
 }
+_BACKENDS_HELP = "only these, on every row; all: every kernel, even far behind; classic: the old tool's"
 
 
 def _whole_from(least: int) -> Callable[[str], int]:
@@ -109,7 +110,7 @@ def _add_dtype_option(parser: argparse.ArgumentParser, scope: str = "") -> None:
 
 def _add_device_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--backends", type=_name_list, action="extend", metavar="A,B", help="only these; classic: the old tool's")
+    add("--backends", type=_name_list, action="extend", metavar="A,B", help=_BACKENDS_HELP)
     add("--kernel", action="append", default=[], metavar="NAME=MODULE:FUNCTION", help="add your own f(q, k, v) -> out")
     add("--precision", type=_precision, metavar="exact|8bit|4bit", help="the limits for --kernel (default: 8bit)")
     add("--device", type=_device_name, metavar="cpu|N", help="default: the first GPU, else the CPU")

@@ -28,6 +28,7 @@ _WINDOW_MS = 1000.0
 _Result = TypeVar("_Result")
 _DRIVER_MARGIN = 128 * MIB  # kernels and libraries that the driver loads later
 _MOST_POISONED_BLOCKS = 64
+_FILLS_EVERY_CORE = (2048, 512)  # the shape of a matrix whose product with itself does
 
 
 class RecentLoad:
@@ -182,6 +183,7 @@ class GpuDevice:
             return result, counter("peak") - before
 
     def poison_free_memory(self, output_bytes: int) -> None:
+        """The chip's shared memory gets NaN too. It keeps what the last kernel left, which in a model may be that."""
         import torch
 
         try:
@@ -195,6 +197,10 @@ class GpuDevice:
         with contextlib.suppress(torch.cuda.OutOfMemoryError):
             for size in sorted((size for size in sizes if size >= output_bytes), reverse=True):
                 blocks.append(torch.full((size,), 255, dtype=torch.uint8, device=self.name))
+        del blocks
+        with contextlib.suppress(torch.cuda.OutOfMemoryError):
+            nans = torch.full(_FILLS_EVERY_CORE, -1, dtype=torch.int16, device=self.name).view(torch.float16)
+            torch.mm(nans, nans.T)
 
     def event(self) -> Any:
         """An event recorded now, in the stream's order."""

@@ -12,24 +12,27 @@ from ..results.cells import Ranking, ranking_of
 class Budget:
     """How a run spends its time. The result file holds it."""
 
-    error_target: float = 0.02
+    error_target: float = 0.03
     noisy_above: float = 0.03
     wall_limit_ms: float = 250.0
     leaders_within: float = 1.3  # a kernel within this factor of the fastest is a leader
     leader_blocks: int = 3
-    most_blocks: int = 10
-    long_call_ms: float = 500.0  # two blocks will do for a call this long
+    blocks_per_turn: int = 1  # with more, a leader settles the clock less often, and its error is wider
+    most_blocks: int = 9
+    long_call_ms: float = 300.0  # the clock settles within such a call, and two blocks will do
     rested_below_flops: float = 1e12  # work decides, not time, so every card measures a row in the same way
-    settles_above_ms: float = 4.0  # if a row's fastest call is this long, each kernel sets the clock for itself
     shared_above_ms: float = 40.0  # launch time is under 1%: one set of calls gives every figure
-    settled_above_ms: float = 150.0  # the clocks settle within the call
     rest_ms: float = 80.0
     busy_share: float = 0.8  # a card rests so that it works for at most this share of any second
-    settle_ms: float = 50.0
+    settle_ms: float = 90.0
+    timed_ms: float = 36.0  # a leader's timed calls are spread over so much of its turn
+    check_every_ms: float = 6.0  # checks draw little power, so more of them would raise the clock
     short_block_ms: float = 2.5
-    settled_block_ms: float = 40.0  # a kernel that is far behind gets half of it
     wall_ms: float = 5.0
     pace_ms: float = 250.0  # matrix products run this long to settle the clock, and as long again to be timed
+
+
+STANDARD_BUDGET = Budget(blocks_per_turn=3)  # nearly a hundred rows leave a leader one turn on each
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class Method:
     iters: int | None = None
     seed: int = 0
     budget: Budget = Budget()
+    races: bool = False  # kernels that are far behind are skipped on later rows
+    is_brief: bool = False  # the row is too small to change an answer, so no kernel leads it
     check_only: bool = False
     nvtx: bool = False
     tensor_files: tuple[str, ...] = ()
@@ -48,7 +53,7 @@ class Method:
 
     def usual_calls(self, call_s: float, is_behind: bool = False) -> int:
         """Estimate how many calls of this length a cell takes."""
-        if self.check_only or (is_behind and not self.has_counts and 1000 * call_s >= self.budget.settled_above_ms):
+        if self.check_only or (is_behind and not self.has_counts and 1000 * call_s >= self.budget.shared_above_ms):
             return 1
         is_long = 1000 * call_s >= self.budget.long_call_ms
         return max(1, self.warmup or 0) + (self.iters or (1 if is_long else self.budget.leader_blocks + 1))
@@ -69,21 +74,22 @@ def relative_noise(samples: Sequence[float]) -> float | None:
 class Standing:
     """A kernel's place in its row so far. The default suits a kernel that has no rivals."""
 
-    fastest_ms: float = 0.0
     is_leader: bool = True
     is_close: bool = False  # it ties with another, and a user has to choose between the two
+    is_default: bool = False  # every gain is over its time, however far behind it is
 
 
-def standings_of(times: dict[str, Ranking], selectable: Collection[str], budget: Budget) -> dict[str, Standing]:
+def standings_of(
+    times: dict[str, Ranking], selectable: Collection[str], budget: Budget, default: str = ""
+) -> dict[str, Standing]:
     """A kernel that ComfyUI cannot select leads, but puts no other far behind: the choice lies among those."""
-    fastest_ms = min((time.ms for time in times.values()), default=0.0)
     choices = {key: time for key, time in times.items() if key in selectable} or times
     to_beat_ms = min((time.ms for time in choices.values()), default=0.0)
     return {
         key: Standing(
-            fastest_ms,
             time.ms <= budget.leaders_within * to_beat_ms or time.ms * (1 - time.error) <= to_beat_ms,
             key in choices and any(time.ties_with(other) for rival, other in choices.items() if rival != key),
+            key == default,
         )
         for key, time in times.items()
     }

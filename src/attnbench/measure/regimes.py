@@ -1,5 +1,6 @@
-"""The ways of timing a block of calls. docs/method.md says which one a call gets, and why."""
+"""The ways of timing a turn of calls. docs/method.md says which one a call gets, and why."""
 
+import math
 import statistics
 from dataclasses import dataclass
 from typing import Protocol
@@ -7,15 +8,12 @@ from typing import Protocol
 from .method import Standing
 from .stopwatch import CallQueue, Stopwatch
 
-_MOST_UNSETTLED_CALLS = 5
-_MOST_SETTLED_CALLS = 36
-_MOST_LEAD_IN_CALLS = 60
+_MOST_RESTED_CALLS = 6
 
 
 class Regime(Protocol):
     is_queued: bool  # its blocks are other calls than the single ones that --iters counts
-
-    def fewest_blocks(self) -> int: ...
+    fewest_blocks: int
 
     def take_turn(self, standing: Standing) -> None: ...
 
@@ -29,9 +27,7 @@ class CpuCalls:
 
     watch: Stopwatch
     is_queued = False
-
-    def fewest_blocks(self) -> int:
-        return 2
+    fewest_blocks = 2
 
     def take_turn(self, standing: Standing) -> None:
         self.watch.time_block_of_singles()
@@ -42,23 +38,27 @@ class CpuCalls:
 
 @dataclass
 class LongCalls:
-    """Launching is under 1% of such a call, so one set of single calls gives every figure."""
+    """Launching is a small part of such a call, so one set of single calls gives every figure."""
 
     queue: CallQueue
-    follows_inputs: bool
+    settles: bool
     is_queued = False
-
-    def fewest_blocks(self) -> int:
-        watch = self.queue.watch
-        return 1 if self.follows_inputs or watch.call_ms < watch.budget.settled_above_ms else 2
+    fewest_blocks = 1
 
     def take_turn(self, standing: Standing) -> None:
-        watch = self.queue.watch
-        needs_lead_in = watch.call_ms < watch.budget.settled_above_ms and not watch.method.has_counts
-        if needs_lead_in and self.queue.rest_if_due(1, 1):
+        queue, watch = self.queue, self.queue.watch
+        spare, watch.spare = watch.spare, None
+        watch.begin_turn(self.settles)
+        if spare and not self.settles:
+            watch.keep_block([spare])
+            return
+        blocks = watch.budget.blocks_per_turn if self.settles and standing.is_leader else 1
+        lead_in = queue.calls_in(watch.budget.settle_ms)
+        for _ in range(lead_in if self.settles and queue.rest_if_due(lead_in, blocks) else 0):
             watch.spent_ms += watch.sample(False).wall_ms
-        watch.time_block_of_singles()
-        self.queue.note_load()
+        for _ in range(blocks):
+            watch.time_block_of_singles()
+        queue.note_load()
 
     def card_times(self) -> tuple[list[float], float | None]:
         return [sample.device_ms or sample.wall_ms for sample in self.queue.watch.singles], None
@@ -66,52 +66,57 @@ class LongCalls:
 
 @dataclass
 class ShortCalls:
-    """A few queued calls, too short to move the card's clock."""
+    """A few calls at whatever clock the card has. That is its full one for calls that cannot keep it busy."""
 
     queue: CallQueue
+    can_load_card: bool
     is_queued = True
-
-    def fewest_blocks(self) -> int:
-        return 2
+    fewest_blocks = 1
 
     def take_turn(self, standing: Standing) -> None:
         watch = self.queue.watch
         if not (watch.blocks_ms and watch.owes_singles):
-            self._time_block(standing)
+            self._time_blocks(standing)
         if watch.blocks_ms:
             watch.time_singles_after_a_queue()
 
-    def _time_block(self, standing: Standing) -> None:
-        count = self.queue.calls_in(self.queue.watch.budget.short_block_ms, _MOST_UNSETTLED_CALLS)
-        self.queue.time_block(0, count, statistics.median)
+    def _time_blocks(self, standing: Standing) -> None:
+        """One block has a wide error, which covers the clock that lasting load would give."""
+        queue, watch = self.queue, self.queue.watch
+        times_ms = watch.rested_ms if watch.rested_ms and not watch.blocks_ms else _time_apart(queue, 1)
+        queue.keep_turn(times_ms, 1 if self.can_load_card else watch.budget.blocks_per_turn, settles=False)
 
     def card_times(self) -> tuple[list[float], float | None]:
         """Queued calls follow each other at the pace of the card or of the host, whichever is slower."""
-        queued_ms = max(statistics.median(self.queue.loaded_ms), statistics.median(self.queue.launches_ms))
+        queued_ms = max(statistics.median(self.queue.loaded_ms), statistics.median(self.queue.launches_ms or [0.0]))
         return self.queue.watch.rested_ms or self.queue.loaded_ms, queued_ms
 
 
 class SettledCalls(ShortCalls):
-    """A card's clock follows its power some 50 ms late, so untimed calls first make the clock this kernel's own."""
-
-    def fewest_blocks(self) -> int:
-        return 1
+    """A card's clock follows its power late, so the kernel runs unbroken until the clock is its own."""
 
     def take_turn(self, standing: Standing) -> None:
         super().take_turn(standing)
         self.queue.note_load()
 
-    def _time_block(self, standing: Standing) -> None:
-        """A clock that meets the power cap drops too far and then recovers, so the block needs its mean."""
-        queue, budget = self.queue, self.queue.watch.budget
-        count = queue.calls_in(budget.settled_block_ms / (1 if standing.is_leader else 2), _MOST_SETTLED_CALLS)
-        lead_in = queue.calls_in(budget.settle_ms, _MOST_LEAD_IN_CALLS)
-        queue.time_block(lead_in if queue.rest_if_due(lead_in, count) else 0, count, statistics.fmean)
+    def _time_blocks(self, standing: Standing) -> None:
+        queue, watch, budget = self.queue, self.queue.watch, self.queue.watch.budget
+        spacing = max(1, round(budget.check_every_ms / watch.guess_ms))
+        step_ms = spacing * watch.guess_ms
+        blocks, timed_ms = (budget.blocks_per_turn, budget.timed_ms) if standing.is_leader else (1, budget.timed_ms / 3)
+        count, lead_in = blocks * max(1, round(timed_ms / blocks / step_ms)), math.ceil(budget.settle_ms / step_ms)
+        needs_lead_in = queue.rest_if_due(lead_in * spacing, count * spacing)
+        queue.keep_turn(queue.time_calls(count, lead_in if needs_lead_in else 0, spacing), blocks, settles=True)
+
+
+def _time_apart(queue: CallQueue, fewest: int) -> list[float]:
+    """Each call rests first, and so leaves the clock as it is."""
+    watch = queue.watch
+    count = max(fewest, min(queue.calls_in(watch.budget.short_block_ms), _MOST_RESTED_CALLS))
+    return queue.time_calls(count, rest_ms=watch.call_ms)
 
 
 def time_rested_calls(queue: CallQueue) -> None:
     """A small call is also timed at full clock, as it runs between a model's other work."""
-    watch = queue.watch
-    queue.gpu.rest(watch.budget.rest_ms)
-    count = max(2, queue.calls_in(watch.budget.short_block_ms, _MOST_UNSETTLED_CALLS))
-    watch.rested_ms += queue.time_calls(0, count, watch.call_ms)
+    queue.gpu.rest(queue.watch.budget.rest_ms)
+    queue.watch.rested_ms += _time_apart(queue, 2)

@@ -12,6 +12,7 @@ from .method import Method
 
 _MOST_SINGLES = 50  # a turn's evidence is held until it ends, so a turn must be short
 _COUNTED_BLOCKS = 5  # --iters is divided into so many
+_EVENTS_MS = 0.1  # the host's time to mark the start and the end of a call
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Subject:
 
     prepare: Callable[[], None]
     run: Callable[[], Any]
+    repeat: Callable[[], object]  # makes a call that only keeps the card loaded, and is neither timed nor checked
     inspect: Callable[[Any], None]
     review: Callable[[], None]  # judges the calls inspected so far, and raises on a fault
 
@@ -64,6 +66,9 @@ class Stopwatch:
         self.singles: list[Sample] = []
         self.blocks_ms: list[float] = []
         self.rested_ms: list[float] = []
+        self.spare: Sample | None = None  # the checked call, if it may stand as a sample
+        self.turns = 0
+        self.is_settled = self.has_repeated = False
         self.call_ms = self.launch_ms = self.spent_ms = 0.0
         self.warmups_left = method.warmup or 0
 
@@ -80,6 +85,7 @@ class Stopwatch:
 
     def sample(self, on_device_too: bool) -> Sample:
         self.subject.prepare()
+        self.has_repeated = True
         self.announce.kernel(0.0)
         returned, sample = timed_call(self.device, self.subject.run, on_device_too)
         self.subject.inspect(returned)
@@ -95,6 +101,12 @@ class Stopwatch:
         for _ in range(self.take_warmups(_MOST_SINGLES)):
             self.sample(False)
 
+    def begin_turn(self, settles: bool = False) -> None:
+        """Blocks from before the clock was this kernel's own give way to those after."""
+        if settles and not self.is_settled:
+            self.is_settled, self.turns, self.blocks_ms = True, 0, []
+        self.turns += 1
+
     def keep_block(self, samples: list[Sample]) -> None:
         self.singles += samples
         self.blocks_ms.append(statistics.median(sample.device_ms or sample.wall_ms for sample in samples))
@@ -107,7 +119,7 @@ class Stopwatch:
         self.keep_block([self.sample(True) for _ in range(count)])
 
     def time_singles_after_a_queue(self) -> None:
-        wanted = self.method.iters or min(5, max(2, math.ceil(self.budget.wall_ms / self.call_ms)))
+        wanted = self.method.iters or min(5, math.ceil(self.budget.wall_ms / self.call_ms))
         self.warm_up()
         if not self.warmups_left and (count := min(wanted - len(self.singles), _MOST_SINGLES)):
             # After the long wait for a queue, the host needs a call to launch at its usual pace again.
@@ -117,7 +129,7 @@ class Stopwatch:
 
 
 class CallQueue:
-    """Calls that wait behind a spin while the host queues them, so that the card's time holds none of the host's."""
+    """Calls that the host queues ahead of the card, so that the card's time holds none of the host's."""
 
     def __init__(self, gpu: GpuDevice, watch: Stopwatch) -> None:
         self.gpu, self.watch = gpu, watch
@@ -125,11 +137,9 @@ class CallQueue:
         self.launches_ms: list[float] = []
         self.token = object()  # it marks the card as loaded by this kernel, and keeps none of the row's tensors
         self._head_start = 1.5
-        self._overhead_ms = 0.3  # the host's, round each queued call
 
-    def calls_in(self, milliseconds: float, most: int) -> int:
-        """`most` is so few that the driver's queue holds them."""
-        return min(math.ceil(milliseconds / self.watch.guess_ms), most)
+    def calls_in(self, milliseconds: float) -> int:
+        return math.ceil(milliseconds / self.watch.guess_ms)
 
     def rest_if_due(self, lead_in: int, count: int) -> bool:
         """Rest before a block of `count` calls, and say whether `lead_in` more must settle the clock first."""
@@ -147,40 +157,35 @@ class CallQueue:
     def note_load(self) -> None:
         self.gpu.last_load, self.gpu.loaded_by = time.perf_counter(), self.token
 
-    def time_block(self, lead_in: int, count: int, average: Callable[[list[float]], float]) -> None:
-        began = time.perf_counter()
-        if times_ms := self.time_calls(lead_in, count, 0.0):
-            self.loaded_ms += times_ms
-            self.watch.blocks_ms.append(average(times_ms))
-        self.watch.spent_ms += (time.perf_counter() - began) * 1000
+    def time_calls(self, count: int, lead_in: int = 0, spacing: int = 1, rest_ms: float = 0.0) -> list[float]:
+        """Return the card's times for `count` calls that follow `lead_in` others; none if the host fell behind.
 
-    def time_calls(self, lead_in: int, count: int, rest_ms: float) -> list[float]:
-        """Return the card's times, or none if the host fell behind. Each call may rest first."""
-        gpu, watch, subject, card_ms = self.gpu, self.watch, self.watch.subject, self.watch.guess_ms
-        host_ms = self._head_start * (watch.launch_ms + self._overhead_ms)
-        spin_ms = host_ms + (lead_in + count - 1) * max(0.0, host_ms - card_ms - rest_ms)
-        watch.announce.kernel((spin_ms + (lead_in + count) * (watch.call_ms + rest_ms)) / 500)
-        gpu.spin(spin_ms)
-        busy_from = time.perf_counter() + (spin_ms + (lead_in + count) * rest_ms) / 1000
-        marks, overheads_ms = [], []
-        for _ in range(lead_in + count):
-            began = time.perf_counter()
+        Each of those is checked, and is the last of `spacing` calls. It may rest first.
+        """
+        gpu, watch, subject = self.gpu, self.watch, self.watch.subject
+        steps, wait_ms = lead_in + count, max(rest_ms, self._head_start * (watch.launch_ms + _EVENTS_MS))
+        watch.announce.kernel(steps * (spacing * watch.call_ms + wait_ms) / 500)
+        began, watch.has_repeated = time.perf_counter(), True
+        marks: list[tuple[Any, Any, bool]] = []
+        for _ in range(steps):
+            for _ in range(spacing - 1):
+                subject.repeat()
             subject.prepare()
-            if rest_ms:
-                gpu.spin(rest_ms)
+            if rest_ms or not marks or marks[-1][0].query():  # the card is less than a step behind the host
+                gpu.spin(wait_ms)
             start, called = gpu.event(), time.perf_counter()
             returned = subject.run()
-            launch_s = time.perf_counter() - called
+            if spacing == 1:  # more calls could fill the driver's queue, and keep a launch waiting
+                self.launches_ms.append((time.perf_counter() - called) * 1000)
             marks.append((start, gpu.event(), not start.query()))
             subject.inspect(returned)
             del returned  # two outputs at once might not fit
-            self.launches_ms.append(launch_s * 1000)
-            overheads_ms.append((time.perf_counter() - began - launch_s) * 1000)
         subject.review()  # the host would only wait
         gpu.synchronize()
-        gpu.recent_load.add(busy_from, time.perf_counter())
-        watch.take_warmups(len(marks))
-        self._overhead_ms = statistics.median(overheads_ms)
+        ended = time.perf_counter()
+        gpu.recent_load.add(began + steps * rest_ms / 1000, ended)
+        watch.spent_ms += (ended - began) * 1000
+        watch.take_warmups(steps * spacing)
         # A kernel that waits for the device can never be queued ahead; it gets the host_bound warning.
         gives_up = self._head_start >= 6
         times_ms = [start.elapsed_time(end) for start, end, was_ahead in marks[lead_in:] if was_ahead or gives_up]
@@ -188,3 +193,13 @@ class CallQueue:
             self._head_start *= 2
             return []
         return times_ms
+
+    def keep_turn(self, times_ms: list[float], blocks: int, settles: bool) -> None:
+        """A clock that meets the power cap drops too far and then recovers, so a settled block needs its mean."""
+        if not times_ms:
+            return
+        watch, count, blocks = self.watch, len(times_ms), min(blocks, len(times_ms))
+        self.loaded_ms = (self.loaded_ms if settles == watch.is_settled else []) + times_ms
+        watch.begin_turn(settles)
+        average = statistics.fmean if settles else statistics.median
+        watch.blocks_ms += [average(times_ms[n * count // blocks : (n + 1) * count // blocks]) for n in range(blocks)]

@@ -9,6 +9,8 @@ from .method import Method, Standing, relative_noise, stop_reason
 from .regimes import CpuCalls, LongCalls, Regime, SettledCalls, ShortCalls, time_rested_calls
 from .stopwatch import Announcer, CallQueue, Sample, Stopwatch, Subject
 
+_SHORTEST_LOAD_MS = 0.06  # no host launches shorter calls quickly enough to keep a card busy
+
 
 class Phase(enum.IntEnum):
     """Every kernel of a row ends one phase before any begins the next."""
@@ -35,33 +37,37 @@ class Timer:
         if self._queue and first.wall_ms - first.launch_ms >= watch.budget.shared_above_ms:
             watch.call_ms = first.wall_ms - first.launch_ms
             watch.take_warmups(1)
-        compiled_nothing = first.launch_ms <= 0.01 * first.wall_ms
-        if compiled_nothing and watch.call_ms >= watch.budget.settled_above_ms and not self.method.has_counts:
-            watch.keep_block([first])
+            if first.launch_ms <= 0.02 * first.wall_ms and not self.method.has_counts:  # it compiled nothing
+                watch.spare = first
         self._regime = self._pick_regime()
 
     def _pick_regime(self) -> Regime:
-        budget = self.method.budget
-        if self._queue is None:
-            return CpuCalls(self._watch)
-        if self._watch.call_ms >= budget.shared_above_ms:
-            return LongCalls(self._queue, self._follows_inputs)
-        is_short = self._is_small and self._standing.fastest_ms < budget.settles_above_ms
-        return ShortCalls(self._queue) if is_short else SettledCalls(self._queue)
+        watch, queue, budget = self._watch, self._queue, self.method.budget
+        if queue is None:
+            return CpuCalls(watch)
+        settles = watch.is_settled or self._standing.is_leader or self._standing.is_default
+        if watch.call_ms >= budget.shared_above_ms:
+            return LongCalls(queue, settles and watch.call_ms < budget.long_call_ms and not self.method.has_counts)
+        launch_ms = min([watch.launch_ms, *queue.launches_ms, budget.check_every_ms])
+        can_load_card = watch.is_settled or watch.guess_ms > max(launch_ms, _SHORTEST_LOAD_MS)
+        return (SettledCalls if settles and can_load_card else ShortCalls)(queue, can_load_card)
 
     @property
-    def has_samples(self) -> bool:
-        return bool(self._watch.singles)
+    def may_keep_first_call(self) -> bool:
+        return self._watch.spare is not None
+
+    @property
+    def _turns(self) -> int | None:
+        return self._watch.turns if self._queue else None
 
     def so_far(self) -> Ranking | None:
         watch = self._watch
-        return ranking_of(watch.blocks_ms or [watch.guess_ms]) if watch.call_ms else None
+        return ranking_of(watch.blocks_ms or [watch.guess_ms], self._turns) if watch.call_ms else None
 
     def next_phase(self, standing: Standing) -> Phase | None:
         """Return None when the cell has enough samples."""
         watch, self._standing = self._watch, standing
-        if not watch.blocks_ms:
-            self._regime = self._pick_regime()
+        self._regime = self._pick_regime()
         if not watch.call_ms or (watch.warmups_left and not self._regime.is_queued):  # queued calls count as warm-ups
             return Phase.START
         if not watch.warmups_left and self._stop_reason():
@@ -85,8 +91,9 @@ class Timer:
             sample = min(sample, watch.sample(True), key=lambda one: one.wall_ms)
         watch.call_ms, watch.launch_ms = sample.wall_ms, sample.launch_ms
         self._regime = self._pick_regime()
-        counts = watch.call_ms >= watch.budget.settled_above_ms or (self.method.warmup == 0 and not self._queue)
+        counts = watch.call_ms >= watch.budget.long_call_ms or (self.method.warmup == 0 and not self._queue)
         if not watch.take_warmups(1) and counts:
+            watch.begin_turn()
             watch.keep_block([sample])
 
     def _stop_reason(self) -> str | None:
@@ -95,8 +102,10 @@ class Timer:
             return None
         if self.method.iters is not None and not self._regime.is_queued:
             return "count"
-        if len(watch.blocks_ms) < self._regime.fewest_blocks():
+        if len(watch.blocks_ms) < self._regime.fewest_blocks or not (watch.has_repeated or self._follows_inputs):
             return None
+        if self.method.is_brief:
+            return "minor"
         return stop_reason(watch.blocks_ms, watch.spent_ms, self._standing, watch.budget)
 
     def cell(self) -> TimedCell:
@@ -106,7 +115,7 @@ class Timer:
         gpu_ms = statistics.median(card_ms) if card_ms else None
         launch_ms = statistics.median(sample.launch_ms for sample in watch.singles)
         blocks_ms = tuple(round(block, 5) for block in watch.blocks_ms)
-        ranking, noise = ranking_of(blocks_ms), relative_noise(card_ms or wall)
+        ranking, noise = ranking_of(blocks_ms, self._turns), relative_noise(card_ms or wall)
         warnings: list[CellWarning] = []
         if max(noise or 0.0, relative_noise(blocks_ms) or 0.0) > watch.budget.noisy_above:
             warnings.append("noisy")
@@ -116,6 +125,7 @@ class Timer:
             rank_ms=round(ranking.ms, 5),
             rank_error=round(ranking.error, 4),
             rank_samples_ms=blocks_ms,
+            turns=self._turns,
             median_ms=round(median_ms, 5),
             mean_ms=round(statistics.fmean(wall), 5),
             min_ms=min(wall),

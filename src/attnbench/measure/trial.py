@@ -49,7 +49,7 @@ def _rounded_accuracy(judgement: Judgement) -> tuple[float | None, float | None]
 
 
 class Trial:
-    """Call `check`, then `take_turn` while there is a `next_phase`, then `cell`. A fault in any call raises."""
+    """Call `check`, then `take_turn` while there is a `next_phase`, then `cell`. A fault in any timed call raises."""
 
     def __init__(self, kernel: LoadedKernel, tensors: Tensors, judge: Judge, timer: Timer) -> None:
         self.call, self.timer = KernelCall(kernel, tensors), timer
@@ -71,9 +71,8 @@ class Trial:
             self.call.use(sparsely)
             self._precision, first = None, self._first_call()
             self._review("when it skips blocks, ")
-        self.timer.attach(
-            Subject(self._prepare, self.call.run, self._inspect, self._review_repeats), first, follows_inputs
-        )
+        subject = Subject(self._prepare, self.call.run, self._repeat, self._inspect, self._review_repeats)
+        self.timer.attach(subject, first, follows_inputs)
 
     def _first_call(self) -> Sample:
         self._device.poison_free_memory(output_bytes(self._tensors.case))
@@ -130,6 +129,11 @@ class Trial:
             self.call.restore_views()
             self._tensors.restore()
         self._tensors.vary()
+
+    def _repeat(self) -> None:
+        if self._mutates:
+            self.call.restore_views()
+        self.call.run()
 
     def _inspect(self, returned: Any) -> None:
         self._evidence.append(self._judge.evidence_of(self.call.results(returned)))

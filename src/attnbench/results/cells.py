@@ -11,7 +11,8 @@ from typing import Literal, NamedTuple
 _T_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23)  # Student's t, from two blocks up
 # What the blocks of one run cannot show: the card's state in another run. docs/method.md has the evidence.
 _LEAST_ERRORS = (0.08, 0.015, 0.01)  # these are for one block, two, and more
-Failure = Literal["wrong", "unsupported", "oom", "crashed", "timeout"]
+_ERROR_OF_ONE_TURN = 0.025  # the blocks of one turn share the card's clock, so only further turns narrow this
+Failure = Literal["wrong", "unsupported", "oom", "crashed", "timeout", "skipped"]
 CellWarning = Literal["noisy", "throttled", "gpu_busy", "host_bound", "mutates_input", "low_accuracy"]
 # The reader holds a field to the name of its type.
 Time = float  # above zero
@@ -19,7 +20,7 @@ Amount = float  # zero or more
 Count = int  # zero or more
 
 FAILED_STATUSES: tuple[Failure, ...] = ("wrong", "crashed", "timeout")  # the kernel is at fault
-CELL_STATUSES = ("ok", "unsupported", "oom", *FAILED_STATUSES)
+CELL_STATUSES = ("ok", "unsupported", "oom", "skipped", *FAILED_STATUSES)
 # With one of these, a time may be off by this share, whatever its own blocks show.
 UNSTEADY_WARNINGS: dict[CellWarning, float] = {"noisy": 0.06, "gpu_busy": 0.5}
 CELL_WARNINGS: dict[CellWarning, str] = {
@@ -40,7 +41,7 @@ class Ranking(NamedTuple):
         return abs(self.ms - other.ms) <= self.ms * self.error + other.ms * other.error
 
 
-def ranking_of(blocks_ms: Sequence[float]) -> Ranking:
+def ranking_of(blocks_ms: Sequence[float], turns: int | None = None) -> Ranking:
     """A trimmed mean with Yuen's interval, so that from five blocks one hiccup spoils neither."""
     count, trim = len(blocks_ms), len(blocks_ms) // 5
     kept = sorted(blocks_ms)[trim : count - trim]
@@ -50,7 +51,8 @@ def ranking_of(blocks_ms: Sequence[float]) -> Ranking:
         centre = statistics.fmean(winsorised)
         variance = sum((block - centre) ** 2 for block in winsorised) / (len(kept) * (len(kept) - 1))
         scatter = _T_95[min(len(kept) - 2, len(_T_95) - 1)] * math.sqrt(variance) / mean
-    return Ranking(mean, math.hypot(scatter, _LEAST_ERRORS[min(count, len(_LEAST_ERRORS)) - 1]))
+    least = _LEAST_ERRORS[min(count, len(_LEAST_ERRORS)) - 1]
+    return Ranking(mean, math.hypot(scatter, max(least, _ERROR_OF_ONE_TURN / math.sqrt(turns) if turns else 0.0)))
 
 
 @dataclass(slots=True)  # never changed, but a frozen one takes several times as long to make
@@ -61,6 +63,7 @@ class TimedCell:
     rank_ms: Time | None = None
     rank_error: Amount | None = None
     rank_samples_ms: tuple[Time, ...] = ()
+    turns: Count | None = None  # a CPU has none, nor has a release that did not rank under lasting load
     mean_ms: Time | None = None
     min_ms: Amount | None = None
     max_ms: Time | None = None
@@ -123,6 +126,11 @@ class TimedCell:
         return (self.queued_ms or 0.0) if "host_bound" in self.warnings else 0.0
 
     @property
+    def was_skipped(self) -> bool:
+        """Whether advice worked it out for a kernel that the run skipped. No file holds such a cell."""
+        return self.stopped == "skipped"
+
+    @property
     def is_steady(self) -> bool:
         return UNSTEADY_WARNINGS.keys().isdisjoint(self.warnings)
 
@@ -139,6 +147,9 @@ class FailedCell:
     accuracy_on: str = ""
     ran: str = ""
     same_as: str = ""
+    # A skipped kernel took so many times as long as that backend on the nearest row where both were timed.
+    behind: str = ""
+    times_as_long: Time | None = None
 
     @property
     def is_not_finite(self) -> bool:

@@ -42,6 +42,7 @@ class MethodRecord:
     stopping_rule: JsonDict | None = None
 
     budget: JsonDict | None = None
+    raced: bool | None = None  # kernels that were far behind were skipped on later rows
     seed: Count | None = None
     thresholds: JsonDict | None = None
     threshold_slack: JsonDict | None = None
@@ -64,6 +65,7 @@ class Row:
     skip: str = ""
     cells: dict[str, Cell] = field(default_factory=dict)
     sources: dict[str, list[Row]] = field(default_factory=dict)  # an estimated cell comes from these rows
+    for_answers: bool = False  # a popular model's own call, which a run with no options measures first
 
     @property
     def group(self) -> str:

@@ -113,7 +113,7 @@ def _read_row(data: JsonDict, backend_keys: list[str]) -> Row:
     defaults = Defaults(baseline, data.get("comfy_sdpa") or ("sdpa" if baseline == "xformers" else baseline))
     keys = dict.fromkeys([*(key for key in backend_keys if key in data), *dict(row_cells(data))])
     cells = {key: _at(key, _read_cell, data[key]) for key in keys}
-    return Row(case, defaults, skip, {} if skip else cells)
+    return Row(case, defaults, skip, {} if skip else cells, for_answers=data.get("for_answers") is True)
 
 
 def _read_environment(data: JsonDict) -> Environment:
@@ -153,6 +153,8 @@ def row_to_json(row: Row) -> JsonDict:
     fields = {**case_to_row(row.case), "baseline": row.defaults.kernel}
     if row.defaults.sdpa != "sdpa":
         fields["comfy_sdpa"] = row.defaults.sdpa
+    if row.for_answers:
+        fields["for_answers"] = True
     if row.skip:
         fields["skip"] = row.skip
     return fields | {key: cell_to_json(cell) for key, cell in row.cells.items()}

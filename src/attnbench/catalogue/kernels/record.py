@@ -182,6 +182,7 @@ class Backend:
     memory_in_outputs: float = 1.0  # its peak above the inputs, for a file that did not measure it
     replaced_by: str = ""  # the key of a later version, which cannot be installed beside it
     mode_of: str = ""  # the key of the dispatcher that chooses among this kernel and its kin
+    entry: str = ""  # the function to which that dispatcher gives a call, as `ran` names it
     density: float | None = None  # a sparse kernel keeps this share of the key blocks of random inputs
     takes_long_offsets: bool = False  # known to be right past 2^31 elements
     # How it fails on a call that it accepts, where that has been seen. docs/accuracy.md lists these faults.

@@ -1,12 +1,13 @@
 """All backends, and the user's choice among them."""
 
 from collections.abc import Sequence
+from typing import get_args
 
 from ...base.errors import InputError, unknown_name
-from ..case import CASE_FIELDS
+from ..case import CASE_FIELDS, Case
 from .flash import FLASH_BACKENDS
 from .kitchen import KITCHEN_BACKENDS
-from .record import DEFAULT_PRECISION, Backend, Precision
+from .record import DEFAULT_PRECISION, Backend, FailureSeen, Precision
 from .sage import SAGE_BACKENDS
 from .sdpa import SDPA_BACKENDS
 from .user import user_backend
@@ -20,14 +21,14 @@ BACKENDS = {
 CLASSIC_KEYS = ("sdpa", "sa2", "sa1", "sa2_fp8", "sa3")  # the old tool's
 SPARSE_KEYS = tuple(key for key, backend in BACKENDS.items() if backend.density)  # they run only if asked for
 # Cells share a row with these keys.
-ROW_KEYS = (*CASE_FIELDS, "skip", "baseline", "comfy_sdpa")
+ROW_KEYS = (*CASE_FIELDS, "skip", "baseline", "comfy_sdpa", "for_answers")
 
 
 def with_user_kernels(kernel_specs: Sequence[str], precision: Precision = DEFAULT_PRECISION) -> dict[str, Backend]:
     backends = dict(BACKENDS)
     for spec in kernel_specs:
         backend = user_backend(spec, precision)
-        if backend.key.lower() in (*ROW_KEYS, *(key.lower() for key in backends)):
+        if backend.key.lower() in (*ROW_KEYS, "all", *(key.lower() for key in backends)):
             raise InputError(f"--kernel: the name {backend.key} is taken. Choose another, such as my_{backend.key}.")
         backends[backend.key] = backend
     return backends
@@ -35,13 +36,12 @@ def with_user_kernels(kernel_specs: Sequence[str], precision: Precision = DEFAUL
 
 def select_backends(names: Sequence[str] | None, kernel_specs: Sequence[str]) -> list[str]:
     """The keys to measure. The user's kernels are included unless `names` picks among them."""
-    known = with_user_kernels(kernel_specs)
-    if names is None:
-        return [key for key in known if key not in SPARSE_KEYS]
-    meanings = {"classic": CLASSIC_KEYS, **{key.lower(): (key,) for key in known}}
+    known, names = with_user_kernels(kernel_specs), names or ["all"]
+    sets = {"classic": CLASSIC_KEYS, "all": tuple(key for key in BACKENDS if key not in SPARSE_KEYS)}
+    meanings = {**sets, **{key.lower(): (key,) for key in known}}
     for name in names:
         if name.lower() not in meanings:
-            raise unknown_name("backend", name, [*known, "classic"])
+            raise unknown_name("backend", name, [*known, *sets])
     chosen = {key for name in names for key in meanings[name.lower()]}
     if chosen <= set(BACKENDS):
         chosen |= set(known) - set(BACKENDS)
@@ -50,6 +50,28 @@ def select_backends(names: Sequence[str] | None, kernel_specs: Sequence[str]) ->
 
 def kernel_title(key: str) -> str:
     return BACKENDS[key].title if key in BACKENDS else key
+
+
+def coarseness_of(key: str) -> int:
+    """Rate a built-in kernel's precision: 0 if it is exact."""
+    return get_args(Precision).index(BACKENDS[key].precision)
+
+
+def _kernel_that_ran(key: str, ran: str) -> str:
+    """Name the backend to which a dispatcher gave a call, or else that backend itself."""
+    modes = (one.key for one in BACKENDS.values() if one.mode_of == key and ran.startswith(f"{one.entry}("))
+    return ran if ran in BACKENDS else next(modes, key)
+
+
+def makes_modes_needless(ran: str) -> bool:
+    """Attention Auto tries a dispatcher's other modes only where it fails or takes Triton, since each compiles."""
+    return "triton" not in ran
+
+
+def known_fault_of(key: str, ran: str, case: Case) -> FailureSeen | None:
+    """A dispatcher also has the faults of the kernel that it takes."""
+    faults = (BACKENDS[one].known_fault(case) for one in (key, _kernel_that_ran(key, ran)) if one in BACKENDS)
+    return next(filter(None, faults), None)
 
 
 def backends_behind(comfy_function: str) -> list[Backend]:

@@ -228,6 +228,7 @@ def _bind_sage(entry: str, mode: JsonDict, package: Any, case: Case, style: Call
 
 
 def _sage2_fp16_fault(case: Case) -> FailureSeen | None:
+    """It multiplies the unwritten rest of its tile of values by zero, and so returns any NaN that lay there."""
     if case.key_len < 64:
         return FailureSeen("wrong", "it is known to give NaN with fewer than 64 keys")
     return long_offset_fault(case)
@@ -273,6 +274,7 @@ def _sage2(key: str, title: str, entry: str, switch: Switch, **mode: str) -> Bac
         other_switch=other_switches.get(key),
         memory_in_outputs=4.5,
         mode_of="" if switch.flag else "sa2",
+        entry=entry,
         known_fault=_sage2_fp16_fault if entry == _SAGE_FP16 else long_offset_fault,
         comfy_function="attention_sage" if switch.flag else "",
         suspect=_SAGE_SUSPECT,

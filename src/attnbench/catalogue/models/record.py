@@ -105,7 +105,7 @@ class Model:
     file_name: FileName = field(compare=False)
     headers: tuple[Header, ...] = field(compare=False)
     aliases: str = field(default="", compare=False)  # other names that people type, with spaces between them
-    is_popular: bool = field(default=False, compare=False)  # `share` has room for these only
+    popular_rank: int = field(default=0, compare=False)  # a run with no options answers for these first, in this order
     variants: tuple[Variant, ...] = ()
     pixel_step: int = 8  # the latent drops any remainder
     frame_step: int = 4  # frame counts are first_frames + k * frame_step

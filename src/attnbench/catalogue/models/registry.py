@@ -45,6 +45,11 @@ _OTHER_VARIANT = re.compile(
 )
 
 
+def popular_models() -> list[Model]:
+    """They make up nine tenths of the use of ComfyUI's templates, with SDXL and SD 1.5 for people's own workflows."""
+    return sorted((model for model in MODELS.values() if model.popular_rank), key=lambda model: model.popular_rank)
+
+
 def _bare(name: str, idle_words: str = "") -> str:
     words = re.split(r"[\s._()\[\]-]+", name.lower())
     return "".join(word for word in words if not re.fullmatch(idle_words, word))

@@ -134,11 +134,11 @@ _CLIP_VISION_TOKENS = 257
 
 
 # fmt: off
-def _ltx(model_id: str, file_name: str, is_usual: bool = False) -> Model:
+def _ltx(model_id: str, file_name: str, popular_rank: int = 0, is_usual: bool = False) -> Model:
     return Model(model_id, model_id.upper(), ltx_calls, Workload(1280, 720, 126, text=1024),
                  11, 1, BF16_ONLY, Bulk(13.07, 22518), FileName(file_name),
                  (Header("audio_adaln_single.linear.weight", 0, "transformer_blocks", 48, needs_name=not is_usual),),
-                 is_popular=is_usual, pixel_step=32, frame_step=8, half_size_steps=8, takes_refs=True)
+                 popular_rank=popular_rank, pixel_step=32, frame_step=8, half_size_steps=8, takes_refs=True)
 
 
 def _ltxv(size: str, head_dim: int, blocks: int, bulk: Bulk) -> Model:
@@ -151,8 +151,8 @@ def _ltxv(size: str, head_dim: int, blocks: int, bulk: Bulk) -> Model:
 
 VIDEO_MODELS = (
     _ltx("ltx-2", r"ltx_?2(?![0-9b]|_[0-9]_)"),
-    _ltx("ltx-2.3", r"ltx_?2_?3(?![0-9b])", is_usual=True),
-    _ltx("ltx-2.5", r"ltx_?2_?5(?![0-9b])"),
+    _ltx("ltx-2.3", r"ltx_?2_?3(?![0-9b])", popular_rank=3, is_usual=True),
+    _ltx("ltx-2.5", r"ltx_?2_?5(?![0-9b])", popular_rank=8),
     _ltxv("2b", 64, 28, Bulk(1.65, 3487)),
     _ltxv("13b", 128, 48, Bulk(11.32, 5887)),
     Model("wan2.1", "Wan2.1 14B", wan_calls(40, 40), _WAN_CLIP,
@@ -173,7 +173,7 @@ VIDEO_MODELS = (
           takes_refs=True),
     Model("wan2.2", "Wan2.2", wan_calls(40, 40), Workload(640, 640, 81, text=512),
           20, 3.5, FP16_FIRST, Bulk(11.99, 4747), FileName(r"wan_?2_?2", 3), (_wan_header(5120, 40),),
-          aliases="wan2.2-14b wan2.2-t2v wan2.2-i2v", is_popular=True),
+          aliases="wan2.2-14b wan2.2-t2v wan2.2-i2v", popular_rank=5),
     Model("wan2.2-5b", "Wan2.2 5B", wan_calls(24, 30, 16), Workload(1280, 704, 121, text=512),
           20, 5, FP16_FIRST, Bulk(4.35, 3597), FileName(r"^(?!.*(vace|1_?3b)).*(?<![a-z])wan.*((?<![0-9])5b|ti2v)", 2),
           (_wan_header(3072, 30),),
@@ -189,7 +189,7 @@ VIDEO_MODELS = (
     Model("hunyuanvideo-1.5", "HunyuanVideo-1.5", hunyuan_calls, Workload(1280, 720, 121, text=77),
           20, 6, FP16_FIRST, Bulk(2.72, 6658), FileName(r"hunyuan_?video_?1_?5"),
           (Header("txt_in.individual_token_refiner.blocks.0.norm1.weight", 0, "double_blocks", 54),),
-          aliases="hunyuan-1.5", is_popular=True, pixel_step=16, vision_tokens=_SIGLIP_TOKENS,
+          aliases="hunyuan-1.5", pixel_step=16, vision_tokens=_SIGLIP_TOKENS,
           variants=(Variant("hunyuanvideo-1.5-i2v", sees_start_image=True),)),
     Model("ace-step-1.5", "ACE-Step-1.5", ace_calls(16, 24), _SONG,
           8, 1, BF16_ONLY, Bulk(1.19, 5464), FileName(r"ace_?step.*1_?5"), _ace_header(24),
@@ -200,7 +200,7 @@ VIDEO_MODELS = (
     Model("minimax-h3", "MiniMax H3", minimax_calls, Workload(864, 480, 124, text=256),
           20, 1, BF16_ONLY, Bulk(19.27, 5651), FileName(r"minimax_?h3|fasth3"),
           (Header("video_patch_proj.weight", 0, "blocks", 50),),
-          aliases="h3", is_popular=True, pixel_step=32, frame_step=17, first_frames=5, frames_round_up=True,
+          aliases="h3", popular_rank=1, pixel_step=32, frame_step=17, first_frames=5, frames_round_up=True,
           takes_refs=True, picture_text=minimax_picture_text, takes_batch=False),
 )
 # fmt: on

@@ -25,8 +25,9 @@ from ...catalogue.models.record import Model
 from ...catalogue.notes import noted
 from ...catalogue.suites import large_value_case
 from ...measure.method import Budget, Method
+from ...measure.process.forecast import Forecast
 from ...measure.process.messages import Prediction
-from ...measure.process.plan import Forecast, Plan, cpu_seconds
+from ...measure.process.plan import Plan, cpu_seconds
 from ...measure.process.runner import new_result, pending_events, record_event, require_a_backend
 from ...measure.process.supervisor import Supervisor
 from ...results.reader import expand_result_paths, read_result
@@ -38,8 +39,9 @@ from ..views.advice_text import AdviceReport, CardAdvice, cards_advice_lines
 from ..views.answer_lines import page_answers
 from ..views.console import paragraph, say, say_json
 from ..views.notes import note_lines
+from ..views.progress import Progress
 from ..views.workflow_text import makers_advice, reading_lines, unknown_lines
-from .measuring import Progress, new_supervisor, settle_doubts, show_system
+from .measuring import new_supervisor, settle_doubts, show_system
 from .options import (
     WORKLOAD_OPTIONS,
     is_workflow,
@@ -133,10 +135,10 @@ def _cases_to_measure(generation: Generation, supervisor: Supervisor) -> list[Ca
 def _measure_plan(plan: Plan, method: Method, supervisor: Supervisor, advise: Callable[[Result], Advice]) -> Result:
     began = time.monotonic()
     result = new_result(plan, method, supervisor)
-    progress = Progress(Forecast(result.rows, method), result.pending_cells(), sys.stderr)
-    for event in pending_events(result, method, supervisor):
-        record_event(result, event)
-        progress.show(event)
+    with Progress(Forecast(result, method), result.pending_cells(), sys.stderr) as progress:
+        for event in pending_events(result, method, supervisor, result.pending_cells()):
+            record_event(result, event)
+            progress.show(event)
     result.complete, result.name = True, "this measurement"
     with contextlib.suppress(CannotMeasureError):  # the answer then says that it is in doubt
         list(settle_doubts(result, lambda: advise(result).doubtful_cells, method, supervisor, sys.stderr))

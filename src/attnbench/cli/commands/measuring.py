@@ -1,58 +1,25 @@
 """What the commands show and do while they measure."""
 
 import sys
-import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TextIO
 
 from ...base.identity import VERSION
-from ...base.text import JsonDict, one_line
-from ...base.units import count_text, duration, figure
+from ...base.text import JsonDict
+from ...base.units import count_text
 from ...catalogue.comfyui.installation import comfy_python, which_python_to_use
 from ...measure.method import Method
-from ...measure.process.messages import Doing, Event, Finished, Setup
-from ...measure.process.plan import Forecast
+from ...measure.process.forecast import Forecast
+from ...measure.process.messages import Setup
 from ...measure.process.runner import cells_to_repeat, second_look_events
 from ...measure.process.sensors import ask_nvidia_smi
 from ...measure.process.supervisor import Supervisor
-from ...results.cells import FailedCell, TimedCell
 from ...results.result import Result, Row
-from ..views.console import say, wrapped, write_text
+from ..views.console import say, wrapped
 from ..views.notes import UNMEASURED_GPU
+from ..views.progress import Progress
 from ..views.run_summary import backend_lines, environment_lines
 from ..views.wording import comfyui_text
-
-
-class Progress:
-    def __init__(self, forecast: Forecast, pending: dict[int, list[str]], stream: TextIO) -> None:
-        self._forecast, self._cases, self._stream = forecast, forecast.cases, stream
-        self._waiting = {row: list(keys) for row, keys in pending.items()}
-        self._results: dict[int, dict[str, str]] = {row: dict.fromkeys(keys, "") for row, keys in pending.items()}
-        self._status_width, self._status_at = 0, 0.0
-
-    def _status(self, text: str) -> None:
-        if self._stream.isatty():
-            write_text(f"\r{text:{self._status_width}}\r", self._stream)
-            self._status_width, self._status_at = len(text), time.monotonic()
-
-    def show(self, event: Event) -> None:
-        if isinstance(event, Doing) and event.row is not None and time.monotonic() - self._status_at > 0.2:
-            self._status(one_line(f"running {event.key} on {self._cases[event.row].label}", 78))
-        if not isinstance(event, Finished):
-            return
-        case, cell = self._cases[event.row], event.outcome
-        self._results[event.row][event.key] = cell.status if isinstance(cell, FailedCell) else "ok"
-        if isinstance(cell, TimedCell):
-            self._results[event.row][event.key] = figure(cell.card_ms) + (" (sparse)" if cell.density else "")
-            self._forecast.learn(case, event.key, cell)
-        self._waiting[event.row].remove(event.key)
-        if not self._waiting[event.row]:
-            del self._waiting[event.row]
-            self._status("")
-            done, total = len(self._results) - len(self._waiting), len(self._results)
-            left = f"  (about {duration(self._forecast.seconds_for(self._waiting))} left)" if self._waiting else ""
-            times = ", ".join(f"{key} {text}" for key, text in self._results[event.row].items())
-            say([f"[{done}/{total}] {one_line(case.label, 200)}{left}", *wrapped(times, "        ", "")], self._stream)
 
 
 def settle_doubts(
@@ -66,10 +33,11 @@ def settle_doubts(
     repeated: set[tuple[int, str]] = set()
     while wanted := cells_to_repeat(result, in_doubt(), repeated, method, supervisor.monitor.was_busy_at_start):
         cells = {(row, key) for row, keys in wanted.items() for key in keys}
-        say(f"Measuring {count_text(len(cells), 'result')} again, since noise could change an answer.", stream)
-        progress = Progress(Forecast(result.rows, method), wanted, stream)
-        for event in second_look_events(result, wanted, method, supervisor):
-            progress.show(event)
+        if not stream.isatty():
+            say(f"Measuring {count_text(len(cells), 'result')} again, since noise could change an answer.", stream)
+        with Progress(Forecast(result, method), wanted, stream) as progress:
+            for event in second_look_events(result, wanted, method, supervisor):
+                progress.show(event)
         repeated |= cells
         yield from wanted
 

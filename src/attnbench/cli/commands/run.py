@@ -3,13 +3,10 @@
 import argparse
 import dataclasses
 import functools
-import itertools
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
-from ...advice.answers import answers_of
 from ...advice.chooser import Chooser
 from ...base.errors import CannotMeasureError, InputError
 from ...base.files import sole_writer_of, write_failure
@@ -17,38 +14,36 @@ from ...base.shell import own_command, quote_path
 from ...base.text import one_line
 from ...base.units import duration
 from ...catalogue.comfyui.installation import local_edition
-from ...catalogue.kernels.registry import BACKENDS, CLASSIC_KEYS, select_backends
-from ...measure.method import Method
-from ...measure.process.messages import Disturbed, Finished
-from ...measure.process.plan import Forecast, Plan, Selection, make_plan
+from ...catalogue.kernels.registry import BACKENDS, select_backends
+from ...measure.method import STANDARD_BUDGET, Budget, Method
+from ...measure.process.forecast import Forecast
+from ...measure.process.messages import Finished
+from ...measure.process.plan import Plan, Selection, make_plan
 from ...measure.process.resume import find_resumable, require_same_machine, require_same_request
 from ...measure.process.runner import (
-    careful_events,
     new_result,
     pending_events,
     record_event,
     require_a_backend,
-    unsteady_rivals,
 )
 from ...measure.process.supervisor import Supervisor
 from ...results.cells import CheckedCell
 from ...results.reader import read_result
-from ...results.result import Result, Row
+from ...results.result import Result
 from ...results.store import ResultStore, ensure_writable, parse_destination, result_file_name
-from ..views.answer_lines import page_answers
 from ..views.console import say, wrapped
 from ..views.notes import note_lines
+from ..views.progress import Progress
 from ..views.run_summary import (
-    between_passes_lines,
     failure_lines,
-    fixed_count_lines,
     plan_lines,
     prediction_lines,
     summary_lines,
 )
 from ..views.wording import score_sentence
-from .measuring import Progress, new_supervisor, settle_doubts, show_system
+from .measuring import new_supervisor, show_system
 from .options import setup_from
+from .passes import Run
 
 
 def _selection_from(args: argparse.Namespace) -> Selection:
@@ -68,90 +63,39 @@ def _dry_run(plan: Plan, keys: list[str], supervisor: Supervisor) -> int:
 
 
 def _profile_once(plan: Plan, method: Method, supervisor: Supervisor) -> int:
-    once = dataclasses.replace(method, check_only=True, nvtx=True)
+    once = dataclasses.replace(method, check_only=True, nvtx=True, races=False)
     result = new_result(plan, once, supervisor)
-    progress, any_is_right = Progress(Forecast(result.rows, once), result.pending_cells(), sys.stdout), False
-    for event in pending_events(result, once, supervisor):
-        record_event(result, event)
-        progress.show(event)
-        any_is_right |= isinstance(event, Finished) and isinstance(event.outcome, CheckedCell)
+    pending, any_is_right = result.pending_cells(), False
+    with Progress(Forecast(result, once), pending, sys.stdout) as progress:
+        for event in pending_events(result, once, supervisor, pending):
+            record_event(result, event)
+            progress.show(event)
+            any_is_right |= isinstance(event, Finished) and isinstance(event.outcome, CheckedCell)
     supervisor.stop_worker(gently=True)
     say(failure_lines(result))
     say("One checked call was made for each cell, on a GPU inside the NVTX range attnbench. No time or file is saved.")
     return 0 if any_is_right else 1
 
 
-def _passes(result: Result, method: Method) -> list[list[str]]:
-    """The kernels that take turns. Fixed counts take long, so the old tool's kernels do not wait for the others."""
-    classic = [key for key in result.working if key in CLASSIC_KEYS or not method.has_counts]
-    others = [key for key in result.working if key not in classic]
-    return [keys for keys in (classic, others) if result.pending_cells(keys)] or [result.working]
-
-
-def _doubtful_cells(result: Result, method: Method) -> Iterator[tuple[Row, str]]:
-    for answer in answers_of(Chooser(dataclasses.replace(result, complete=True)), every_model=True):
-        if answer.advice and answer.is_of_a_model:
-            yield from answer.advice.doubtful_cells
-        elif not (answer.model or method.has_counts):
-            yield from itertools.chain.from_iterable(map(unsteady_rivals, answer.rows))
-
-
-def _fill_store(store: ResultStore, method: Method, supervisor: Supervisor, began: float, resumed: bool) -> None:
-    result = store.result
-    earlier_s, forecast, passes = result.method.elapsed_s or 0.0, Forecast(result.rows, method), _passes(result, method)
-
-    def save(row: int | None = None) -> None:
-        result.method.elapsed_s = round(earlier_s + time.monotonic() - began, 2)
-        store.save(row)
-
-    if method.has_counts:
-        forecast.probe(supervisor)
-        say(fixed_count_lines([(keys, forecast.seconds_for(result.pending_cells(keys))) for keys in passes]))
-    say(f"Measuring; times are the {'CPU' if result.env.is_cpu else 'card'}'s ms for one call.")
-    try:
-        for keys in passes:
-            progress = Progress(forecast, result.pending_cells(keys), sys.stdout)
-            events = pending_events(result, method, supervisor, keys)
-            if resumed and keys is passes[0]:
-                events = itertools.chain(careful_events(result, method, supervisor, keys, save), events)
-            for event in events:
-                record_event(result, event)
-                if isinstance(event, Finished | Disturbed):
-                    save(event.row)
-                progress.show(event)
-                if isinstance(event, Finished) and keys is not passes[-1] and not result.pending_cells(keys):
-                    say(between_passes_lines(store.path, passes[-1], forecast.seconds_for(result.pending_cells())))
-    except KeyboardInterrupt:
-        if result.in_flight:  # the user stopped it; the cell is not to blame
-            result.in_flight = None
-            save()
-        raise
-    for row in settle_doubts(result, lambda: _doubtful_cells(result, method), method, supervisor, sys.stdout):
-        save(row)
-    result.complete = True
-    result.page_answers = page_answers(Chooser(result))
-    save()
-
-
-def _show_summary(args: argparse.Namespace, store: ResultStore, supervisor: Supervisor) -> None:
-    result, path = store.result, quote_path(store.path.resolve())
-    chooser = Chooser(result, supervisor.setup.comfyui)
-    say([*summary_lines(chooser, local_edition(args.comfyui), args.verbose), ""])
+def _show_summary(run: Run) -> None:
+    result, path, command = run.result, quote_path(run.store.path.resolve()), own_command()
+    chooser = Chooser(result, run.supervisor.setup.comfyui)
+    say([*summary_lines(chooser, run.edition, run.is_verbose, run.shown_answers), ""])
     if chooser.score:
         say(wrapped(score_sentence(chooser)))
-    say(one_line(f"For a page with charts: {own_command()} report {path} -o report.html"))
+    say(one_line(f"For a page with charts: {command} report {path} -o report.html"))
     if result.has_a_time and not result.env.is_cpu:
-        say(one_line(f"To share it, paste what this prints: {own_command()} share {path}"))
-        say(wrapped('Or attach the file to the project\'s issue form "Add my card". Nothing is uploaded for you.'))
+        say(one_line(f"Nothing is uploaded. To share it, paste what this prints: {command} share {path}"))
 
 
 def _measure_into(
     args: argparse.Namespace, store: ResultStore, method: Method, supervisor: Supervisor, began: float, resumed: bool
 ) -> int:
+    run = Run(store, method, supervisor, began, resumed, local_edition(args.comfyui), args.verbose)
     result = store.result
     go_on = f"{store.path} holds the finished cells; add --resume to the same command to go on."
     try:
-        _fill_store(store, method, supervisor, began, resumed)
+        run.measure()
     except KeyboardInterrupt:
         say(["", one_line(f"Interrupted. {go_on}")], sys.stderr)
         return 130
@@ -159,9 +103,9 @@ def _measure_into(
         raise CannotMeasureError(f"{error} {go_on}") from None
     except OSError as error:
         if result.complete:  # only the last save failed
-            _show_summary(args, store, supervisor)
+            _show_summary(run)
         raise CannotMeasureError(f"the file could not be saved. {write_failure(error)} {go_on}") from None
-    _show_summary(args, store, supervisor)
+    _show_summary(run)
     say(one_line(f"Done in {duration(result.method.elapsed_s or 0.0)}. Saved {store.path.resolve()}"))
     if not result.has_a_time:
         say("attnbench: no cell could be measured; the reasons are above.", sys.stderr)
@@ -194,7 +138,9 @@ def _resume(args: argparse.Namespace, path: Path, plan: Plan, supervisor: Superv
         return 0
     supervisor.keep_only(_resumed_keys(args, result, supervisor))
     saved = result.method
-    method = Method(saved.warmup, saved.iters, saved.seed or 0, tensor_files=plan.tensor_files)
+    budget = STANDARD_BUDGET if saved.budget == dataclasses.asdict(STANDARD_BUDGET) else Budget()
+    races = bool(saved.raced) and not args.backends
+    method = Method(saved.warmup, saved.iters, saved.seed or 0, budget, races, tensor_files=plan.tensor_files)
     say(one_line(f"Resuming {path}"))
     return _measure_into(args, ResultStore(result, path, exists=True), method, supervisor, began, resumed=True)
 
@@ -205,7 +151,8 @@ def run_command(args: argparse.Namespace) -> int:
     destination = parse_destination(args.out)
     if args.profile_once and (args.resume or args.warmup is not None or args.iters):
         raise InputError("--profile-once makes one call and saves nothing. Drop --resume, --warmup and --iters.")
-    method = Method(args.warmup, args.iters, args.seed or 0, tensor_files=plan.tensor_files)
+    budget, races = STANDARD_BUDGET if plan.is_standard else Budget(), plan.is_standard and not args.backends
+    method = Method(args.warmup, args.iters, args.seed or 0, budget, races, tensor_files=plan.tensor_files)
     if plan.notes:
         say(note_lines(plan.notes))
     with new_supervisor(setup_from(args)) as supervisor:

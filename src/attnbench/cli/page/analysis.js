@@ -31,6 +31,7 @@ function speedupsByModel(reference, run, cellsOf) {
 
 // [status, reason] for a cell that has no time, or one that must not be ranked.
 function cellProblem(cell) {
+  if (cell.status === "skipped") return ["far behind", "not timed, since it was far behind on like rows; --backends all times it"];
   if (cell.status !== "ok") return [cell.status === "oom" ? "out of memory" : cell.status, cell.error];
   if (cell.kernelOnly) return ["kernel only", "the old tool left out quantisation, so this time is never ranked"];
   if (cell.density) {

@@ -30,7 +30,8 @@ function unpackRun(packed) {
   const rows = packed.rows.map((source, index) => {
     const call = callKey(source);
     repeats.set(call, (repeats.get(call) ?? 0) + 1);
-    const label = String(source.label);
+    const stored = String(source.label);
+    const label = Object.hasOwn(RULES.rowRemarks, stored) ? `${stored} (${RULES.rowRemarks[stored]})` : stored;
     const row = {
       ...source, label,
       key: `${call}#${repeats.get(call)}`,

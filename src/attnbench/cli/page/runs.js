@@ -14,7 +14,7 @@ const scoreOf = (run) => (isNumber(run.answers?.score?.tflops) ? run.answers.sco
 function kindOf(run) {
   const groups = [...run.models.keys()];
   if (groups.every((group) => SETS_OF_ROWS.has(group))) return groups.map(groupTitle).join(" and ").toLowerCase();
-  if (run.rows.some((row) => row.calls)) return "models' own calls";
+  if (run.rows.some((row) => row.calls && !row.for_answers)) return "models' own calls";
   return run.rows.length >= RULES.standardRows ? "standard run" : "part of the standard run";
 }
 

@@ -124,7 +124,9 @@ def run_answer_lines(chooser: Chooser, answers: Sequence[Answer], edition: Editi
         advices = [answer.advice for answer in answers if answer.advice]
         lines += [*turning_on_lines(advices, True, "unknown" if verbose else edition), ""]
         if any(answer.model for answer in answers):
-            after.append("Each model is at its usual size, which `shapes` lists. For your own size, use `advise`.")
+            after.append(
+                "Each model is at its usual size, which `shapes` lists. For another model or size, use `advise`."
+            )
     return ["", *lines, *(line for note in after for line in wrapped(note))]
 
 

@@ -15,6 +15,7 @@ from ...base.privacy import shareable
 from ...base.text import JsonDict, one_line
 from ...base.units import figure
 from ...catalogue.notes import Note
+from ...catalogue.suites import shown_label
 from ...results.cells import Cell, FailedCell
 from ...results.result import Result
 from .answer_lines import ANSWER_HEADER, answer_rows, shared_notes
@@ -153,9 +154,9 @@ def _changed_cells(reference: Result, run: Result, every_cell: bool) -> list[lis
     for row, key, before, change in cell_changes(reference, run):
         if change and (every_cell or change.verdict != "same"):
             urgency = 0 if change.verdict == "unclear" else 1
-            lines.append((urgency, [row.case.label, key, f"{change.speedup:.2f}x", change.verdict]))
-        elif before and before.status != row.cells[key].status:
-            lines.append((2, [row.case.label, key, "-", f"was {before.status}, is {row.cells[key].status}"]))
+            lines.append((urgency, [shown_label(row.case), key, f"{change.speedup:.2f}x", change.verdict]))
+        elif before and before.status != (now := row.cells[key].status) and {before.status, now} != {"ok", "skipped"}:
+            lines.append((2, [shown_label(row.case), key, "-", f"was {before.status}, is {now}"]))
     if not every_cell:
         lines.sort(key=lambda entry: -entry[0])
     return [["row", "kernel", "speed-up", "verdict"], *(line for _, line in lines)]

@@ -51,6 +51,7 @@ NOTE_TEXTS: dict[NoteKind, str] = {
     "known_fault": "{}",
     "cell_warning": "{}",
     "no_time_for_call": "no time is known for the call {}",
+    "skipped": "it was far behind, so some of its times are worked out from like rows",
     "not_timed": "that value's kernel was not timed",
     "kernel_only": "the old tool timed its kernel only, without quantising",
     "old_tool": "Take care: the old tool wrote this file, so its outputs were not checked and the gains may "

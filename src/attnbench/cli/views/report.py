@@ -18,6 +18,7 @@ from ...catalogue.configs import CONFIGS
 from ...catalogue.kernels.registry import BACKENDS
 from ...catalogue.models.registry import MODELS
 from ...catalogue.notes import WarningNote
+from ...catalogue.suites import ROW_REMARKS
 from ...results.cells import CELL_WARNINGS, FAILED_STATUSES, UNSTEADY_WARNINGS, Cell, FailedCell
 from ...results.reader import MAX_ROWS, RESULT_LIMIT_MIB
 from ...results.result import RESULT_FORMAT
@@ -47,6 +48,7 @@ def _shared_rules() -> JsonDict:
         "flagKernels": [key for key, backend in BACKENDS.items() if backend.switch and backend.switch.flag],
         "models": [model.name for model in MODELS.values()],
         "standardRows": len(CONFIGS),
+        "rowRemarks": ROW_REMARKS,
         "format": RESULT_FORMAT,
         "limitMib": RESULT_LIMIT_MIB,
         "maxRows": MAX_ROWS,
@@ -60,6 +62,8 @@ def _shared_rules() -> JsonDict:
 
 def _packed_cell(key: str, cell: Cell) -> list[object]:
     """The order that unpackCell in reader.js reads."""
+    if isinstance(cell, FailedCell) and cell.status == "skipped":
+        return [key, cell.status, ""]  # the page has one sentence for them all
     if isinstance(cell, FailedCell):
         return [key, cell.status, shareable(cell.error)]
     figures = (
@@ -78,6 +82,7 @@ def _packed_run(chooser: Chooser, standing: int) -> JsonDict:
     run = chooser.result
     rows = [
         {**case_to_row(row.case), "baseline": row.defaults.kernel, "skip": row.skip}
+        | ({"for_answers": True} if row.for_answers else {})
         | {"cells": [_packed_cell(key, cell) for key, cell in row.cells.items()]}
         for row in chooser.rows
     ]

@@ -1,15 +1,15 @@
 """What a run prints before and after it measures."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 
-from ...advice.answers import answers_of
+from ...advice.answers import Answer, answers_of, popular_answers
 from ...advice.chooser import Chooser
 from ...advice.estimate import measured_defaults
 from ...advice.winner import Ties, candidates_in
 from ...base.text import one_line
-from ...base.units import MIB, duration, figure
+from ...base.units import MIB, count_text, duration, figure
 from ...catalogue.case import Case
 from ...catalogue.comfyui.routing import default_is_sub_quadratic
 from ...catalogue.comfyui.settings import half_dtypes
@@ -19,12 +19,18 @@ from ...catalogue.kernels.registry import BACKENDS
 from ...catalogue.layout import input_bytes
 from ...catalogue.limits import ACCURACY_LIMITS
 from ...catalogue.machine import Environment
+from ...catalogue.suites import shown_label
 from ...measure.process.messages import Prediction
-from ...results.cells import CELL_WARNINGS, CellWarning, FailedCell
+from ...results.cells import CELL_WARNINGS, FAILED_STATUSES, CellWarning, FailedCell, Failure
 from ...results.result import BackendState, Result, Row
-from .answer_lines import run_answer_lines
+from .answer_lines import answer_rows, run_answer_lines
 from .console import text_table, wrapped
 from .notes import NOTE_TEXTS
+
+_WHY_LEFT_OUT: dict[Failure, str] = {
+    "skipped": "those kernels were far behind on like rows. --backends all times them too.",
+    "oom": "those calls do not fit this card's free memory. --verbose names them.",
+}
 
 
 def environment_lines(env: Environment) -> list[str]:
@@ -55,7 +61,7 @@ def fixed_count_lines(passes: Sequence[tuple[Sequence[str], float]]) -> list[str
     text = f"With fixed counts this will take about {duration(sum(seconds for _, seconds in passes))}."
     if len(passes) > 1:
         text += f" The old tool's kernels ({', '.join(passes[0][0])}) go first, in about {duration(passes[0][1])}."
-    text += " --backends classic is the old tool's run. Without --warmup and --iters, long rows take far less time."
+    text += " --backends classic times only those. Without --warmup and --iters, the answers come far sooner."
     return wrapped(text, "", "")
 
 
@@ -67,10 +73,16 @@ def between_passes_lines(path: Path, keys: Sequence[str], seconds: float) -> lis
     return ["", *wrapped(text, "", ""), ""]
 
 
+def after_answers_lines(path: Path, seconds: float) -> list[str]:
+    return wrapped(
+        f"Saved in {path}; Ctrl-C stops here. This card's score follows in about {duration(seconds)}.", "", ""
+    )
+
+
 def _row_summary(row: Row) -> list[str]:
-    name = row.case.label.removeprefix(f"[{row.group}]").strip() or row.case.shape_text
+    name = shown_label(row.case).removeprefix(f"[{row.group}]").strip() or row.case.shape_text
     timed, fastest = row.timed(), Ties().winner(candidates_in(row))
-    failures = [f"{key} {cell.status}" for key, cell in row.cells.items() if cell.status not in ("ok", "unsupported")]
+    failures = [f"{key} {cell.status}" for key, cell in row.cells.items() if cell.status in (*FAILED_STATUSES, "oom")]
     if not fastest:
         return [f"  {name}", "-", "none", "-", "-", "-", ", ".join(failures)]
     best, default = timed[fastest], timed.get(measured_defaults(row).kernel)
@@ -108,12 +120,13 @@ def _passes_as_4_bit(cell: FailedCell, result: Result) -> bool:
     return cell.status == "wrong" and is_within and result.method.precision == DEFAULT_PRECISION
 
 
-def failure_lines(result: Result) -> list[str]:
+def failure_lines(result: Result, statuses: Container[str] = (*FAILED_STATUSES, "oom", "unsupported")) -> list[str]:
     groups: dict[tuple[str, str, str], list[tuple[str, FailedCell]]] = {}
     for row in result.rows:
         for key, cell in row.cells.items():
-            if isinstance(cell, FailedCell):
-                groups.setdefault((key, cell.status, cell.cause or cell.error), []).append((row.case.label, cell))
+            if isinstance(cell, FailedCell) and cell.status in statuses:
+                kind = key, cell.status, cell.cause or cell.error
+                groups.setdefault(kind, []).append((shown_label(row.case), cell))
     lines = []
     for (key, status, _), cells in groups.items():
         label, first = cells[0]
@@ -125,11 +138,20 @@ def failure_lines(result: Result) -> list[str]:
     return ["", "Cells without a time", *lines] if lines else []
 
 
-def _warning_lines(result: Result) -> list[str]:
+def _untimed_lines(result: Result, statuses: Sequence[Failure]) -> list[str]:
+    """One line for each status, since these say nothing against a kernel's output."""
+    lines = []
+    for status in statuses:
+        if count := sum(cell.status == status for row in result.rows for cell in row.cells.values()):
+            lines += wrapped(f"{count_text(count, 'result')} left out: {_WHY_LEFT_OUT[status]}", "", "")
+    return ["", *lines] if lines else []
+
+
+def _warning_lines(result: Result, shown: Container[str] = CELL_WARNINGS) -> list[str]:
     counts: dict[CellWarning, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for row in result.rows:
         for key, cell in row.timed().items():
-            for warning in cell.warnings:
+            for warning in filter(shown.__contains__, cell.warnings):
                 counts[warning][key] += 1
     lines = []
     for warning, keys in counts.items():
@@ -140,7 +162,7 @@ def _warning_lines(result: Result) -> list[str]:
 
 def _sparse_lines(result: Result) -> list[str]:
     table = [
-        [row.case.label, key, figure(cell.card_ms), f"{cell.density:.0%}"]
+        [shown_label(row.case), key, figure(cell.card_ms), f"{cell.density:.0%}"]
         for row in result.rows
         for key, cell in row.timed().items()
         if cell.density
@@ -165,10 +187,28 @@ def _stress_lines(result: Result) -> list[str]:
     return ["", "Stress inputs, by kernel", *lines] if lines else []
 
 
-def summary_lines(chooser: Chooser, edition: Edition, verbose: bool) -> list[str]:
-    """The answers come last, where the terminal stops."""
+def _lines_after_answers(chooser: Chooser, edition: Edition, shown: Sequence[Answer]) -> list[str]:
+    """These are few, so that the answers stay in view."""
+    result, before = chooser.result, {line[0]: line[1::2] for line in answer_rows(shown)}
+    lines = _untimed_lines(result, ("oom",)) + failure_lines(result, FAILED_STATUSES)
+    lines += _warning_lines(result, ("gpu_busy", "throttled", "low_accuracy"))
+    changed = [
+        answer
+        for answer in popular_answers(chooser)
+        if any(line[1::2] != before.get(line[0]) for line in answer_rows([answer]))
+    ]
+    if changed:
+        lines += ["", "A later measurement changed these answers.", *run_answer_lines(chooser, changed, edition, False)]
+    return lines
+
+
+def summary_lines(chooser: Chooser, edition: Edition, verbose: bool, shown: Sequence[Answer] = ()) -> list[str]:
+    """The answers come last, where the terminal stops. `shown` are those that the run has given already."""
+    if shown and not verbose:
+        return _lines_after_answers(chooser, edition, shown)
     result, answers = chooser.result, answers_of(chooser)
-    lines = _stress_lines(result) + failure_lines(result) + _warning_lines(result) + _sparse_lines(result)
+    lines = _stress_lines(result) + _untimed_lines(result, ("skipped",)) + failure_lines(result)
+    lines += _warning_lines(result) + _sparse_lines(result)
     if skipped := [row.skip for row in result.rows if row.skip]:
         lines += ["", *wrapped(f"{len(skipped)} of {len(result.rows)} rows were {one_line(skipped[0])}.", "", "")]
     on_cpu = result.env.is_cpu
@@ -190,7 +230,7 @@ def summary_lines(chooser: Chooser, edition: Edition, verbose: bool) -> list[str
 
 
 def plan_lines(cases: Sequence[Case], keys: Sequence[str]) -> list[str]:
-    rows = [(c.label, c.shape_text, c.dtype, figure(c.flops / 1e9), figure(input_bytes(c) / MIB)) for c in cases]
+    rows = [(shown_label(c), c.shape_text, c.dtype, figure(c.flops / 1e9), figure(input_bytes(c) / MIB)) for c in cases]
     table = text_table([("row", "shape", "dtype", "GFLOP", "inputs MiB"), *rows], right=(3, 4))
     return [f"Plan: {len(cases)} rows", *table, "", *wrapped(f"Backends, where they work: {', '.join(keys)}")]
 
@@ -204,7 +244,6 @@ def prediction_lines(cases: Sequence[Case], predictions: Sequence[dict[str, Pred
 
     lines = ["", "Predicted attention memory above the inputs, from small probes"]
     for case, cells in zip(cases, predictions, strict=True):
-        lines += wrapped(
-            f"{case.label}: " + ", ".join(f"{key} {describe(case, c)}" for key, c in cells.items()), "  ", "    "
-        )
+        needs = ", ".join(f"{key} {describe(case, cell)}" for key, cell in cells.items())
+        lines += wrapped(f"{shown_label(case)}: {needs}", "  ", "    ")
     return lines

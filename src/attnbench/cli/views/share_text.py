@@ -7,7 +7,7 @@ from ...advice.cautions import caveats
 from ...advice.chooser import Chooser
 from ...base.privacy import shareable
 from ...catalogue.kernels.registry import BACKENDS
-from ...catalogue.models.registry import MODELS
+from ...catalogue.models.registry import popular_models
 from ...results.result import Result
 from .advice_text import sentences_of
 from .answer_lines import ANSWER_HEADER, answer_rows
@@ -35,7 +35,7 @@ def _versions(chooser: Chooser) -> str:
 
 def _main_answers(chooser: Chooser) -> list[Answer]:
     answers = [one for one in answers_of(chooser, every_model=True) if one.is_of_a_model]
-    popular = [model.id for model in MODELS.values() if model.is_popular]
+    popular = [model.id for model in popular_models()]
     main = [one for model in popular for one in answers if one.model == model and one.advice]
     return (main or answers)[:_MOST_MODELS]
 

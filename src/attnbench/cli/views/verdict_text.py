@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from ...advice.answers import runs_by_card
 from ...advice.chooser import Chooser
-from ...advice.compare import Gated, paired_rows
+from ...advice.compare import Gated, differ_in_load, paired_rows
 from ...base.text import JsonDict
 from ...base.units import count_text, figure
 from ...catalogue.kernels.registry import kernel_title
@@ -18,6 +18,10 @@ _SAME_SPEED = 0.03
 _NAMED_AT_MOST = 3
 _FAULTS_LISTED = 20
 _SOFTWARE = ("sageattention", "torch", "triton", "cudnn", "driver")
+_SHORT_LOAD_CAVEAT = (
+    " Take care: attnbench before 1.2 timed a shorter load, which makes the same kernel on the same card look up to "
+    "15% quicker. Run again there to compare exactly."
+)
 
 
 class FileVerdict(NamedTuple):
@@ -81,7 +85,8 @@ def _same_card_verdict(
     if not summary:
         return FileVerdict("none", f"No verdict: no row has a time in both {reference.name} and {run.name}.")
     if doubtful:
-        text = f"No clear change: some times moved, but on few rows or by no more than their noise.{differ}"
+        cause = "the method explains" if differ_in_load(reference, run) else "their noise"
+        text = f"No clear change: some times moved, but on few rows or by no more than {cause}.{differ}"
         return FileVerdict("unclear", text)
     return FileVerdict(
         "unchanged",
@@ -106,6 +111,11 @@ def _card_verdict(reference: Chooser, other: Chooser, fastest: JsonDict | None) 
     return FileVerdict("cards_compared", text)
 
 
+def _load_caveat(choosers: Sequence[Chooser]) -> str:
+    differ = any(differ_in_load(choosers[0].result, other.result) for other in choosers[1:])
+    return _SHORT_LOAD_CAVEAT if differ else ""
+
+
 def _verdict_on(reference: Chooser, other: Chooser, file: JsonDict, comparison: JsonDict) -> FileVerdict:
     if damaged := next((chooser for chooser in (reference, other) if chooser.damage), None):
         return FileVerdict("none", f"No verdict: {damaged.result.name} was edited or damaged.")
@@ -117,7 +127,7 @@ def _verdict_on(reference: Chooser, other: Chooser, file: JsonDict, comparison: 
         verdict = _card_verdict(reference, other, next((entry for entry in own if "model" not in entry), None))
     is_unchecked = reference.result.is_old or other.result.is_old
     caveat = " Take care: the old tool checked no output." if is_unchecked else ""
-    return verdict._replace(text=verdict.text + caveat)
+    return verdict._replace(text=verdict.text + caveat + _load_caveat([reference, other]))
 
 
 def file_verdicts(choosers: Sequence[Chooser], comparison: JsonDict) -> list[FileVerdict]:
@@ -134,14 +144,16 @@ def overall_verdict(choosers: Sequence[Chooser], verdicts: Sequence[FileVerdict]
         return verdicts[0]
     cards = {card: runs[0] for card, runs in runs_by_card(choosers).items()}
     scored = sorted(((chooser.score.tflops, card) for card, chooser in cards.items() if chooser.score), reverse=True)
+    caveat = _load_caveat([cards[card] for _, card in scored])
     if len(scored) == 2:
-        return _card_verdict(cards[scored[1][1]], cards[scored[0][1]], None)
+        verdict = _card_verdict(cards[scored[1][1]], cards[scored[0][1]], None)
+        return verdict._replace(text=verdict.text + caveat)
     if len(scored) > 2:
         (most, quickest), (least, slowest) = scored[0], scored[-1]
         return FileVerdict(
             "cards_compared",
             f"Of {len(scored)} cards with a score, {quickest} is the quickest at attention ({figure(most)} TFLOPS): "
-            f"{most / least:.1f} times as quick as the slowest, {slowest}.",
+            f"{most / least:.1f} times as quick as the slowest, {slowest}.{caveat}",
         )
     changed = [verdict.text for verdict in verdicts if verdict.code in ("changed", "cards_compared")]
     if changed:

@@ -104,12 +104,8 @@ class Setbacks:
         elif outcome.status in ("crashed", "timeout"):
             self._failures.setdefault(key, []).append((case, outcome))
 
-    def is_in_doubt(self, key: str) -> bool:
-        """Whether its next cell may decide that later ones are not tried."""
-        return key not in self._has_returned and key not in self.hopeless
-
     def cell_instead(self, key: str, case: Case) -> FailedCell | None:
-        if not self.is_in_doubt(key):
+        if key in self._has_returned or key in self.hopeless:
             return self.hopeless.get(key)
         failures = self._failures.get(key, [])
         for failed, cell in failures:

@@ -38,17 +38,18 @@ class Job:
     case: Case
     keys: tuple[str, ...]
     earlier: tuple["Finished", ...] = ()  # the row's timed cells: rivals, and perhaps twins
+    default: str = "sdpa"  # ComfyUI's, as far as the supervisor knows it
 
 
 @dataclass(frozen=True)
 class Measure:
-    jobs: tuple[Job, ...]
+    job: Job
     method: Method
 
 
 @dataclass(frozen=True)
 class Predict:
-    jobs: tuple[Job, ...]
+    job: Job
 
 
 @dataclass(frozen=True)

@@ -1,34 +1,24 @@
-"""Which rows a run measures, and how long they will take."""
+"""Which rows a run measures."""
 
 import dataclasses
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...base.errors import InputError, unknown_name
 from ...catalogue.case import Case, parse_shape
-from ...catalogue.kernels.registry import BACKENDS
 from ...catalogue.models.generation import retyped
 from ...catalogue.models.record import Model
-from ...catalogue.models.registry import MODELS, model_named
+from ...catalogue.models.registry import MODELS, model_named, popular_models
 from ...catalogue.notes import Note
-from ...catalogue.suites import SUITES, model_id_of
-from ...results.cells import TimedCell
-from ...results.result import Row
+from ...catalogue.suites import SUITES, model_id_of, true_calls
 from ...workflows.captures import read_replay
 from ...workflows.case_files import read_case_file
-from ..method import Budget, Method
-from .messages import Finished
-from .supervisor import Supervisor
+from ..method import Method
 
 CPU_BUDGET_S = 45.0
 _FP64_FLOPS_PER_S = 1e10  # the reference for gradients visits every pair at this rate
 CPU_SKIP_REASON = "skipped on the CPU, to keep the run to about a minute; use a GPU, or name a row with --shape"
-_PROBE = Case(1, 8, 16384, 128)  # shortened where every row is smaller
-_FEW_CALLS = Method(warmup=1, iters=2, budget=Budget(shared_above_ms=0.0))  # it times no blocks
-_CELL_OVERHEAD_S = 0.1
-_CALL_OVERHEAD_S = 0.001  # each call is checked
 
 
 @dataclass(frozen=True)
@@ -53,6 +43,8 @@ class Plan:
     tensor_files: tuple[str, ...] = ()
     notes: list[Note] = field(default_factory=list)
     dtype: str | None = None  # the user's choice for the models' own calls
+    answer_rows: range = range(0)  # the popular models' calls
+    is_standard: bool = False  # it has the usual rows only, so no user asked about one shape or kernel
 
     def in_dtypes(self, dtype_of: Callable[[Model], str]) -> "Plan":
         """Put the catalogue's calls in the user's dtype, or else in the one that `dtype_of` gives."""
@@ -76,6 +68,13 @@ def _only_models(cases: list[Case], names: Sequence[str]) -> list[Case]:
     return [case for case in cases if model_id_of(case) in wanted]
 
 
+def _calls_without_rows(cases: Sequence[Case], names: Sequence[str]) -> list[Case]:
+    """A model that is newer than CONFIGS gets its true calls."""
+    present = set(map(model_id_of, cases))
+    absent = {model.id: model for model in map(model_named, names) if model and model.id not in present}
+    return [case for model in absent.values() for case in true_calls([model])]
+
+
 def make_plan(selection: Selection) -> Plan:
     own = [parse_shape(text) for text in selection.shapes]
     if selection.case_file is not None:
@@ -91,12 +90,19 @@ def make_plan(selection: Selection) -> Plan:
     if selection.dtype and suite != "comfyui":
         raise InputError("--dtype is for --suite comfyui. Other rows name their own, as in --shape 1x24x4352x128:bf16")
     built_in = SUITES[suite]() if selection.suite or not own else []
+    for_answers = [] if selection.is_given or selection.backward else true_calls(popular_models())
     if selection.models and built_in:
+        if suite == "standard":
+            built_in += _calls_without_rows(built_in, selection.models)
         built_in = _only_models(built_in, selection.models)
     elif selection.models:
         own = _only_models(own, selection.models)
-    cases = [dataclasses.replace(case, backward=selection.backward) for case in built_in + own]
-    return Plan(cases, len(built_in), tensor_files, notes, selection.dtype).in_dtypes(lambda model: model.dtypes[0])
+    # The rows of CONFIGS keep their places in the file, though they are measured last.
+    answer_rows = range(len(built_in), len(built_in) + len(for_answers))
+    cases = [dataclasses.replace(case, backward=selection.backward) for case in built_in + for_answers + own]
+    is_standard = suite == "standard" and not own
+    plan = Plan(cases, answer_rows.stop, tensor_files, notes, selection.dtype, answer_rows, is_standard)
+    return plan.in_dtypes(lambda model: model.dtypes[0])
 
 
 def cpu_seconds(case: Case, flops_per_s: dict[str, float], method: Method) -> float:
@@ -114,45 +120,3 @@ def rows_too_slow_for_cpu(cases: Sequence[Case], flops_per_s: dict[str, float], 
         if spent > CPU_BUDGET_S:
             skipped.add(row)
     return skipped
-
-
-class Forecast:
-    """Predicts the time left from each kernel's rate on its largest row so far."""
-
-    def __init__(self, rows: list[Row], method: Method) -> None:
-        self.cases, self._method = [row.case for row in rows], method
-        self._known: dict[tuple[str, str], tuple[float, float]] = {}  # FLOPs and seconds, by kernel and dtype
-        self._is_behind: dict[str, bool] = {}  # each kernel's latest row decides
-
-    def learn(self, case: Case, key: str, cell: TimedCell) -> None:
-        seen = (case.flops, 0.0 if cell.same_as else cell.card_ms / 1000)
-        self._known[key, case.dtype] = max(seen, self._known.get((key, case.dtype), seen))
-        self._is_behind[key] = cell.stopped == "far_behind"
-
-    def probe(self, supervisor: Supervisor) -> None:
-        """Learn rates before any row. A user's kernel gets no extra call, and is taken to be as quick as the others."""
-        if supervisor.env.is_cpu:
-            self._known = {("sdpa", dtype): (1.0, 1 / rate) for dtype, rate in supervisor.speeds(self.cases).items()}
-            return
-        tokens = _PROBE.seq * min(1.0, max(case.flops for case in self.cases) / _PROBE.flops) ** 0.5
-        probe = dataclasses.replace(_PROBE, seq=max(128, int(tokens)))
-        probes = [Row(dataclasses.replace(probe, dtype=dtype)) for dtype in sorted({case.dtype for case in self.cases})]
-        keys = [key for key in supervisor.working if key in BACKENDS]
-        for event in supervisor.measure(probes, dict.fromkeys(range(len(probes)), keys), _FEW_CALLS):
-            if isinstance(event, Finished) and isinstance(event.outcome, TimedCell):
-                self.learn(probes[event.row].case, event.key, event.outcome)
-        supervisor.monitor.forget_cells()
-
-    def seconds_for(self, cells: dict[int, list[str]]) -> float:
-        rates = {name: seconds / flops for name, (flops, seconds) in self._known.items()}
-        total = 0.0
-        for number, keys in cells.items():
-            case = self.cases[number]
-            others = [rate for (_, dtype), rate in rates.items() if rate and dtype == case.dtype]
-            usual = statistics.median(others or [*rates.values()] or [0.0])
-            for key in keys:
-                call_s = case.flops * rates.get((key, case.dtype), usual)
-                if call_s or (key, case.dtype) not in rates:  # a twin costs nothing
-                    calls = self._method.usual_calls(call_s, self._is_behind.get(key, False))
-                    total += _CELL_OVERHEAD_S + calls * (call_s + _CALL_OVERHEAD_S)
-        return total

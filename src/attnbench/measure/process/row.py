@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ...base.units import GIB, MIB
-from ...catalogue.comfyui.routing import sdpa_order_for
+from ...catalogue.comfyui.routing import Defaults, sdpa_order_for
 from ...catalogue.comfyui.version import ComfyUI
 from ...catalogue.kernels.record import LoadedKernel, UnsupportedError, refusal
 from ...catalogue.kernels.registry import BACKENDS
@@ -71,7 +71,7 @@ class RowMeasurement:
     def __init__(self, bench: Bench, job: Job, method: Method) -> None:
         self._bench, self._index, self._case, self._method = bench, job.row, job.case, method
         self._device, self._channel = bench.device, bench.channel
-        self._open = list(job.keys)
+        self._open, self._default = list(job.keys), job.default
         self._free_bytes = 0
         self._entrants: dict[str, _Entrant] = {}
         self._finished = {one.key: one for one in job.earlier}
@@ -167,6 +167,7 @@ class RowMeasurement:
             if ordered not in (bare, "", "math"):
                 self._channel.send(SdpaChosen(self._index, f"sdpa_{ordered}"))
                 self._selectable = self._selectable - {"sdpa"} | {f"sdpa_{ordered}"}
+                self._default = Defaults(self._default).with_sdpa(f"sdpa_{ordered}").kernel
 
     def _new_timer(self, key: str, method: Method) -> Timer:
         doing = functools.partial(self._channel.doing, self._index)
@@ -192,7 +193,7 @@ class RowMeasurement:
             self._device.claim_memory()  # the card is nearly full, and the driver's share grows as kernels load
         began, self._entrants[key] = time.time(), _Entrant(trial)
         trial.check(key in self._bench.following_inputs)
-        if trial.timer.has_samples:
+        if trial.timer.may_keep_first_call:
             self._entrants[key].windows.append((began, time.time()))
         if trial.extra_bytes is not None:
             self._bench.predictor.remember(kernel.backend, self._case, trial.extra_bytes)
@@ -214,11 +215,13 @@ class RowMeasurement:
         outcomes = {key: finished.outcome for key, finished in self._finished.items()}
         times = {key: cell.ranking for key, cell in outcomes.items() if isinstance(cell, TimedCell)}
         times |= {key: time for key, entrant in self._entrants.items() if (time := entrant.trial.timer.so_far())}
-        return standings_of(times, self._selectable, self._method.budget)
+        if self._method.is_brief:
+            return dict.fromkeys(times, Standing(is_leader=False))
+        return standings_of(times, self._selectable, self._method.budget, self._default)
 
     def _time_entrants(self) -> None:
         """Time them in rounds. The inputs are drawn again, so that nothing which a kernel kept can pass."""
-        is_redrawn, last = False, ""
+        is_redrawn = False
         while self._entrants:
             standings = self._standings()
             phases = {key: one.trial.next_phase(standings.get(key, Standing())) for key, one in self._entrants.items()}
@@ -229,16 +232,15 @@ class RowMeasurement:
                     self._finish(key)
             if earliest is None:
                 continue
-            due = [key for key, phase in phases.items() if phase == earliest]
-            # Whoever ended the last round goes on, since the clock is its own already. A leader ends this one.
-            for key in sorted(due, key=lambda key: (standings.get(key, Standing()).is_leader, key != last)):
+            due = {key: self._entrants[key].trial.timer.so_far() for key, phase in phases.items() if phase == earliest}
+            # A clock drops sooner than it recovers, and a quicker kernel tends to draw more power: the slowest begins.
+            for key, _ in sorted(due.items(), key=lambda pair: -pair[1].ms if pair[1] else 0.0):
                 with self._cell_of(key):
                     if not is_redrawn:
                         self._inputs.redraw()
                         self._judge.renew()
                         is_redrawn = True
                     self._turn(self._entrants[key], earliest)
-                last = key
 
     def _turn(self, entrant: _Entrant, phase: Phase) -> None:
         began = time.time()

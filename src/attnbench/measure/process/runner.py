@@ -3,19 +3,22 @@
 import dataclasses
 import datetime
 import math
-from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
 from ...base.errors import CannotMeasureError
 from ...base.identity import tool_record
 from ...catalogue.comfyui.routing import starting_defaults
+from ...catalogue.comfyui.settings import half_dtypes
 from ...catalogue.comfyui.version import version_text
 from ...catalogue.limits import ACCURACY_LIMITS, LIMIT_SLACK
 from ...catalogue.models.registry import MODELS
+from ...catalogue.suites import is_minor_call
 from ...results.cells import FAILED_STATUSES, Cell, FailedCell, TimedCell
 from ...results.result import MethodRecord, Result, Row
 from ..method import Method
 from .messages import Disturbed, Event, Finished, SdpaChosen
 from .plan import CPU_SKIP_REASON, Plan, rows_too_slow_for_cpu
+from .race import far_behind
 from .supervisor import Supervisor
 
 _PATIENCE = 4  # times a cell's usual limit of time
@@ -34,6 +37,7 @@ def _method_record(plan: Plan, method: Method, supervisor: Supervisor) -> Method
         iters=method.iters,
         stopping_rule={"noise_target": budget.error_target / 2, "wall_limit_ms": budget.wall_limit_ms},
         budget=dataclasses.asdict(budget),
+        raced=method.races,
         seed=method.seed,
         thresholds={name: limits._asdict() for name, limits in ACCURACY_LIMITS.items()},
         threshold_slack=LIMIT_SLACK,
@@ -52,7 +56,7 @@ def _method_record(plan: Plan, method: Method, supervisor: Supervisor) -> Method
 
 def new_result(plan: Plan, method: Method, supervisor: Supervisor) -> Result:
     defaults = starting_defaults(supervisor.env.card, supervisor.xformers_works)
-    rows = [Row(case, defaults) for case in plan.cases]
+    rows = [Row(case, defaults, for_answers=number in plan.answer_rows) for number, case in enumerate(plan.cases)]
     built_in = plan.cases[: plan.built_in_rows]
     if supervisor.env.is_cpu and built_in:
         for index in rows_too_slow_for_cpu(built_in, supervisor.speeds(built_in), method):
@@ -75,10 +79,29 @@ def record_event(result: Result, event: Event) -> None:
         result.rows[event.row].cells = {key: cells[key] for key in (*result.backends, *cells) if key in cells}
 
 
-def pending_events(
-    result: Result, method: Method, supervisor: Supervisor, among: Collection[str] | None = None
+def _raced_events(
+    result: Result, number: int, keys: list[str], method: Method, supervisor: Supervisor
 ) -> Iterator[Event]:
-    yield from supervisor.measure(result.rows, result.pending_cells(among), method)
+    row = result.rows[number]
+    skipped = far_behind(result.rows, row, keys, half_dtypes(result.env.card, result.env.is_windows))
+    method = dataclasses.replace(method, is_brief=row.for_answers and is_minor_call(row.case))
+    yield from supervisor.measure(result.rows, {number: [key for key in keys if key not in skipped]}, method)
+    defaults = (row.defaults.kernel, row.defaults.sdpa)
+    needed = [key for key, cell in skipped.items() if cell.behind not in row.timed() or key in defaults]
+    yield from supervisor.measure(result.rows, {number: needed}, method)
+    yield from (Finished(number, key, cell) for key, cell in skipped.items() if key not in needed)
+
+
+def pending_events(
+    result: Result, method: Method, supervisor: Supervisor, pending: dict[int, list[str]]
+) -> Iterator[Event]:
+    """The caller records each event in `result` before it takes the next."""
+    for number, keys in supervisor.by_worker(pending):
+        if own := [key for key in keys if key not in result.rows[number].cells]:
+            if method.races:
+                yield from _raced_events(result, number, own, method, supervisor)
+            else:
+                yield from supervisor.measure(result.rows, {number: own}, method)
     if not (result.pace or method.check_only):  # now, while the driver catches up with the last cells
         dtypes = {result.method.dtype or supervisor.dtype_of(model) for model in MODELS.values()}
         result.pace = supervisor.pace(sorted(dtypes), method.budget)
@@ -86,13 +109,13 @@ def pending_events(
 
 
 def careful_events(
-    result: Result, method: Method, supervisor: Supervisor, among: Collection[str], save: Callable[[], None]
+    result: Result, method: Method, supervisor: Supervisor, pending: dict[int, list[str]], save: Callable[[], None]
 ) -> Iterator[Event]:
     """Resume one cell at a time, naming each in the file first.
 
     A kernel that takes the whole machine down leaves no record; this way the next resume gets past it.
     """
-    row, keys = next(iter(result.pending_cells(among).items()), (0, []))
+    row, keys = next(iter(pending.items()), (0, []))
     for key in keys:
         if result.in_flight == (row, key):
             error = "the machine or the run died in this cell, on a resume as before"
@@ -125,20 +148,25 @@ def cells_to_repeat(
     method: Method,
     card_stays_busy: bool,
 ) -> dict[int, list[str]]:
-    """Pick the cells that another measurement can narrow. Fixed counts ask for no error bar."""
+    """Pick the cells that were skipped, or that another measurement can narrow. Fixed counts ask for no error bar."""
+
+    def can_narrow(cell: TimedCell) -> bool:
+        is_wide = cell.error_share > method.budget.error_target and not method.has_counts
+        return (is_wide or not cell.is_steady) and not (card_stays_busy and "gpu_busy" in cell.warnings)
+
     numbers = {id(row.cells): number for number, row in enumerate(result.rows)}
     wanted: dict[int, set[str]] = {}
     for row, key in doubtful:
-        cell, number = row.timed()[key], numbers[id(row.cells)]
-        is_wide = cell.error_share > method.budget.error_target and not method.has_counts
-        is_futile = (number, key) in repeated or (card_stays_busy and "gpu_busy" in cell.warnings)
-        if (is_wide or not cell.is_steady) and not is_futile:
+        cell, number = row.cells[key], numbers[id(row.cells)]
+        if (number, key) not in repeated and (not isinstance(cell, TimedCell) or can_narrow(cell)):
             wanted.setdefault(number, set()).update(_twins(row, key))
     return {number: [key for key in result.rows[number].cells if key in wanted[number]] for number in sorted(wanted)}
 
 
-def _tells_more(new: Cell, old: TimedCell) -> bool:
+def _tells_more(new: Cell, old: Cell) -> bool:
     """The narrower interval wins, and never the shorter time. A fault always counts."""
+    if not isinstance(old, TimedCell):
+        return True
     return new.doubt < old.doubt if isinstance(new, TimedCell) else new.status in FAILED_STATUSES
 
 
@@ -153,10 +181,10 @@ def second_look_events(
     again = dataclasses.replace(result, rows=rows)
     limit_ms = _PATIENCE * method.budget.wall_limit_ms
     budget = dataclasses.replace(method.budget, leaders_within=math.inf, wall_limit_ms=limit_ms)
-    for event in pending_events(again, dataclasses.replace(method, budget=budget), supervisor):
+    for event in pending_events(again, dataclasses.replace(method, budget=budget, races=False), supervisor, wanted):
         record_event(again, event)
         yield event
     for number, keys in wanted.items():
         row, new = result.rows[number], rows[number].cells
-        better = [key for key in keys if _tells_more(new[key], row.timed()[key])]
+        better = [key for key in keys if _tells_more(new[key], row.cells[key])]
         row.cells = row.cells | {twin: new[twin] for key in better for twin in _twins(row, key)}

@@ -20,12 +20,12 @@ from ...catalogue.comfyui.installation import which_python_to_use
 from ...catalogue.comfyui.routing import Defaults, starting_defaults
 from ...catalogue.comfyui.settings import comfy_environment, model_dtype, spills_when_full
 from ...catalogue.kernels.record import NOT_IN_THIS_BUILD
-from ...catalogue.kernels.registry import BACKENDS
+from ...catalogue.kernels.registry import BACKENDS, known_fault_of
 from ...catalogue.kernels.user import kernel_fingerprint, user_backend
 from ...catalogue.machine import Environment
 from ...catalogue.models.record import Model
 from ...diagnosis.system import System
-from ...results.cells import CheckedCell, FailedCell, TimedCell
+from ...results.cells import FAILED_STATUSES, CheckedCell, FailedCell, TimedCell
 from ...results.result import BackendState, Pace, Row
 from ..method import Budget, Method
 from .child import WorkerLostError, WorkerProcess
@@ -58,10 +58,11 @@ START_LIMIT_S = 600.0  # starting a worker, or importing one kernel
 _LEAST_LIBRARY_LIMIT_S = 30.0  # a short --timeout must not make a sound library look broken
 _SIGN_OF_LIFE_S = 10.0
 _FULL_WITHIN_MIB = 256
+_KNOWN_FAULT_REMEDY = "Your installation is not at fault, and no advice names this kernel for such a call."
 _SLOWEST_FLOPS_PER_S = {"cpu": 2e9, "cuda": 1e12, "hip": 1e12}
 
 
-_JobRequest = Callable[[tuple[Job, ...]], Request]
+_JobRequest = Callable[[Job], Request]
 
 
 def torch_is_installed() -> bool:
@@ -81,12 +82,9 @@ def _worker_variables() -> dict[str, str]:
     return comfy_environment(os.environ, version[0] if version else "", [name for name, *_ in ask_nvidia_smi("name")])
 
 
-def _jobs_for(rows: Sequence[Row], todo: list[tuple[int, str]]) -> tuple[Job, ...]:
-    jobs = []
-    for number, cells in itertools.groupby(todo, key=lambda cell: cell[0]):
-        earlier = [Finished(number, key, cell) for key, cell in rows[number].timed().items() if not cell.same_as]
-        jobs.append(Job(number, rows[number].case, tuple(key for _, key in cells), tuple(earlier)))
-    return tuple(jobs)
+def _job_for(number: int, row: Row, keys: Sequence[str]) -> Job:
+    earlier = [Finished(number, key, cell) for key, cell in row.timed().items() if not cell.same_as]
+    return Job(number, row.case, tuple(keys), tuple(earlier), row.defaults.kernel)
 
 
 def _share_an_import(key: str, other: str) -> bool:
@@ -258,19 +256,15 @@ class Supervisor:
             self.stop_worker()
             return None
 
-    def _limit_s(self, rows: Sequence[Row]) -> Callable[[Doing], float]:
-        def limit(doing: Doing) -> float:
-            flops = 0.0 if doing.row is None else rows[doing.row].case.flops
-            slowest_s = round(flops / _SLOWEST_FLOPS_PER_S[self.env.device])
-            if doing.key is None:
-                return START_LIMIT_S + 20 * slowest_s  # our own fp64 reference
-            return self.setup.timeout_s or 180 + slowest_s
-
-        return limit
+    def _limit_s(self, case: Case, doing: Doing) -> float:
+        slowest_s = round(case.flops / _SLOWEST_FLOPS_PER_S[self.env.device])
+        if doing.key is None:
+            return START_LIMIT_S + 20 * slowest_s  # our own fp64 reference
+        return self.setup.timeout_s or 180 + slowest_s
 
     def measure(self, rows: Sequence[Row], pending: dict[int, list[str]], method: Method) -> Iterator[Event]:
         """The cells that `rows` hold by then are a new cell's rivals."""
-        return self._serve(lambda jobs: Measure(jobs, method), rows, pending)
+        return self._serve(lambda job: Measure(job, method), rows, pending)
 
     def check(self, case: Case, keys: list[str]) -> Checked:
         """Make one checked call of each backend."""
@@ -290,47 +284,49 @@ class Supervisor:
                 predictions[event.row][event.key] = event.outcome
         return predictions
 
+    def by_worker(self, pending: dict[int, list[str]]) -> Iterator[tuple[int, list[str]]]:
+        """Yield each row's number and keys, in an order that changes workers as seldom as it can."""
+        for group, (number, keys) in itertools.product(self._groups, pending.items()):
+            if own := [key for key in keys if key in group]:
+                yield number, own
+
     def _serve(self, request: _JobRequest, rows: Sequence[Row], pending: dict[int, list[str]]) -> Iterator[Event]:
-        for group in self._groups:
-            waiting = dict.fromkeys((row, key) for row, keys in pending.items() for key in keys if key in group)
+        for number, waiting in self.by_worker(pending):
             while waiting:
-                for event in self._attempt(request, rows, group, list(waiting)):
+                for event in self._attempt(request, _job_for(number, rows[number], waiting)):
                     if isinstance(event, Finished):
-                        del waiting[event.row, event.key]
+                        waiting.remove(event.key)
                     yield event
                     yield from self.monitor.late_warnings()
 
-    def _attempt(
-        self, request: _JobRequest, rows: Sequence[Row], group: list[str], todo: list[tuple[int, str]]
-    ) -> Iterator[Event]:
+    def _attempt(self, request: _JobRequest, job: Job) -> Iterator[Event]:
         """Serve cells until they are done or the worker is lost. An attempt loads a worker, or settles a cell."""
         setbacks = self._setbacks
-        if any(setbacks.is_in_doubt(key) for _, key in todo):
-            todo = [(row, key) for row, key in todo if row == todo[0][0]]
-        instead = ((row, key, setbacks.cell_instead(key, rows[row].case)) for row, key in todo)
-        if untried := [Finished(row, key, cell) for row, key, cell in instead if cell]:
+        instead = ((key, setbacks.cell_instead(key, job.case)) for key in job.keys)
+        if untried := [Finished(job.row, key, cell) for key, cell in instead if cell]:
             yield from untried
             return
-        if self._loaded is None or not {key for _, key in todo} <= set(self._loaded):
+        if self._loaded is None or not set(job.keys) <= set(self._loaded):
+            group = next(group for group in self._groups if job.keys[0] in group)
             for key, state in self._load([key for key in group if key not in setbacks.hopeless]).items():
                 if state.state != "ok":
                     setbacks.hopeless[key] = FailedCell("crashed", shareable(state.reason))
             return
-        for event in self._ask_for_cells(request, rows, todo):
+        for event in self._ask_for_cells(request, job):
             if isinstance(event, Finished):
-                setbacks.note(event.key, rows[event.row].case, event.outcome)
+                setbacks.note(event.key, job.case, event.outcome)
             yield event
 
-    def _ask_for_cells(self, request: _JobRequest, rows: Sequence[Row], todo: list[tuple[int, str]]) -> Iterator[Event]:
-        worker, last_kernel = self._worker, None
+    def _ask_for_cells(self, request: _JobRequest, job: Job) -> Iterator[Event]:
+        worker, todo, last_kernel = self._worker, list(job.keys), ""
         assert worker
         try:
-            for message in worker.request(request(_jobs_for(rows, todo)), self._limit_s(rows)):
+            for message in worker.request(request(job), functools.partial(self._limit_s, job.case)):
                 if isinstance(message, Finished):
-                    todo.remove((message.row, message.key))
-                    yield dataclasses.replace(message, outcome=self._completed(message, worker))
+                    todo.remove(message.key)
+                    yield dataclasses.replace(message, outcome=self._completed(message, job.case, worker))
                 elif isinstance(message, Doing) and message.row is not None and message.key is not None:
-                    last_kernel = (message.row, message.key)
+                    last_kernel = message.key
                     yield message
                 elif isinstance(message, SdpaChosen):
                     yield message
@@ -338,10 +334,10 @@ class Supervisor:
             self.stop_worker()
             if todo and not lost.is_reported:
                 # A fault can surface just after the call that caused it.
-                row, key = last_kernel if last_kernel and last_kernel in todo else todo[0]
-                yield Finished(row, key, self._completed(Finished(row, key, lost.cell), worker))
+                key = last_kernel if last_kernel in todo else todo[0]
+                yield Finished(job.row, key, self._completed(Finished(job.row, key, lost.cell), job.case, worker))
 
-    def _completed(self, finished: Finished, worker: WorkerProcess) -> Outcome:
+    def _completed(self, finished: Finished, case: Case, worker: WorkerProcess) -> Outcome:
         """Add what only the supervisor knows: the card's readings, and an error's cause."""
         outcome, backend = finished.outcome, BACKENDS.get(finished.key)
         if isinstance(outcome, TimedCell) and finished.windows:
@@ -352,6 +348,8 @@ class Supervisor:
         cell = explain_cell(outcome, log, self.system, backend, has_died=worker is not self._worker)
         if backend and cell.cause == "no_code_for_card" and backend.some_builds_run_on(self.env.card):
             return dataclasses.replace(cell, status="unsupported", error=NOT_IN_THIS_BUILD, remedy="")
+        if cell.status in FAILED_STATUSES and (fault := known_fault_of(finished.key, cell.ran, case)):
+            return dataclasses.replace(cell, error=f"{cell.error}; {fault.reason}", remedy=_KNOWN_FAULT_REMEDY)
         return cell
 
     def _unless_spilled(self, cell: TimedCell) -> TimedCell | FailedCell:

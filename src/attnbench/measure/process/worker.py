@@ -30,6 +30,7 @@ from .messages import (
     AskSpeed,
     Done,
     Finished,
+    Job,
     Load,
     Loaded,
     Measure,
@@ -95,16 +96,14 @@ def _predict(bench: Bench, kernel: LoadedKernel, case: Case, free_bytes: int) ->
         return failure_cell(error)
 
 
-def _serve_predict(bench: Bench, request: Predict) -> None:
+def _serve_predict(bench: Bench, job: Job) -> None:
     _collect_and_freeze()
     free_bytes = bench.device.claim_memory()
-    for job in request.jobs:
-        _collect_and_freeze()
-        for key in job.keys:
-            bench.channel.doing(job.row, None)
-            outcome = _predict(bench, bench.kernels[key], job.case, free_bytes)
-            bench.channel.send(Finished(job.row, key, outcome))
-            raise_if_poisoned(bench.device, outcome.error if isinstance(outcome, FailedCell) else "")
+    for key in job.keys:
+        bench.channel.doing(job.row, None)
+        outcome = _predict(bench, bench.kernels[key], job.case, free_bytes)
+        bench.channel.send(Finished(job.row, key, outcome))
+        raise_if_poisoned(bench.device, outcome.error if isinstance(outcome, FailedCell) else "")
 
 
 def _serve_speed(bench: Bench, request: AskSpeed) -> None:
@@ -123,11 +122,10 @@ def _serve(bench: Bench, backends: dict[str, Backend], request: Request) -> None
         for key in request.keys:
             _serve_load(bench, backends[key])
     elif isinstance(request, Measure):
-        for job in request.jobs:
-            _collect_and_freeze()
-            RowMeasurement(bench, job, request.method).run()
+        _collect_and_freeze()
+        RowMeasurement(bench, request.job, request.method).run()
     elif isinstance(request, Predict):
-        _serve_predict(bench, request)
+        _serve_predict(bench, request.job)
     elif isinstance(request, AskSpeed):
         _serve_speed(bench, request)
     elif isinstance(request, AskPace):

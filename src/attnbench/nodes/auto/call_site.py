@@ -13,6 +13,7 @@ from ...catalogue.comfyui.routing import can_be_sparse
 from ...catalogue.kernels.record import Attend, Backend, Operands, is_trusted_with, refusal
 from ...catalogue.kernels.registry import BACKENDS, backends_behind
 from ...catalogue.layout import input_bytes, output_bytes
+from ...catalogue.limits import TINY_FLOPS
 from ...diagnosis.rules import is_out_of_memory
 from ...measure.environment import error_text
 from ..describe import KNOWN_ARGUMENTS, AttentionCall
@@ -31,7 +32,6 @@ _SMALL_BYTES = 128 * MIB
 # Free memory comes in pieces, and Windows would not refuse what does not fit, but crawl.
 _MARGIN_BYTES, _SPARE_FACTOR = 512 * MIB, 1.75
 _USUAL_OUTPUTS = 4.5  # SageAttention takes this many, and so may exact rows where they need PyTorch's math kernel
-_TINY_FLOPS = 4e9  # on any card, launching such a call takes about as long as running it
 
 
 class Offer(NamedTuple):
@@ -79,7 +79,7 @@ class Site:
         if str(call.given.get("attn_precision")) == "torch.float32":
             case = dataclasses.replace(case, low_precision=False)
         self.case, self.flops, self._offer, self.machine = case, case.flops, offer, offer.machine
-        self.is_tiny = self.machine.device.is_gpu and self.flops < _TINY_FLOPS
+        self.is_tiny = self.machine.device.is_gpu and self.flops < TINY_FLOPS
         self.flag = _flag_backend(function)
         self.functions = {COMFY_EXACT: comfy_module(ATTENTION_MODULE).attention_pytorch if self.flag else function}
         self.backends = {COMFY_EXACT: BACKENDS["sdpa"]}

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from ...catalogue.case import Case, checked_case
 from ...catalogue.kernels.kitchen import KITCHEN_BACKENDS
 from ...catalogue.kernels.record import Backend
+from ...catalogue.kernels.registry import makes_modes_needless
 from ...measure.process.messages import Setup
 from ...measure.process.supervisor import Supervisor
 from ...results.cells import CheckedCell, FailedCell
@@ -60,7 +61,7 @@ def _screening_from(checks: _Checks) -> Screening:
 
 def _has_a_quick_kernel(checks: _Checks) -> bool:
     """Whether a dispatcher works, and picks something better than Triton on this card."""
-    return any(isinstance(cell, CheckedCell) and "triton" not in cell.ran for _, cell in checks[:1])
+    return any(isinstance(cell, CheckedCell) and makes_modes_needless(cell.ran) for _, cell in checks[:1])
 
 
 def screen_kernels(
