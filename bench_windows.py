@@ -4955,7 +4955,7 @@ class Budget:
     settle_ms: float = 90.0
     timed_ms: float = 36.0  # a leader's timed calls are spread over so much of its turn
     check_every_ms: float = 6.0  # checks draw little power, so more of them would raise the clock
-    short_block_ms: float = 2.5
+    short_block_ms: float = 4.0
     wall_ms: float = 5.0
     pace_ms: float = 250.0  # matrix products run this long to settle the clock, and as long again to be timed
 
@@ -5043,6 +5043,7 @@ def stop_reason(blocks_ms: Sequence[float], spent_ms: float, standing: Standing,
 
 _MOST_SINGLES = 50  # a turn's evidence is held until it ends, so a turn must be short
 _COUNTED_BLOCKS = 5  # --iters is divided into so many
+_MOST_RETAKES = 4
 _EVENTS_MS = 0.1  # the host's time to mark the start and the end of a call
 
 
@@ -5098,9 +5099,10 @@ class Stopwatch:
         self.blocks_ms: list[float] = []
         self.rested_ms: list[float] = []
         self.spare: Sample | None = None  # the checked call, if it may stand as a sample
-        self.turns = 0
+        self.turns = self._retakes = 0
         self.is_settled = self.has_repeated = False
-        self.call_ms = self.launch_ms = self.spent_ms = 0.0
+        self.call_ms = self.spent_ms = 0.0
+        self.launch_ms = 0.0  # the quickest so far
         self.warmups_left = method.warmup or 0
 
     @property
@@ -5150,13 +5152,22 @@ class Stopwatch:
         self.keep_block([self.sample(True) for _ in range(count)])
 
     def time_singles_after_a_queue(self) -> None:
-        wanted = self.method.iters or min(5, math.ceil(self.budget.wall_ms / self.call_ms))
+        wanted = self.method.iters or min(5, math.ceil(self.budget.wall_ms / self.guess_ms))
         self.warm_up()
         if not self.warmups_left and (count := min(wanted - len(self.singles), _MOST_SINGLES)):
             # After the long wait for a queue, the host needs a call to launch at its usual pace again.
             if self.call_ms < 5 and self.method.warmup != 0:
                 self.sample(False)
-            self.singles += [self.sample(False) for _ in range(count)]
+            samples = [self.sample(False) for _ in range(count)]
+            if self.method.iters is None and self._retakes < _MOST_RETAKES and self._met_a_slow_host(samples):
+                self._retakes += 1
+            else:
+                self.singles += samples
+
+    def _met_a_slow_host(self, samples: list[Sample]) -> bool:
+        """A host has spells in which it launches many times slower, and so few samples can all fall into one."""
+        usual_ms = 1.2 * self.guess_ms + 2 * self.launch_ms + _EVENTS_MS
+        return statistics.median(sample.wall_ms for sample in samples) > usual_ms
 
 
 class CallQueue:
@@ -5185,6 +5196,9 @@ class CallQueue:
         self.gpu.synchronize()
         return True
 
+    def _usual_launch_ms(self) -> float:
+        return statistics.median(self.launches_ms or [self.watch.launch_ms])
+
     def note_load(self) -> None:
         self.gpu.last_load, self.gpu.loaded_by = time.perf_counter(), self.token
 
@@ -5194,7 +5208,7 @@ class CallQueue:
         Each of those is checked, and is the last of `spacing` calls. It may rest first.
         """
         gpu, watch, subject = self.gpu, self.watch, self.watch.subject
-        steps, wait_ms = lead_in + count, max(rest_ms, self._head_start * (watch.launch_ms + _EVENTS_MS))
+        steps, wait_ms = lead_in + count, max(rest_ms, self._head_start * (self._usual_launch_ms() + _EVENTS_MS))
         watch.announce.kernel(steps * (spacing * watch.call_ms + wait_ms) / 500)
         began, watch.has_repeated = time.perf_counter(), True
         marks: list[tuple[Any, Any, bool]] = []
@@ -5217,6 +5231,7 @@ class CallQueue:
         gpu.recent_load.add(began + steps * rest_ms / 1000, ended)
         watch.spent_ms += (ended - began) * 1000
         watch.take_warmups(steps * spacing)
+        watch.launch_ms = min([watch.launch_ms, *self.launches_ms])
         # A kernel that waits for the device can never be queued ahead; it gets the host_bound warning.
         gives_up = self._head_start >= 6
         times_ms = [start.elapsed_time(end) for start, end, was_ahead in marks[lead_in:] if was_ahead or gives_up]
@@ -5751,10 +5766,10 @@ class LongCalls:
 
 @dataclass
 class ShortCalls:
-    """A few calls at whatever clock the card has. That is its full one for calls that cannot keep it busy."""
+    """A few calls at whatever clock the card has."""
 
     queue: CallQueue
-    can_load_card: bool
+    lowers_clock: bool  # it may, if it runs unbroken
     is_queued = True
     fewest_blocks = 1
 
@@ -5769,7 +5784,8 @@ class ShortCalls:
         """One block has a wide error, which covers the clock that lasting load would give."""
         queue, watch = self.queue, self.queue.watch
         times_ms = watch.rested_ms if watch.rested_ms and not watch.blocks_ms else _time_apart(queue, 1)
-        queue.keep_turn(times_ms, 1 if self.can_load_card else watch.budget.blocks_per_turn, settles=False)
+        is_rough = self.lowers_clock or len(times_ms) < watch.budget.blocks_per_turn
+        queue.keep_turn(times_ms, 1 if is_rough else watch.budget.blocks_per_turn, settles=False)
 
     def card_times(self) -> tuple[list[float], float | None]:
         """Queued calls follow each other at the pace of the card or of the host, whichever is slower."""
@@ -5810,6 +5826,7 @@ def time_rested_calls(queue: CallQueue) -> None:
 # ---- measure/timing.py ----
 # Timing one cell, a turn at a time. docs/method.md explains the figures.
 
+_SAME_CLOCK = 1.02
 _SHORTEST_LOAD_MS = 0.06  # no host launches shorter calls quickly enough to keep a card busy
 
 
@@ -5824,10 +5841,13 @@ class Phase(enum.IntEnum):
 class Timer:
     """Learns how long a call is, picks the regime for it, and says when the cell has enough samples."""
 
-    def __init__(self, device: Device, flops: float, method: Method, announce: Announcer | None = None) -> None:
+    def __init__(
+        self, device: Device, flops: float, method: Method, announce: Announcer | None = None, keeps_clock: bool = False
+    ) -> None:
+        """`keeps_clock` says that on a like row, this kernel was no slower under lasting load than on a rested card."""
         self.device, self.method, self.announce = device, method, announce or Announcer()
         self._flops, self._is_small = flops, flops < method.budget.rested_below_flops
-        self._standing = Standing()
+        self._standing, self._keeps_clock = Standing(), keeps_clock and self._is_small
 
     def attach(self, subject: Subject, first: Sample, follows_inputs: bool) -> None:
         """`first` is the call that was checked. `follows_inputs` says that the kernel was seen to use new inputs."""
@@ -5849,9 +5869,17 @@ class Timer:
         settles = watch.is_settled or self._standing.is_leader or self._standing.is_default
         if watch.call_ms >= budget.shared_above_ms:
             return LongCalls(queue, settles and watch.call_ms < budget.long_call_ms and not self.method.has_counts)
-        launch_ms = min([watch.launch_ms, *queue.launches_ms, budget.check_every_ms])
-        can_load_card = watch.is_settled or watch.guess_ms > max(launch_ms, _SHORTEST_LOAD_MS)
-        return (SettledCalls if settles and can_load_card else ShortCalls)(queue, can_load_card)
+        keeps_card_busy = watch.guess_ms > max(min(watch.launch_ms, budget.check_every_ms), _SHORTEST_LOAD_MS)
+        lowers_clock = watch.is_settled or (keeps_card_busy and not self._keeps_clock)
+        return (SettledCalls if settles and lowers_clock else ShortCalls)(queue, lowers_clock)
+
+    @property
+    def kept_clock(self) -> bool | None:
+        """Return None unless it was timed both rested and under lasting load."""
+        watch = self._watch
+        if not (watch.is_settled and watch.rested_ms):
+            return None
+        return ranking_of(watch.blocks_ms).ms <= _SAME_CLOCK * watch.guess_ms
 
     @property
     def may_keep_first_call(self) -> bool:
@@ -6342,6 +6370,7 @@ class Channel:
 # A worker's row: admit the kernels that fit, check each one, then time them in turns.
 
 _CHECK_ROOM = 192 * MIB  # the reference and the check, which never run during a call
+_LIKE_LOAD_WITHIN = 1.5
 
 
 class WorkerPoisonedError(Exception):
@@ -6358,6 +6387,15 @@ class Bench:
     predictor: MemoryPredictor
     kernels: dict[str, LoadedKernel] = field(default_factory=dict)
     following_inputs: set[str] = field(default_factory=set)  # kernels that were right on an earlier row's second inputs
+    # By kernel: calls that were timed both rested and under lasting load, and whether the card kept its clock.
+    clocks: dict[str, list[tuple[Case, bool]]] = field(default_factory=dict)
+
+    def keeps_clock(self, key: str, case: Case) -> bool:
+        """A kernel that stays below the power cap has no clock to settle. The nearest call of its kind tells."""
+        seen = [one for one in self.clocks.get(key, ()) if features_of(one[0]) == features_of(case)]
+        sizes = [(max(other.flops / case.flops, case.flops / other.flops), kept) for other, kept in seen]
+        factor, kept = min(sizes, default=(0.0, False))
+        return kept and factor <= _LIKE_LOAD_WITHIN
 
 
 @dataclass
@@ -6481,7 +6519,7 @@ class RowMeasurement:
     def _new_timer(self, key: str, method: Method) -> Timer:
         doing = functools.partial(self._channel.doing, self._index)
         announce = Announcer(functools.partial(doing, key), functools.partial(doing, None))
-        return Timer(self._device, self._case.flops, method, announce)
+        return Timer(self._device, self._case.flops, method, announce, self._bench.keeps_clock(key, self._case))
 
     def _joins_twin(self, key: str, ran: str) -> bool:
         for finished in self._finished.values():
@@ -6557,7 +6595,10 @@ class RowMeasurement:
         entrant.windows.append((began, time.time()))
 
     def _finish(self, key: str) -> None:
-        cell = self._entrants[key].trial.cell()
+        trial = self._entrants[key].trial
+        cell = trial.cell()
+        if (kept := trial.timer.kept_clock) is not None:
+            self._bench.clocks.setdefault(key, []).append((self._case, kept))
         if isinstance(cell, TimedCell):
             self._bench.following_inputs.add(key)
         self._close(key, cell)
@@ -6765,7 +6806,7 @@ _NOISY_SHARE = 0.25
 
 def _cell_damage(cell: TimedCell, total_mib: float) -> Iterator[str]:
     # A wall time adds the launch and the wait to the card's time; these bounds are far outside that.
-    shortest, longest = (cell.median_ms - 1) / 4, 4 * cell.median_ms + 1
+    shortest, longest = (cell.median_ms - cell.host_ms - 1) / 4, 4 * cell.median_ms + 1
     far = f"far from the {cell.median_ms:g} ms of its samples"
     if cell.queued_ms is not None and not shortest <= cell.queued_ms <= longest:
         yield f"queued_ms is {cell.queued_ms:g}, {far}"
@@ -10311,6 +10352,7 @@ def rows_too_slow_for_cpu(cases: Sequence[Case], flops_per_s: dict[str, float], 
 # Which kernels need not be timed on a row, since this card has shown them far behind on rows like it.
 
 _SURELY_BEHIND = 1.2  # with both times at the ends of their intervals that favour the slower kernel
+_ROWS_ASKED = 2
 _ALIKE_WITHIN = 2.0
 _LONG_TOKENS = 8192  # from here on, quantising and launching hardly count, and kernels keep their order
 
@@ -10349,12 +10391,13 @@ def _least_lead(rival: TimedCell | None, cell: TimedCell) -> float:
     return cell.card_ms * (1 - cell.doubt) / (max(rival.card_ms, rival.host_ms) * (1 + rival.doubt))
 
 
-def _skipped_cell(key: str, row: Row, alike: Sequence[Row]) -> FailedCell | None:
-    seen = [(other, other.timed()) for other in alike if isinstance(other.cells.get(key), TimedCell)]
+def _skipped_cell(key: str, alike: Sequence[Row]) -> FailedCell | None:
+    """`alike` begins with the nearest row."""
+    seen = [(other, other.timed()) for other in alike if isinstance(other.cells.get(key), TimedCell)][:_ROWS_ASKED]
     has_failed = any(other.cells[key].status in FAILED_STATUSES for other in alike if key in other.cells)
     if not seen or has_failed or any(timed[key].same_as for _, timed in seen):  # a twin costs nothing
         return None
-    nearest, nearest_timed = min(seen, key=lambda one: abs(math.log(one[0].case.flops / row.case.flops)))
+    nearest, nearest_timed = seen[0]
     leads = {
         rival: min(_least_lead(timed.get(rival), timed[key]) for _, timed in seen)
         for rival in nearest_timed
@@ -10364,17 +10407,28 @@ def _skipped_cell(key: str, row: Row, alike: Sequence[Row]) -> FailedCell | None
     if leads.get(rival, 0.0) < _SURELY_BEHIND:
         return None
     ratio = nearest_timed[key].card_ms / nearest_timed[rival].card_ms
-    error = f"not timed, since it took {ratio:.1f} times as long as {rival} on a like row; --backends all times it"
+    error = (
+        f"not timed: it took {ratio:.1f} times as long as {rival} on {nearest.case.shape_text}. --backends all times it"
+    )
     return FailedCell("skipped", error, "far_behind", behind=rival, times_as_long=round(ratio, 3))
+
+
+def is_minor_row(row: Row) -> bool:
+    return row.for_answers and is_minor_call(row.case)
 
 
 def far_behind(
     rows: Sequence[Row], row: Row, keys: Sequence[str], half_dtypes: Collection[str]
 ) -> dict[str, FailedCell]:
     """Return the cells for those of `keys` that may be skipped. Each holds only if its rival gets a time on `row`."""
-    alike = [other for other in rows if other.cells and _is_alike(row.case, other.case, half_dtypes)]
+    case, done = row.case, [other for other in rows if other.cells]
+    if is_minor_row(row):  # it cannot make up for what a kernel loses on the model's main calls
+        alike = [other for other in done if other.case.model == case.model and not is_minor_row(other)]
+    else:
+        alike = [other for other in done if _is_alike(case, other.case, half_dtypes)]
+    alike.sort(key=lambda other: abs(math.log(other.case.flops / case.flops)))
     defaults = {key for other in (row, *alike) for key in (other.defaults.kernel, other.defaults.sdpa)}
-    cells = {key: _skipped_cell(key, row, alike) for key in keys if not _is_always_timed(key, row, defaults)}
+    cells = {key: _skipped_cell(key, alike) for key in keys if not _is_always_timed(key, row, defaults)}
     return {key: cell for key, cell in cells.items() if cell}
 
 
@@ -10444,7 +10498,7 @@ def _raced_events(
 ) -> Iterator[Event]:
     row = result.rows[number]
     skipped = far_behind(result.rows, row, keys, half_dtypes(result.env.card, result.env.is_windows))
-    method = dataclasses.replace(method, is_brief=row.for_answers and is_minor_call(row.case))
+    method = dataclasses.replace(method, is_brief=is_minor_row(row))
     yield from supervisor.measure(result.rows, {number: [key for key in keys if key not in skipped]}, method)
     defaults = (row.defaults.kernel, row.defaults.sdpa)
     needed = [key for key, cell in skipped.items() if cell.behind not in row.timed() or key in defaults]
@@ -14910,7 +14964,10 @@ class Progress:
 
     def __enter__(self) -> "Progress":
         if self._lists_rows and self._waiting:
-            say(f"Times are the {'CPU' if self._forecast.is_for_cpu else 'card'}'s ms for one call.", self._stream)
+            say(
+                f"Measuring; times are the {'CPU' if self._forecast.is_for_cpu else 'card'}'s ms for one call.",
+                self._stream,
+            )
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -18658,12 +18715,16 @@ def _kernel_groups(result: Result, method: Method) -> list[list[str]]:
 def _cells_of_pass(result: Result, keys: list[str], for_answers: bool) -> dict[int, list[str]]:
     """The models' calls go from the short to the long, so that a slow kernel is out before it costs much.
 
-    The shortest come last, since they say nothing of the time that is left.
+    The shortest follow, since they say nothing of the time that is left; and last the minor ones, whose race is over.
     """
+
+    def place(number: int) -> tuple[bool, bool, float]:
+        row = result.rows[number]
+        return is_minor_row(row), row.case.flops < _TELLS_SPEED_FLOPS, row.case.flops
+
     pending = result.pending_cells(keys)
-    flops = {n: result.rows[n].case.flops for n in pending if result.rows[n].for_answers == for_answers}
-    order = sorted(flops, key=lambda n: (flops[n] < _TELLS_SPEED_FLOPS, flops[n])) if for_answers else flops
-    return {number: pending[number] for number in order}
+    numbers = [number for number in pending if result.rows[number].for_answers == for_answers]
+    return {number: pending[number] for number in (sorted(numbers, key=place) if for_answers else numbers)}
 
 
 def _doubtful_cells(answers: Sequence[Answer], method: Method) -> Iterator[tuple[Row, str]]:

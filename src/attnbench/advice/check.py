@@ -21,7 +21,7 @@ _NOISY_SHARE = 0.25
 
 def _cell_damage(cell: TimedCell, total_mib: float) -> Iterator[str]:
     # A wall time adds the launch and the wait to the card's time; these bounds are far outside that.
-    shortest, longest = (cell.median_ms - 1) / 4, 4 * cell.median_ms + 1
+    shortest, longest = (cell.median_ms - cell.host_ms - 1) / 4, 4 * cell.median_ms + 1
     far = f"far from the {cell.median_ms:g} ms of its samples"
     if cell.queued_ms is not None and not shortest <= cell.queued_ms <= longest:
         yield f"queued_ms is {cell.queued_ms:g}, {far}"

@@ -27,7 +27,7 @@ class Budget:
     settle_ms: float = 90.0
     timed_ms: float = 36.0  # a leader's timed calls are spread over so much of its turn
     check_every_ms: float = 6.0  # checks draw little power, so more of them would raise the clock
-    short_block_ms: float = 2.5
+    short_block_ms: float = 4.0
     wall_ms: float = 5.0
     pace_ms: float = 250.0  # matrix products run this long to settle the clock, and as long again to be timed
 

@@ -66,10 +66,10 @@ class LongCalls:
 
 @dataclass
 class ShortCalls:
-    """A few calls at whatever clock the card has. That is its full one for calls that cannot keep it busy."""
+    """A few calls at whatever clock the card has."""
 
     queue: CallQueue
-    can_load_card: bool
+    lowers_clock: bool  # it may, if it runs unbroken
     is_queued = True
     fewest_blocks = 1
 
@@ -84,7 +84,8 @@ class ShortCalls:
         """One block has a wide error, which covers the clock that lasting load would give."""
         queue, watch = self.queue, self.queue.watch
         times_ms = watch.rested_ms if watch.rested_ms and not watch.blocks_ms else _time_apart(queue, 1)
-        queue.keep_turn(times_ms, 1 if self.can_load_card else watch.budget.blocks_per_turn, settles=False)
+        is_rough = self.lowers_clock or len(times_ms) < watch.budget.blocks_per_turn
+        queue.keep_turn(times_ms, 1 if is_rough else watch.budget.blocks_per_turn, settles=False)
 
     def card_times(self) -> tuple[list[float], float | None]:
         """Queued calls follow each other at the pace of the card or of the host, whichever is slower."""

@@ -12,6 +12,7 @@ from .method import Method
 
 _MOST_SINGLES = 50  # a turn's evidence is held until it ends, so a turn must be short
 _COUNTED_BLOCKS = 5  # --iters is divided into so many
+_MOST_RETAKES = 4
 _EVENTS_MS = 0.1  # the host's time to mark the start and the end of a call
 
 
@@ -67,9 +68,10 @@ class Stopwatch:
         self.blocks_ms: list[float] = []
         self.rested_ms: list[float] = []
         self.spare: Sample | None = None  # the checked call, if it may stand as a sample
-        self.turns = 0
+        self.turns = self._retakes = 0
         self.is_settled = self.has_repeated = False
-        self.call_ms = self.launch_ms = self.spent_ms = 0.0
+        self.call_ms = self.spent_ms = 0.0
+        self.launch_ms = 0.0  # the quickest so far
         self.warmups_left = method.warmup or 0
 
     @property
@@ -119,13 +121,22 @@ class Stopwatch:
         self.keep_block([self.sample(True) for _ in range(count)])
 
     def time_singles_after_a_queue(self) -> None:
-        wanted = self.method.iters or min(5, math.ceil(self.budget.wall_ms / self.call_ms))
+        wanted = self.method.iters or min(5, math.ceil(self.budget.wall_ms / self.guess_ms))
         self.warm_up()
         if not self.warmups_left and (count := min(wanted - len(self.singles), _MOST_SINGLES)):
             # After the long wait for a queue, the host needs a call to launch at its usual pace again.
             if self.call_ms < 5 and self.method.warmup != 0:
                 self.sample(False)
-            self.singles += [self.sample(False) for _ in range(count)]
+            samples = [self.sample(False) for _ in range(count)]
+            if self.method.iters is None and self._retakes < _MOST_RETAKES and self._met_a_slow_host(samples):
+                self._retakes += 1
+            else:
+                self.singles += samples
+
+    def _met_a_slow_host(self, samples: list[Sample]) -> bool:
+        """A host has spells in which it launches many times slower, and so few samples can all fall into one."""
+        usual_ms = 1.2 * self.guess_ms + 2 * self.launch_ms + _EVENTS_MS
+        return statistics.median(sample.wall_ms for sample in samples) > usual_ms
 
 
 class CallQueue:
@@ -154,6 +165,9 @@ class CallQueue:
         self.gpu.synchronize()
         return True
 
+    def _usual_launch_ms(self) -> float:
+        return statistics.median(self.launches_ms or [self.watch.launch_ms])
+
     def note_load(self) -> None:
         self.gpu.last_load, self.gpu.loaded_by = time.perf_counter(), self.token
 
@@ -163,7 +177,7 @@ class CallQueue:
         Each of those is checked, and is the last of `spacing` calls. It may rest first.
         """
         gpu, watch, subject = self.gpu, self.watch, self.watch.subject
-        steps, wait_ms = lead_in + count, max(rest_ms, self._head_start * (watch.launch_ms + _EVENTS_MS))
+        steps, wait_ms = lead_in + count, max(rest_ms, self._head_start * (self._usual_launch_ms() + _EVENTS_MS))
         watch.announce.kernel(steps * (spacing * watch.call_ms + wait_ms) / 500)
         began, watch.has_repeated = time.perf_counter(), True
         marks: list[tuple[Any, Any, bool]] = []
@@ -186,6 +200,7 @@ class CallQueue:
         gpu.recent_load.add(began + steps * rest_ms / 1000, ended)
         watch.spent_ms += (ended - began) * 1000
         watch.take_warmups(steps * spacing)
+        watch.launch_ms = min([watch.launch_ms, *self.launches_ms])
         # A kernel that waits for the device can never be queued ahead; it gets the host_bound warning.
         gives_up = self._head_start >= 6
         times_ms = [start.elapsed_time(end) for start, end, was_ahead in marks[lead_in:] if was_ahead or gives_up]

@@ -9,6 +9,7 @@ from .method import Method, Standing, relative_noise, stop_reason
 from .regimes import CpuCalls, LongCalls, Regime, SettledCalls, ShortCalls, time_rested_calls
 from .stopwatch import Announcer, CallQueue, Sample, Stopwatch, Subject
 
+_SAME_CLOCK = 1.02
 _SHORTEST_LOAD_MS = 0.06  # no host launches shorter calls quickly enough to keep a card busy
 
 
@@ -23,10 +24,13 @@ class Phase(enum.IntEnum):
 class Timer:
     """Learns how long a call is, picks the regime for it, and says when the cell has enough samples."""
 
-    def __init__(self, device: Device, flops: float, method: Method, announce: Announcer | None = None) -> None:
+    def __init__(
+        self, device: Device, flops: float, method: Method, announce: Announcer | None = None, keeps_clock: bool = False
+    ) -> None:
+        """`keeps_clock` says that on a like row, this kernel was no slower under lasting load than on a rested card."""
         self.device, self.method, self.announce = device, method, announce or Announcer()
         self._flops, self._is_small = flops, flops < method.budget.rested_below_flops
-        self._standing = Standing()
+        self._standing, self._keeps_clock = Standing(), keeps_clock and self._is_small
 
     def attach(self, subject: Subject, first: Sample, follows_inputs: bool) -> None:
         """`first` is the call that was checked. `follows_inputs` says that the kernel was seen to use new inputs."""
@@ -48,9 +52,17 @@ class Timer:
         settles = watch.is_settled or self._standing.is_leader or self._standing.is_default
         if watch.call_ms >= budget.shared_above_ms:
             return LongCalls(queue, settles and watch.call_ms < budget.long_call_ms and not self.method.has_counts)
-        launch_ms = min([watch.launch_ms, *queue.launches_ms, budget.check_every_ms])
-        can_load_card = watch.is_settled or watch.guess_ms > max(launch_ms, _SHORTEST_LOAD_MS)
-        return (SettledCalls if settles and can_load_card else ShortCalls)(queue, can_load_card)
+        keeps_card_busy = watch.guess_ms > max(min(watch.launch_ms, budget.check_every_ms), _SHORTEST_LOAD_MS)
+        lowers_clock = watch.is_settled or (keeps_card_busy and not self._keeps_clock)
+        return (SettledCalls if settles and lowers_clock else ShortCalls)(queue, lowers_clock)
+
+    @property
+    def kept_clock(self) -> bool | None:
+        """Return None unless it was timed both rested and under lasting load."""
+        watch = self._watch
+        if not (watch.is_settled and watch.rested_ms):
+            return None
+        return ranking_of(watch.blocks_ms).ms <= _SAME_CLOCK * watch.guess_ms
 
     @property
     def may_keep_first_call(self) -> bool:

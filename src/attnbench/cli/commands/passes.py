@@ -13,6 +13,7 @@ from ...catalogue.kernels.registry import CLASSIC_KEYS
 from ...measure.method import Method
 from ...measure.process.forecast import Forecast
 from ...measure.process.messages import Disturbed, Finished
+from ...measure.process.race import is_minor_row
 from ...measure.process.runner import careful_events, pending_events, record_event, unsteady_rivals
 from ...measure.process.supervisor import Supervisor
 from ...results.result import Result, Row
@@ -36,12 +37,16 @@ def _kernel_groups(result: Result, method: Method) -> list[list[str]]:
 def _cells_of_pass(result: Result, keys: list[str], for_answers: bool) -> dict[int, list[str]]:
     """The models' calls go from the short to the long, so that a slow kernel is out before it costs much.
 
-    The shortest come last, since they say nothing of the time that is left.
+    The shortest follow, since they say nothing of the time that is left; and last the minor ones, whose race is over.
     """
+
+    def place(number: int) -> tuple[bool, bool, float]:
+        row = result.rows[number]
+        return is_minor_row(row), row.case.flops < _TELLS_SPEED_FLOPS, row.case.flops
+
     pending = result.pending_cells(keys)
-    flops = {n: result.rows[n].case.flops for n in pending if result.rows[n].for_answers == for_answers}
-    order = sorted(flops, key=lambda n: (flops[n] < _TELLS_SPEED_FLOPS, flops[n])) if for_answers else flops
-    return {number: pending[number] for number in order}
+    numbers = [number for number in pending if result.rows[number].for_answers == for_answers]
+    return {number: pending[number] for number in (sorted(numbers, key=place) if for_answers else numbers)}
 
 
 def _doubtful_cells(answers: Sequence[Answer], method: Method) -> Iterator[tuple[Row, str]]:

@@ -35,7 +35,10 @@ class Progress:
 
     def __enter__(self) -> "Progress":
         if self._lists_rows and self._waiting:
-            say(f"Times are the {'CPU' if self._forecast.is_for_cpu else 'card'}'s ms for one call.", self._stream)
+            say(
+                f"Measuring; times are the {'CPU' if self._forecast.is_for_cpu else 'card'}'s ms for one call.",
+                self._stream,
+            )
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -6,12 +6,13 @@ from collections.abc import Collection, Sequence
 from ...catalogue.case import Case, call_key
 from ...catalogue.kernels.record import is_trusted_with, refusal
 from ...catalogue.kernels.registry import BACKENDS, CLASSIC_KEYS, coarseness_of
-from ...catalogue.suites import SCORE_ROWS
+from ...catalogue.suites import SCORE_ROWS, is_minor_call
 from ...results.cells import FAILED_STATUSES, FailedCell, TimedCell
 from ...results.result import Row
 from ..memory import features_of
 
 _SURELY_BEHIND = 1.2  # with both times at the ends of their intervals that favour the slower kernel
+_ROWS_ASKED = 2
 _ALIKE_WITHIN = 2.0
 _LONG_TOKENS = 8192  # from here on, quantising and launching hardly count, and kernels keep their order
 
@@ -50,12 +51,13 @@ def _least_lead(rival: TimedCell | None, cell: TimedCell) -> float:
     return cell.card_ms * (1 - cell.doubt) / (max(rival.card_ms, rival.host_ms) * (1 + rival.doubt))
 
 
-def _skipped_cell(key: str, row: Row, alike: Sequence[Row]) -> FailedCell | None:
-    seen = [(other, other.timed()) for other in alike if isinstance(other.cells.get(key), TimedCell)]
+def _skipped_cell(key: str, alike: Sequence[Row]) -> FailedCell | None:
+    """`alike` begins with the nearest row."""
+    seen = [(other, other.timed()) for other in alike if isinstance(other.cells.get(key), TimedCell)][:_ROWS_ASKED]
     has_failed = any(other.cells[key].status in FAILED_STATUSES for other in alike if key in other.cells)
     if not seen or has_failed or any(timed[key].same_as for _, timed in seen):  # a twin costs nothing
         return None
-    nearest, nearest_timed = min(seen, key=lambda one: abs(math.log(one[0].case.flops / row.case.flops)))
+    nearest, nearest_timed = seen[0]
     leads = {
         rival: min(_least_lead(timed.get(rival), timed[key]) for _, timed in seen)
         for rival in nearest_timed
@@ -65,15 +67,26 @@ def _skipped_cell(key: str, row: Row, alike: Sequence[Row]) -> FailedCell | None
     if leads.get(rival, 0.0) < _SURELY_BEHIND:
         return None
     ratio = nearest_timed[key].card_ms / nearest_timed[rival].card_ms
-    error = f"not timed, since it took {ratio:.1f} times as long as {rival} on a like row; --backends all times it"
+    error = (
+        f"not timed: it took {ratio:.1f} times as long as {rival} on {nearest.case.shape_text}. --backends all times it"
+    )
     return FailedCell("skipped", error, "far_behind", behind=rival, times_as_long=round(ratio, 3))
+
+
+def is_minor_row(row: Row) -> bool:
+    return row.for_answers and is_minor_call(row.case)
 
 
 def far_behind(
     rows: Sequence[Row], row: Row, keys: Sequence[str], half_dtypes: Collection[str]
 ) -> dict[str, FailedCell]:
     """Return the cells for those of `keys` that may be skipped. Each holds only if its rival gets a time on `row`."""
-    alike = [other for other in rows if other.cells and _is_alike(row.case, other.case, half_dtypes)]
+    case, done = row.case, [other for other in rows if other.cells]
+    if is_minor_row(row):  # it cannot make up for what a kernel loses on the model's main calls
+        alike = [other for other in done if other.case.model == case.model and not is_minor_row(other)]
+    else:
+        alike = [other for other in done if _is_alike(case, other.case, half_dtypes)]
+    alike.sort(key=lambda other: abs(math.log(other.case.flops / case.flops)))
     defaults = {key for other in (row, *alike) for key in (other.defaults.kernel, other.defaults.sdpa)}
-    cells = {key: _skipped_cell(key, row, alike) for key in keys if not _is_always_timed(key, row, defaults)}
+    cells = {key: _skipped_cell(key, alike) for key in keys if not _is_always_timed(key, row, defaults)}
     return {key: cell for key, cell in cells.items() if cell}

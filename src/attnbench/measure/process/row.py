@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ...base.units import GIB, MIB
+from ...catalogue.case import Case
 from ...catalogue.comfyui.routing import Defaults, sdpa_order_for
 from ...catalogue.comfyui.version import ComfyUI
 from ...catalogue.kernels.record import LoadedKernel, UnsupportedError, refusal
@@ -23,7 +24,7 @@ from ..device import Device
 from ..environment import error_text
 from ..inputs import Inputs, captured_tensors
 from ..judge import Judge
-from ..memory import MemoryPredictor
+from ..memory import MemoryPredictor, features_of
 from ..method import Method, Standing, standings_of
 from ..needles import SMALLEST_TILE
 from ..stopwatch import Announcer
@@ -33,6 +34,7 @@ from .channel import Channel
 from .messages import Finished, Job, SdpaChosen
 
 _CHECK_ROOM = 192 * MIB  # the reference and the check, which never run during a call
+_LIKE_LOAD_WITHIN = 1.5
 
 
 class WorkerPoisonedError(Exception):
@@ -49,6 +51,15 @@ class Bench:
     predictor: MemoryPredictor
     kernels: dict[str, LoadedKernel] = field(default_factory=dict)
     following_inputs: set[str] = field(default_factory=set)  # kernels that were right on an earlier row's second inputs
+    # By kernel: calls that were timed both rested and under lasting load, and whether the card kept its clock.
+    clocks: dict[str, list[tuple[Case, bool]]] = field(default_factory=dict)
+
+    def keeps_clock(self, key: str, case: Case) -> bool:
+        """A kernel that stays below the power cap has no clock to settle. The nearest call of its kind tells."""
+        seen = [one for one in self.clocks.get(key, ()) if features_of(one[0]) == features_of(case)]
+        sizes = [(max(other.flops / case.flops, case.flops / other.flops), kept) for other, kept in seen]
+        factor, kept = min(sizes, default=(0.0, False))
+        return kept and factor <= _LIKE_LOAD_WITHIN
 
 
 @dataclass
@@ -172,7 +183,7 @@ class RowMeasurement:
     def _new_timer(self, key: str, method: Method) -> Timer:
         doing = functools.partial(self._channel.doing, self._index)
         announce = Announcer(functools.partial(doing, key), functools.partial(doing, None))
-        return Timer(self._device, self._case.flops, method, announce)
+        return Timer(self._device, self._case.flops, method, announce, self._bench.keeps_clock(key, self._case))
 
     def _joins_twin(self, key: str, ran: str) -> bool:
         for finished in self._finished.values():
@@ -248,7 +259,10 @@ class RowMeasurement:
         entrant.windows.append((began, time.time()))
 
     def _finish(self, key: str) -> None:
-        cell = self._entrants[key].trial.cell()
+        trial = self._entrants[key].trial
+        cell = trial.cell()
+        if (kept := trial.timer.kept_clock) is not None:
+            self._bench.clocks.setdefault(key, []).append((self._case, kept))
         if isinstance(cell, TimedCell):
             self._bench.following_inputs.add(key)
         self._close(key, cell)

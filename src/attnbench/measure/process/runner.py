@@ -12,13 +12,12 @@ from ...catalogue.comfyui.settings import half_dtypes
 from ...catalogue.comfyui.version import version_text
 from ...catalogue.limits import ACCURACY_LIMITS, LIMIT_SLACK
 from ...catalogue.models.registry import MODELS
-from ...catalogue.suites import is_minor_call
 from ...results.cells import FAILED_STATUSES, Cell, FailedCell, TimedCell
 from ...results.result import MethodRecord, Result, Row
 from ..method import Method
 from .messages import Disturbed, Event, Finished, SdpaChosen
 from .plan import CPU_SKIP_REASON, Plan, rows_too_slow_for_cpu
-from .race import far_behind
+from .race import far_behind, is_minor_row
 from .supervisor import Supervisor
 
 _PATIENCE = 4  # times a cell's usual limit of time
@@ -84,7 +83,7 @@ def _raced_events(
 ) -> Iterator[Event]:
     row = result.rows[number]
     skipped = far_behind(result.rows, row, keys, half_dtypes(result.env.card, result.env.is_windows))
-    method = dataclasses.replace(method, is_brief=row.for_answers and is_minor_call(row.case))
+    method = dataclasses.replace(method, is_brief=is_minor_row(row))
     yield from supervisor.measure(result.rows, {number: [key for key in keys if key not in skipped]}, method)
     defaults = (row.defaults.kernel, row.defaults.sdpa)
     needed = [key for key, cell in skipped.items() if cell.behind not in row.timed() or key in defaults]
