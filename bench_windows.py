@@ -4942,6 +4942,7 @@ class Budget:
 
     error_target: float = 0.03
     noisy_above: float = 0.03
+    grain_ms: float = 0.002  # the clock tells no smaller difference, so that is neither noise nor error
     wall_limit_ms: float = 250.0
     leaders_within: float = 1.3  # a kernel within this factor of the fastest is a leader
     leader_blocks: int = 3
@@ -4952,12 +4953,19 @@ class Budget:
     shared_above_ms: float = 40.0  # launch time is under 1%: one set of calls gives every figure
     rest_ms: float = 80.0
     busy_share: float = 0.8  # a card rests so that it works for at most this share of any second
-    settle_ms: float = 90.0
-    timed_ms: float = 36.0  # a leader's timed calls are spread over so much of its turn
+    settle_ms: float = 100.0
+    settle_from_rest_ms: float = 200.0  # a rested card's clock swings for longer; rows that are timed rested get less
+    timed_ms: float = 36.0  # the timed calls of a turn are spread over so much of it
     check_every_ms: float = 6.0  # checks draw little power, so more of them would raise the clock
     short_block_ms: float = 4.0
     wall_ms: float = 5.0
     pace_ms: float = 250.0  # matrix products run this long to settle the clock, and as long again to be timed
+
+    def is_narrow(self, time: Ranking) -> bool:
+        return time.error <= max(self.error_target, self.grain_ms / time.ms)
+
+    def is_noisy(self, times_ms: Sequence[float]) -> bool:
+        return (relative_noise(times_ms) or 0.0) > max(self.noisy_above, self.grain_ms / max(times_ms))
 
 
 STANDARD_BUDGET = Budget(blocks_per_turn=3)  # nearly a hundred rows leave a leader one turn on each
@@ -5006,6 +5014,10 @@ class Standing:
     is_close: bool = False  # it ties with another, and a user has to choose between the two
     is_default: bool = False  # every gain is over its time, however far behind it is
 
+    @property
+    def settles_clock(self) -> bool:
+        return self.is_leader or self.is_default
+
 
 def standings_of(
     times: dict[str, Ranking], selectable: Collection[str], budget: Budget, default: str = ""
@@ -5031,9 +5043,9 @@ def stop_reason(blocks_ms: Sequence[float], spent_ms: float, standing: Standing,
     least = 2 if time.ms >= budget.long_call_ms else budget.leader_blocks
     if count < least:
         return None
-    if time.error <= budget.error_target:
+    if budget.is_narrow(time):
         return "steady"
-    is_in_doubt = standing.is_close or (relative_noise(blocks_ms) or 0.0) > budget.noisy_above
+    is_in_doubt = standing.is_close or budget.is_noisy(blocks_ms)
     has_time = spent_ms < budget.wall_limit_ms or (is_in_doubt and count == least)
     return None if has_time and count < budget.most_blocks else "time_limit"
 
@@ -5044,6 +5056,7 @@ def stop_reason(blocks_ms: Sequence[float], spent_ms: float, standing: Standing,
 _MOST_SINGLES = 50  # a turn's evidence is held until it ends, so a turn must be short
 _COUNTED_BLOCKS = 5  # --iters is divided into so many
 _MOST_RETAKES = 4
+_STAYS_LOADED_MS = 20.0  # a shorter pause leaves the clock where it was
 _EVENTS_MS = 0.1  # the host's time to mark the start and the end of a call
 
 
@@ -5173,8 +5186,8 @@ class Stopwatch:
 class CallQueue:
     """Calls that the host queues ahead of the card, so that the card's time holds none of the host's."""
 
-    def __init__(self, gpu: GpuDevice, watch: Stopwatch) -> None:
-        self.gpu, self.watch = gpu, watch
+    def __init__(self, gpu: GpuDevice, watch: Stopwatch, is_small: bool) -> None:
+        self.gpu, self.watch, self._is_small = gpu, watch, is_small
         self.loaded_ms: list[float] = []
         self.launches_ms: list[float] = []
         self.token = object()  # it marks the card as loaded by this kernel, and keeps none of the row's tensors
@@ -5183,18 +5196,19 @@ class CallQueue:
     def calls_in(self, milliseconds: float) -> int:
         return math.ceil(milliseconds / self.watch.guess_ms)
 
-    def rest_if_due(self, lead_in: int, count: int) -> bool:
-        """Rest before a block of `count` calls, and say whether `lead_in` more must settle the clock first."""
+    def rest_if_due(self, count: int) -> int:
+        """Rest before `count` timed calls, and return the number of calls that must first settle the clock."""
+        gpu, budget, now = self.gpu, self.watch.budget, time.perf_counter()
 
-        def rest_ms(calls: int) -> float:
-            turn_ms = calls * self.watch.guess_ms
-            return self.gpu.recent_load.rest_ms(time.perf_counter(), turn_ms, self.watch.budget.busy_share)
+        def rest_ms(lead_in: int) -> float:
+            return gpu.recent_load.rest_ms(now, (lead_in + count) * self.watch.guess_ms, budget.busy_share)
 
-        if self.gpu.loaded_by is self.token and not rest_ms(count):
-            return False
-        self.gpu.spin(rest_ms(lead_in + count))
-        self.gpu.synchronize()
-        return True
+        lead_in = 0 if gpu.loaded_by is self.token else self.calls_in(budget.settle_ms)
+        if 1000 * (now - gpu.last_load) > _STAYS_LOADED_MS or rest_ms(lead_in):
+            lead_in = self.calls_in(budget.settle_ms if self._is_small else budget.settle_from_rest_ms)
+            gpu.spin(rest_ms(lead_in))
+            gpu.synchronize()
+        return lead_in
 
     def _usual_launch_ms(self) -> float:
         return statistics.median(self.launches_ms or [self.watch.launch_ms])
@@ -5267,8 +5281,12 @@ def _matmul_tflops(device: Device, dtype: str, budget: Budget) -> float:
     left, right, out = (torch.randn(side, side, dtype=torch_dtype(dtype), device=device.name) for _ in range(3))
     product = functools.partial(torch.mm, left, right.T, out=out)
     count = math.ceil(load_ms / min(timed_call(device, product, False)[1].wall_ms for _ in range(3)))
-    _repeat(product, count)
-    total_ms = timed_call(device, functools.partial(_repeat, product, count), False)[1].wall_ms
+    if isinstance(device, GpuDevice):
+        device.rest(load_ms)  # or else the second dtype would meet the dip that follows a second of load
+    products = functools.partial(_repeat, product, count)
+    _, total_ms = (timed_call(device, products, False)[1].wall_ms for _ in range(2))
+    if isinstance(device, GpuDevice):
+        device.last_load = time.perf_counter()
     return float(f"{2 * side**3 * count / total_ms / 1e9:.4g}")
 
 
@@ -5753,8 +5771,7 @@ class LongCalls:
             watch.keep_block([spare])
             return
         blocks = watch.budget.blocks_per_turn if self.settles and standing.is_leader else 1
-        lead_in = queue.calls_in(watch.budget.settle_ms)
-        for _ in range(lead_in if self.settles and queue.rest_if_due(lead_in, blocks) else 0):
+        for _ in range(queue.rest_if_due(blocks) if self.settles else 0):
             watch.spent_ms += watch.sample(False).wall_ms
         for _ in range(blocks):
             watch.time_block_of_singles()
@@ -5776,11 +5793,11 @@ class ShortCalls:
     def take_turn(self, standing: Standing) -> None:
         watch = self.queue.watch
         if not (watch.blocks_ms and watch.owes_singles):
-            self._time_blocks(standing)
+            self._time_blocks()
         if watch.blocks_ms:
             watch.time_singles_after_a_queue()
 
-    def _time_blocks(self, standing: Standing) -> None:
+    def _time_blocks(self) -> None:
         """One block has a wide error, which covers the clock that lasting load would give."""
         queue, watch = self.queue, self.queue.watch
         times_ms = watch.rested_ms if watch.rested_ms and not watch.blocks_ms else _time_apart(queue, 1)
@@ -5800,14 +5817,13 @@ class SettledCalls(ShortCalls):
         super().take_turn(standing)
         self.queue.note_load()
 
-    def _time_blocks(self, standing: Standing) -> None:
+    def _time_blocks(self) -> None:
         queue, watch, budget = self.queue, self.queue.watch, self.queue.watch.budget
         spacing = max(1, round(budget.check_every_ms / watch.guess_ms))
-        step_ms = spacing * watch.guess_ms
-        blocks, timed_ms = (budget.blocks_per_turn, budget.timed_ms) if standing.is_leader else (1, budget.timed_ms / 3)
-        count, lead_in = blocks * max(1, round(timed_ms / blocks / step_ms)), math.ceil(budget.settle_ms / step_ms)
-        needs_lead_in = queue.rest_if_due(lead_in * spacing, count * spacing)
-        queue.keep_turn(queue.time_calls(count, lead_in if needs_lead_in else 0, spacing), blocks, settles=True)
+        blocks = budget.blocks_per_turn
+        count = blocks * max(1, round(budget.timed_ms / blocks / (spacing * watch.guess_ms)))
+        lead_in = math.ceil(queue.rest_if_due(count * spacing) / spacing)
+        queue.keep_turn(queue.time_calls(count, lead_in, spacing), blocks, settles=True)
 
 
 def _time_apart(queue: CallQueue, fewest: int) -> list[float]:
@@ -5852,7 +5868,7 @@ class Timer:
     def attach(self, subject: Subject, first: Sample, follows_inputs: bool) -> None:
         """`first` is the call that was checked. `follows_inputs` says that the kernel was seen to use new inputs."""
         watch = self._watch = Stopwatch(self.device, self.method, self.announce, subject)
-        self._queue = CallQueue(self.device, watch) if isinstance(self.device, GpuDevice) else None
+        self._queue = CallQueue(self.device, watch, self._is_small) if isinstance(self.device, GpuDevice) else None
         self._follows_inputs = follows_inputs
         # A call that compiles keeps the host, so what follows its launch is the card's own time.
         if self._queue and first.wall_ms - first.launch_ms >= watch.budget.shared_above_ms:
@@ -5866,7 +5882,7 @@ class Timer:
         watch, queue, budget = self._watch, self._queue, self.method.budget
         if queue is None:
             return CpuCalls(watch)
-        settles = watch.is_settled or self._standing.is_leader or self._standing.is_default
+        settles = watch.is_settled or self._standing.settles_clock
         if watch.call_ms >= budget.shared_above_ms:
             return LongCalls(queue, settles and watch.call_ms < budget.long_call_ms and not self.method.has_counts)
         keeps_card_busy = watch.guess_ms > max(min(watch.launch_ms, budget.check_every_ms), _SHORTEST_LOAD_MS)
@@ -5946,7 +5962,7 @@ class Timer:
         blocks_ms = tuple(round(block, 5) for block in watch.blocks_ms)
         ranking, noise = ranking_of(blocks_ms, self._turns), relative_noise(card_ms or wall)
         warnings: list[CellWarning] = []
-        if max(noise or 0.0, relative_noise(blocks_ms) or 0.0) > watch.budget.noisy_above:
+        if watch.budget.is_noisy(card_ms or wall) or watch.budget.is_noisy(blocks_ms):
             warnings.append("noisy")
         if gpu_ms is not None and launch_ms > 0.9 * gpu_ms:
             warnings.append("host_bound")
@@ -6579,15 +6595,25 @@ class RowMeasurement:
                     self._finish(key)
             if earliest is None:
                 continue
-            due = {key: self._entrants[key].trial.timer.so_far() for key, phase in phases.items() if phase == earliest}
-            # A clock drops sooner than it recovers, and a quicker kernel tends to draw more power: the slowest begins.
-            for key, _ in sorted(due.items(), key=lambda pair: -pair[1].ms if pair[1] else 0.0):
+            for key in self._in_order([key for key, phase in phases.items() if phase == earliest], standings):
                 with self._cell_of(key):
                     if not is_redrawn:
                         self._inputs.redraw()
                         self._judge.renew()
                         is_redrawn = True
                     self._turn(self._entrants[key], earliest)
+
+    def _in_order(self, keys: list[str], standings: dict[str, Standing]) -> list[str]:
+        """Those that settle the clock follow each other, so that it does not start from rest for each.
+
+        The slowest begins: a clock drops sooner than it recovers, and a quicker kernel tends to draw more power.
+        """
+
+        def place(key: str) -> tuple[bool, float]:
+            so_far = self._entrants[key].trial.timer.so_far()
+            return standings.get(key, Standing()).settles_clock, -so_far.ms if so_far else 0.0
+
+        return sorted(keys, key=place)
 
     def _turn(self, entrant: _Entrant, phase: Phase) -> None:
         began = time.time()
@@ -7496,9 +7522,13 @@ class Estimator:
             # Whether another kernel applies a mask can only be tried. The defaults do, at roughly their usual speed.
             like = list(filter(None, self._like_rows(case, False, is_minor)))
             keys = [key for key in keys if key in DEFAULT_CANDIDATES]
-        for rows in like:
-            if row := self._row_from(rows, keys, case, is_minor):
+        near = []
+        for row in filter(None, (self._row_from(rows, keys, case, is_minor) for rows in like)):
+            if all(key in row.cells for key in keys):
                 return row
+            near.append(row)  # at the edge of their range, rows are near enough for some kernels only
+        if near:
+            return max(near, key=lambda row: len(row.cells))
         raise NoAnswerError(
             f"{self._name} has no {case.dtype} row near {case.shape_text} ({case.label}), and advise does not "
             "extrapolate that far. Run advise on that card without --from, or choose a size closer to its rows."
@@ -9478,7 +9508,11 @@ _MUCH_SMALLER = 4  # a fault of long calls may spare a call with this many times
 
 
 def explain_cell(
-    cell: FailedCell, log: str, system: System, backend: Backend | None = None, has_died: bool = False
+    cell: FailedCell,
+    read_log: Callable[[], str],
+    system: System,
+    backend: Backend | None = None,
+    has_died: bool = False,
 ) -> FailedCell:
     """Give a failed cell its final status, its cause and a remedy, and make it fit to share."""
     status, error, scene = cell.status, cell.error, Scene(system, suspect_of(backend))
@@ -9487,7 +9521,7 @@ def explain_cell(
     cause = by_text or finding_of_kind(cell.cause, scene)
     if status == "crashed" and (cause is None or cause.kind in ("compiler", "process_crash")):
         # A compiler, or a process that aborts, gives its real complaint only on the error stream.
-        log = _PYTHON_WARNING.sub("", log).strip()
+        log = _PYTHON_WARNING.sub("", read_log()).strip()
         logged = find_cause(log, scene, ("broken", "oom"))
         if logged and (cause is None or logged.kind != cause.kind):
             cause, error = logged, f"{error}; it printed: {logged.evidence}"
@@ -9962,7 +9996,9 @@ class Supervisor:
                         raise InputError(message.error)
                     raise WorkerLostError(message.error)
         except WorkerLostError as lost:
-            cell = explain_cell(lost.cell, worker.log_of(None, None), self.system, BACKENDS["sdpa"], has_died=True)
+            cell = explain_cell(
+                lost.cell, lambda: worker.log_of(None, None), self.system, BACKENDS["sdpa"], has_died=True
+            )
             failure, remedy = f"torch could not start: {cell.error.rstrip('.')}.", cell.remedy
             if self.env.gpu:
                 raise TorchUnusableError(f"{failure} The card may be lost: restart the machine.") from None
@@ -10148,8 +10184,8 @@ class Supervisor:
             outcome = self._unless_spilled(self.monitor.annotate(finished))
         if not isinstance(outcome, FailedCell):
             return outcome
-        log = worker.log_of(finished.row, finished.key) if outcome.status == "crashed" else ""
-        cell = explain_cell(outcome, log, self.system, backend, has_died=worker is not self._worker)
+        read_log = functools.partial(worker.log_of, finished.row, finished.key)
+        cell = explain_cell(outcome, read_log, self.system, backend, has_died=worker is not self._worker)
         if backend and cell.cause == "no_code_for_card" and backend.some_builds_run_on(self.env.card):
             return dataclasses.replace(cell, status="unsupported", error=NOT_IN_THIS_BUILD, remedy="")
         if cell.status in FAILED_STATUSES and (fault := known_fault_of(finished.key, cell.ran, case)):
@@ -10170,7 +10206,8 @@ class Supervisor:
 
 _PROBE = Case(1, 8, 16384, 128)  # shortened where every row is smaller
 _FEW_CALLS = Method(warmup=1, iters=2, budget=Budget(shared_above_ms=0.0))  # it times no blocks
-_ROW_OVERHEAD_S = 0.12
+_TELLING_SHARE = 0.2
+_ROW_OVERHEAD_S = 0.15
 _CELL_OVERHEAD_S = 0.02
 _CALL_OVERHEAD_S = 0.001  # each call is checked
 
@@ -10193,14 +10230,16 @@ class Forecast:
         return bool(self._known)
 
     def learn(self, case: Case, key: str, cell: Cell) -> None:
+        """A row that is far smaller than one before says nothing of a kernel's rate, or of its place."""
+        if any(case.flops < _TELLING_SHARE * flops for flops, _ in self._known.values()):
+            return
         if cell.status == "skipped":
             self._skipped.add(key)
-        if isinstance(cell, TimedCell):
+        elif isinstance(cell, TimedCell):
             seen = (case.flops, 0.0 if cell.same_as else cell.card_ms / 1000)
-            if seen >= self._known.get((key, case.dtype), seen):
-                self._known[key, case.dtype] = seen
-                self._behind = self._behind | {key} if cell.stopped == "far_behind" else self._behind - {key}
-                self._skipped &= self._behind
+            self._known[key, case.dtype] = max(seen, self._known.get((key, case.dtype), seen))
+            self._skipped.discard(key)
+            (self._behind.add if cell.stopped == "far_behind" else self._behind.discard)(key)
 
     def probe(self, supervisor: Supervisor) -> None:
         """Learn rates before any row. A user's kernel gets no extra call, and is taken to be as quick as the others."""
@@ -10225,7 +10264,7 @@ class Forecast:
 
     def seconds_for(self, cells: dict[int, list[str]]) -> float:
         rates = {name: seconds / flops for name, (flops, seconds) in self._known.items()}
-        # A small row understates a kernel's speed, so the rate of its largest one serves for every dtype that has none.
+        # A kernel's largest row serves for every dtype in which it has none.
         by_kernel = {key: rates[key, dtype] for key, dtype in sorted(self._known, key=self._known.__getitem__)}
         usual = statistics.median([rate for rate in by_kernel.values() if rate] or [0.0])
         total = 0.0
@@ -10565,7 +10604,7 @@ def cells_to_repeat(
     """Pick the cells that were skipped, or that another measurement can narrow. Fixed counts ask for no error bar."""
 
     def can_narrow(cell: TimedCell) -> bool:
-        is_wide = cell.error_share > method.budget.error_target and not method.has_counts
+        is_wide = not (method.budget.is_narrow(cell.ranking) or method.has_counts)
         return (is_wide or not cell.is_steady) and not (card_stays_busy and "gpu_busy" in cell.warnings)
 
     numbers = {id(row.cells): number for number, row in enumerate(result.rows)}
@@ -13981,7 +14020,8 @@ def untested_notes(advice: Advice, is_brief: bool = False) -> list[Note]:
     for key in advice.untested:
         backend = BACKENDS[key]
         is_wanted = backend.replaced_by not in advice.untested and (backend.precision == "8-bit" or not is_brief)
-        if is_wanted and key in advice.offered and backend.package not in tested:
+        could_serve = key in advice.offered and not all(refusal(backend, case) for case in advice.generation.cases)
+        if is_wanted and could_serve and backend.package not in tested:
             not_ranked = noted("not_ranked", backend.title, unranked[key]) if key in unranked else None
             notes.setdefault(backend.package, not_ranked or _why_untested(advice, backend, is_brief))
     return list(notes.values())
@@ -13991,6 +14031,7 @@ def untested_notes(advice: Advice, is_brief: bool = False) -> list[Note]:
 # Text and tables that suit a terminal, a pipe, a legacy Windows console and Markdown.
 
 LINE_WIDTH = 118
+_LONGEST_CELL = 300
 # A pipe or a terminal that was closed (Windows says EINVAL). The run and its file go on.
 _READER_HAS_GONE = (errno.EPIPE, errno.EINVAL, errno.EIO)
 
@@ -14053,10 +14094,14 @@ def with_commands(text: str, indent: str = "") -> list[str]:
     return lines
 
 
-def text_table(rows: Sequence[Sequence[object]], right: Sequence[int] = (), indent: str = "  ") -> list[str]:
-    """`right` lists the columns of numbers."""
-    cells = [[one_line(value, 300) for value in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+def text_table(
+    rows: Sequence[Sequence[object]], right: Sequence[int] = (), indent: str = "  ", widest: int = _LONGEST_CELL
+) -> list[str]:
+    """`right` lists the columns of numbers. A cell beyond `widest` pushes its own line on, and widens no other."""
+    cells = [[one_line(value, _LONGEST_CELL) for value in row] for row in rows]
+    widths = [
+        max((len(cell) for cell in column if len(cell) <= widest), default=0) for column in zip(*cells, strict=True)
+    ]
     padded = [
         [(str.rjust if i in right else str.ljust)(cell, widths[i]) for i, cell in enumerate(row)] for row in cells
     ]
@@ -14550,6 +14595,7 @@ def answer_sentences(advice: Advice) -> list[str]:
 
 ANSWER_HEADER = ["model", "use", "expect", "setting"]
 _MODELS_NAMED = 3
+_WIDEST_CELL = 30
 
 
 def _gain_cell(advice: Advice, lead: Option) -> str:
@@ -14625,12 +14671,17 @@ def turning_on_lines(advices: Sequence[Advice], is_installed: bool, edition: Edi
     return lines
 
 
+def _for_a_console(row: list[str]) -> list[str]:
+    """A console has 120 columns, so the setting does not repeat what stands before it."""
+    return [*row[:-1], row[-1].replace(f'node "{AUTO_TITLE}"', "the node").removesuffix(" (ComfyUI's default)")]
+
+
 def run_answer_lines(chooser: Chooser, answers: Sequence[Answer], edition: Edition, verbose: bool) -> list[str]:
     before, after = map(note_texts, shared_notes(answers, verbose))
     lines = [line for caveat in before for line in wrapped(caveat)]
     if rows := answer_rows(answers):
         lines += wrapped(f"What to use, for {comfyui_text(chooser.comfyui)}")
-        lines += text_table([ANSWER_HEADER, *rows])
+        lines += text_table([ANSWER_HEADER, *map(_for_a_console, rows)], widest=_WIDEST_CELL)
         advices = [answer.advice for answer in answers if answer.advice]
         lines += [*turning_on_lines(advices, True, "unknown" if verbose else edition), ""]
         if any(answer.model for answer in answers):
@@ -18866,7 +18917,8 @@ def _show_summary(run: Run) -> None:
         say(wrapped(score_sentence(chooser)))
     say(one_line(f"For a page with charts: {command} report {path} -o report.html"))
     if result.has_a_time and not result.env.is_cpu:
-        say(one_line(f"Nothing is uploaded. To share it, paste what this prints: {command} share {path}"))
+        say(one_line(f"To share it, paste what this prints: {command} share {path}"))
+        say(wrapped('Or attach the file to the project\'s issue form "Add my card". Nothing is uploaded for you.'))
 
 
 def _measure_into(

@@ -20,4 +20,4 @@ def timed_python(*arguments, cwd=None):
 
 
 def show(what, figure, met=None):
-    print(f"{what:78}{figure}{'' if met is None else '   met' if met else '   MISSED'}", flush=True)
+    print(f"{what:77} {figure}{'' if met is None else '   met' if met else '   MISSED'}", flush=True)

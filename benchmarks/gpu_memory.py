@@ -1,4 +1,4 @@
-"""The tool's own GPU memory, its predictions, and a run as a 4 GB card. Needs a GPU with 24 GB or more."""
+"""The tool's own GPU memory, its predictions, and a run as a small card. Needs a GPU with 24 GB or more."""
 
 import argparse
 import collections
@@ -29,6 +29,8 @@ from attnbench.measure.method import Method, Standing
 from attnbench.measure.timing import Timer
 from attnbench.measure.trial import Trial
 from attnbench.results.serial import row_cells
+
+SMALL_GIB = 2  # every popular model's calls fit in 4
 
 
 def sdpa_math(q, k, v):
@@ -79,20 +81,19 @@ def show_predictions(device):
 def show_small_card(path):
     pynvml.nvmlInit()
     idle = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).used // MIB
-    timed_python(SCRIPT, "--max-vram", 4, "--backends", "classic", "--out", path)
+    _, output = timed_python(SCRIPT, "--max-vram", SMALL_GIB, "--out", path)
     result = load_results(path)
-    cells = [(row["label"], key, cell) for row in result["configs"] for key, cell in row_cells(row)]
-    statuses = collections.Counter(cell["status"] for *_, cell in cells)
-    show("as a 4 GB card: cells", dict(statuses), result["complete"] and set(statuses) == {"ok", "oom"})
-    peak = max(cell["peak_vram_mib"] for *_, cell in cells if cell["status"] == "ok")
+    cells = [cell for row in result["configs"] for _, cell in row_cells(row)]
+    statuses = collections.Counter(cell["status"] for cell in cells)
+    is_sound = result["complete"] and "oom" in statuses and not {"crashed", "timeout"} & set(statuses)
+    show(f"as a card of {SMALL_GIB} GiB: cells", dict(statuses), is_sound)
+    peak = max(cell["peak_vram_mib"] for cell in cells if cell["status"] == "ok")
     show(
-        "  the card's peak, less what the driver holds when idle (target 4096 MiB)",
+        "  the card's peak, less what the driver holds when idle",
         f"{peak - idle} MiB",
-        peak - idle <= 4096,
+        peak - idle <= 1024 * SMALL_GIB,
     )
-    for label, key, cell in cells:
-        if cell["status"] != "ok":
-            print(f"  {label}, {key}: {cell['error'][:100]}")
+    print(output[output.index("What to use") : output.index("Ctrl-C stops")])
 
 
 def main():

@@ -1,83 +1,84 @@
-"""How long a default run takes on a slow card: the real measuring code on a virtual clock, with an old file's times.
+"""How long a slow card's owner waits: the whole tool on a stand-in card, with a virtual clock and an old file's speeds.
 
-Counted: the kernels' calls, the spins and rests, the fp64 reference, and the check's passes over memory.
-Not counted: starting Python, compiling, and the host's other work.
+That file has no time for some kernels. The slowest case is assumed: each exact one is as slow as its SDPA, and each
+other one ties with SageAttention of the same precision, so that few leave the race.
+The clock counts the kernels' calls, the rests, the fp64 reference and the check's passes over memory. The host's work
+is added as it was measured beside an H100, with warm caches.
 """
 
 import argparse
-import dataclasses
-import random
+import statistics
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
-from unittest import mock
-
-import pytest
-from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from common import ROOT, show
-from attnbench.catalogue.case import Case
-from attnbench.catalogue.comfyui.version import ComfyUI
 from attnbench.catalogue.layout import output_bytes
 from attnbench.measure import calls, judge
-from attnbench.measure.memory import MemoryPredictor
-from attnbench.measure.method import Method
 from attnbench.measure.process import row
-from attnbench.measure.process.messages import Job
 from attnbench.results.reader import read_result
 
 sys.path.insert(0, str(ROOT / "tests" / "helpers"))
-from simulated_gpu import Messages, SimulatedGpu, own_kernel, use_virtual_clock
+import card_profiles
 
-LAUNCH_MS = 0.15
-CALL_JITTER = 0.02
-FP64_FLOPS_PER_MS = 0.37e9  # an RTX 5060 Ti's
-BYTES_PER_MS = 448e6
+START_S, ROW_S = 9.0, 0.2
 REFERENCE_ROWS = 128
+TARGET_S = 90
+# From the makers' data: fp64 TFLOPS, and GB/s.
+CARDS = {"NVIDIA GeForce RTX 5060 Ti": (0.37, 448), "NVIDIA GeForce RTX 3050 Laptop GPU": (0.086, 192)}
+CLOCK = Path("clock.txt")
 
 
-def simulate(old_file, seed):
-    """Returns the run's seconds, and its calls by kernel."""
-    gpu, draw, old = SimulatedGpu(), random.Random(seed), read_result(old_file)
-    use_virtual_clock(pytest.MonkeyPatch(), gpu)
-    gpu.rest = lambda ms: gpu.work(max(0, ms - gpu.host_ms + 1000 * gpu.last_load))
-    gpu.peak_of = lambda function, needed=True: (function(), 0)
-    made = dict.fromkeys(old.backend_keys, 0)
+def profile_of(old):
+    def tflops(key):
+        return statistics.median(one.case.flops / one.cells[key].median_ms / 1e9 for one in timed if key in one.timed())
 
-    def costing(function, milliseconds):
-        return lambda *arguments: (gpu.work(milliseconds), function(*arguments))[1]
+    timed, capability = [one for one in old.rows if one.timed()], old.env.card.capability
+    rates = {"sdpa": tflops("sdpa"), "sa": tflops("sa2"), "ck": tflops("sa2")}
+    packages = card_profiles.PROFILES["5090" if capability >= (12, 0) else "4060"].packages
+    arch = "sm{}{}".format(*capability)
+    return card_profiles.Profile(old.env.gpu, 1024 * old.env.vram_gb, capability, rates, packages, sage_arch=arch)
 
-    def kernel_of(key, milliseconds):
-        def kernel(q, k, v):
-            made[key] += 1
-            gpu.work(milliseconds * draw.lognormvariate(0, CALL_JITTER), LAUNCH_MS)
-            return sdpa(q, k, v)
 
-        return own_kernel(kernel, f"old_{key}")
+def pretend(old_file):
+    """Each process of the run calls this first. A worker notes the clock after each row."""
+    old = read_result(Path(old_file))
+    card_profiles.PROFILES["slow"] = profile_of(old)
+    fp64_tflops, gigabytes_per_s = CARDS[old.env.gpu]
+    run, expected_output, results = row.RowMeasurement.run, judge.expected_output, calls.KernelCall.results
 
-    bench = row.Bench(gpu, Messages(), ComfyUI(), mock.create_autospec(MemoryPredictor, instance=True))
-    for number, old_row in enumerate(old.rows):
-        real, cells = old_row.case, {key: cell for key, cell in old_row.cells.items() if cell.status == "ok"}
-        bench.kernels = {f"old_{key}": kernel_of(key, cell.median_ms) for key, cell in cells.items()}
-        reference_ms = real.flops * min(1, REFERENCE_ROWS / real.seq) / FP64_FLOPS_PER_MS
-        check_ms = 3 * output_bytes(real) / BYTES_PER_MS
-        with (
-            mock.patch.object(Case, "flops", real.flops),
-            mock.patch.object(judge, "expected_output", costing(judge.expected_output, reference_ms)),
-            mock.patch.object(calls.KernelCall, "results", costing(calls.KernelCall.results, check_ms)),
-        ):
-            row.RowMeasurement(bench, Job(number, Case(1, 1, 64, 32), tuple(bench.kernels)), Method()).run()
-        assert all(bench.channel.cells[key].status == "ok" for key in bench.kernels), dataclasses.asdict(real)
-    gpu.synchronize()
-    return gpu.host_ms / 1000, made
+    def costed_run(measurement):
+        gpu, case = measurement._device, measurement._case
+        reference_ms = case.flops * min(1, REFERENCE_ROWS / case.seq) / fp64_tflops / 1e9
+        check_ms = 3 * output_bytes(case) / gigabytes_per_s / 1e6
+        judge.expected_output = lambda *arguments: (gpu.work(reference_ms), expected_output(*arguments))[1]
+        calls.KernelCall.results = lambda *arguments: (gpu.work(check_ms), results(*arguments))[1]
+        gpu.synchronize()
+        began_ms = gpu.host_ms
+        run(measurement)
+        gpu.synchronize()
+        with CLOCK.open("a") as clock:
+            print(measurement._index, (gpu.host_ms - began_ms) / 1000, file=clock)
+
+    row.RowMeasurement.run = costed_run
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("old_file", type=Path, help="a result of the old tool")
-    args = parser.parse_args()
-    for seed in range(3):
-        seconds, made = simulate(args.old_file, seed)
-        show(f"seed {seed}: the run, and its calls", f"{seconds:.0f} s, {made}")
+    parser.add_argument("old_files", type=Path, nargs="+", help=f"the old tool's results on: {', '.join(CARDS)}")
+    for old_file in parser.parse_args().old_files:
+        folder = Path(tempfile.mkdtemp())
+        card_profiles.PROFILES["slow"] = profile_of(read_result(old_file))
+        setup = f"import slow_card\nslow_card.pretend({str(old_file.resolve())!r})"
+        env = card_profiles.install_machine("slow", folder / "site", setup)
+        subprocess.run([sys.executable, "-m", "attnbench"], cwd=folder, env=env, check=True, stdout=subprocess.DEVNULL)
+        result, lines = read_result(next(folder.glob("*.json"))), (folder / CLOCK).read_text().splitlines()
+        jobs = [(result.rows[int(line.split()[0])].for_answers, float(line.split()[1]) + ROW_S) for line in lines]
+        first_standard = [for_answers for for_answers, _ in jobs].index(False)
+        answers_s, whole_s = (START_S + sum(seconds for _, seconds in part) for part in (jobs[:first_standard], jobs))
+        what = f"{result.env.card_title}, {len(result.working)} backends: answers (target {TARGET_S} s), end"
+        show(what, f"{answers_s:.0f} s, {whole_s:.0f} s", answers_s <= TARGET_S)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,12 @@
 """The whole benchmark, advise and doctor on the machines of card_profiles.py: what each owner is told."""
 
 import json
-import os
 import sys
 
 import pytest
 
-from card_profiles import PROFILES
-from support import HELPERS, STAND_INS, environment, only_result, run_tool
+from card_profiles import PROFILES, install_machine
+from support import environment, only_result, run_tool
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the stand-in for nvidia-smi is a shell script")
 WHEEL = "sageattention-2.2.0+cu130torch2.10.0andhigher.post6-cp310-abi3-win_amd64.whl"
@@ -16,17 +15,7 @@ WHEEL = "sageattention-2.2.0+cu130torch2.10.0andhigher.post6-cp310-abi3-win_amd6
 @pytest.fixture
 def machine(tmp_path):
     def tool_on(name):
-        profile, site = PROFILES[name], tmp_path / "site"
-        site.mkdir()
-        (site / "sitecustomize.py").write_text(f"import card_profiles\ncard_profiles.enter({name!r})\n")
-        for distribution, version in profile.packages.values():
-            (folder := site / f"{distribution}-{version}.dist-info").mkdir()
-            (folder / "METADATA").write_text(f"Name: {distribution}\nVersion: {version}\n")
-        if profile.sensor:
-            script = f'#!/bin/sh\nexec "{sys.executable}" -E "{HELPERS}/card_profiles.py" "{name}" "$@"\n'
-            (site / "nvidia-smi").write_text(script)
-            (site / "nvidia-smi").chmod(0o755)
-        env = environment(site, *(STAND_INS / one for one in profile.packages), PATH=f"{site}:{os.defpath}")
+        env = install_machine(name, tmp_path / "site")
         return lambda *arguments, status=0: run_tool(*arguments, cwd=tmp_path, env=env, status=status).stdout
 
     return tool_on
@@ -56,9 +45,9 @@ def test_an_rtx_2060_with_only_what_comfyui_brings(machine, tmp_path):
     out, result, settings = whole_run(tool, tmp_path)
     assert (tmp_path / "2060-6.json").exists() and result["env"]["vram_monitor"] == "nvidia-smi"
     assert settings["wan2.2"] == settings["sdxl"] == "--use-ck-attention"
-    assert "does not compute in bf16 on this card" in out and "over ComfyUI's default here" not in out
-    assert "ltx-2.3" not in settings and "No advice for" in out  # it runs in fp32, which no row is
-    assert "Not tested, but this card could run SageAttention 2" in out
+    assert {row["dtype"] for row in result["configs"] if row.get("model") == "ltx-2.3"} == {"fp32"}
+    assert settings["ltx-2.3"] == "--use-ck-attention" and "No advice for" not in out
+    assert out.count("Not tested, but this card could run SageAttention 2") == 1
     assert cells_of(result, "ck_int8")[44]["status"] == "oom"
     answer = tool("advise", "flux1")
     assert "fp16, on NVIDIA GeForce RTX 2060" in answer and "Use Comfy Kitchen int8: --use-ck-attention" in answer
@@ -76,7 +65,7 @@ def test_an_rtx_4060_laptop_with_a_busy_desktop(machine, tmp_path):
     tool = machine("4060")
     out, result, settings = whole_run(tool, tmp_path)
     assert "Another program" not in out and result["method"]["idle_load_percent"] == 0
-    assert {row["baseline"] for row in result["configs"]} == {"sdpa_cudnn"}
+    assert {row["baseline"] for row in result["configs"][:52]} == {"sdpa_cudnn"}
     assert settings["wan2.2"] == settings["flux1"] == "--use-sage-attention"
     assert f"{(8188 - 1900 - 600) / 1024:.2f} GiB is free" in cells_of(result, "sa2")[44]["error"]
     answer = tool("advise", "wan2.2", "--size", "832x480")

@@ -139,7 +139,7 @@ def test_13_and_15_a_buffer_that_would_spill_is_counted_beforehand(monkeypatch):
     gpu, case = SimulatedGpu(budget=6 * 2**30), Case(1, 56, 73_774, 16)
     cell = measure_row(monkeypatch, gpu, case, {"a": with_delta_s}, {"a": user_backend("a=m:f")}).cells["a"]
     assert cell.cause == "out_of_memory" and 8.88 < cell.needs_mib / 1024 < 10.5 and max(lengths) < case.seq
-    assert "smaller size" in explain_cell(cell, "", WINDOWS).remedy
+    assert "smaller size" in explain_cell(cell, str, WINDOWS).remedy
 
 
 def pretend_gpu(monkeypatch, hip=None, integrated=False):

@@ -67,7 +67,7 @@ def test_the_block_renders_as_a_table_with_the_answers_of_advise(cli, advise):
     rows = {row[0]: row for row in (re.findall("<td>(.*)</td>", tr) for tr in html.split("<tr>")[2:])}
     answer, options = advise(file, "wan2.2")
     best = options[answer["best"]]
-    assert rows["Wan2.2"][2:] == [f"a step about {best['step_gain']:.0%} quicker", best["how"]] and len(rows) == 10
+    assert rows["Wan2.2"][2:] == [f"a step about {best['step_gain']:.0%} quicker", best["how"]] and len(rows) == 12
     assert re.search(r"H200 141 GB</strong>. Score: \d+ TFLOPS with SageAttention 2 \(attention only\)", html)
 
 

@@ -168,7 +168,7 @@ def _sdpa_kernels(profile, case):
     return ["efficient", "math", "cudnn"]
 
 
-def _open_device(profile):
+def _open_device(profile, cap_gib):
     import torch
 
     from attnbench.catalogue.kernels import sdpa
@@ -177,11 +177,11 @@ def _open_device(profile):
     from attnbench.measure.device import GpuDevice
     from attnbench.measure.process import row, worker
     from attnbench.results.result import Pace
-    from simulated_gpu import SimulatedGpu
+    from simulated_gpu import SimulatedGpu, only_loads_the_card
 
     _pretend_torch(profile)
     gpu, now = SimulatedGpu(), SimpleNamespace(case=None, peak=0)
-    GpuDevice.__init__(gpu, 0, None)
+    GpuDevice.__init__(gpu, 0, cap_gib)
     gpu.name, gpu.claim_memory = "cpu", lambda: GpuDevice.claim_memory(gpu)
     gpu.peak_of = lambda function, needed=True: (function(), now.peak)
 
@@ -209,7 +209,7 @@ def _open_device(profile):
             per_pair = {"sdpa_math": 8, "sa3": 6 / 128, "sa3_per_block_mean": 6 / 128}.get(key, 0)
             now.peak = int(call.backend.memory_in_outputs * output_bytes(case) + per_pair * case.pairs)
             gpu.work(case.flops / tflops / 1e9 * (6 if key == "sdpa_math" else 1), 0.05)
-            return run()
+            return None if only_loads_the_card() else run()
 
         call.run = costly_run
 
@@ -225,6 +225,22 @@ def _open_device(profile):
     return gpu
 
 
+def install_machine(name, site, setup=""):
+    """Write what makes a Python with this folder on its path see that machine. Returns the variables for it."""
+    from support import STAND_INS, environment
+
+    profile = PROFILES[name]
+    site.mkdir()
+    (site / "sitecustomize.py").write_text(f"import card_profiles\n{setup}\ncard_profiles.enter({name!r})\n")
+    for distribution, version in profile.packages.values():
+        (folder := site / f"{distribution}-{version}.dist-info").mkdir()
+        (folder / "METADATA").write_text(f"Name: {distribution}\nVersion: {version}\n")
+    if profile.sensor:
+        (site / "nvidia-smi").write_text(f'#!/bin/sh\nexec "{sys.executable}" -E "{__file__}" "{name}" "$@"\n')
+        (site / "nvidia-smi").chmod(0o755)
+    return environment(site, *(STAND_INS / one for one in profile.packages), PATH=f"{site}:{os.defpath}")
+
+
 def enter(name):
     from attnbench.catalogue.comfyui.installation import choose_comfyui
     from attnbench.measure.process import worker
@@ -233,7 +249,7 @@ def enter(name):
     platform.platform, platform.python_version = (lambda: profile.platform), (lambda: "3.13.9")
     choose_comfyui.__defaults__ = (profile.platform == WINDOWS,)
     sys.modules["pynvml"] = _nvml(profile) if profile.sensor == "pynvml" else None
-    worker.open_device = lambda choice, cap_gib: _open_device(profile)
+    worker.open_device = lambda choice, cap_gib: _open_device(profile, cap_gib)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """A GPU on a virtual clock: tensors live on the CPU, and a kernel says how long it takes to launch and to run."""
 
+import traceback
 import types
 
 from attnbench.catalogue.comfyui.version import ComfyUI
@@ -20,8 +21,8 @@ class SimulatedGpu(GpuDevice):
 
     def __init__(self, card=None, budget=2**34):
         self.card, self.budget = card or Card("cuda", (9, 0)), budget
-        self.host_ms = self.stream_ms = self.last_load = 0.0
-        self.loaded_by = None
+        self.host_ms = self.stream_ms = 0.0
+        self.last_load, self.loaded_by = -1.0, None
 
     def work(self, device_ms, launch_ms=0.0):
         self.host_ms += launch_ms
@@ -68,6 +69,11 @@ class Messages(list):
 
 def own_kernel(function, name="a"):
     return LoadedKernel(user_backend(f"{name}=m:f"), function, CallStyle())
+
+
+def only_loads_the_card():
+    """A kernel may ask whether this call is one of those between a turn's timed ones."""
+    return any(frame.f_code.co_name == "_repeat" for frame, _ in traceback.walk_stack(None))
 
 
 def use_virtual_clock(monkeypatch, gpu):

@@ -21,7 +21,7 @@ from attnbench.measure.needles import place_needles, sweep_needles
 from attnbench.measure.timing import Timer
 from attnbench.measure.trial import run_trial
 from low_bit import fp4_attention, int8_attention
-from simulated_gpu import SimulatedGpu, measure_row, own_kernel
+from simulated_gpu import SimulatedGpu, measure_row, only_loads_the_card, own_kernel
 
 SDPA = torch.nn.functional.scaled_dot_product_attention
 CASE = Case(1, 8, 1027, 64, dtype="bf16")
@@ -75,7 +75,7 @@ def test_every_timed_call_is_checked(monkeypatch, device_ms, is_bad):
     def kernel(q, k, v):
         if device_ms:
             device.work(device_ms, 0.1)
-        return flaky(q, k, v)
+        return None if only_loads_the_card() else flaky(q, k, v)
 
     backends, case = {"a": user_backend("a=m:f")}, Case(1, 1, 64, 32, dtype="fp32")
     cell = measure_row(monkeypatch, device, case, {"a": kernel}, backends, warmup=20, iters=100).cells["a"]

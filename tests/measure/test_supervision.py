@@ -174,7 +174,7 @@ def test_precision_sets_the_limits_of_your_own_kernels(tmp_path, options, status
 
 def test_fixed_counts_say_how_long_and_take_the_classic_kernels_first(tmp_path):
     out = run_tool(*TWO_ROWS, *kernels("good"), cwd=tmp_path).stdout
-    marks = ("will take about", "--backends classic is the old tool's run", "[1/2]", "[2/2]", "are done, and saved")
+    marks = ("will take about", "--backends classic times only those", "[1/2]", "[2/2]", "are done, and saved")
     places = [" ".join(out.split()).index(mark) for mark in marks]
     first_pass, second_pass = out[out.index("[1/2]") :].split("The old tool's kernels are done")
     assert places == sorted(places) and "good" not in first_pass and "[2/2]" in second_pass
@@ -229,7 +229,7 @@ def test_nothing_measured_is_status_1(tmp_path):
         ("--shape 1x0x3x4", "heads must be"),
         ("--shape 1x2x3x4:fp8", "fp16, bf16"),
         ("--models wann2.2", "Did you mean wan2.2?"),
-        ("--models krea2", "--suite comfyui"),
+        ("--suite stress --models krea2", "--suite comfyui"),
         ("--backends sage", "unknown backend"),
         ("--suite strss", "Did you mean stress?"),
         ("--kernel nothing", "NAME=MODULE:FUNCTION"),

@@ -1,3 +1,5 @@
+import collections
+import dataclasses
 import itertools
 import random
 
@@ -8,15 +10,26 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import faulty_kernels
 from attnbench.catalogue.case import Case
+from attnbench.catalogue.comfyui.version import ComfyUI
 from attnbench.catalogue.kernels.user import user_backend
 from attnbench.catalogue.machine import Environment
 from attnbench.measure.device import RecentLoad
-from attnbench.measure.method import Budget, Method, Standing, relative_noise, standings_of, stop_reason
-from attnbench.measure.process.messages import Doing
+from attnbench.measure.memory import MemoryPredictor
+from attnbench.measure.method import (
+    STANDARD_BUDGET,
+    Budget,
+    Method,
+    Standing,
+    relative_noise,
+    standings_of,
+    stop_reason,
+)
 from attnbench.measure.process.forecast import Forecast
+from attnbench.measure.process.messages import Doing, Job
+from attnbench.measure.process.row import Bench, RowMeasurement
 from attnbench.results.cells import Ranking, ranking_of
 from attnbench.results.result import Result, Row
-from simulated_gpu import SimulatedGpu, measure_row
+from simulated_gpu import Messages, SimulatedGpu, measure_row, only_loads_the_card, own_kernel, use_virtual_clock
 
 CASE = Case(1, 1, 64, 32, dtype="fp32")
 
@@ -107,7 +120,7 @@ def test_a_far_behind_kernel_gets_fewer_calls_and_a_wider_error(monkeypatch):
     messages, calls = race(monkeypatch, {"slow": 3000, "quick": 1000}, following_inputs={"slow", "quick"})
     slow, quick = messages.cells["slow"], messages.cells["quick"]
     assert calls == {"slow": 1, "quick": 2} and (slow.stopped, quick.stopped) == ("far_behind", "steady")
-    assert (slow.rank_ms, slow.rank_error, quick.rank_ms, quick.rank_error) == (3000, 0.08, 1000, 0.015)
+    assert (slow.rank_ms, slow.rank_error, quick.rank_ms, quick.rank_error) == (3000, 0.08, 1000, 0.0177)
 
 
 @pytest.mark.parametrize("counts", [{}, {"warmup": 2, "iters": 5}])
@@ -125,7 +138,7 @@ def test_no_kernel_is_left_with_one_call_before_it_has_followed_new_inputs(monke
 
 
 def test_a_leader_whose_blocks_differ_gets_more_and_is_marked(monkeypatch):
-    messages, _ = race(monkeypatch, {"shaky": itertools.cycle([45, 45, 45, 45, 70, 70, 70]), "even": 50})
+    messages, _ = race(monkeypatch, {"shaky": itertools.cycle([45, 45, 45, 45, 62, 62, 62]), "even": 50})
     shaky, even = messages.cells["shaky"], messages.cells["even"]
     assert len(shaky.rank_samples_ms) > len(even.rank_samples_ms)
     assert shaky.rank_error > 0.1 and shaky.ranking.ties_with(even.ranking)
@@ -145,6 +158,71 @@ def test_a_block_does_not_pay_for_the_kernel_before_it(monkeypatch):
 
     cells = race(monkeypatch, {"a": lagging("a", 10), "b": lagging("b", 11)})[0].cells
     assert (cells["a"].rank_ms, cells["b"].rank_ms) == (10, 11)
+
+
+def on_a_power_cap(gpu, rested_ms, lasting_ms, history):
+    """As on an H100: the clock drops after 80 ms of unbroken calls; from rest it drops too far, until 200 ms."""
+    began_ms, ended_ms, from_rest = 0.0, -1.0, True
+    while True:
+        now_ms = max(gpu.host_ms, gpu.stream_ms)
+        if now_ms - ended_ms > 0.2 * rested_ms + 0.5:
+            began_ms, from_rest = now_ms, now_ms - max(history, default=-1e9) > 20
+        loaded_ms = now_ms - began_ms
+        call_ms = rested_ms if loaded_ms < 80 else 1.04 * lasting_ms if from_rest and loaded_ms < 190 else lasting_ms
+        ended_ms = now_ms + call_ms
+        history += [ended_ms] if loaded_ms >= 80 else []
+        yield call_ms
+
+
+@pytest.mark.parametrize("budget", [Budget(), STANDARD_BUDGET], ids=["three turns", "one"])
+@pytest.mark.parametrize("rested_ms", [1.5, 10, 30, 60])
+def test_leaders_are_ranked_by_their_time_under_lasting_load(monkeypatch, rested_ms, budget):
+    gpu, history, lasting_ms = SimulatedGpu(), [], {"hungry": 1.12 * rested_ms, "frugal": 1.05 * rested_ms}
+    times = {name: on_a_power_cap(gpu, rested_ms, ms, history) for name, ms in lasting_ms.items()}
+    large_row = dataclasses.replace(budget, rested_below_flops=0)
+    cells = race(monkeypatch, times, 0.05, gpu=gpu, budget=large_row)[0].cells
+    assert {name: cell.rank_ms for name, cell in cells.items()} == pytest.approx(lasting_ms, rel=0.002)
+    assert {cell.turns for cell in cells.values()} == {3 // budget.blocks_per_turn}
+
+
+def test_the_blocks_of_one_turn_get_a_wider_error_than_those_of_three():
+    assert [ranking_of([1, 1, 1], turns).error for turns in (1, 3, None)] == pytest.approx([0.025, 0.0144, 0.01], 0.01)
+
+
+def test_only_a_kernel_that_lowers_the_clock_goes_on_settling_it(monkeypatch):
+    gpu, calls = SimulatedGpu(), collections.Counter()
+    times = {"hungry": on_a_power_cap(gpu, 1, 1.1, []), "frugal": itertools.repeat(1.05)}
+
+    def kernel_named(name):
+        return lambda q, k, v: (gpu.work(next(times[name]), 0.05), calls.update([name]), sdpa(q, k, v))[2]
+
+    use_virtual_clock(monkeypatch, gpu)
+    kernels = {name: own_kernel(kernel_named(name), name) for name in times}
+    bench = Bench(gpu, Messages(), ComfyUI(), MemoryPredictor(gpu, lambda key: None), kernels)
+    made = []
+    for seq in (64, 72, 128):
+        calls.clear()
+        RowMeasurement(
+            bench, Job(0, dataclasses.replace(CASE, seq=seq), tuple(times)), Method(budget=STANDARD_BUDGET)
+        ).run()
+        made.append({name: count > 100 for name, count in calls.items()})
+    assert [one["frugal"] for one in made] == [True, False, True] and all(one["hungry"] for one in made)
+
+
+def test_a_minor_row_gets_a_few_calls_of_each_kernel(monkeypatch):
+    messages, calls = race(monkeypatch, {"a": 1, "b": 1.1}, 0.05, is_brief=True)
+    assert max(calls.values()) < 15 and {cell.stopped for cell in messages.cells.values()} == {"minor"}
+
+
+def test_a_spell_of_slow_launches_is_measured_again(monkeypatch):
+    gpu, numbers = SimulatedGpu(), itertools.count()
+
+    def kernel(q, k, v):
+        gpu.work(0.03, 3.0 if 9 <= next(numbers) < 15 else 0.3)
+        return sdpa(q, k, v)
+
+    cell = measure_row(monkeypatch, gpu, CASE, {"a": kernel}, {"a": user_backend("a=m:f")}, is_brief=True).cells["a"]
+    assert (cell.launch_ms, cell.max_ms) == (0.3, 0.33) and next(numbers) > 15
 
 
 def race_on_a_card_that_dips(monkeypatch, times_ms, busy_share):
@@ -211,9 +289,10 @@ def test_a_kernel_that_reshapes_its_inputs_can_be_queued(monkeypatch):
         ([1, 1, 1], 0, Standing(), "steady"),
         ([900, 900], 1800, Standing(), "steady"),
         ([1, 2, 3], 100, Standing(), None),
-        ([1, 1.01, 1.02], 9999, Standing(), "time_limit"),
-        ([1, 1.01, 1.02], 9999, Standing(is_close=True), None),
+        ([1, 1.015, 1.03], 9999, Standing(), "time_limit"),
+        ([1, 1.015, 1.03], 9999, Standing(is_close=True), None),
         ([1, 2, 3], 9999, Standing(), None),
+        ([0.01, 0.0105, 0.011], 0, Standing(), "steady"),
         ([1, 2] * 5, 0, Standing(), "time_limit"),
     ],
 )
@@ -251,14 +330,14 @@ def test_noise_does_not_depend_on_the_unit(samples, factor):
 
 
 @pytest.mark.parametrize("device_ms", [1, 20, 60])
-def test_a_fault_in_any_one_call_is_seen(monkeypatch, device_ms):
+def test_a_fault_in_any_one_timed_call_is_seen(monkeypatch, device_ms):
     def status_with_fault_in(faulty_call):
         gpu, numbers = SimulatedGpu(), itertools.count()
         gpu.peak_of = lambda function, needed: (function(), 0)
 
         def kernel(q, k, v):
             gpu.work(device_ms, 0.1)
-            return sdpa(q, k, v) * (2 if next(numbers) == faulty_call else 1)
+            return sdpa(q, k, v) * (2 if not only_loads_the_card() and next(numbers) == faulty_call else 1)
 
         messages = measure_row(monkeypatch, gpu, CASE, {"a": kernel}, {"a": user_backend("a=m:f")})
         return messages.cells["a"].status, next(numbers)

@@ -41,7 +41,7 @@ def test_a_script_alone_with_an_added_row_on_a_legacy_console(tmp_path, name):
 def test_without_torch(tmp_path):
     bare = {"cwd": tmp_path, "program": (sys.executable, "-S", SCRIPT), "env": ALONE}
     assert "--warmup" in run_tool("--help", **bare).stdout
-    assert "Plan: 52 rows" in run_tool("--dry-run", **bare).stdout
+    assert "Plan: 94 rows" in run_tool("--dry-run", **bare).stdout
     assert "python_embeded" in run_tool(**bare, status=1).stderr
     assert "has no torch" in run_tool("doctor", **bare, status=1).stdout
 
@@ -103,7 +103,7 @@ def test_a_cpu_marks_the_rows_that_it_skips(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("attnbench.measure.process.plan.CPU_BUDGET_S", 1)
     assert "rows were skipped on the CPU" in cli("--device", "cpu", "--iters", 1)
     rows = only_result(tmp_path)["configs"]
-    assert len(rows) == 52 and "skip" in rows[44] and rows[45]["sdpa"]["gpu_ms"] is None
+    assert len(rows) == 94 and "skip" in rows[44] and {row["sdpa"]["gpu_ms"] for row in rows if "sdpa" in row} == {None}
 
 
 def test_a_cpus_budget_counts_the_backward_pass(cli, tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ from typing import get_args
 
 from ..base.units import memory_text
 from ..catalogue.comfyui.version import FLASH_FIRST_SINCE, NEWEST_KNOWN, version_text
-from ..catalogue.kernels.record import Backend, Package
+from ..catalogue.kernels.record import Backend, Package, refusal
 from ..catalogue.kernels.registry import BACKENDS, kernel_title
 from ..catalogue.notes import Caveat, FaultNote, Note, noted
 from .options import Option
@@ -155,7 +155,8 @@ def untested_notes(advice: Advice, is_brief: bool = False) -> list[Note]:
     for key in advice.untested:
         backend = BACKENDS[key]
         is_wanted = backend.replaced_by not in advice.untested and (backend.precision == "8-bit" or not is_brief)
-        if is_wanted and key in advice.offered and backend.package not in tested:
+        could_serve = key in advice.offered and not all(refusal(backend, case) for case in advice.generation.cases)
+        if is_wanted and could_serve and backend.package not in tested:
             not_ranked = noted("not_ranked", backend.title, unranked[key]) if key in unranked else None
             notes.setdefault(backend.package, not_ranked or _why_untested(advice, backend, is_brief))
     return list(notes.values())

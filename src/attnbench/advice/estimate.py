@@ -278,9 +278,13 @@ class Estimator:
             # Whether another kernel applies a mask can only be tried. The defaults do, at roughly their usual speed.
             like = list(filter(None, self._like_rows(case, False, is_minor)))
             keys = [key for key in keys if key in DEFAULT_CANDIDATES]
-        for rows in like:
-            if row := self._row_from(rows, keys, case, is_minor):
+        near = []
+        for row in filter(None, (self._row_from(rows, keys, case, is_minor) for rows in like)):
+            if all(key in row.cells for key in keys):
                 return row
+            near.append(row)  # at the edge of their range, rows are near enough for some kernels only
+        if near:
+            return max(near, key=lambda row: len(row.cells))
         raise NoAnswerError(
             f"{self._name} has no {case.dtype} row near {case.shape_text} ({case.label}), and advise does not "
             "extrapolate that far. Run advise on that card without --from, or choose a size closer to its rows."

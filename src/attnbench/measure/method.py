@@ -14,6 +14,7 @@ class Budget:
 
     error_target: float = 0.03
     noisy_above: float = 0.03
+    grain_ms: float = 0.002  # the clock tells no smaller difference, so that is neither noise nor error
     wall_limit_ms: float = 250.0
     leaders_within: float = 1.3  # a kernel within this factor of the fastest is a leader
     leader_blocks: int = 3
@@ -24,12 +25,19 @@ class Budget:
     shared_above_ms: float = 40.0  # launch time is under 1%: one set of calls gives every figure
     rest_ms: float = 80.0
     busy_share: float = 0.8  # a card rests so that it works for at most this share of any second
-    settle_ms: float = 90.0
-    timed_ms: float = 36.0  # a leader's timed calls are spread over so much of its turn
+    settle_ms: float = 100.0
+    settle_from_rest_ms: float = 200.0  # a rested card's clock swings for longer; rows that are timed rested get less
+    timed_ms: float = 36.0  # the timed calls of a turn are spread over so much of it
     check_every_ms: float = 6.0  # checks draw little power, so more of them would raise the clock
     short_block_ms: float = 4.0
     wall_ms: float = 5.0
     pace_ms: float = 250.0  # matrix products run this long to settle the clock, and as long again to be timed
+
+    def is_narrow(self, time: Ranking) -> bool:
+        return time.error <= max(self.error_target, self.grain_ms / time.ms)
+
+    def is_noisy(self, times_ms: Sequence[float]) -> bool:
+        return (relative_noise(times_ms) or 0.0) > max(self.noisy_above, self.grain_ms / max(times_ms))
 
 
 STANDARD_BUDGET = Budget(blocks_per_turn=3)  # nearly a hundred rows leave a leader one turn on each
@@ -78,6 +86,10 @@ class Standing:
     is_close: bool = False  # it ties with another, and a user has to choose between the two
     is_default: bool = False  # every gain is over its time, however far behind it is
 
+    @property
+    def settles_clock(self) -> bool:
+        return self.is_leader or self.is_default
+
 
 def standings_of(
     times: dict[str, Ranking], selectable: Collection[str], budget: Budget, default: str = ""
@@ -103,8 +115,8 @@ def stop_reason(blocks_ms: Sequence[float], spent_ms: float, standing: Standing,
     least = 2 if time.ms >= budget.long_call_ms else budget.leader_blocks
     if count < least:
         return None
-    if time.error <= budget.error_target:
+    if budget.is_narrow(time):
         return "steady"
-    is_in_doubt = standing.is_close or (relative_noise(blocks_ms) or 0.0) > budget.noisy_above
+    is_in_doubt = standing.is_close or budget.is_noisy(blocks_ms)
     has_time = spent_ms < budget.wall_limit_ms or (is_in_doubt and count == least)
     return None if has_time and count < budget.most_blocks else "time_limit"

@@ -3,10 +3,11 @@
 import functools
 import math
 import statistics
+import time
 from collections.abc import Callable, Sequence
 
 from ..results.result import Pace
-from .device import Device
+from .device import Device, GpuDevice
 from .inputs import torch_dtype
 from .method import Budget
 from .stopwatch import timed_call
@@ -25,8 +26,12 @@ def _matmul_tflops(device: Device, dtype: str, budget: Budget) -> float:
     left, right, out = (torch.randn(side, side, dtype=torch_dtype(dtype), device=device.name) for _ in range(3))
     product = functools.partial(torch.mm, left, right.T, out=out)
     count = math.ceil(load_ms / min(timed_call(device, product, False)[1].wall_ms for _ in range(3)))
-    _repeat(product, count)
-    total_ms = timed_call(device, functools.partial(_repeat, product, count), False)[1].wall_ms
+    if isinstance(device, GpuDevice):
+        device.rest(load_ms)  # or else the second dtype would meet the dip that follows a second of load
+    products = functools.partial(_repeat, product, count)
+    _, total_ms = (timed_call(device, products, False)[1].wall_ms for _ in range(2))
+    if isinstance(device, GpuDevice):
+        device.last_load = time.perf_counter()
     return float(f"{2 * side**3 * count / total_ms / 1e9:.4g}")
 
 

@@ -53,8 +53,7 @@ class LongCalls:
             watch.keep_block([spare])
             return
         blocks = watch.budget.blocks_per_turn if self.settles and standing.is_leader else 1
-        lead_in = queue.calls_in(watch.budget.settle_ms)
-        for _ in range(lead_in if self.settles and queue.rest_if_due(lead_in, blocks) else 0):
+        for _ in range(queue.rest_if_due(blocks) if self.settles else 0):
             watch.spent_ms += watch.sample(False).wall_ms
         for _ in range(blocks):
             watch.time_block_of_singles()
@@ -76,11 +75,11 @@ class ShortCalls:
     def take_turn(self, standing: Standing) -> None:
         watch = self.queue.watch
         if not (watch.blocks_ms and watch.owes_singles):
-            self._time_blocks(standing)
+            self._time_blocks()
         if watch.blocks_ms:
             watch.time_singles_after_a_queue()
 
-    def _time_blocks(self, standing: Standing) -> None:
+    def _time_blocks(self) -> None:
         """One block has a wide error, which covers the clock that lasting load would give."""
         queue, watch = self.queue, self.queue.watch
         times_ms = watch.rested_ms if watch.rested_ms and not watch.blocks_ms else _time_apart(queue, 1)
@@ -100,14 +99,13 @@ class SettledCalls(ShortCalls):
         super().take_turn(standing)
         self.queue.note_load()
 
-    def _time_blocks(self, standing: Standing) -> None:
+    def _time_blocks(self) -> None:
         queue, watch, budget = self.queue, self.queue.watch, self.queue.watch.budget
         spacing = max(1, round(budget.check_every_ms / watch.guess_ms))
-        step_ms = spacing * watch.guess_ms
-        blocks, timed_ms = (budget.blocks_per_turn, budget.timed_ms) if standing.is_leader else (1, budget.timed_ms / 3)
-        count, lead_in = blocks * max(1, round(timed_ms / blocks / step_ms)), math.ceil(budget.settle_ms / step_ms)
-        needs_lead_in = queue.rest_if_due(lead_in * spacing, count * spacing)
-        queue.keep_turn(queue.time_calls(count, lead_in if needs_lead_in else 0, spacing), blocks, settles=True)
+        blocks = budget.blocks_per_turn
+        count = blocks * max(1, round(budget.timed_ms / blocks / (spacing * watch.guess_ms)))
+        lead_in = math.ceil(queue.rest_if_due(count * spacing) / spacing)
+        queue.keep_turn(queue.time_calls(count, lead_in, spacing), blocks, settles=True)
 
 
 def _time_apart(queue: CallQueue, fewest: int) -> list[float]:

@@ -13,6 +13,7 @@ from .method import Method
 _MOST_SINGLES = 50  # a turn's evidence is held until it ends, so a turn must be short
 _COUNTED_BLOCKS = 5  # --iters is divided into so many
 _MOST_RETAKES = 4
+_STAYS_LOADED_MS = 20.0  # a shorter pause leaves the clock where it was
 _EVENTS_MS = 0.1  # the host's time to mark the start and the end of a call
 
 
@@ -142,8 +143,8 @@ class Stopwatch:
 class CallQueue:
     """Calls that the host queues ahead of the card, so that the card's time holds none of the host's."""
 
-    def __init__(self, gpu: GpuDevice, watch: Stopwatch) -> None:
-        self.gpu, self.watch = gpu, watch
+    def __init__(self, gpu: GpuDevice, watch: Stopwatch, is_small: bool) -> None:
+        self.gpu, self.watch, self._is_small = gpu, watch, is_small
         self.loaded_ms: list[float] = []
         self.launches_ms: list[float] = []
         self.token = object()  # it marks the card as loaded by this kernel, and keeps none of the row's tensors
@@ -152,18 +153,19 @@ class CallQueue:
     def calls_in(self, milliseconds: float) -> int:
         return math.ceil(milliseconds / self.watch.guess_ms)
 
-    def rest_if_due(self, lead_in: int, count: int) -> bool:
-        """Rest before a block of `count` calls, and say whether `lead_in` more must settle the clock first."""
+    def rest_if_due(self, count: int) -> int:
+        """Rest before `count` timed calls, and return the number of calls that must first settle the clock."""
+        gpu, budget, now = self.gpu, self.watch.budget, time.perf_counter()
 
-        def rest_ms(calls: int) -> float:
-            turn_ms = calls * self.watch.guess_ms
-            return self.gpu.recent_load.rest_ms(time.perf_counter(), turn_ms, self.watch.budget.busy_share)
+        def rest_ms(lead_in: int) -> float:
+            return gpu.recent_load.rest_ms(now, (lead_in + count) * self.watch.guess_ms, budget.busy_share)
 
-        if self.gpu.loaded_by is self.token and not rest_ms(count):
-            return False
-        self.gpu.spin(rest_ms(lead_in + count))
-        self.gpu.synchronize()
-        return True
+        lead_in = 0 if gpu.loaded_by is self.token else self.calls_in(budget.settle_ms)
+        if 1000 * (now - gpu.last_load) > _STAYS_LOADED_MS or rest_ms(lead_in):
+            lead_in = self.calls_in(budget.settle_ms if self._is_small else budget.settle_from_rest_ms)
+            gpu.spin(rest_ms(lead_in))
+            gpu.synchronize()
+        return lead_in
 
     def _usual_launch_ms(self) -> float:
         return statistics.median(self.launches_ms or [self.watch.launch_ms])

@@ -35,7 +35,7 @@ class Timer:
     def attach(self, subject: Subject, first: Sample, follows_inputs: bool) -> None:
         """`first` is the call that was checked. `follows_inputs` says that the kernel was seen to use new inputs."""
         watch = self._watch = Stopwatch(self.device, self.method, self.announce, subject)
-        self._queue = CallQueue(self.device, watch) if isinstance(self.device, GpuDevice) else None
+        self._queue = CallQueue(self.device, watch, self._is_small) if isinstance(self.device, GpuDevice) else None
         self._follows_inputs = follows_inputs
         # A call that compiles keeps the host, so what follows its launch is the card's own time.
         if self._queue and first.wall_ms - first.launch_ms >= watch.budget.shared_above_ms:
@@ -49,7 +49,7 @@ class Timer:
         watch, queue, budget = self._watch, self._queue, self.method.budget
         if queue is None:
             return CpuCalls(watch)
-        settles = watch.is_settled or self._standing.is_leader or self._standing.is_default
+        settles = watch.is_settled or self._standing.settles_clock
         if watch.call_ms >= budget.shared_above_ms:
             return LongCalls(queue, settles and watch.call_ms < budget.long_call_ms and not self.method.has_counts)
         keeps_card_busy = watch.guess_ms > max(min(watch.launch_ms, budget.check_every_ms), _SHORTEST_LOAD_MS)
@@ -129,7 +129,7 @@ class Timer:
         blocks_ms = tuple(round(block, 5) for block in watch.blocks_ms)
         ranking, noise = ranking_of(blocks_ms, self._turns), relative_noise(card_ms or wall)
         warnings: list[CellWarning] = []
-        if max(noise or 0.0, relative_noise(blocks_ms) or 0.0) > watch.budget.noisy_above:
+        if watch.budget.is_noisy(card_ms or wall) or watch.budget.is_noisy(blocks_ms):
             warnings.append("noisy")
         if gpu_ms is not None and launch_ms > 0.9 * gpu_ms:
             warnings.append("host_bound")

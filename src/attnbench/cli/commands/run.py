@@ -85,7 +85,8 @@ def _show_summary(run: Run) -> None:
         say(wrapped(score_sentence(chooser)))
     say(one_line(f"For a page with charts: {command} report {path} -o report.html"))
     if result.has_a_time and not result.env.is_cpu:
-        say(one_line(f"Nothing is uploaded. To share it, paste what this prints: {command} share {path}"))
+        say(one_line(f"To share it, paste what this prints: {command} share {path}"))
+        say(wrapped('Or attach the file to the project\'s issue form "Add my card". Nothing is uploaded for you.'))
 
 
 def _measure_into(

@@ -40,6 +40,7 @@ from .wording import (
 
 ANSWER_HEADER = ["model", "use", "expect", "setting"]
 _MODELS_NAMED = 3
+_WIDEST_CELL = 30
 
 
 def _gain_cell(advice: Advice, lead: Option) -> str:
@@ -115,12 +116,17 @@ def turning_on_lines(advices: Sequence[Advice], is_installed: bool, edition: Edi
     return lines
 
 
+def _for_a_console(row: list[str]) -> list[str]:
+    """A console has 120 columns, so the setting does not repeat what stands before it."""
+    return [*row[:-1], row[-1].replace(f'node "{AUTO_TITLE}"', "the node").removesuffix(" (ComfyUI's default)")]
+
+
 def run_answer_lines(chooser: Chooser, answers: Sequence[Answer], edition: Edition, verbose: bool) -> list[str]:
     before, after = map(note_texts, shared_notes(answers, verbose))
     lines = [line for caveat in before for line in wrapped(caveat)]
     if rows := answer_rows(answers):
         lines += wrapped(f"What to use, for {comfyui_text(chooser.comfyui)}")
-        lines += text_table([ANSWER_HEADER, *rows])
+        lines += text_table([ANSWER_HEADER, *map(_for_a_console, rows)], widest=_WIDEST_CELL)
         advices = [answer.advice for answer in answers if answer.advice]
         lines += [*turning_on_lines(advices, True, "unknown" if verbose else edition), ""]
         if any(answer.model for answer in answers):

@@ -15,6 +15,7 @@ from ...base.errors import OutputError
 from ...base.text import one_line, os_reason
 
 LINE_WIDTH = 118
+_LONGEST_CELL = 300
 # A pipe or a terminal that was closed (Windows says EINVAL). The run and its file go on.
 _READER_HAS_GONE = (errno.EPIPE, errno.EINVAL, errno.EIO)
 
@@ -77,10 +78,14 @@ def with_commands(text: str, indent: str = "") -> list[str]:
     return lines
 
 
-def text_table(rows: Sequence[Sequence[object]], right: Sequence[int] = (), indent: str = "  ") -> list[str]:
-    """`right` lists the columns of numbers."""
-    cells = [[one_line(value, 300) for value in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+def text_table(
+    rows: Sequence[Sequence[object]], right: Sequence[int] = (), indent: str = "  ", widest: int = _LONGEST_CELL
+) -> list[str]:
+    """`right` lists the columns of numbers. A cell beyond `widest` pushes its own line on, and widens no other."""
+    cells = [[one_line(value, _LONGEST_CELL) for value in row] for row in rows]
+    widths = [
+        max((len(cell) for cell in column if len(cell) <= widest), default=0) for column in zip(*cells, strict=True)
+    ]
     padded = [
         [(str.rjust if i in right else str.ljust)(cell, widths[i]) for i, cell in enumerate(row)] for row in cells
     ]

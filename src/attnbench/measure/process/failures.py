@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Callable
 
 from ...base.privacy import shareable
 from ...base.text import one_line
@@ -25,7 +26,11 @@ _MUCH_SMALLER = 4  # a fault of long calls may spare a call with this many times
 
 
 def explain_cell(
-    cell: FailedCell, log: str, system: System, backend: Backend | None = None, has_died: bool = False
+    cell: FailedCell,
+    read_log: Callable[[], str],
+    system: System,
+    backend: Backend | None = None,
+    has_died: bool = False,
 ) -> FailedCell:
     """Give a failed cell its final status, its cause and a remedy, and make it fit to share."""
     status, error, scene = cell.status, cell.error, Scene(system, suspect_of(backend))
@@ -34,7 +39,7 @@ def explain_cell(
     cause = by_text or finding_of_kind(cell.cause, scene)
     if status == "crashed" and (cause is None or cause.kind in ("compiler", "process_crash")):
         # A compiler, or a process that aborts, gives its real complaint only on the error stream.
-        log = _PYTHON_WARNING.sub("", log).strip()
+        log = _PYTHON_WARNING.sub("", read_log()).strip()
         logged = find_cause(log, scene, ("broken", "oom"))
         if logged and (cause is None or logged.kind != cause.kind):
             cause, error = logged, f"{error}; it printed: {logged.evidence}"

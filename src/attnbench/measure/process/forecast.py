@@ -15,7 +15,8 @@ from .supervisor import Supervisor
 
 _PROBE = Case(1, 8, 16384, 128)  # shortened where every row is smaller
 _FEW_CALLS = Method(warmup=1, iters=2, budget=Budget(shared_above_ms=0.0))  # it times no blocks
-_ROW_OVERHEAD_S = 0.12
+_TELLING_SHARE = 0.2
+_ROW_OVERHEAD_S = 0.15
 _CELL_OVERHEAD_S = 0.02
 _CALL_OVERHEAD_S = 0.001  # each call is checked
 
@@ -38,14 +39,16 @@ class Forecast:
         return bool(self._known)
 
     def learn(self, case: Case, key: str, cell: Cell) -> None:
+        """A row that is far smaller than one before says nothing of a kernel's rate, or of its place."""
+        if any(case.flops < _TELLING_SHARE * flops for flops, _ in self._known.values()):
+            return
         if cell.status == "skipped":
             self._skipped.add(key)
-        if isinstance(cell, TimedCell):
+        elif isinstance(cell, TimedCell):
             seen = (case.flops, 0.0 if cell.same_as else cell.card_ms / 1000)
-            if seen >= self._known.get((key, case.dtype), seen):
-                self._known[key, case.dtype] = seen
-                self._behind = self._behind | {key} if cell.stopped == "far_behind" else self._behind - {key}
-                self._skipped &= self._behind
+            self._known[key, case.dtype] = max(seen, self._known.get((key, case.dtype), seen))
+            self._skipped.discard(key)
+            (self._behind.add if cell.stopped == "far_behind" else self._behind.discard)(key)
 
     def probe(self, supervisor: Supervisor) -> None:
         """Learn rates before any row. A user's kernel gets no extra call, and is taken to be as quick as the others."""
@@ -70,7 +73,7 @@ class Forecast:
 
     def seconds_for(self, cells: dict[int, list[str]]) -> float:
         rates = {name: seconds / flops for name, (flops, seconds) in self._known.items()}
-        # A small row understates a kernel's speed, so the rate of its largest one serves for every dtype that has none.
+        # A kernel's largest row serves for every dtype in which it has none.
         by_kernel = {key: rates[key, dtype] for key, dtype in sorted(self._known, key=self._known.__getitem__)}
         usual = statistics.median([rate for rate in by_kernel.values() if rate] or [0.0])
         total = 0.0

@@ -243,15 +243,25 @@ class RowMeasurement:
                     self._finish(key)
             if earliest is None:
                 continue
-            due = {key: self._entrants[key].trial.timer.so_far() for key, phase in phases.items() if phase == earliest}
-            # A clock drops sooner than it recovers, and a quicker kernel tends to draw more power: the slowest begins.
-            for key, _ in sorted(due.items(), key=lambda pair: -pair[1].ms if pair[1] else 0.0):
+            for key in self._in_order([key for key, phase in phases.items() if phase == earliest], standings):
                 with self._cell_of(key):
                     if not is_redrawn:
                         self._inputs.redraw()
                         self._judge.renew()
                         is_redrawn = True
                     self._turn(self._entrants[key], earliest)
+
+    def _in_order(self, keys: list[str], standings: dict[str, Standing]) -> list[str]:
+        """Those that settle the clock follow each other, so that it does not start from rest for each.
+
+        The slowest begins: a clock drops sooner than it recovers, and a quicker kernel tends to draw more power.
+        """
+
+        def place(key: str) -> tuple[bool, float]:
+            so_far = self._entrants[key].trial.timer.so_far()
+            return standings.get(key, Standing()).settles_clock, -so_far.ms if so_far else 0.0
+
+        return sorted(keys, key=place)
 
     def _turn(self, entrant: _Entrant, phase: Phase) -> None:
         began = time.time()

@@ -150,7 +150,7 @@ def cells_to_repeat(
     """Pick the cells that were skipped, or that another measurement can narrow. Fixed counts ask for no error bar."""
 
     def can_narrow(cell: TimedCell) -> bool:
-        is_wide = cell.error_share > method.budget.error_target and not method.has_counts
+        is_wide = not (method.budget.is_narrow(cell.ranking) or method.has_counts)
         return (is_wide or not cell.is_steady) and not (card_stays_busy and "gpu_busy" in cell.warnings)
 
     numbers = {id(row.cells): number for number, row in enumerate(result.rows)}

@@ -158,7 +158,9 @@ class Supervisor:
                         raise InputError(message.error)
                     raise WorkerLostError(message.error)
         except WorkerLostError as lost:
-            cell = explain_cell(lost.cell, worker.log_of(None, None), self.system, BACKENDS["sdpa"], has_died=True)
+            cell = explain_cell(
+                lost.cell, lambda: worker.log_of(None, None), self.system, BACKENDS["sdpa"], has_died=True
+            )
             failure, remedy = f"torch could not start: {cell.error.rstrip('.')}.", cell.remedy
             if self.env.gpu:
                 raise TorchUnusableError(f"{failure} The card may be lost: restart the machine.") from None
@@ -344,8 +346,8 @@ class Supervisor:
             outcome = self._unless_spilled(self.monitor.annotate(finished))
         if not isinstance(outcome, FailedCell):
             return outcome
-        log = worker.log_of(finished.row, finished.key) if outcome.status == "crashed" else ""
-        cell = explain_cell(outcome, log, self.system, backend, has_died=worker is not self._worker)
+        read_log = functools.partial(worker.log_of, finished.row, finished.key)
+        cell = explain_cell(outcome, read_log, self.system, backend, has_died=worker is not self._worker)
         if backend and cell.cause == "no_code_for_card" and backend.some_builds_run_on(self.env.card):
             return dataclasses.replace(cell, status="unsupported", error=NOT_IN_THIS_BUILD, remedy="")
         if cell.status in FAILED_STATUSES and (fault := known_fault_of(finished.key, cell.ran, case)):
