@@ -5949,6 +5949,8 @@ class Timer:
             return "count"
         if len(watch.blocks_ms) < self._regime.fewest_blocks or not (watch.has_repeated or self._follows_inputs):
             return None
+        if isinstance(self._regime, SettledCalls) and not watch.is_settled:
+            return None
         if self.method.is_brief:
             return "minor"
         return stop_reason(watch.blocks_ms, watch.spent_ms, self._standing, watch.budget)
