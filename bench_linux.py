@@ -15321,14 +15321,15 @@ def summary_lines(chooser: Chooser, edition: Edition, verbose: bool, shown: Sequ
     if shown and not verbose:
         return _lines_after_answers(chooser, edition, shown)
     result, answers = chooser.result, answers_of(chooser)
+    with_rows = [answer for answer in answers if answer.rows]  # a model's calls may all go by another's name
     lines = _stress_lines(result) + _untimed_lines(result, ("skipped",)) + failure_lines(result)
     lines += _warning_lines(result) + _sparse_lines(result)
     if skipped := [row.skip for row in result.rows if row.skip]:
         lines += ["", *wrapped(f"{len(skipped)} of {len(result.rows)} rows were {one_line(skipped[0])}.", "", "")]
     on_cpu = result.env.is_cpu
-    own = {a.group: a.rows for a in answers if on_cpu or not (a.model and a.is_given)}
+    own = {a.group: a.rows for a in with_rows if on_cpu or not (a.model and a.is_given)}
     usable = ("fp32", *half_dtypes(result.env.card, chooser.comfyui.windows))
-    unused = {a.group: a.rows[0].case.dtype for a in answers if a.model and a.rows[0].case.dtype not in usable}
+    unused = {a.group: a.rows[0].case.dtype for a in with_rows if a.model and a.rows[0].case.dtype not in usable}
     if unused := {} if on_cpu else unused:
         dtypes = " or ".join(sorted(set(unused.values())))
         note = f"ComfyUI does not compute in {dtypes} on this card, so such rows are saved but give no advice."
@@ -16693,7 +16694,8 @@ function groupByCard() {
 
 const runsByCard = () => cards.flatMap((card) => card.runs);
 
-// [{ key, status, count, isUsual }] for the kernels that were at fault. A stress input is not a usual one.
+// [{ key, status, count, isUsual, models }] for the kernels that were at fault. A stress input is not a usual one.
+// `models` holds the model of each popular model's own call, and null for any other row.
 function failuresOf(run) {
   if (run.failures) return run.failures;
   const found = new Map();
@@ -16701,8 +16703,9 @@ function failuresOf(run) {
     for (const [key, { status }] of row.cells) {
       if (!RULES.failed.includes(status)) continue;
       const id = `${key} ${status}`;
-      if (!found.has(id)) found.set(id, { key, status, count: 0, isUsual: false });
+      if (!found.has(id)) found.set(id, { key, status, count: 0, isUsual: false, models: new Set() });
       found.get(id).count++;
+      found.get(id).models.add(row.for_answers ? row.model : null);
       found.get(id).isUsual ||= (row.inputs ?? "normal") === "normal";
     }
   }
@@ -16811,12 +16814,14 @@ function answerParts(run, answer, failures) {
 }
 
 // Those of the runs that speak for the card are named. Other runs' are counted, since they may be of other builds.
-function failureParts(card, run) {
+// A fault on one model's own calls alone is named for that model alone.
+function failureParts(card, run, model) {
+  const concerning = (one) => failuresOf(one).filter(({ models }) => models.size > 1 || models.has(null) || models.has(model));
   const named = card.isOwn ? card.speakers : [run ?? card.runs[0]];
   const others = card.isOwn ? 0 : failureCount(card.runs.filter((one) => !named.includes(one)));
   const words = ({ key, status, count }) => `${kernelTitle(key)} ${FAILURE_WORDS[status]} on ${countOf(count, "row")}`;
   return [
-    ...named.filter((one) => failuresOf(one).length).map((one) => paragraph("warn", `In ${one.name}, ${failuresOf(one).map(words).join("; ")}.`)),
+    ...named.filter((one) => concerning(one).length).map((one) => paragraph("warn", `In ${one.name}, ${concerning(one).map(words).join("; ")}.`)),
     others ? paragraph("faint", `${countOf(others, "result")} failed in this card's other runs. `, failuresButton(card.runs)) : null,
   ];
 }
@@ -16825,7 +16830,7 @@ function cardAnswerParts(card, model) {
   const { run, answer } = answerFor(card, model);
   const mute = card.speakers.filter((one) => !one.answers);
   const whyNone = mute.length < card.speakers.length ? "None of its runs can answer for this model. Run the script's advise command on that card. " : "";
-  const failures = failureParts(card, run);
+  const failures = failureParts(card, run, model);
   const toFigures = element("button", { className: "plain", onclick: () => byId("figures").scrollIntoView() }, "Compare its times");
   return [
     ...mute.map((one) => paragraph("warn", `${one.name} ${HOW_TO_GET_ANSWERS}`)),

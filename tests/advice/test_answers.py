@@ -8,14 +8,17 @@ import re
 import pytest
 
 from attnbench.advice.chooser import Chooser
+from attnbench.advice.score import score_of
 from attnbench.catalogue.case import Case
 from attnbench.catalogue.models.generation import model_cases
 from attnbench.catalogue.models.registry import MODELS
-from attnbench.catalogue.suites import standard_cases
+from attnbench.catalogue.suites import standard_cases, true_calls
 from attnbench.cli.views.answer_lines import page_answers
 from attnbench.cli.views.run_summary import summary_lines
 from attnbench.results.reader import read_result
+from attnbench.results.serial import result_from_json
 from support import (
+    H100,
     RELEASED,
     ROOT,
     SHARED,
@@ -45,8 +48,8 @@ def test_qwen_image_takes_sage_on_todays_comfyui(advise):
     question = (ALL_BACKENDS, "qwen-image", "--size", "1664x928")
     today, _ = advise(*question, "--comfyui", "0.33")
     assert today["best"] == "sa2" and "for ComfyUI 0.33 (as given)" in everything_said(today)
-    on_h100, _ = advise(ROOT / "results" / "h100-80gb-hbm3-80.json", *question[1:])
-    assert on_h100["best"] == "sa2" and "--use-sage-attention (a step about 11% quicker)" in on_h100["advice"]
+    on_h100, options = advise(ROOT / "results" / "h100-80gb-hbm3-80.json", *question[1:])
+    assert on_h100["best"] == "sa2" and options["sa2"]["step_gain"] == pytest.approx(0.103, abs=0.03)  # as measured
     as_measured, _ = advise(*question)
     assert as_measured["best"] == "sdpa" and as_measured["note_codes"][0] == "older_comfyui"
 
@@ -274,3 +277,31 @@ def test_a_lead_within_the_errors_is_a_tie(advise, tmp_path, blocks, best):
     chooser = Chooser(read_result(save(tmp_path / "a.json", result)))
     (line,) = [text for text in summary_lines(chooser, "manual", verbose=False) if "4096" in text]
     assert line.split()[-7 if blocks == 1 else -4] == best and ("ties with sa2" in line) == (blocks == 1)
+
+
+FP16_CUDA = "sageattn_qk_int8_pv_fp16_cuda(pv_accum_dtype=fp32)"
+
+
+def test_a_known_fault_rules_a_dispatcher_out_within_its_bounds_and_nowhere_else(advise):
+    """On RTX 30, a fork of SageAttention takes its fp16 CUDA kernel, which gives NaN under 64 keys."""
+    card = made_up_card({"sdpa_flash": 100, "sa2": 200}, [*standard_cases(), *true_calls([MODELS["z-image"]])])
+    for row in card["configs"]:
+        row["sa2"]["ran"], row["for_answers"] = FP16_CUDA, "model" in row
+    card["configs"][52]["sa2"] = {"status": "wrong", "error": "NaN", "cause": "black_output", "ran": FP16_CUDA}
+    assert advise(card, "z-image")[1]["sa2"]["status"] == "wrong"
+    assert advise(card, "z-image", "--text-tokens", 96)[0]["best"] == advise(card, "wan2.1")[0]["best"] == "sa2"
+    assert advise(card, "krea2", "--text-tokens", 20)[1]["sa2"]["note_codes"] == ["known_fault"]
+    assert score_of(result_from_json(card)).kernel == "sa2"
+
+
+@pytest.mark.parametrize(("ran", "with_node"), [(FP16_CUDA, None), ("sageattn_qk_int8_pv_fp16_triton()", "sa2_fp8")])
+def test_the_node_is_promised_no_mode_that_it_would_not_try(advise, ran, with_node):
+    card = made_up_card({"sdpa_flash": 100, "sa2": 200, "sa2_fp8": 400}, true_calls([MODELS["ernie-image"]]))
+    card["configs"][0]["sa2"]["ran"] = ran  # this model ignores the patch node that would select that mode
+    assert (advise(card, "ernie-image")[0]["with_node"] or {}).get("backend") == with_node
+
+
+@pytest.mark.parametrize("size", ["512x512", "512x768", "640x832", "768x1152"])
+def test_a_models_own_small_rows_do_not_hide_the_larger_ones(advise, size):
+    answer, options = advise(H100, "sd15", "--size", size)
+    assert answer["best"] and options["sdpa_flash"]["status"] == options["sa2"]["status"] == "ok"

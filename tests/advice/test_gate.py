@@ -3,7 +3,7 @@
 import pytest
 
 from attnbench.catalogue.suites import standard_cases
-from support import kernels, made_up_result, only_result, ranked, run_tool, save
+from support import H100, H100_OF_1_1, kernels, made_up_result, only_result, ranked, run_tool, save
 
 
 def run(rate=200, first_cell=None, **changes):
@@ -66,3 +66,12 @@ def test_coarse_kernels_are_wrong_unless_declared_4_bit(tmp_path):
     assert "give --precision 4bit" in out
     run_tool(*arguments, "--precision", "4bit", "--out", "coarse", cwd=tmp_path)
     assert only_result(tmp_path / "coarse")["configs"][0]["a_fifth_is_noise"]["status"] == "ok"
+
+
+def test_lasting_load_is_not_read_as_a_change_of_the_card(cli, tmp_path):
+    assert "Gate passed" in cli("compare", H100_OF_1_1, H100, "--gate")
+    comparison = cli("compare", H100_OF_1_1, H100, "--format", "json")
+    assert comparison["verdict_code"] == "unclear" and "timed a shorter load" in comparison["verdict"]
+    assert {cell["verdict"] for cell in comparison["cells"]} == {"same", "unclear"}
+    assert comparison["files"][0]["score"] == 693.72
+    assert "shorter load" not in cli("compare", H100, H100)

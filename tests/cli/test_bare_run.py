@@ -119,3 +119,10 @@ def test_a_run_that_is_stopped_after_its_answers_has_saved_them_and_resumes(lapt
     resumed = only_result(laptop["cwd"])
     assert resumed["complete"] and resumed["configs"][2:] == stopped["configs"][2:]
     assert resumed["configs"][0]["sa2"]["turns"] == 1
+
+
+def test_verbose_ends_with_every_detail_and_the_models_without_rows_of_their_own(tmp_path):
+    twins = FEW_MODELS.replace('"minimax-h3", "wan2.2", "z-image"', '"ltx-2.3", "ltx-2.5"')
+    out = run_tool("--verbose", cwd=tmp_path, env=install_machine("4060", tmp_path / "site", FEW_ROWS + twins)).stdout
+    ending = out.split("Ctrl-C stops here")[1]
+    assert "far behind on like rows" in ending and "sa2: oom on" in ending and "  LTX-2.5 " in ending

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from attnbench.advice.chooser import Chooser
-from attnbench.catalogue.models.registry import MODELS
+from attnbench.catalogue.models.registry import MODELS, popular_models
 from attnbench.catalogue.suites import standard_cases
 from attnbench.cli.views.answer_lines import page_answers
 from attnbench.results.reader import read_result, read_results
@@ -16,6 +16,7 @@ from browser import CHROMIUM, chromium
 from support import (
     COMMITTED,
     H100,
+    H100_OF_1_1,
     RELEASED,
     ROOT,
     SHARED,
@@ -396,10 +397,24 @@ def test_a_damaged_file_is_refused(open_page, two_cards, tmp_path, edit):
 
 def test_the_saved_answers_of_release_1_1_are_shown(open_page, two_cards):
     page = open_page(two_cards[0])
-    drop(page, H100)
+    drop(page, H100_OF_1_1)
     for model, headline in {"Wan2.2": "Use SageAttention 2", "SDXL-1.0": "Keep ComfyUI's default"}.items():
         page.select_option("#my-model", model)
         expect(page.locator("#answer h3")).to_have_text(headline)
+
+
+def test_every_popular_model_has_a_measured_answer_and_only_its_own_faults(open_page):
+    page = open_page(H100)
+    page.select_option("#my-card", label="H100 80GB HBM3")
+    for model in popular_models():
+        page.select_option("#my-model", model.name)
+        expect(page.locator("#answer h3")).to_have_text(re.compile("Use |Keep "))
+        said = page.locator("#answer").text_content()
+        assert f"Measured in {H100.name}: standard run" in said
+        assert ("fp16 CUDA was wrong on 1 row" in said) == (model.id == "z-image")
+    page.select_option("#model", "Wan2.2")
+    expect(page.locator("#row")).to_contain_text("(17 frames only)")
+    expect(page.locator("#bars")).to_contain_text("far behind")
 
 
 def test_rewording_a_saved_answer_does_not_change_what_the_page_makes_of_it(open_page, two_cards, tmp_path):
@@ -457,7 +472,7 @@ def test_only_your_file_speaks_for_your_card(open_page, tmp_path, status, words,
     path = save(tmp_path / "mine.json", mine)
     page = open_page(H100)
     drop(page, with_answers(path, path.name) if is_finished else path)
-    expect(page.locator("#answer")).to_contain_text(f"In mine.json, SageAttention 2 {words} on 52 rows")
+    expect(page.locator("#answer")).to_contain_text(f"In mine.json, SageAttention 2 {words} on 94 rows")
     assert "--use-sage-attention" not in page.locator(".board").inner_text()
     page.get_by_role("button", name="Remove mine.json").press("Enter")
     expect(page.locator("#files")).to_be_focused()

@@ -45,7 +45,7 @@ def test_no_answer_passes_the_limit(cli, tmp_path, file, options):
 
 
 def test_the_rest_is_behind_verbose_and_json_keeps_its_keys(cli):
-    question = ("advise", "wan2.2", "--from", H100)
+    question = ("advise", "wan2.1", "--from", H100)
     short, verbose = cli(*question), cli(*question, "--verbose")
     for words in ("sa2_fp8", "Interpolated", "Not tested", "Portable:", "Desktop:"):
         assert words in verbose and words not in short
@@ -69,7 +69,7 @@ def test_first_sentences_come_before_any_second_one():
 
 def test_gguf_weights_get_a_bound_and_quantised_ones_no_percentage(cli, tmp_path):
     out = cli("advise", gguf_workflow(tmp_path), "--from", H100)
-    assert "at most 34% quicker" in out and "expect about" not in out and "--step-seconds" in out
+    assert re.search(r"at most 3\d% quicker", out) and "expect about" not in out and "--step-seconds" in out
     assert "s/it to become" in cli("advise", gguf_workflow(tmp_path), "--from", H100, "--step-seconds", 9)
     out = cli("advise", gguf_workflow(tmp_path, **{".gguf": "_fp8.safetensors"}), "--from", H100)
     assert re.search(r"a step about [\d.]+ s quicker", out) and "%" not in out

@@ -22,6 +22,7 @@ STAND_INS = HELPERS / "stand_ins"
 RELEASED = ROOT / "tests" / "data" / "release-1.0"
 FAULTS = ROOT / "tests" / "data" / "faults"
 H100 = ROOT / "results" / "h100-80gb-hbm3-80.json"
+H100_OF_1_1 = ROOT / "tests" / "data" / "release-1.1" / H100.name
 SHARED = ROOT.parent / "shared" / "data"
 COMMITTED = sorted((ROOT / "results").rglob("*.json"))
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the reference data in ../shared/data is not here")

@@ -44,12 +44,14 @@ function answerParts(run, answer, failures) {
 }
 
 // Those of the runs that speak for the card are named. Other runs' are counted, since they may be of other builds.
-function failureParts(card, run) {
+// A fault on one model's own calls alone is named for that model alone.
+function failureParts(card, run, model) {
+  const concerning = (one) => failuresOf(one).filter(({ models }) => models.size > 1 || models.has(null) || models.has(model));
   const named = card.isOwn ? card.speakers : [run ?? card.runs[0]];
   const others = card.isOwn ? 0 : failureCount(card.runs.filter((one) => !named.includes(one)));
   const words = ({ key, status, count }) => `${kernelTitle(key)} ${FAILURE_WORDS[status]} on ${countOf(count, "row")}`;
   return [
-    ...named.filter((one) => failuresOf(one).length).map((one) => paragraph("warn", `In ${one.name}, ${failuresOf(one).map(words).join("; ")}.`)),
+    ...named.filter((one) => concerning(one).length).map((one) => paragraph("warn", `In ${one.name}, ${concerning(one).map(words).join("; ")}.`)),
     others ? paragraph("faint", `${countOf(others, "result")} failed in this card's other runs. `, failuresButton(card.runs)) : null,
   ];
 }
@@ -58,7 +60,7 @@ function cardAnswerParts(card, model) {
   const { run, answer } = answerFor(card, model);
   const mute = card.speakers.filter((one) => !one.answers);
   const whyNone = mute.length < card.speakers.length ? "None of its runs can answer for this model. Run the script's advise command on that card. " : "";
-  const failures = failureParts(card, run);
+  const failures = failureParts(card, run, model);
   const toFigures = element("button", { className: "plain", onclick: () => byId("figures").scrollIntoView() }, "Compare its times");
   return [
     ...mute.map((one) => paragraph("warn", `${one.name} ${HOW_TO_GET_ANSWERS}`)),

@@ -69,7 +69,8 @@ function groupByCard() {
 
 const runsByCard = () => cards.flatMap((card) => card.runs);
 
-// [{ key, status, count, isUsual }] for the kernels that were at fault. A stress input is not a usual one.
+// [{ key, status, count, isUsual, models }] for the kernels that were at fault. A stress input is not a usual one.
+// `models` holds the model of each popular model's own call, and null for any other row.
 function failuresOf(run) {
   if (run.failures) return run.failures;
   const found = new Map();
@@ -77,8 +78,9 @@ function failuresOf(run) {
     for (const [key, { status }] of row.cells) {
       if (!RULES.failed.includes(status)) continue;
       const id = `${key} ${status}`;
-      if (!found.has(id)) found.set(id, { key, status, count: 0, isUsual: false });
+      if (!found.has(id)) found.set(id, { key, status, count: 0, isUsual: false, models: new Set() });
       found.get(id).count++;
+      found.get(id).models.add(row.for_answers ? row.model : null);
       found.get(id).isUsual ||= (row.inputs ?? "normal") === "normal";
     }
   }

@@ -207,14 +207,15 @@ def summary_lines(chooser: Chooser, edition: Edition, verbose: bool, shown: Sequ
     if shown and not verbose:
         return _lines_after_answers(chooser, edition, shown)
     result, answers = chooser.result, answers_of(chooser)
+    with_rows = [answer for answer in answers if answer.rows]  # a model's calls may all go by another's name
     lines = _stress_lines(result) + _untimed_lines(result, ("skipped",)) + failure_lines(result)
     lines += _warning_lines(result) + _sparse_lines(result)
     if skipped := [row.skip for row in result.rows if row.skip]:
         lines += ["", *wrapped(f"{len(skipped)} of {len(result.rows)} rows were {one_line(skipped[0])}.", "", "")]
     on_cpu = result.env.is_cpu
-    own = {a.group: a.rows for a in answers if on_cpu or not (a.model and a.is_given)}
+    own = {a.group: a.rows for a in with_rows if on_cpu or not (a.model and a.is_given)}
     usable = ("fp32", *half_dtypes(result.env.card, chooser.comfyui.windows))
-    unused = {a.group: a.rows[0].case.dtype for a in answers if a.model and a.rows[0].case.dtype not in usable}
+    unused = {a.group: a.rows[0].case.dtype for a in with_rows if a.model and a.rows[0].case.dtype not in usable}
     if unused := {} if on_cpu else unused:
         dtypes = " or ".join(sorted(set(unused.values())))
         note = f"ComfyUI does not compute in {dtypes} on this card, so such rows are saved but give no advice."
