@@ -3,11 +3,10 @@
 import bisect
 import dataclasses
 import functools
-import itertools
 import math
 import operator
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from ..base.errors import InputError
 from ..catalogue.case import Case, call_key
@@ -232,7 +231,11 @@ class Estimator:
         """`half_dtypes` are those that the card runs at one speed."""
         self._name, self._half_dtypes = name, set(half_dtypes)
         self._measured = {call_key(row.case): _with_skipped_estimated(row, rows) for row in rows if row.cells}
-        self._plain = [row for row in self._measured.values() if _is_plain(row.case)]
+        self._plain: dict[tuple[str, bool], dict[tuple[int, int], list[Row]]] = {}
+        for row in self._measured.values():
+            if _is_plain(case := row.case):
+                sets = self._plain.setdefault((self._speed_of(case.dtype), bool(case.mask)), {})
+                sets.setdefault((case.head_dim, _aspect(case)), []).append(row)
         self._keys = list(dict.fromkeys(key for row in rows for key in row.cells))
         # Most models meet the same rows, and some make the same calls.
         self._curves: dict[tuple[object, ...], dict[str, _Curve]] = {}
@@ -257,14 +260,15 @@ class Estimator:
             self._estimated[call, is_minor] = self._estimate_row(case, is_minor)
         return dataclasses.replace(self._estimated[call, is_minor], case=case)
 
-    def _like_rows(self, case: Case, masked: bool, is_minor: bool) -> Iterator[list[Row]]:
-        """Yield the sets of rows that may stand for a call, the most alike first."""
-        dtypes = self._half_dtypes if case.dtype in self._half_dtypes else {case.dtype}
-        rows = [row for row in self._plain if row.case.dtype in dtypes and bool(row.case.mask) == masked]
-        dims = sorted({row.case.head_dim for row in rows if case.head_dim <= row.case.head_dim <= _padded_dim(case)})
-        for aspect, dim in itertools.product(dict.fromkeys((_aspect(case), 0)), dims):
-            yield [row for row in rows if row.case.head_dim == dim and _aspect(row.case) == aspect]
-        yield rows if is_minor else []
+    def _like_rows(self, case: Case, masked: bool, is_minor: bool) -> list[list[Row]]:
+        """List the sets of rows that may stand for a call, the most alike first."""
+        sets = self._plain.get((self._speed_of(case.dtype), masked), {})
+        dims = sorted({dim for dim, _ in sets if case.head_dim <= dim <= _padded_dim(case)})
+        like = [sets.get((dim, aspect)) for aspect in dict.fromkeys((_aspect(case), 0)) for dim in dims]
+        return list(filter(None, [*like, [row for rows in sets.values() for row in rows] if is_minor else None]))
+
+    def _speed_of(self, dtype: str) -> str:
+        return "half" if dtype in self._half_dtypes else dtype
 
     def _curves_through(self, rows: list[Row], keys: list[str], dtype: str) -> dict[str, _Curve]:
         name = (dtype, *keys, *map(id, rows))
@@ -273,10 +277,10 @@ class Estimator:
         return self._curves[name]
 
     def _estimate_row(self, case: Case, is_minor: bool) -> Row:
-        like, keys = list(filter(None, self._like_rows(case, bool(case.mask), is_minor))), self._keys
+        like, keys = self._like_rows(case, bool(case.mask), is_minor), self._keys
         if case.mask and not like:
             # Whether another kernel applies a mask can only be tried. The defaults do, at roughly their usual speed.
-            like = list(filter(None, self._like_rows(case, False, is_minor)))
+            like = self._like_rows(case, False, is_minor)
             keys = [key for key in keys if key in DEFAULT_CANDIDATES]
         near = []
         for row in filter(None, (self._row_from(rows, keys, case, is_minor) for rows in like)):
