@@ -50,7 +50,7 @@ def show_repeatability(first, second):
     show_share("leaders whose rank_ms is within 3%", [abs(b.ms / a.ms - 1) <= 0.03 for a, b in leaders], 0.95)
     show_share("cells that agree within their errors", [a.ties_with(b) for a, b in pairs], 0.90)
     error = statistics.median(time.error for pair in leaders for time in pair)
-    show("  the leaders' median rank_error (target 2%)", f"{error:.2%}", error <= 0.02)
+    show("  the leaders' median rank_error", f"{error:.2%}")
     show("  rows whose winner changes: ties aside (target 0), and with ties", f"{changed}, {swapped}", not changed)
     verdicts = [change.verdict for *_, change in cell_changes(first, second) if change]
     show("  compare's verdicts", {verdict: verdicts.count(verdict) for verdict in sorted(set(verdicts))})

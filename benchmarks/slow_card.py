@@ -22,7 +22,7 @@ from attnbench.results.reader import read_result
 sys.path.insert(0, str(ROOT / "tests" / "helpers"))
 import card_profiles
 
-START_S, ROW_S = 9.0, 0.2
+START_S, ROW_S = 9.0, 0.25
 REFERENCE_ROWS = 128
 TARGET_S = 90
 # From the makers' data: fp64 TFLOPS, and GB/s.

@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 from common import ROOT, show
+from attnbench.catalogue.models.registry import MODELS
 from attnbench.cli import main as attnbench
 
 INPUT_SIZE = ("--input-size", "1216x832")
@@ -58,11 +59,13 @@ def read(path):
 
 def measure_coverage(templates, verbose):
     total, whole, answered, reasons = sum(templates.values()), [], [], collections.Counter()
-    slowest = unexplained = 0
+    slowest = unexplained = popular = 0
     for path, usage in templates.items():
         began = time.perf_counter()
         reading = read(path)
         slowest = max(slowest, time.perf_counter() - began)
+        models = [MODELS.get(stage["model"]) for stage in reading["stages"]]
+        popular += usage if models and all(model and model.popular_rank for model in models) else 0
         is_refused = isinstance(ask(path, "--from", RESULT, *INPUT_SIZE), str)
         if reading["unknown"]:
             reason = re.match(r"[A-Za-z ]+ is (not known|assumed|a guess)|No sampler|", reading["unknown"][0])[0]
@@ -80,6 +83,9 @@ def measure_coverage(templates, verbose):
         f"a whole answer, of {len(templates)} templates and of their usage", f"{len(whole)}, {share:.1%}", share >= 0.8
     )
     show(f"  and advice from {RESULT.name}", f"{len(answered)}, {sum(answered) / total:.1%}")
+    show(
+        "usage of the models that a bare run answers for (target 90%)", f"{popular / total:.1%}", popular >= 0.9 * total
+    )
     for reason, usage in reasons.most_common():
         show(f"  not whole: {reason}", f"{usage / total:.1%}")
     show("not whole, with no reason named", unexplained, not unexplained)
