@@ -3162,7 +3162,7 @@ def with_user_kernels(kernel_specs: Sequence[str], precision: Precision = DEFAUL
     backends = dict(BACKENDS)
     for spec in kernel_specs:
         backend = user_backend(spec, precision)
-        if backend.key.lower() in (*ROW_KEYS, "all", *(key.lower() for key in backends)):
+        if backend.key.lower() in (*ROW_KEYS, *(key.lower() for key in backends)):
             raise InputError(f"--kernel: the name {backend.key} is taken. Choose another, such as my_{backend.key}.")
         backends[backend.key] = backend
     return backends
@@ -3170,8 +3170,11 @@ def with_user_kernels(kernel_specs: Sequence[str], precision: Precision = DEFAUL
 
 def select_backends(names: Sequence[str] | None, kernel_specs: Sequence[str]) -> list[str]:
     """The keys to measure. The user's kernels are included unless `names` picks among them."""
-    known, names = with_user_kernels(kernel_specs), names or ["all"]
-    sets = {"classic": CLASSIC_KEYS, "all": tuple(key for key in BACKENDS if key not in SPARSE_KEYS)}
+    known = with_user_kernels(kernel_specs)
+    dense = [key for key in known if key not in SPARSE_KEYS]
+    if names is None:
+        return dense
+    sets = {"classic": CLASSIC_KEYS, "all": tuple(dense)}
     meanings = {**sets, **{key.lower(): (key,) for key in known}}
     for name in names:
         if name.lower() not in meanings:
@@ -7440,10 +7443,15 @@ class _Curve:
     def rows_behind(self, case: Case) -> list[Row]:
         return [row.sources[self._key][0] for row, _ in self._points[self._around(_work(case, self._key))]]
 
+    @functools.cached_property
+    def fault(self) -> FailedCell | None:
+        cell = next((cell for _, cell in self._failed if cell.status in FAILED_STATUSES), None)
+        return cell and dataclasses.replace(cell, error=f"on a like row of that file: {cell.error}")
+
     def cell_for(self, case: Case, is_minor: bool) -> Cell | None:
+        if self.fault:
+            return self.fault
         for other, cell in self._failed:
-            if cell.status in FAILED_STATUSES:
-                return dataclasses.replace(cell, error=f"on a like row of that file: {cell.error}")
             if cell.status == "oom" and other.tokens <= case.tokens:
                 return cell
         if not self._times:
@@ -7530,7 +7538,7 @@ class Estimator:
             like = self._like_rows(case, False, is_minor)
             keys = [key for key in keys if key in DEFAULT_CANDIDATES]
         near = []
-        for row in filter(None, (self._row_from(rows, keys, case, is_minor) for rows in like)):
+        for row in filter(None, (self._row_from(rows, like[0], keys, case, is_minor) for rows in like)):
             if all(key in row.cells for key in keys):
                 return row
             near.append(row)  # at the edge of their range, rows are near enough for some kernels only
@@ -7541,15 +7549,15 @@ class Estimator:
             "extrapolate that far. Run advise on that card without --from, or choose a size closer to its rows."
         )
 
-    def _row_from(self, rows: list[Row], keys: list[str], case: Case, is_minor: bool) -> Row | None:
-        """Return None if those rows are too far from the call."""
-        curves = self._curves_through(rows, keys, case.dtype)
+    def _row_from(self, rows: list[Row], likest: list[Row], keys: list[str], case: Case, is_minor: bool) -> Row | None:
+        """Return None if `rows` are too far from the call. A fault on the `likest` counts, however far those are."""
+        curves, likest_curves = (self._curves_through(some, keys, case.dtype) for some in (rows, likest))
         cells: dict[str, Cell] = {}
         known, is_near = _known_cells(case), False
         is_padded = all(row.case.head_dim == _padded_dim(case) for row in rows)
         sized = dataclasses.replace(case, head_dim=_padded_dim(case)) if is_padded else case
         for key in self._keys:
-            cell = curves[key].cell_for(sized, is_minor) if key in curves else None
+            cell = (likest_curves[key].fault or curves[key].cell_for(sized, is_minor)) if key in curves else None
             is_near |= cell is not None and cell.status in ("ok", "oom")
             if cell := known.get(key, cell and (_known_fault_cell(key, cell.ran, case) or cell)):
                 cells[key] = cell

@@ -305,3 +305,10 @@ def test_the_node_is_promised_no_mode_that_it_would_not_try(advise, ran, with_no
 def test_a_models_own_small_rows_do_not_hide_the_larger_ones(advise, size):
     answer, options = advise(H100, "sd15", "--size", size)
     assert answer["best"] and options["sdpa_flash"]["status"] == options["sa2"]["status"] == "ok"
+
+
+def test_a_fault_on_a_models_own_rows_counts_at_a_size_that_larger_rows_answer(advise):
+    card = made_up_card({"sdpa_flash": 100, "sa2": 200}, [*standard_cases(), true_calls([MODELS["sd15"]])[0]])
+    assert advise(card, "sd15", "--size", "768x1152")[1]["sa2"]["status"] == "ok"
+    card["configs"][52]["sa2"] = {"status": "wrong", "error": "noise"}
+    assert advise(card, "sd15", "--size", "768x1152")[1]["sa2"]["status"] == "wrong"

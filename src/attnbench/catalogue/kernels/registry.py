@@ -28,7 +28,7 @@ def with_user_kernels(kernel_specs: Sequence[str], precision: Precision = DEFAUL
     backends = dict(BACKENDS)
     for spec in kernel_specs:
         backend = user_backend(spec, precision)
-        if backend.key.lower() in (*ROW_KEYS, "all", *(key.lower() for key in backends)):
+        if backend.key.lower() in (*ROW_KEYS, *(key.lower() for key in backends)):
             raise InputError(f"--kernel: the name {backend.key} is taken. Choose another, such as my_{backend.key}.")
         backends[backend.key] = backend
     return backends
@@ -36,8 +36,11 @@ def with_user_kernels(kernel_specs: Sequence[str], precision: Precision = DEFAUL
 
 def select_backends(names: Sequence[str] | None, kernel_specs: Sequence[str]) -> list[str]:
     """The keys to measure. The user's kernels are included unless `names` picks among them."""
-    known, names = with_user_kernels(kernel_specs), names or ["all"]
-    sets = {"classic": CLASSIC_KEYS, "all": tuple(key for key in BACKENDS if key not in SPARSE_KEYS)}
+    known = with_user_kernels(kernel_specs)
+    dense = [key for key in known if key not in SPARSE_KEYS]
+    if names is None:
+        return dense
+    sets = {"classic": CLASSIC_KEYS, "all": tuple(dense)}
     meanings = {**sets, **{key.lower(): (key,) for key in known}}
     for name in names:
         if name.lower() not in meanings:
