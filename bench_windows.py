@@ -16649,6 +16649,9 @@ const countOf = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 const capitalised = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 const scoreOf = (run) => (isNumber(run.answers?.score?.tflops) ? run.answers.score : null);
 
+// Lasting load came with the release that first saved `raced`.
+const hadShortLoad = (run) => !run.old && run.env.device !== "cpu" && run.method.raced == null;
+
 function kindOf(run) {
   const groups = [...run.models.keys()];
   if (groups.every((group) => SETS_OF_ROWS.has(group))) return groups.map(groupTitle).join(" and ").toLowerCase();
@@ -16669,6 +16672,7 @@ function conditionsOf(run) {
     kindOf(run),
     run.old ? "by the old tool, unchecked" : `for ${comfyuiOf(run)}`,
     !run.complete && "unfinished",
+    hadShortLoad(run) && "timed under a short load",
     run.rows.some((row) => row.backward) && "with the backward pass",
     method.iters && `${method.iters} samples each`,
     method.max_vram_gib && `held to ${method.max_vram_gib} GiB`,
@@ -16964,6 +16968,7 @@ function drawBoard(chosenCard) {
 
 const CARDS_IN_LOG_CHARTS = DASHES.length;
 const PROBLEMS_SHOWN = 200;
+const LOAD_DIFFERS = " One of the two runs is from before attnbench 1.2, whose shorter load looks up to 15% quicker.";
 const ratioText = (ratio) => (ratio < 1 ? `${formatFigure(1 / ratio)} times as slow` : `${formatFigure(ratio)} times as quick`);
 const withUnit = (unit) => (value) => `${formatFigure(value)} ${unit}`;
 const METRICS = new Map([
@@ -17037,7 +17042,9 @@ function drawHeat() {
       return row?.skip ? "skipped" : (cell && cellProblem(cell)?.[0]) || (model && !row ? "not in this run" : "no common row");
     };
     const overall = heatCell(models.flatMap((model) => ratios.get(model) ?? []), whyNone());
-    return element("tr", {}, element("th", { scope: "row" }, run.title), overall, ...models.map((model) => heatCell(ratios.get(model), whyNone(model))));
+    const differs = !run.old && !reference.old && hadShortLoad(run) !== hadShortLoad(reference);
+    const care = differs ? element("small", { className: "warn" }, LOAD_DIFFERS) : null;
+    return element("tr", {}, element("th", { scope: "row" }, run.title, care), overall, ...models.map((model) => heatCell(ratios.get(model), whyNone(model))));
   };
   const head = headRow("Card", "All rows", ...models.map(groupTitle));
   byId("heat").replaceChildren(head, appendOnScroll(element("tbody", {}), byId("heat").parentNode, shownRuns(), line));
@@ -17253,7 +17260,7 @@ drawEverything();
 )
 
 PAGE_MARK = "<!-- Written by attnbench report. -->"  # the template holds it
-_METHOD_SHOWN = ("iters", "comfyui", "comfyui_version", "max_vram_gib", "date", "elapsed_s")
+_METHOD_SHOWN = ("iters", "raced", "comfyui", "comfyui_version", "max_vram_gib", "date", "elapsed_s")
 _SCRIPT_NAMES = ("bench_windows.py", "bench_linux.py")
 
 

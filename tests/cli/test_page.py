@@ -403,6 +403,13 @@ def test_the_saved_answers_of_release_1_1_are_shown(open_page, two_cards):
         expect(page.locator("#answer h3")).to_have_text(headline)
 
 
+def test_a_run_under_a_short_load_is_not_taken_for_a_quicker_card(open_page):
+    page = open_page(H100)
+    expect(page.locator("#heat .warn")).to_have_count(0)
+    drop(page, H100_OF_1_1)
+    expect(page.locator("#heat .warn")).to_contain_text("shorter load looks up to 15% quicker")
+
+
 def test_every_popular_model_has_a_measured_answer_and_only_its_own_faults(open_page):
     page = open_page(H100)
     page.select_option("#my-card", label="H100 80GB HBM3")

@@ -11,6 +11,9 @@ const countOf = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 const capitalised = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 const scoreOf = (run) => (isNumber(run.answers?.score?.tflops) ? run.answers.score : null);
 
+// Lasting load came with the release that first saved `raced`.
+const hadShortLoad = (run) => !run.old && run.env.device !== "cpu" && run.method.raced == null;
+
 function kindOf(run) {
   const groups = [...run.models.keys()];
   if (groups.every((group) => SETS_OF_ROWS.has(group))) return groups.map(groupTitle).join(" and ").toLowerCase();
@@ -31,6 +34,7 @@ function conditionsOf(run) {
     kindOf(run),
     run.old ? "by the old tool, unchecked" : `for ${comfyuiOf(run)}`,
     !run.complete && "unfinished",
+    hadShortLoad(run) && "timed under a short load",
     run.rows.some((row) => row.backward) && "with the backward pass",
     method.iters && `${method.iters} samples each`,
     method.max_vram_gib && `held to ${method.max_vram_gib} GiB`,

@@ -37,7 +37,7 @@ PAGE_SCRIPTS = (
 )
 
 PAGE_MARK = "<!-- Written by attnbench report. -->"  # the template holds it
-_METHOD_SHOWN = ("iters", "comfyui", "comfyui_version", "max_vram_gib", "date", "elapsed_s")
+_METHOD_SHOWN = ("iters", "raced", "comfyui", "comfyui_version", "max_vram_gib", "date", "elapsed_s")
 _SCRIPT_NAMES = ("bench_windows.py", "bench_linux.py")
 
 
