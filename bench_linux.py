@@ -16141,6 +16141,7 @@ PAGE_TEMPLATE = r"""<!doctype html>
       <label>Reference <select id="reference"></select></label>
       <label>Kernel <select id="heat-kernel"></select></label>
     </div>
+    <p id="heat-care" class="warn" hidden>Take care: some of these runs are from before attnbench 1.2, whose shorter load looks up to 15% quicker.</p>
     <div class="scroll" tabindex="0" role="region" aria-label="Card against card"><table id="heat"></table></div>
     <h3>Kernel against kernel</h3>
     <div class="controls">
@@ -16968,7 +16969,6 @@ function drawBoard(chosenCard) {
 
 const CARDS_IN_LOG_CHARTS = DASHES.length;
 const PROBLEMS_SHOWN = 200;
-const LOAD_DIFFERS = " One of the two runs is from before attnbench 1.2, whose shorter load looks up to 15% quicker.";
 const ratioText = (ratio) => (ratio < 1 ? `${formatFigure(1 / ratio)} times as slow` : `${formatFigure(ratio)} times as quick`);
 const withUnit = (unit) => (value) => `${formatFigure(value)} ${unit}`;
 const METRICS = new Map([
@@ -17042,11 +17042,11 @@ function drawHeat() {
       return row?.skip ? "skipped" : (cell && cellProblem(cell)?.[0]) || (model && !row ? "not in this run" : "no common row");
     };
     const overall = heatCell(models.flatMap((model) => ratios.get(model) ?? []), whyNone());
-    const differs = !run.old && !reference.old && hadShortLoad(run) !== hadShortLoad(reference);
-    const care = differs ? element("small", { className: "warn" }, LOAD_DIFFERS) : null;
-    return element("tr", {}, element("th", { scope: "row" }, run.title, care), overall, ...models.map((model) => heatCell(ratios.get(model), whyNone(model))));
+    return element("tr", {}, element("th", { scope: "row" }, run.title), overall, ...models.map((model) => heatCell(ratios.get(model), whyNone(model))));
   };
   const head = headRow("Card", "All rows", ...models.map(groupTitle));
+  const ours = shownRuns().filter((run) => !run.old);
+  byId("heat-care").hidden = new Set(ours.map(hadShortLoad)).size < 2;
   byId("heat").replaceChildren(head, appendOnScroll(element("tbody", {}), byId("heat").parentNode, shownRuns(), line));
 }
 

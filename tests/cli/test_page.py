@@ -405,9 +405,9 @@ def test_the_saved_answers_of_release_1_1_are_shown(open_page, two_cards):
 
 def test_a_run_under_a_short_load_is_not_taken_for_a_quicker_card(open_page):
     page = open_page(H100)
-    expect(page.locator("#heat .warn")).to_have_count(0)
+    expect(page.locator("#heat-care")).to_be_hidden()
     drop(page, H100_OF_1_1)
-    expect(page.locator("#heat .warn")).to_contain_text("shorter load looks up to 15% quicker")
+    expect(page.locator("#heat-care")).to_be_visible()
 
 
 def test_every_popular_model_has_a_measured_answer_and_only_its_own_faults(open_page):
