@@ -4407,6 +4407,13 @@ class GpuDevice:
             nans = torch.full(_FILLS_EVERY_CORE, -1, dtype=torch.int16, device=self.name).view(torch.float16)
             torch.mm(nans, nans.T)
 
+    def keep_in_pool(self, size: int) -> None:
+        """Leave the allocator one free block of that many bytes, from which it can cut any smaller ones."""
+        import torch
+
+        with contextlib.suppress(torch.cuda.OutOfMemoryError):
+            torch.empty(size, dtype=torch.uint8, device=self.name)
+
     def event(self) -> Any:
         """An event recorded now, in the stream's order."""
         import torch
@@ -6552,13 +6559,25 @@ class RowMeasurement:
             entrant.twins.append(key)
         return entrant is not None
 
+    def _empty_pool_if_nearly_full(self, kept_bytes: int = 0) -> None:
+        """ComfyUI's allocator caps what is in use, but not its pool, where each kernel leaves blocks of other sizes."""
+        if 4 * input_bytes(self._case) > self._free_bytes:
+            self._device.claim_memory()
+            if kept_bytes and isinstance(self._device, GpuDevice):
+                self._device.keep_in_pool(kept_bytes)
+
+    def _draw_again(self) -> None:
+        self._empty_pool_if_nearly_full()
+        self._inputs.redraw()
+        self._judge.renew()
+        self._empty_pool_if_nearly_full(max(one.trial.extra_bytes or 0 for one in self._entrants.values()))
+
     def _enter(self, key: str) -> None:
         kernel = self._bench.kernels[key]
         trial = Trial(kernel, self._inputs, self._judge, self._new_timer(key, self._method))
         if self._joins_twin(key, trial.call.ran):
             return
-        if 4 * input_bytes(self._case) > self._free_bytes:
-            self._device.claim_memory()  # the card is nearly full, and the driver's share grows as kernels load
+        self._empty_pool_if_nearly_full()  # the driver's share also grows as kernels load
         began, self._entrants[key] = time.time(), _Entrant(trial)
         trial.check(key in self._bench.following_inputs)
         if trial.timer.may_keep_first_call:
@@ -6603,8 +6622,7 @@ class RowMeasurement:
             for key in self._in_order([key for key, phase in phases.items() if phase == earliest], standings):
                 with self._cell_of(key):
                     if not is_redrawn:
-                        self._inputs.redraw()
-                        self._judge.renew()
+                        self._draw_again()
                         is_redrawn = True
                     self._turn(self._entrants[key], earliest)
 
