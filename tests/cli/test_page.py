@@ -488,7 +488,7 @@ def test_only_your_file_speaks_for_your_card(open_page, tmp_path, status, words,
 
 def test_failures_in_runs_that_are_not_shown_are_counted(open_page):
     page = open_page(ROOT / "results", ROOT / "results" / "special" / "h200-141_stress.json")
-    expect(page.locator("#ranking")).to_contain_text("9 failed results")
+    expect(page.locator("#ranking")).to_contain_text("10 failed results")  # one is in the standard run
     page.select_option("#my-card", label="H200 141 GB")
     expect(page.locator("#answer")).to_contain_text("9 results failed in this card's other runs")
     page.locator("#problems").get_by_role("button", name="Show them").click()
