@@ -19,11 +19,8 @@ from attnbench.results.reader import read_result
 UNBROKEN_MS = 3000
 LEADERS_WITHIN = 1.25
 TARGET = 0.03
-# Z-Image, Qwen-Image-Edit, LTX, MiniMax H3 and Wan, then standard rows for each way of timing a call.
-SHAPES = (
-    "1x30x4128x128 1x24x8412x128 1x32x14080x128 1x56x15655x128 1x40x33600x128 "
-    "1x38x5338x64 1x48x8612x128 1x16x111677x128"
-)
+# The rows of docs/benchmarks.md: Klein 4B, Qwen-Image-Edit, LTX, MiniMax H3 and Wan, then two standard ones.
+SHAPES = "1x24x4608x128 1x24x8412x128 1x32x14080x128 1x56x15655x128 1x40x33600x128 1x38x5338x64 1x16x111677x128"
 
 
 def unbroken_ms(device, kernel, inputs, guess_ms):
