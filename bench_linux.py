@@ -922,6 +922,11 @@ class Backend:
     comfy_function: str = ""  # the name of ComfyUI's attention function that runs it
     suspect: Suspect | None = None  # without one, a log names it by its title and its modules
 
+    @property
+    def coarseness(self) -> int:
+        """It is 0 for an exact kernel."""
+        return get_args(Precision).index(self.precision)
+
 
 @dataclass(frozen=True)
 class LoadedKernel:
@@ -3187,11 +3192,6 @@ def select_backends(names: Sequence[str] | None, kernel_specs: Sequence[str]) ->
 
 def kernel_title(key: str) -> str:
     return BACKENDS[key].title if key in BACKENDS else key
-
-
-def coarseness_of(key: str) -> int:
-    """Rate a built-in kernel's precision: 0 if it is exact."""
-    return get_args(Precision).index(BACKENDS[key].precision)
 
 
 def _kernel_that_ran(key: str, ran: str) -> str:
@@ -5945,7 +5945,6 @@ class Timer:
         if self._queue and sample.wall_ms < 10:
             sample = min(sample, watch.sample(True), key=lambda one: one.wall_ms)
         watch.call_ms, watch.launch_ms = sample.wall_ms, sample.launch_ms
-        self._regime = self._pick_regime()
         counts = watch.call_ms >= watch.budget.long_call_ms or (self.method.warmup == 0 and not self._queue)
         if not watch.take_warmups(1) and counts:
             watch.begin_turn()
@@ -7829,7 +7828,7 @@ def _effort(key: str, setting: Setting) -> tuple[int, int]:
         steps = 1 if key in ("sa2", "sa1") or backend.precision == "exact" else 2
     else:
         steps = 3 if not setting.switch.flag else 1 if backend.package.comes_with_comfyui else 2
-    return steps, coarseness_of(key)
+    return steps, backend.coarseness
 
 
 def _clearly_beats(advice: Advice, option: Option) -> bool:
@@ -10272,7 +10271,10 @@ class Forecast:
             seen = (case.flops, 0.0 if cell.same_as else cell.card_ms / 1000)
             self._known[key, case.dtype] = max(seen, self._known.get((key, case.dtype), seen))
             self._skipped.discard(key)
-            (self._behind.add if cell.stopped == "far_behind" else self._behind.discard)(key)
+            if cell.stopped == "far_behind":
+                self._behind.add(key)
+            else:
+                self._behind.discard(key)
 
     def probe(self, supervisor: Supervisor) -> None:
         """Learn rates before any row. A user's kernel gets no extra call, and is taken to be as quick as the others."""
@@ -10450,7 +10452,7 @@ def _is_always_timed(key: str, row: Row, defaults: Collection[str]) -> bool:
 
 def _can_replace(rival: str, key: str, row: Row) -> bool:
     """A kernel is out only if ComfyUI's user has a quicker one that is as exact."""
-    if rival not in BACKENDS or BACKENDS[rival].density or coarseness_of(rival) > coarseness_of(key):
+    if rival not in BACKENDS or BACKENDS[rival].density or BACKENDS[rival].coarseness > BACKENDS[key].coarseness:
         return False
     has_switch = rival == row.defaults.sdpa if rival.startswith("sdpa") else BACKENDS[rival].switch is not None
     return has_switch or BACKENDS[key].switch is None
@@ -10465,7 +10467,8 @@ def _least_lead(rival: TimedCell | None, cell: TimedCell) -> float:
 
 def _skipped_cell(key: str, alike: Sequence[Row]) -> FailedCell | None:
     """`alike` begins with the nearest row."""
-    seen = [(other, other.timed()) for other in alike if isinstance(other.cells.get(key), TimedCell)][:_ROWS_ASKED]
+    with_a_time = [other for other in alike if isinstance(other.cells.get(key), TimedCell)]
+    seen = [(other, other.timed()) for other in with_a_time[:_ROWS_ASKED]]
     has_failed = any(other.cells[key].status in FAILED_STATUSES for other in alike if key in other.cells)
     if not seen or has_failed or any(timed[key].same_as for _, timed in seen):  # a twin costs nothing
         return None
@@ -14638,17 +14641,17 @@ def _gain_cell(advice: Advice, lead: Option) -> str:
     return "unsteady times" if is_unsteady else slower_settings(advice) or "no tested setting does better"
 
 
-def advice_cells(advice: Advice) -> list[str]:
+def advice_cells(advice: Advice, how: Callable[[Option], str] = how_to_get) -> list[str]:
     """What to use, what to expect, and the setting."""
     if advice.best is None or advice.lead is None:
         return [choice_title(advice), "too large for this card" if advice.verdict == "too_large" else "-", "-"]
-    second = f", or else {how_to_get(advice.best)}" if advice.with_node and not advice.keeps_baseline else ""
-    return [choice_title(advice), _gain_cell(advice, advice.lead), how_to_get(advice.lead) + second]
+    second = f", or else {how(advice.best)}" if advice.with_node and not advice.keeps_baseline else ""
+    return [choice_title(advice), _gain_cell(advice, advice.lead), how(advice.lead) + second]
 
 
-def answer_rows(answers: Sequence[Answer]) -> list[list[str]]:
+def answer_rows(answers: Sequence[Answer], how: Callable[[Option], str] = how_to_get) -> list[list[str]]:
     """Only the answers that say what to do get a row under ANSWER_HEADER."""
-    return [[answer.group, *advice_cells(answer.advice)] for answer in answers if answer.advice and answer.is_given]
+    return [[one.group, *advice_cells(one.advice, how)] for one in answers if one.advice and one.is_given]
 
 
 def why_no_advice(advice: Advice | None) -> str:
@@ -14704,17 +14707,17 @@ def turning_on_lines(advices: Sequence[Advice], is_installed: bool, edition: Edi
     return lines
 
 
-def _for_a_console(row: list[str]) -> list[str]:
+def _how_in_brief(option: Option) -> str:
     """A console has 120 columns, so the setting does not repeat what stands before it."""
-    return [*row[:-1], row[-1].replace(f'node "{AUTO_TITLE}"', "the node").removesuffix(" (ComfyUI's default)")]
+    return {"auto": "the node", "default": "no flag"}.get(option.setting.kind) or how_to_get(option)
 
 
 def run_answer_lines(chooser: Chooser, answers: Sequence[Answer], edition: Edition, verbose: bool) -> list[str]:
     before, after = map(note_texts, shared_notes(answers, verbose))
     lines = [line for caveat in before for line in wrapped(caveat)]
-    if rows := answer_rows(answers):
+    if rows := answer_rows(answers, _how_in_brief):
         lines += wrapped(f"What to use, for {comfyui_text(chooser.comfyui)}")
-        lines += text_table([ANSWER_HEADER, *map(_for_a_console, rows)], widest=_WIDEST_CELL)
+        lines += text_table([ANSWER_HEADER, *rows], widest=_WIDEST_CELL)
         advices = [answer.advice for answer in answers if answer.advice]
         lines += [*turning_on_lines(advices, True, "unknown" if verbose else edition), ""]
         if any(answer.model for answer in answers):
@@ -15703,10 +15706,9 @@ def gated_cells(old: Result, new: Result) -> Iterator[Gated]:
     """Judge each cell that was ok, among the rows and kernels that both runs were asked to measure."""
     for before, row in paired_rows(old, new):
         for key, cell in before.timed().items() if before and not row.skip else ():
-            if key in row.cells and row.cells[key].status == "skipped":
-                continue  # its times on like rows are judged
-            if key in row.cells:
-                yield Gated(shown_label(row.case), key, _fault(cell, row.cells[key]))
+            if new_cell := row.cells.get(key):
+                if new_cell.status != "skipped":  # a skipped kernel is judged on the like rows where it was timed
+                    yield Gated(shown_label(row.case), key, _fault(cell, new_cell))
             elif state := new.backends.get(key):
                 now = "not measured" if key in new.working else state.state
                 yield Gated(shown_label(row.case), key, f"was ok, is {now}")
@@ -20919,7 +20921,7 @@ class KindTrials:
 
     def _coarseness(self, key: str) -> tuple[int, ...]:
         backend = self._site.backends[key]
-        return bool(backend.density), get_args(Precision).index(backend.precision), key not in self._site.functions
+        return bool(backend.density), backend.coarseness, key not in self._site.functions
 
     def _choose(self, keys: list[str]) -> str:
         return CALL_TIES.winner(Candidate(key, self._times_ms[key], effort=self._coarseness(key)) for key in keys)

@@ -17,7 +17,7 @@ from ..catalogue.comfyui.settings import half_dtypes, model_dtype
 from ..catalogue.comfyui.version import ComfyUI
 from ..catalogue.comfyui.widgets import KernelNode
 from ..catalogue.kernels.record import refusal
-from ..catalogue.kernels.registry import BACKENDS, SPARSE_KEYS, backends_behind, coarseness_of
+from ..catalogue.kernels.registry import BACKENDS, SPARSE_KEYS, backends_behind
 from ..catalogue.kernels.sdpa import PYTORCH_SWITCH
 from ..catalogue.models.generation import Generation
 from ..catalogue.models.record import Model
@@ -45,7 +45,7 @@ def _effort(key: str, setting: Setting) -> tuple[int, int]:
         steps = 1 if key in ("sa2", "sa1") or backend.precision == "exact" else 2
     else:
         steps = 3 if not setting.switch.flag else 1 if backend.package.comes_with_comfyui else 2
-    return steps, coarseness_of(key)
+    return steps, backend.coarseness
 
 
 def _clearly_beats(advice: Advice, option: Option) -> bool:

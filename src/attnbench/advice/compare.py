@@ -196,10 +196,9 @@ def gated_cells(old: Result, new: Result) -> Iterator[Gated]:
     """Judge each cell that was ok, among the rows and kernels that both runs were asked to measure."""
     for before, row in paired_rows(old, new):
         for key, cell in before.timed().items() if before and not row.skip else ():
-            if key in row.cells and row.cells[key].status == "skipped":
-                continue  # its times on like rows are judged
-            if key in row.cells:
-                yield Gated(shown_label(row.case), key, _fault(cell, row.cells[key]))
+            if new_cell := row.cells.get(key):
+                if new_cell.status != "skipped":  # a skipped kernel is judged on the like rows where it was timed
+                    yield Gated(shown_label(row.case), key, _fault(cell, new_cell))
             elif state := new.backends.get(key):
                 now = "not measured" if key in new.working else state.state
                 yield Gated(shown_label(row.case), key, f"was ok, is {now}")

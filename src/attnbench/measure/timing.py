@@ -102,7 +102,6 @@ class Timer:
         if self._queue and sample.wall_ms < 10:
             sample = min(sample, watch.sample(True), key=lambda one: one.wall_ms)
         watch.call_ms, watch.launch_ms = sample.wall_ms, sample.launch_ms
-        self._regime = self._pick_regime()
         counts = watch.call_ms >= watch.budget.long_call_ms or (self.method.warmup == 0 and not self._queue)
         if not watch.take_warmups(1) and counts:
             watch.begin_turn()

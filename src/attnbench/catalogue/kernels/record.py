@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from ...base.text import JsonDict
 from ..case import Case
@@ -192,6 +192,11 @@ class Backend:
     may_conflict: bool = False  # if its import fails beside others, it is tried in a worker of its own
     comfy_function: str = ""  # the name of ComfyUI's attention function that runs it
     suspect: Suspect | None = None  # without one, a log names it by its title and its modules
+
+    @property
+    def coarseness(self) -> int:
+        """It is 0 for an exact kernel."""
+        return get_args(Precision).index(self.precision)
 
 
 @dataclass(frozen=True)

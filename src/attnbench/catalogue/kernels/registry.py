@@ -1,7 +1,6 @@
 """All backends, and the user's choice among them."""
 
 from collections.abc import Sequence
-from typing import get_args
 
 from ...base.errors import InputError, unknown_name
 from ..case import CASE_FIELDS, Case
@@ -53,11 +52,6 @@ def select_backends(names: Sequence[str] | None, kernel_specs: Sequence[str]) ->
 
 def kernel_title(key: str) -> str:
     return BACKENDS[key].title if key in BACKENDS else key
-
-
-def coarseness_of(key: str) -> int:
-    """Rate a built-in kernel's precision: 0 if it is exact."""
-    return get_args(Precision).index(BACKENDS[key].precision)
 
 
 def _kernel_that_ran(key: str, ran: str) -> str:

@@ -1,7 +1,7 @@
 """A line for each model: at the end of a run, in a comparison and on the page."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ...advice.answers import Answer, answers_of
 from ...advice.cautions import (
@@ -50,17 +50,17 @@ def _gain_cell(advice: Advice, lead: Option) -> str:
     return "unsteady times" if is_unsteady else slower_settings(advice) or "no tested setting does better"
 
 
-def advice_cells(advice: Advice) -> list[str]:
+def advice_cells(advice: Advice, how: Callable[[Option], str] = how_to_get) -> list[str]:
     """What to use, what to expect, and the setting."""
     if advice.best is None or advice.lead is None:
         return [choice_title(advice), "too large for this card" if advice.verdict == "too_large" else "-", "-"]
-    second = f", or else {how_to_get(advice.best)}" if advice.with_node and not advice.keeps_baseline else ""
-    return [choice_title(advice), _gain_cell(advice, advice.lead), how_to_get(advice.lead) + second]
+    second = f", or else {how(advice.best)}" if advice.with_node and not advice.keeps_baseline else ""
+    return [choice_title(advice), _gain_cell(advice, advice.lead), how(advice.lead) + second]
 
 
-def answer_rows(answers: Sequence[Answer]) -> list[list[str]]:
+def answer_rows(answers: Sequence[Answer], how: Callable[[Option], str] = how_to_get) -> list[list[str]]:
     """Only the answers that say what to do get a row under ANSWER_HEADER."""
-    return [[answer.group, *advice_cells(answer.advice)] for answer in answers if answer.advice and answer.is_given]
+    return [[one.group, *advice_cells(one.advice, how)] for one in answers if one.advice and one.is_given]
 
 
 def why_no_advice(advice: Advice | None) -> str:
@@ -116,17 +116,17 @@ def turning_on_lines(advices: Sequence[Advice], is_installed: bool, edition: Edi
     return lines
 
 
-def _for_a_console(row: list[str]) -> list[str]:
+def _how_in_brief(option: Option) -> str:
     """A console has 120 columns, so the setting does not repeat what stands before it."""
-    return [*row[:-1], row[-1].replace(f'node "{AUTO_TITLE}"', "the node").removesuffix(" (ComfyUI's default)")]
+    return {"auto": "the node", "default": "no flag"}.get(option.setting.kind) or how_to_get(option)
 
 
 def run_answer_lines(chooser: Chooser, answers: Sequence[Answer], edition: Edition, verbose: bool) -> list[str]:
     before, after = map(note_texts, shared_notes(answers, verbose))
     lines = [line for caveat in before for line in wrapped(caveat)]
-    if rows := answer_rows(answers):
+    if rows := answer_rows(answers, _how_in_brief):
         lines += wrapped(f"What to use, for {comfyui_text(chooser.comfyui)}")
-        lines += text_table([ANSWER_HEADER, *map(_for_a_console, rows)], widest=_WIDEST_CELL)
+        lines += text_table([ANSWER_HEADER, *rows], widest=_WIDEST_CELL)
         advices = [answer.advice for answer in answers if answer.advice]
         lines += [*turning_on_lines(advices, True, "unknown" if verbose else edition), ""]
         if any(answer.model for answer in answers):

@@ -48,7 +48,10 @@ class Forecast:
             seen = (case.flops, 0.0 if cell.same_as else cell.card_ms / 1000)
             self._known[key, case.dtype] = max(seen, self._known.get((key, case.dtype), seen))
             self._skipped.discard(key)
-            (self._behind.add if cell.stopped == "far_behind" else self._behind.discard)(key)
+            if cell.stopped == "far_behind":
+                self._behind.add(key)
+            else:
+                self._behind.discard(key)
 
     def probe(self, supervisor: Supervisor) -> None:
         """Learn rates before any row. A user's kernel gets no extra call, and is taken to be as quick as the others."""

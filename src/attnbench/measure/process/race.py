@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from ...catalogue.case import Case, call_key
 from ...catalogue.kernels.record import is_trusted_with, refusal
-from ...catalogue.kernels.registry import BACKENDS, CLASSIC_KEYS, coarseness_of
+from ...catalogue.kernels.registry import BACKENDS, CLASSIC_KEYS
 from ...catalogue.suites import SCORE_ROWS, is_minor_call
 from ...results.cells import FAILED_STATUSES, FailedCell, TimedCell
 from ...results.result import Row
@@ -38,7 +38,7 @@ def _is_always_timed(key: str, row: Row, defaults: Collection[str]) -> bool:
 
 def _can_replace(rival: str, key: str, row: Row) -> bool:
     """A kernel is out only if ComfyUI's user has a quicker one that is as exact."""
-    if rival not in BACKENDS or BACKENDS[rival].density or coarseness_of(rival) > coarseness_of(key):
+    if rival not in BACKENDS or BACKENDS[rival].density or BACKENDS[rival].coarseness > BACKENDS[key].coarseness:
         return False
     has_switch = rival == row.defaults.sdpa if rival.startswith("sdpa") else BACKENDS[rival].switch is not None
     return has_switch or BACKENDS[key].switch is None
@@ -53,7 +53,8 @@ def _least_lead(rival: TimedCell | None, cell: TimedCell) -> float:
 
 def _skipped_cell(key: str, alike: Sequence[Row]) -> FailedCell | None:
     """`alike` begins with the nearest row."""
-    seen = [(other, other.timed()) for other in alike if isinstance(other.cells.get(key), TimedCell)][:_ROWS_ASKED]
+    with_a_time = [other for other in alike if isinstance(other.cells.get(key), TimedCell)]
+    seen = [(other, other.timed()) for other in with_a_time[:_ROWS_ASKED]]
     has_failed = any(other.cells[key].status in FAILED_STATUSES for other in alike if key in other.cells)
     if not seen or has_failed or any(timed[key].same_as for _, timed in seen):  # a twin costs nothing
         return None

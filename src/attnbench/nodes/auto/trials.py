@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING
 
 from ...advice.contest import CALL_TIES
 from ...advice.winner import Candidate
-from ...catalogue.kernels.record import Precision
 from ...diagnosis.rules import is_out_of_memory
 from ...measure.device import GpuDevice
 from ...measure.environment import brief_error
@@ -57,7 +56,7 @@ class KindTrials:
 
     def _coarseness(self, key: str) -> tuple[int, ...]:
         backend = self._site.backends[key]
-        return bool(backend.density), get_args(Precision).index(backend.precision), key not in self._site.functions
+        return bool(backend.density), backend.coarseness, key not in self._site.functions
 
     def _choose(self, keys: list[str]) -> str:
         return CALL_TIES.winner(Candidate(key, self._times_ms[key], effort=self._coarseness(key)) for key in keys)
