@@ -2230,11 +2230,17 @@ _FP16_IS_BROKEN = r"16[356]0|T(500|550|600|1000|1200|2000)|MX[45]50|CMP 30HX"
 _AMD_WITHOUT_BF16 = r"gfx(103[0-6]|101[012]|90[06]|803)"
 
 
-def comfy_environment(current: Mapping[str, str], torch_version: str, card_names: Sequence[str]) -> dict[str, str]:
-    """The variables that it sets before torch loads. An allocator that the user has named stays."""
+def comfy_environment(
+    current: Mapping[str, str], torch_version: str, card_names: Sequence[str], has_memory_limit: bool = False
+) -> dict[str, str]:
+    """The variables that it sets before torch loads. An allocator that the user has named stays.
+
+    A memory limit needs torch's own allocator: cudaMallocAsync caps what is in use, but not its pool.
+    """
     variables = {"TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL": "1"}
     cuda = re.search(r"\+cu([0-9]+)", torch_version)
-    if cuda is None or any("backend" in current.get(name, "") for name in (_ALLOCATOR_VARIABLE, "PYTORCH_ALLOC_CONF")):
+    is_named = any("backend" in current.get(name, "") for name in (_ALLOCATOR_VARIABLE, "PYTORCH_ALLOC_CONF"))
+    if cuda is None or is_named or has_memory_limit:
         return variables
     if int(cuda[1]) >= 130 or not any(re.search(_NO_ASYNC_ALLOCATOR, name) for name in card_names):
         options = (current.get(_ALLOCATOR_VARIABLE), "backend:cudaMallocAsync")
@@ -3275,6 +3281,7 @@ class TimedCell:
     rank_error: Amount | None = None
     rank_samples_ms: tuple[Time, ...] = ()
     turns: Count | None = None  # a CPU has none, nor has a release that did not rank under lasting load
+    whole_second: bool = False  # those blocks are from a second of unbroken calls
     mean_ms: Time | None = None
     min_ms: Amount | None = None
     max_ms: Time | None = None
@@ -4407,13 +4414,6 @@ class GpuDevice:
             nans = torch.full(_FILLS_EVERY_CORE, -1, dtype=torch.int16, device=self.name).view(torch.float16)
             torch.mm(nans, nans.T)
 
-    def keep_in_pool(self, size: int) -> None:
-        """Leave the allocator one free block of that many bytes, from which it can cut any smaller ones."""
-        import torch
-
-        with contextlib.suppress(torch.cuda.OutOfMemoryError):
-            torch.empty(size, dtype=torch.uint8, device=self.name)
-
     def event(self) -> Any:
         """An event recorded now, in the stream's order."""
         import torch
@@ -4966,6 +4966,8 @@ class Budget:
     settle_ms: float = 100.0
     settle_from_rest_ms: float = 200.0  # a rested card's clock swings for longer; rows that are timed rested get less
     timed_ms: float = 36.0  # the timed calls of a turn are spread over so much of it
+    whole_second_ms: float = 900.0  # after its lead-in, so much of a turn holds the dip that a clock has each second
+    rest_for_second_ms: float = 250.0  # after less, that dip comes at no known time
     check_every_ms: float = 6.0  # checks draw little power, so more of them would raise the clock
     short_block_ms: float = 4.0
     wall_ms: float = 5.0
@@ -4989,6 +4991,7 @@ class Method:
     budget: Budget = Budget()
     races: bool = False  # kernels that are far behind are skipped on later rows
     is_brief: bool = False  # the row is too small to change an answer, so no kernel leads it
+    whole_second: bool = False  # each kernel runs unbroken for one
     check_only: bool = False
     nvtx: bool = False
     tensor_files: tuple[str, ...] = ()
@@ -5063,7 +5066,7 @@ def stop_reason(blocks_ms: Sequence[float], spent_ms: float, standing: Standing,
 # ---- measure/stopwatch.py ----
 # Making the calls of one cell under a clock, one by one or queued, and keeping what they showed.
 
-_MOST_SINGLES = 50  # a turn's evidence is held until it ends, so a turn must be short
+MOST_CHECKED_CALLS = 50  # a turn's evidence is held until it ends, so a turn must be short
 _COUNTED_BLOCKS = 5  # --iters is divided into so many
 _MOST_RETAKES = 4
 _STAYS_LOADED_MS = 20.0  # a shorter pause leaves the clock where it was
@@ -5154,7 +5157,7 @@ class Stopwatch:
         return taken
 
     def warm_up(self) -> None:
-        for _ in range(self.take_warmups(_MOST_SINGLES)):
+        for _ in range(self.take_warmups(MOST_CHECKED_CALLS)):
             self.sample(False)
 
     def begin_turn(self, settles: bool = False) -> None:
@@ -5171,13 +5174,13 @@ class Stopwatch:
     def time_block_of_singles(self) -> None:
         count = 1 if self.call_ms >= self.budget.shared_above_ms else 3 if self.call_ms >= 8 else 10
         if iters := self.method.iters:
-            count = min(math.ceil(iters / _COUNTED_BLOCKS), _MOST_SINGLES, iters - len(self.singles))
+            count = min(math.ceil(iters / _COUNTED_BLOCKS), MOST_CHECKED_CALLS, iters - len(self.singles))
         self.keep_block([self.sample(True) for _ in range(count)])
 
     def time_singles_after_a_queue(self) -> None:
         wanted = self.method.iters or min(5, math.ceil(self.budget.wall_ms / self.guess_ms))
         self.warm_up()
-        if not self.warmups_left and (count := min(wanted - len(self.singles), _MOST_SINGLES)):
+        if not self.warmups_left and (count := min(wanted - len(self.singles), MOST_CHECKED_CALLS)):
             # After the long wait for a queue, the host needs a call to launch at its usual pace again.
             if self.call_ms < 5 and self.method.warmup != 0:
                 self.sample(False)
@@ -5276,7 +5279,11 @@ class CallQueue:
 
 
 # ---- measure/pace.py ----
-# How quickly this machine does the work that a model has besides attention.
+# How quickly this machine does the work that a model has besides attention, and how steadily.
+
+_SLICE_MS = 50.0
+_DIP = 1.05
+
 
 def _repeat(run: Callable[[], object], count: int) -> None:
     for _ in range(count):
@@ -5308,6 +5315,25 @@ def _layer_ms(device: Device) -> float:
     block = functools.partial(_repeat, functools.partial(layers, torch.ones(1, 8, 64, device=device.name)), 30)
     block_ms = statistics.median(timed_call(device, block, False)[1].launch_ms for _ in range(21))
     return float(f"{block_ms / 30 / len(layers):.4g}")
+
+
+def clock_has_dips(gpu: GpuDevice, budget: Budget) -> bool:
+    """Whether a second of matrix products from rest makes the clock drop again, after it has settled."""
+    import torch
+
+    left, out = torch.randn(2, 4096, 4096, dtype=torch.float16, device=gpu.name)
+    product = functools.partial(torch.mm, left, left.T, out=out)
+    count = math.ceil(_SLICE_MS / min(timed_call(gpu, product, False)[1].wall_ms for _ in range(3)))
+    gpu.spin(budget.rest_for_second_ms)
+    marks = [gpu.event()]
+    while len(marks) < 3 or marks[0].elapsed_time(marks[-2]) < budget.settle_ms + budget.whole_second_ms:
+        _repeat(product, count)
+        marks.append(gpu.event())
+        marks[-2].synchronize()
+    gpu.synchronize()
+    gpu.last_load = time.perf_counter()
+    slices_ms: list[float] = [one.elapsed_time(other) for one, other in itertools.pairwise(marks)]
+    return max(slices_ms[len(slices_ms) // 2 :]) > _DIP * statistics.median(slices_ms)
 
 
 def measure_pace(device: Device, dtypes: Sequence[str], budget: Budget) -> Pace:
@@ -5836,6 +5862,20 @@ class SettledCalls(ShortCalls):
         queue.keep_turn(queue.time_calls(count, lead_in, spacing), blocks, settles=True)
 
 
+class WholeSecond(SettledCalls):
+    """The turn is long enough to hold one of the clock's dips."""
+
+    def _time_blocks(self) -> None:
+        queue, budget = self.queue, self.queue.watch.budget
+        lead_in, calls = queue.calls_in(budget.settle_ms), queue.calls_in(budget.whole_second_ms)
+        spacing, blocks = math.ceil((lead_in + calls) / MOST_CHECKED_CALLS), budget.leader_blocks
+        queue.gpu.rest(budget.rest_for_second_ms)
+        queue.gpu.synchronize()
+        times_ms = queue.time_calls(round(calls / spacing), round(lead_in / spacing), spacing)
+        # Every block gets its share of the dip.
+        queue.keep_turn([one for block in range(blocks) for one in times_ms[block::blocks]], blocks, settles=True)
+
+
 def _time_apart(queue: CallQueue, fewest: int) -> list[float]:
     """Each call rests first, and so leaves the clock as it is."""
     watch = queue.watch
@@ -5853,7 +5893,7 @@ def time_rested_calls(queue: CallQueue) -> None:
 # Timing one cell, a turn at a time. docs/method.md explains the figures.
 
 _SAME_CLOCK = 1.02
-_SHORTEST_LOAD_MS = 0.06  # no host launches shorter calls quickly enough to keep a card busy
+SHORTEST_LOAD_MS = 0.06  # no host launches shorter calls quickly enough to keep a card busy
 
 
 class Phase(enum.IntEnum):
@@ -5892,10 +5932,12 @@ class Timer:
         watch, queue, budget = self._watch, self._queue, self.method.budget
         if queue is None:
             return CpuCalls(watch)
+        if self.method.whole_second:
+            return WholeSecond(queue, lowers_clock=True)
         settles = watch.is_settled or self._standing.settles_clock
         if watch.call_ms >= budget.shared_above_ms:
             return LongCalls(queue, settles and watch.call_ms < budget.long_call_ms and not self.method.has_counts)
-        keeps_card_busy = watch.guess_ms > max(min(watch.launch_ms, budget.check_every_ms), _SHORTEST_LOAD_MS)
+        keeps_card_busy = watch.guess_ms > max(min(watch.launch_ms, budget.check_every_ms), SHORTEST_LOAD_MS)
         lowers_clock = watch.is_settled or (keeps_card_busy and not self._keeps_clock)
         return (SettledCalls if settles and lowers_clock else ShortCalls)(queue, lowers_clock)
 
@@ -6219,6 +6261,11 @@ class AskPace:
 
 
 @dataclass(frozen=True)
+class AskDips:
+    budget: Budget
+
+
+@dataclass(frozen=True)
 class Quit:
     pass
 
@@ -6292,13 +6339,18 @@ class Speed:
 
 
 @dataclass(frozen=True)
+class Dips:
+    are_seen: bool
+
+
+@dataclass(frozen=True)
 class Done:
     is_poisoned: bool = False
 
 
-Request = Setup | Load | Measure | Predict | AskSpeed | AskPace | Quit
+Request = Setup | Load | Measure | Predict | AskSpeed | AskPace | AskDips | Quit
 Event = Doing | SdpaChosen | Finished | Disturbed
-Reply = Event | Ready | StartFailed | Loaded | Speed | Pace | Done
+Reply = Event | Ready | StartFailed | Loaded | Speed | Pace | Dips | Done
 _SENT_TYPES = {
     kind.__name__: kind
     for kind in get_args(
@@ -6558,25 +6610,13 @@ class RowMeasurement:
             entrant.twins.append(key)
         return entrant is not None
 
-    def _empty_pool_if_nearly_full(self, kept_bytes: int = 0) -> None:
-        """ComfyUI's allocator caps what is in use, but not its pool, where each kernel leaves blocks of other sizes."""
-        if 4 * input_bytes(self._case) > self._free_bytes:
-            self._device.claim_memory()
-            if kept_bytes and isinstance(self._device, GpuDevice):
-                self._device.keep_in_pool(kept_bytes)
-
-    def _draw_again(self) -> None:
-        self._empty_pool_if_nearly_full()
-        self._inputs.redraw()
-        self._judge.renew()
-        self._empty_pool_if_nearly_full(max(one.trial.extra_bytes or 0 for one in self._entrants.values()))
-
     def _enter(self, key: str) -> None:
         kernel = self._bench.kernels[key]
         trial = Trial(kernel, self._inputs, self._judge, self._new_timer(key, self._method))
         if self._joins_twin(key, trial.call.ran):
             return
-        self._empty_pool_if_nearly_full()  # the driver's share also grows as kernels load
+        if 4 * input_bytes(self._case) > self._free_bytes:
+            self._device.claim_memory()  # the card is nearly full, and the driver's share grows as kernels load
         began, self._entrants[key] = time.time(), _Entrant(trial)
         trial.check(key in self._bench.following_inputs)
         if trial.timer.may_keep_first_call:
@@ -6621,7 +6661,8 @@ class RowMeasurement:
             for key in self._in_order([key for key, phase in phases.items() if phase == earliest], standings):
                 with self._cell_of(key):
                     if not is_redrawn:
-                        self._draw_again()
+                        self._inputs.redraw()
+                        self._judge.renew()
                         is_redrawn = True
                     self._turn(self._entrants[key], earliest)
 
@@ -6742,6 +6783,10 @@ def _serve(bench: Bench, backends: dict[str, Backend], request: Request) -> None
         _collect_and_freeze()
         bench.device.claim_memory()
         bench.channel.send(measure_pace(bench.device, request.dtypes, request.budget))
+    elif isinstance(request, AskDips):
+        _collect_and_freeze()
+        bench.device.claim_memory()
+        bench.channel.send(Dips(isinstance(bench.device, GpuDevice) and clock_has_dips(bench.device, request.budget)))
 
 
 def worker_main() -> int:
@@ -9943,13 +9988,14 @@ def torch_is_installed() -> bool:
 
 
 @functools.cache
-def _worker_variables() -> dict[str, str]:
+def _worker_variables(has_memory_limit: bool) -> dict[str, str]:
     """torch's version file names its CUDA, which its package's metadata may not."""
     spec, source = importlib.util.find_spec("torch"), ""
     with contextlib.suppress(OSError, ValueError):
         source = Path((spec and spec.origin) or ".").with_name("version.py").read_text("utf-8")
     version = re.search(r"__version__ = .*", source)
-    return comfy_environment(os.environ, version[0] if version else "", [name for name, *_ in ask_nvidia_smi("name")])
+    card_names = [name for name, *_ in ask_nvidia_smi("name")]
+    return comfy_environment(os.environ, version[0] if version else "", card_names, has_memory_limit)
 
 
 def _job_for(number: int, row: Row, keys: Sequence[str]) -> Job:
@@ -10018,7 +10064,7 @@ class Supervisor:
         self.stop_worker()  # only one worker holds the card's memory at a time
         if not torch_is_installed():
             raise TorchUnusableError(f"this Python ({sys.executable}) has no torch.", which_python_to_use())
-        worker = self._worker = WorkerProcess(_worker_variables(), self._wait)
+        worker = self._worker = WorkerProcess(_worker_variables(bool(self.setup.max_vram)), self._wait)
         try:
             for message in worker.request(self.setup, lambda doing: START_LIMIT_S):
                 if isinstance(message, Ready):
@@ -10127,6 +10173,13 @@ class Supervisor:
         except WorkerLostError:
             self.stop_worker()
             return None
+
+    def clock_has_dips(self, budget: Budget) -> bool:
+        try:
+            return Dips(True) in self._ask(AskDips(budget))
+        except WorkerLostError:
+            self.stop_worker()
+            return False
 
     def _limit_s(self, case: Case, doing: Doing) -> float:
         slowest_s = round(case.flops / _SLOWEST_FLOPS_PER_S[self.env.device])
@@ -10290,14 +10343,20 @@ class Forecast:
                 self.learn(probes[event.row].case, event.key, event.outcome)
         supervisor.monitor.forget_cells()
 
-    def _cell_seconds(self, key: str, call_s: float) -> float:
+    def _cell_seconds(self, key: str, call_s: float, flops: float) -> float:
         budget, is_behind = self._method.budget, key in self._behind
         seconds = _CELL_OVERHEAD_S + self._method.usual_calls(call_s, is_behind) * (call_s + _CALL_OVERHEAD_S)
         if is_behind or 1000 * call_s >= budget.long_call_ms:
             return seconds
-        return seconds + budget.leader_blocks / budget.blocks_per_turn * budget.settle_ms / 1000
+        lead_in_ms = budget.settle_ms if flops < budget.rested_below_flops else budget.settle_from_rest_ms
+        turn_ms = (lead_in_ms + budget.timed_ms) / budget.busy_share
+        return seconds + budget.leader_blocks / budget.blocks_per_turn * turn_ms / 1000
 
     def seconds_for(self, cells: dict[int, list[str]]) -> float:
+        budget = self._method.budget
+        if self._method.whole_second:
+            turn_ms = budget.rest_for_second_ms + budget.settle_ms + budget.whole_second_ms
+            return sum(_ROW_OVERHEAD_S + len(keys) * turn_ms / 1000 for keys in cells.values())
         rates = {name: seconds / flops for name, (flops, seconds) in self._known.items()}
         # A kernel's largest row serves for every dtype in which it has none.
         by_kernel = {key: rates[key, dtype] for key, dtype in sorted(self._known, key=self._known.__getitem__)}
@@ -10309,7 +10368,8 @@ class Forecast:
                 continue
             timed = (key for key in keys if key not in self._skipped)
             call_s = {key: case.flops * rates.get((key, case.dtype), by_kernel.get(key, usual)) for key in timed}
-            total += _ROW_OVERHEAD_S + sum(self._cell_seconds(key, one) for key, one in call_s.items() if one)
+            cells_s = (self._cell_seconds(key, one, case.flops) for key, one in call_s.items() if one)
+            total += _ROW_OVERHEAD_S + sum(cells_s)
         return total
 
 
@@ -10624,7 +10684,7 @@ def unsteady_rivals(row: Row) -> list[tuple[Row, str]]:
     return [(row, key) for key in close if len(close) > 1 and not dense[key].is_steady]
 
 
-def _twins(row: Row, key: str) -> list[str]:
+def twins_of(row: Row, key: str) -> list[str]:
     """Name the backends that share its measurement, itself among them."""
     original = row.cells[key].same_as or key
     return [other for other, cell in row.cells.items() if (cell.same_as or other) == original]
@@ -10648,7 +10708,7 @@ def cells_to_repeat(
     for row, key in doubtful:
         cell, number = row.cells[key], numbers[id(row.cells)]
         if (number, key) not in repeated and (not isinstance(cell, TimedCell) or can_narrow(cell)):
-            wanted.setdefault(number, set()).update(_twins(row, key))
+            wanted.setdefault(number, set()).update(twins_of(row, key))
     return {number: [key for key in result.rows[number].cells if key in wanted[number]] for number in sorted(wanted)}
 
 
@@ -10676,7 +10736,7 @@ def second_look_events(
     for number, keys in wanted.items():
         row, new = result.rows[number], rows[number].cells
         better = [key for key in keys if _tells_more(new[key], row.cells[key])]
-        row.cells = row.cells | {twin: new[twin] for key in better for twin in _twins(row, key)}
+        row.cells = row.cells | {twin: new[twin] for key in better for twin in twins_of(row, key)}
 
 
 # ---- results/serial.py ----
@@ -15172,6 +15232,74 @@ def makers_advice(generation: Generation) -> JsonDict | None:
     }
 
 
+# ---- measure/process/whole_seconds.py ----
+# A run's last pass. A capped clock may dip once a second, which slows some leaders more than others.
+
+def _leaders_to_time(row: Row, budget: Budget) -> list[str]:
+    """A lone leader has no ratio to get right, but the score must not depend on whether it has a rival."""
+    dense = {key: cell for key, cell in row.timed().items() if not (cell.density or cell.same_as)}
+    to_beat_ms = min((cell.card_ms for cell in dense.values()), default=0.0)
+    leaders = {key: cell for key, cell in dense.items() if cell.card_ms <= budget.leaders_within * to_beat_ms}
+    is_scored = call_key(row.case) in map(call_key, SCORE_ROWS)
+    if to_beat_ms >= budget.shared_above_ms or (len(leaders) < 2 and not is_scored):
+        return []
+    return [
+        key
+        for key, cell in leaders.items()
+        if cell.card_ms > max(cell.host_ms, SHORTEST_LOAD_MS) and cell.stopped != "minor" and not cell.whole_second
+    ]
+
+
+def whole_second_method(method: Method) -> Method:
+    budget = dataclasses.replace(method.budget, leaders_within=math.inf)
+    return Method(seed=method.seed, budget=budget, whole_second=True, tensor_files=method.tensor_files)
+
+
+def cells_for_whole_seconds(result: Result) -> dict[int, list[str]]:
+    """The models' own calls come first, in case the run is stopped."""
+    numbers = sorted(range(len(result.rows)), key=lambda number: not result.rows[number].for_answers)
+    return {number: keys for number in numbers if (keys := _leaders_to_time(result.rows[number], Budget()))}
+
+
+def _with_whole_second(old: TimedCell, new: Outcome) -> Cell:
+    """Only its ranking changes, so fixed counts keep their samples. A fault always counts."""
+    if isinstance(new, FailedCell) and new.status in FAILED_STATUSES:
+        return new
+    if not isinstance(new, TimedCell) or "gpu_busy" in new.warnings:
+        return old
+    warnings = [one for one in old.warnings if one not in UNSTEADY_WARNINGS]
+    return dataclasses.replace(
+        old,
+        rank_ms=new.rank_ms,
+        rank_error=new.rank_error,
+        rank_samples_ms=new.rank_samples_ms,
+        turns=new.turns,
+        whole_second=True,
+        queued_ms=new.queued_ms,
+        stopped=new.stopped,
+        warnings=tuple(dict.fromkeys([*warnings, *new.warnings])),
+    )
+
+
+def whole_second_events(
+    result: Result, wanted: dict[int, list[str]], method: Method, supervisor: Supervisor
+) -> Iterator[Event]:
+    """`result` has taken in each event by the time that it is yielded."""
+    before = [row.timed() for row in result.rows]
+
+    def events() -> Iterator[Event]:
+        yield from supervisor.measure([Row(row.case, row.defaults) for row in result.rows], wanted, method)
+        yield from supervisor.monitor.late_warnings(waits=True)
+
+    for event in events():
+        if isinstance(event, Finished | Disturbed):
+            row, cell = result.rows[event.row], before[event.row][event.key]
+            new = _with_whole_second(cell, event.outcome) if isinstance(event, Finished) else cell
+            for twin in twins_of(row, event.key):
+                row.cells[twin] = dataclasses.replace(new, same_as=row.cells[twin].same_as)
+        yield event
+
+
 # ---- cli/views/run_summary.py ----
 # What a run prints before and after it measures.
 
@@ -15223,7 +15351,7 @@ def between_passes_lines(path: Path, keys: Sequence[str], seconds: float) -> lis
 
 def after_answers_lines(path: Path, seconds: float) -> list[str]:
     return wrapped(
-        f"Saved in {path}; Ctrl-C stops here. This card's score follows in about {duration(seconds)}.", "", ""
+        f"Saved in {path}; Ctrl-C stops here. The rows for this card's score take about {duration(seconds)}.", "", ""
     )
 
 
@@ -15419,6 +15547,26 @@ def settle_doubts(
                 progress.show(event)
         repeated |= cells
         yield from wanted
+
+
+def time_whole_seconds(result: Result, method: Method, supervisor: Supervisor, stream: TextIO) -> Iterator[int]:
+    """Yields a row's number whenever it has changed."""
+    wanted, method = cells_for_whole_seconds(result), whole_second_method(method)
+    if result.env.is_cpu or supervisor.monitor.was_busy_at_start or not wanted:
+        return
+    if not supervisor.clock_has_dips(method.budget):
+        return
+    forecast = Forecast(result, method)
+    text = (
+        "This card slows down for a moment in each second of full load, which is normal. To count that, "
+        f"the quickest kernels now run for a second each: about {duration(forecast.seconds_for(wanted))}."
+    )
+    say(wrapped(text, "", ""), stream)
+    with Progress(forecast, wanted, stream) as progress:
+        for event in whole_second_events(result, wanted, method, supervisor):
+            if isinstance(event, Finished | Disturbed):
+                yield event.row
+            progress.show(event)
 
 
 def new_supervisor(setup: Setup, this_python: JsonDict | None = None) -> Supervisor:
@@ -17617,6 +17765,7 @@ def _measure_plan(plan: Plan, method: Method, supervisor: Supervisor, advise: Ca
     result.complete, result.name = True, "this measurement"
     with contextlib.suppress(CannotMeasureError):  # the answer then says that it is in doubt
         list(settle_doubts(result, lambda: advise(result).doubtful_cells, method, supervisor, sys.stderr))
+        list(time_whole_seconds(result, method, supervisor, sys.stderr))
     result.method.elapsed_s = round(time.monotonic() - began, 1)
     return result
 
@@ -18871,6 +19020,8 @@ class Run:
                 self._save()
             raise
         self._settle(every_model=True)
+        for row in time_whole_seconds(result, self.method, self.supervisor, sys.stdout):
+            self._save(row)
         result.complete = True
         result.page_answers = page_answers(Chooser(result))
         self._save()

@@ -15,18 +15,19 @@ from attnbench.results.reader import read_result
 
 LONG_MS = 2.0
 LEADERS_WITHIN = 1.25
-ANSWERS_END = "Ctrl-C stops here"
+ANSWERS_END, ROWS_END = "Ctrl-C stops here", "This card slows down for a moment"
 
 
 def bare_run(path):
-    """Return the seconds until its answers are printed and saved, those until its end, and its result."""
+    """Return the seconds until its answers are saved, until its last pass and until its end, and its result."""
     path.unlink(missing_ok=True)
     began = time.perf_counter()
     with subprocess.Popen([sys.executable, SCRIPT, "--out", path], stdout=subprocess.PIPE, text=True) as process:
         lines = [(time.perf_counter() - began, line) for line in process.stdout]
     whole_s = time.perf_counter() - began
     path.with_suffix(".txt").write_text("".join(f"{seconds:6.2f} {line}" for seconds, line in lines))
-    return next(seconds for seconds, line in lines if ANSWERS_END in line), whole_s, read_result(path)
+    answers_s, rows_s = (next((s for s, line in lines if mark in line), whole_s) for mark in (ANSWERS_END, ROWS_END))
+    return answers_s, rows_s, whole_s, read_result(path)
 
 
 def show_share(what, hits, target):
@@ -70,17 +71,17 @@ def main():
     for name in ("PYTHONPYCACHEPREFIX", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"):
         os.environ.setdefault(name, str(scratch / name))
     runs = [bare_run(out / f"bare_{number}.json") for number in (1, 2)]
-    for name, (answers_s, whole_s, result) in zip(("first", "second"), runs, strict=True):
-        what = f"{result.env.card_title}, {len(result.working)} backends, {name} run: answers, end"
-        show(what, f"{answers_s:.1f} s, {whole_s:.1f} s")
-    show_repeatability(runs[0][2], result)
+    for name, (answers_s, rows_s, whole_s, result) in zip(("first", "second"), runs, strict=True):
+        what = f"{result.env.card_title}, {len(result.working)} backends, {name} run: answers, all rows, end"
+        show(what, f"{answers_s:.1f} s, {rows_s:.1f} s, {whole_s:.1f} s")
+    show_repeatability(runs[0][-1], result)
     if args.old_script is None:
         return
 
     old_s, _ = timed_python(args.old_script.resolve(), cwd=scratch)
     (out / "old.json").write_bytes(next(scratch.glob("*.json")).read_bytes())
     show("the old tool", f"{old_s:.1f} s")
-    for name, seconds, target in (("answers", answers_s, 10), ("end", whole_s, 4)):
+    for name, seconds, target in (("answers", answers_s, 10), ("rows", rows_s, 4), ("end", whole_s, 4)):
         show(f"  over the second run's {name} (target {target})", f"{old_s / seconds:.2f}x", old_s >= target * seconds)
     changes = cell_changes(read_result(out / "old.json"), result)
     pairs = [(old.median_ms, row.cells[key].median_ms) for row, key, old, change in changes if change]

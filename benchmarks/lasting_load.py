@@ -19,8 +19,13 @@ from attnbench.results.reader import read_result
 UNBROKEN_MS = 3000
 LEADERS_WITHIN = 1.25
 TARGET = 0.03
-# The rows of docs/benchmarks.md: Klein 4B, Qwen-Image-Edit, LTX, MiniMax H3 and Wan, then two standard ones.
-SHAPES = "1x24x4608x128 1x24x8412x128 1x32x14080x128 1x56x15655x128 1x40x33600x128 1x38x5338x64 1x16x111677x128"
+# The models' main calls from Flux.1 to Wan, then standard rows of every size.
+SHAPES = """
+1x24x4352x128 1x24x4416x128 1x24x4608x128 1x30x4128x128 1x32x4608x128 1x48x4352x128 1x48x4608x128 1x24x8412x128
+1x32x14080x128 1x56x15655x128 1x40x33600x128
+1x38x4250x64 1x38x5338x64 1x32x4097x128 1x32x4356x128 1x30x5632x128 1x24x6032x128 1x30x6432x128 1x24x6912x128
+1x24x6978x128 1x40x7800x128 1x32x8160x128 1x32x8793x128 1x24x14489x128 1x16x111677x128
+"""
 
 
 def unbroken_ms(device, kernel, inputs, guess_ms):
@@ -36,12 +41,11 @@ def unbroken_ms(device, kernel, inputs, guess_ms):
 
 
 def compared_keys(row):
-    """The leaders, cuDNN and the default. A loop of calls that are slower to launch than to run would time the host."""
+    """The leaders, then cuDNN. A loop of calls that are slower to launch than to run would time the host."""
     cells = {key: cell for key, cell in row.timed().items() if not cell.same_as and cell.launch_ms < cell.rank_ms}
     fastest_ms = min(cell.rank_ms for cell in cells.values())
     leaders = [key for key, cell in cells.items() if cell.rank_ms <= LEADERS_WITHIN * fastest_ms]
-    named = [key for key, cell in cells.items() if cell.ran in ("sdpa_cudnn", row.defaults.kernel)]
-    return list(dict.fromkeys(leaders + named))
+    return leaders, [key for key, cell in cells.items() if cell.ran == "sdpa_cudnn" and key not in leaders]
 
 
 def main():
@@ -53,18 +57,24 @@ def main():
     torch.set_grad_enabled(False)
     rows = {row.case.shape_text: row for row in result.rows}  # a model's own call wins over a standard row
     for row in map(rows.get, args.shapes.split()):
-        inputs, shares = Inputs(row.case, device.name, 0), {}
-        for key in compared_keys(row):
+        inputs, shares, figures = Inputs(row.case, device.name, 0), {}, []
+        leaders, others = compared_keys(row)
+        for key in leaders + others:
             module, cell = load_backend(BACKENDS[key], device.card)[1], row.cells[key]
             kernel = LoadedKernel(BACKENDS[key], module, result.comfyui.call_style)
-            name = cell.ran if key == "sdpa" else key
-            shares[name] = cell.rank_ms / unbroken_ms(device, kernel, inputs, cell.rank_ms)
-        own = [max(pair) / min(pair) - 1 for pair in itertools.combinations(shares.values(), 2)]
-        figures = ", ".join(f"{name} {share:.3f}" for name, share in shares.items())
-        show(f"{row.case.shape_text}: rank_ms over the unbroken time", figures, max(own, default=0) <= TARGET)
+            shares[key] = cell.rank_ms / unbroken_ms(device, kernel, inputs, cell.rank_ms)
+            notes = " (no leader)" if key in others else "" if cell.whole_second else " (a short turn)"
+            figures.append(f"{cell.ran if key == 'sdpa' else key} {shares[key]:.3f}{notes}")
+        own = [max(pair) / min(pair) - 1 for pair in itertools.combinations(map(shares.get, leaders), 2)]
+        is_met = max(own) <= TARGET if own else None
+        show(f"{row.case.shape_text}: rank_ms over the unbroken time", ", ".join(figures), is_met)
         gaps += own
     within = sum(gap <= TARGET for gap in gaps)
-    show("ratios within 3%, and the largest gap", f"{within} of {len(gaps)}, {max(gaps):.1%}", within == len(gaps))
+    show(
+        "pairs of leaders within 3%, and the largest gap",
+        f"{within} of {len(gaps)}, {max(gaps):.1%}",
+        within == len(gaps),
+    )
 
 
 if __name__ == "__main__":

@@ -3,10 +3,12 @@
 That file has no time for some kernels. The slowest case is assumed: each exact one is as slow as its SDPA, and each
 other one ties with SageAttention of the same precision, so that few leave the race.
 The clock counts the kernels' calls, the rests, the fp64 reference and the check's passes over memory. The host's work
-is added as it was measured beside an H100, with warm caches.
+is added as it was measured beside an H100, with warm caches. Whether these cards' clocks have dips is not known.
 """
 
 import argparse
+import dataclasses
+import itertools
 import statistics
 import subprocess
 import sys
@@ -41,10 +43,10 @@ def profile_of(old):
     return card_profiles.Profile(old.env.gpu, 1024 * old.env.vram_gb, capability, rates, packages, sage_arch=arch)
 
 
-def pretend(old_file):
+def pretend(old_file, has_dips):
     """Each process of the run calls this first. A worker notes the clock after each row."""
     old = read_result(Path(old_file))
-    card_profiles.PROFILES["slow"] = profile_of(old)
+    card_profiles.PROFILES["slow"] = dataclasses.replace(profile_of(old), has_dips=has_dips)
     fp64_tflops, gigabytes_per_s = CARDS[old.env.gpu]
     run, expected_output, results = row.RowMeasurement.run, judge.expected_output, calls.KernelCall.results
 
@@ -67,18 +69,20 @@ def pretend(old_file):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("old_files", type=Path, nargs="+", help=f"the old tool's results on: {', '.join(CARDS)}")
-    for old_file in parser.parse_args().old_files:
+    for old_file, has_dips in itertools.product(parser.parse_args().old_files, (False, True)):
         folder = Path(tempfile.mkdtemp())
         card_profiles.PROFILES["slow"] = profile_of(read_result(old_file))
-        setup = f"import slow_card\nslow_card.pretend({str(old_file.resolve())!r})"
+        setup = f"import slow_card\nslow_card.pretend({str(old_file.resolve())!r}, {has_dips})"
         env = card_profiles.install_machine("slow", folder / "site", setup)
         subprocess.run([sys.executable, "-m", "attnbench"], cwd=folder, env=env, check=True, stdout=subprocess.DEVNULL)
         result, lines = read_result(next(folder.glob("*.json"))), (folder / CLOCK).read_text().splitlines()
         jobs = [(result.rows[int(line.split()[0])].for_answers, float(line.split()[1]) + ROW_S) for line in lines]
         first_standard = [for_answers for for_answers, _ in jobs].index(False)
         answers_s, whole_s = (START_S + sum(seconds for _, seconds in part) for part in (jobs[:first_standard], jobs))
-        what = f"{result.env.card_title}, {len(result.working)} backends: answers (target {TARGET_S} s), end"
-        show(what, f"{answers_s:.0f} s, {whole_s:.0f} s", answers_s <= TARGET_S)
+        card = f"{result.env.card_title}, {len(result.working)} backends" + ", with dips" * has_dips
+        show(
+            f"{card}: answers (target {TARGET_S} s), end", f"{answers_s:.0f} s, {whole_s:.0f} s", answers_s <= TARGET_S
+        )
 
 
 if __name__ == "__main__":

@@ -142,6 +142,7 @@ def test_each_model_gets_comfyuis_dtype(card, windows, dtypes):
 def test_the_variables_that_comfyui_sets(own, torch, card, allocator):
     variables = comfy_environment({"PYTORCH_CUDA_ALLOC_CONF": own}, torch, [card])
     assert variables.get("PYTORCH_CUDA_ALLOC_CONF") == allocator
+    assert "PYTORCH_CUDA_ALLOC_CONF" not in comfy_environment({}, torch, [card], has_memory_limit=True)
     assert variables["TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"] == "1"
 
 

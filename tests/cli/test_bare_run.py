@@ -121,6 +121,33 @@ def test_a_run_that_is_stopped_after_its_answers_has_saved_them_and_resumes(lapt
     assert resumed["configs"][0]["sa2"]["turns"] == 1
 
 
+WITH_DIPS = (
+    "\nimport dataclasses\ncard_profiles.PROFILES['4060'] = dataclasses.replace(card_profiles.LAPTOP, has_dips=True)"
+)
+
+
+def whole_second_cells(result):
+    cells = ((row, key) for row in result["configs"] for key in result["backends"] if key in row)
+    return [(row["label"], key) for row, key in cells if row[key].get("whole_second")]
+
+
+@pytest.mark.parametrize("counts", [(), ("--warmup", 2, "--iters", 7)])
+def test_a_card_whose_clock_dips_ends_with_whole_seconds(tmp_path, counts):
+    env = install_machine("4060", tmp_path / "site", FEW_ROWS + FEW_MODELS + WITH_DIPS)
+    out = run_tool(*counts, cwd=tmp_path, env=env).stdout
+    assert out.index("What to use") < out.index("This card slows down") < out.index("Done in")
+    result, (path,) = only_result(tmp_path), tmp_path.glob("*.json")
+    assert ("[SDXL-1.0] main-attn 1024x1024 fp16", "sa2") in whole_second_cells(result) and result["complete"]
+    assert not counts or len(result["configs"][0]["sa2"]["samples_ms"]) == 7
+    assert "damaged" not in run_tool("check", path, cwd=tmp_path, env=env).stdout
+    assert "This card slows down" in run_tool("advise", "z-image", cwd=tmp_path, env=env).stderr
+
+
+def test_a_card_with_a_steady_clock_spends_no_whole_second(laptop):
+    assert "This card slows down" not in run_tool(**laptop).stdout
+    assert not whole_second_cells(only_result(laptop["cwd"]))
+
+
 def test_verbose_ends_with_every_detail_and_the_models_without_rows_of_their_own(tmp_path):
     twins = FEW_MODELS.replace('"minimax-h3", "wan2.2", "z-image"', '"ltx-2.3", "ltx-2.5"')
     out = run_tool("--verbose", cwd=tmp_path, env=install_machine("4060", tmp_path / "site", FEW_ROWS + twins)).stdout

@@ -37,6 +37,7 @@ class Profile:
     torch: str = "2.13.0+cu130"
     gfx: str = ""
     sage_arch: str = ""
+    has_dips: bool = False
 
 
 KITCHEN = {"kitchen": ("comfy_kitchen", "0.2.44")}
@@ -220,6 +221,7 @@ def _open_device(profile, cap_gib):
     torch.nn.attention.sdpa_kernel = lambda backends: contextlib.nullcontext()
     stopwatch.time = SimpleNamespace(perf_counter=lambda: gpu.host_ms / 1000)
     worker.measure_pace = lambda device, dtypes, budget: Pace(dict.fromkeys(dtypes, profile.tflops["ck"]), 0.01)
+    worker.clock_has_dips = lambda device, budget: profile.has_dips
     if profile.sage_arch:
         __import__("sageattention").ARCH = profile.sage_arch
     return gpu

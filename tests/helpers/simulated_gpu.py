@@ -33,13 +33,15 @@ class SimulatedGpu(GpuDevice):
 
     def event(self):
         at = max(self.stream_ms, self.host_ms)
-        return types.SimpleNamespace(at=at, query=lambda: self.host_ms >= at, elapsed_time=lambda end: end.at - at)
+        event = types.SimpleNamespace(at=at, query=lambda: self.host_ms >= at, elapsed_time=lambda end: end.at - at)
+        event.synchronize = lambda: setattr(self, "host_ms", max(self.host_ms, at))
+        return event
 
     def spin(self, milliseconds):
         self.work(milliseconds)
 
     def rest(self, milliseconds):
-        self.work(0)
+        self.work(max(0.0, milliseconds - (self.host_ms - 1000 * self.last_load)))
 
     def claim_memory(self):
         return self.budget

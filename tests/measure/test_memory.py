@@ -14,7 +14,6 @@ from attnbench.measure.calls import KernelCall
 from attnbench.measure.device import CpuDevice, GpuDevice
 from attnbench.measure.inputs import Inputs
 from attnbench.measure.memory import MemoryPredictor, fit_growth, shrunk_case
-from attnbench.measure.process import row
 from simulated_gpu import SimulatedGpu, measure_row, own_kernel
 from support import kernels, only_result, run_tool
 
@@ -124,21 +123,3 @@ def test_sage_3s_peak_is_predicted_where_its_correction_outgrows_the_rest(tokens
     kernel, gpu = LoadedKernel(BACKENDS["sa3"], package, CallStyle()), SimulatedGpu()
     predicted = MemoryPredictor(gpu, lambda key: None).predict(kernel, case, 2**34)
     assert predicted == pytest.approx(gpu.peak_of(KernelCall(kernel, Inputs(case, "cpu", 0)).run)[1], rel=0.05)
-
-
-@pytest.mark.parametrize(("budget_mib", "blocks"), [(22, [7 * 2**20]), (999, [])], ids=["nearly full", "roomy"])
-def test_the_kernels_of_a_nearly_full_row_share_one_block_of_the_largest_need(monkeypatch, budget_mib, blocks):
-    gpu, kept, needs = SimulatedGpu(budget=budget_mib * 2**20), [], iter([3 * 2**20, 7 * 2**20])
-    gpu.keep_in_pool, gpu.peak_of = kept.append, lambda function, needed: (function(), next(needs))
-    monkeypatch.setattr(row, "_CHECK_ROOM", 0)
-    monkeypatch.setattr(MemoryPredictor, "surely_fits", lambda *arguments: True)
-
-    def kernel(q, k, v):
-        gpu.work(500)
-        return torch.nn.functional.scaled_dot_product_attention(q, k, v)
-
-    backends = {name: user_backend(f"{name}=m:f") for name in "ab"}
-    cells = measure_row(
-        monkeypatch, gpu, Case(1, 32, 128, 128, dtype="fp32"), dict.fromkeys("ab", kernel), backends
-    ).cells
-    assert {cell.status for cell in cells.values()} == {"ok"} and kept == blocks

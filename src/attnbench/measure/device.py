@@ -202,13 +202,6 @@ class GpuDevice:
             nans = torch.full(_FILLS_EVERY_CORE, -1, dtype=torch.int16, device=self.name).view(torch.float16)
             torch.mm(nans, nans.T)
 
-    def keep_in_pool(self, size: int) -> None:
-        """Leave the allocator one free block of that many bytes, from which it can cut any smaller ones."""
-        import torch
-
-        with contextlib.suppress(torch.cuda.OutOfMemoryError):
-            torch.empty(size, dtype=torch.uint8, device=self.name)
-
     def event(self) -> Any:
         """An event recorded now, in the stream's order."""
         import torch

@@ -28,6 +28,8 @@ class Budget:
     settle_ms: float = 100.0
     settle_from_rest_ms: float = 200.0  # a rested card's clock swings for longer; rows that are timed rested get less
     timed_ms: float = 36.0  # the timed calls of a turn are spread over so much of it
+    whole_second_ms: float = 900.0  # after its lead-in, so much of a turn holds the dip that a clock has each second
+    rest_for_second_ms: float = 250.0  # after less, that dip comes at no known time
     check_every_ms: float = 6.0  # checks draw little power, so more of them would raise the clock
     short_block_ms: float = 4.0
     wall_ms: float = 5.0
@@ -51,6 +53,7 @@ class Method:
     budget: Budget = Budget()
     races: bool = False  # kernels that are far behind are skipped on later rows
     is_brief: bool = False  # the row is too small to change an answer, so no kernel leads it
+    whole_second: bool = False  # each kernel runs unbroken for one
     check_only: bool = False
     nvtx: bool = False
     tensor_files: tuple[str, ...] = ()

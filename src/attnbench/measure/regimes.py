@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from .method import Standing
-from .stopwatch import CallQueue, Stopwatch
+from .stopwatch import MOST_CHECKED_CALLS, CallQueue, Stopwatch
 
 _MOST_RESTED_CALLS = 6
 
@@ -106,6 +106,20 @@ class SettledCalls(ShortCalls):
         count = blocks * max(1, round(budget.timed_ms / blocks / (spacing * watch.guess_ms)))
         lead_in = math.ceil(queue.rest_if_due(count * spacing) / spacing)
         queue.keep_turn(queue.time_calls(count, lead_in, spacing), blocks, settles=True)
+
+
+class WholeSecond(SettledCalls):
+    """The turn is long enough to hold one of the clock's dips."""
+
+    def _time_blocks(self) -> None:
+        queue, budget = self.queue, self.queue.watch.budget
+        lead_in, calls = queue.calls_in(budget.settle_ms), queue.calls_in(budget.whole_second_ms)
+        spacing, blocks = math.ceil((lead_in + calls) / MOST_CHECKED_CALLS), budget.leader_blocks
+        queue.gpu.rest(budget.rest_for_second_ms)
+        queue.gpu.synchronize()
+        times_ms = queue.time_calls(round(calls / spacing), round(lead_in / spacing), spacing)
+        # Every block gets its share of the dip.
+        queue.keep_turn([one for block in range(blocks) for one in times_ms[block::blocks]], blocks, settles=True)
 
 
 def _time_apart(queue: CallQueue, fewest: int) -> list[float]:

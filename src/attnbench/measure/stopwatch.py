@@ -10,7 +10,7 @@ from typing import Any
 from .device import Device, GpuDevice
 from .method import Method
 
-_MOST_SINGLES = 50  # a turn's evidence is held until it ends, so a turn must be short
+MOST_CHECKED_CALLS = 50  # a turn's evidence is held until it ends, so a turn must be short
 _COUNTED_BLOCKS = 5  # --iters is divided into so many
 _MOST_RETAKES = 4
 _STAYS_LOADED_MS = 20.0  # a shorter pause leaves the clock where it was
@@ -101,7 +101,7 @@ class Stopwatch:
         return taken
 
     def warm_up(self) -> None:
-        for _ in range(self.take_warmups(_MOST_SINGLES)):
+        for _ in range(self.take_warmups(MOST_CHECKED_CALLS)):
             self.sample(False)
 
     def begin_turn(self, settles: bool = False) -> None:
@@ -118,13 +118,13 @@ class Stopwatch:
     def time_block_of_singles(self) -> None:
         count = 1 if self.call_ms >= self.budget.shared_above_ms else 3 if self.call_ms >= 8 else 10
         if iters := self.method.iters:
-            count = min(math.ceil(iters / _COUNTED_BLOCKS), _MOST_SINGLES, iters - len(self.singles))
+            count = min(math.ceil(iters / _COUNTED_BLOCKS), MOST_CHECKED_CALLS, iters - len(self.singles))
         self.keep_block([self.sample(True) for _ in range(count)])
 
     def time_singles_after_a_queue(self) -> None:
         wanted = self.method.iters or min(5, math.ceil(self.budget.wall_ms / self.guess_ms))
         self.warm_up()
-        if not self.warmups_left and (count := min(wanted - len(self.singles), _MOST_SINGLES)):
+        if not self.warmups_left and (count := min(wanted - len(self.singles), MOST_CHECKED_CALLS)):
             # After the long wait for a queue, the host needs a call to launch at its usual pace again.
             if self.call_ms < 5 and self.method.warmup != 0:
                 self.sample(False)

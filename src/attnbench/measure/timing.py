@@ -6,11 +6,11 @@ import statistics
 from ..results.cells import CellWarning, Ranking, TimedCell, ranking_of
 from .device import Device, GpuDevice
 from .method import Method, Standing, relative_noise, stop_reason
-from .regimes import CpuCalls, LongCalls, Regime, SettledCalls, ShortCalls, time_rested_calls
+from .regimes import CpuCalls, LongCalls, Regime, SettledCalls, ShortCalls, WholeSecond, time_rested_calls
 from .stopwatch import Announcer, CallQueue, Sample, Stopwatch, Subject
 
 _SAME_CLOCK = 1.02
-_SHORTEST_LOAD_MS = 0.06  # no host launches shorter calls quickly enough to keep a card busy
+SHORTEST_LOAD_MS = 0.06  # no host launches shorter calls quickly enough to keep a card busy
 
 
 class Phase(enum.IntEnum):
@@ -49,10 +49,12 @@ class Timer:
         watch, queue, budget = self._watch, self._queue, self.method.budget
         if queue is None:
             return CpuCalls(watch)
+        if self.method.whole_second:
+            return WholeSecond(queue, lowers_clock=True)
         settles = watch.is_settled or self._standing.settles_clock
         if watch.call_ms >= budget.shared_above_ms:
             return LongCalls(queue, settles and watch.call_ms < budget.long_call_ms and not self.method.has_counts)
-        keeps_card_busy = watch.guess_ms > max(min(watch.launch_ms, budget.check_every_ms), _SHORTEST_LOAD_MS)
+        keeps_card_busy = watch.guess_ms > max(min(watch.launch_ms, budget.check_every_ms), SHORTEST_LOAD_MS)
         lowers_clock = watch.is_settled or (keeps_card_busy and not self._keeps_clock)
         return (SettledCalls if settles and lowers_clock else ShortCalls)(queue, lowers_clock)
 

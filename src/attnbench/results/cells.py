@@ -64,6 +64,7 @@ class TimedCell:
     rank_error: Amount | None = None
     rank_samples_ms: tuple[Time, ...] = ()
     turns: Count | None = None  # a CPU has none, nor has a release that did not rank under lasting load
+    whole_second: bool = False  # those blocks are from a second of unbroken calls
     mean_ms: Time | None = None
     min_ms: Amount | None = None
     max_ms: Time | None = None

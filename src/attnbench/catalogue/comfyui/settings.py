@@ -18,11 +18,17 @@ _FP16_IS_BROKEN = r"16[356]0|T(500|550|600|1000|1200|2000)|MX[45]50|CMP 30HX"
 _AMD_WITHOUT_BF16 = r"gfx(103[0-6]|101[012]|90[06]|803)"
 
 
-def comfy_environment(current: Mapping[str, str], torch_version: str, card_names: Sequence[str]) -> dict[str, str]:
-    """The variables that it sets before torch loads. An allocator that the user has named stays."""
+def comfy_environment(
+    current: Mapping[str, str], torch_version: str, card_names: Sequence[str], has_memory_limit: bool = False
+) -> dict[str, str]:
+    """The variables that it sets before torch loads. An allocator that the user has named stays.
+
+    A memory limit needs torch's own allocator: cudaMallocAsync caps what is in use, but not its pool.
+    """
     variables = {"TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL": "1"}
     cuda = re.search(r"\+cu([0-9]+)", torch_version)
-    if cuda is None or any("backend" in current.get(name, "") for name in (_ALLOCATOR_VARIABLE, "PYTORCH_ALLOC_CONF")):
+    is_named = any("backend" in current.get(name, "") for name in (_ALLOCATOR_VARIABLE, "PYTORCH_ALLOC_CONF"))
+    if cuda is None or is_named or has_memory_limit:
         return variables
     if int(cuda[1]) >= 130 or not any(re.search(_NO_ASYNC_ALLOCATOR, name) for name in card_names):
         options = (current.get(_ALLOCATOR_VARIABLE), "backend:cudaMallocAsync")

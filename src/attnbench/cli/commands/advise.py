@@ -41,7 +41,7 @@ from ..views.console import paragraph, say, say_json
 from ..views.notes import note_lines
 from ..views.progress import Progress
 from ..views.workflow_text import makers_advice, reading_lines, unknown_lines
-from .measuring import new_supervisor, settle_doubts, show_system
+from .measuring import new_supervisor, settle_doubts, show_system, time_whole_seconds
 from .options import (
     WORKLOAD_OPTIONS,
     is_workflow,
@@ -142,6 +142,7 @@ def _measure_plan(plan: Plan, method: Method, supervisor: Supervisor, advise: Ca
     result.complete, result.name = True, "this measurement"
     with contextlib.suppress(CannotMeasureError):  # the answer then says that it is in doubt
         list(settle_doubts(result, lambda: advise(result).doubtful_cells, method, supervisor, sys.stderr))
+        list(time_whole_seconds(result, method, supervisor, sys.stderr))
     result.method.elapsed_s = round(time.monotonic() - began, 1)
     return result
 

@@ -6,14 +6,15 @@ from typing import TextIO
 
 from ...base.identity import VERSION
 from ...base.text import JsonDict
-from ...base.units import count_text
+from ...base.units import count_text, duration
 from ...catalogue.comfyui.installation import comfy_python, which_python_to_use
 from ...measure.method import Method
 from ...measure.process.forecast import Forecast
-from ...measure.process.messages import Setup
+from ...measure.process.messages import Disturbed, Finished, Setup
 from ...measure.process.runner import cells_to_repeat, second_look_events
 from ...measure.process.sensors import ask_nvidia_smi
 from ...measure.process.supervisor import Supervisor
+from ...measure.process.whole_seconds import cells_for_whole_seconds, whole_second_events, whole_second_method
 from ...results.result import Result, Row
 from ..views.console import say, wrapped
 from ..views.notes import UNMEASURED_GPU
@@ -40,6 +41,26 @@ def settle_doubts(
                 progress.show(event)
         repeated |= cells
         yield from wanted
+
+
+def time_whole_seconds(result: Result, method: Method, supervisor: Supervisor, stream: TextIO) -> Iterator[int]:
+    """Yields a row's number whenever it has changed."""
+    wanted, method = cells_for_whole_seconds(result), whole_second_method(method)
+    if result.env.is_cpu or supervisor.monitor.was_busy_at_start or not wanted:
+        return
+    if not supervisor.clock_has_dips(method.budget):
+        return
+    forecast = Forecast(result, method)
+    text = (
+        "This card slows down for a moment in each second of full load, which is normal. To count that, "
+        f"the quickest kernels now run for a second each: about {duration(forecast.seconds_for(wanted))}."
+    )
+    say(wrapped(text, "", ""), stream)
+    with Progress(forecast, wanted, stream) as progress:
+        for event in whole_second_events(result, wanted, method, supervisor):
+            if isinstance(event, Finished | Disturbed):
+                yield event.row
+            progress.show(event)
 
 
 def new_supervisor(setup: Setup, this_python: JsonDict | None = None) -> Supervisor:

@@ -22,7 +22,7 @@ from ..views.answer_lines import page_answers, run_answer_lines
 from ..views.console import say
 from ..views.progress import Progress
 from ..views.run_summary import after_answers_lines, between_passes_lines, fixed_count_lines
-from .measuring import settle_doubts
+from .measuring import settle_doubts, time_whole_seconds
 
 _TELLS_SPEED_FLOPS = 1e11
 
@@ -95,6 +95,8 @@ class Run:
                 self._save()
             raise
         self._settle(every_model=True)
+        for row in time_whole_seconds(result, self.method, self.supervisor, sys.stdout):
+            self._save(row)
         result.complete = True
         result.page_answers = page_answers(Chooser(result))
         self._save()

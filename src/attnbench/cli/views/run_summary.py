@@ -75,7 +75,7 @@ def between_passes_lines(path: Path, keys: Sequence[str], seconds: float) -> lis
 
 def after_answers_lines(path: Path, seconds: float) -> list[str]:
     return wrapped(
-        f"Saved in {path}; Ctrl-C stops here. This card's score follows in about {duration(seconds)}.", "", ""
+        f"Saved in {path}; Ctrl-C stops here. The rows for this card's score take about {duration(seconds)}.", "", ""
     )
 
 

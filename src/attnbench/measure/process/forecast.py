@@ -67,14 +67,20 @@ class Forecast:
                 self.learn(probes[event.row].case, event.key, event.outcome)
         supervisor.monitor.forget_cells()
 
-    def _cell_seconds(self, key: str, call_s: float) -> float:
+    def _cell_seconds(self, key: str, call_s: float, flops: float) -> float:
         budget, is_behind = self._method.budget, key in self._behind
         seconds = _CELL_OVERHEAD_S + self._method.usual_calls(call_s, is_behind) * (call_s + _CALL_OVERHEAD_S)
         if is_behind or 1000 * call_s >= budget.long_call_ms:
             return seconds
-        return seconds + budget.leader_blocks / budget.blocks_per_turn * budget.settle_ms / 1000
+        lead_in_ms = budget.settle_ms if flops < budget.rested_below_flops else budget.settle_from_rest_ms
+        turn_ms = (lead_in_ms + budget.timed_ms) / budget.busy_share
+        return seconds + budget.leader_blocks / budget.blocks_per_turn * turn_ms / 1000
 
     def seconds_for(self, cells: dict[int, list[str]]) -> float:
+        budget = self._method.budget
+        if self._method.whole_second:
+            turn_ms = budget.rest_for_second_ms + budget.settle_ms + budget.whole_second_ms
+            return sum(_ROW_OVERHEAD_S + len(keys) * turn_ms / 1000 for keys in cells.values())
         rates = {name: seconds / flops for name, (flops, seconds) in self._known.items()}
         # A kernel's largest row serves for every dtype in which it has none.
         by_kernel = {key: rates[key, dtype] for key, dtype in sorted(self._known, key=self._known.__getitem__)}
@@ -86,5 +92,6 @@ class Forecast:
                 continue
             timed = (key for key in keys if key not in self._skipped)
             call_s = {key: case.flops * rates.get((key, case.dtype), by_kernel.get(key, usual)) for key in timed}
-            total += _ROW_OVERHEAD_S + sum(self._cell_seconds(key, one) for key, one in call_s.items() if one)
+            cells_s = (self._cell_seconds(key, one, case.flops) for key, one in call_s.items() if one)
+            total += _ROW_OVERHEAD_S + sum(cells_s)
         return total

@@ -65,6 +65,11 @@ class AskPace:
 
 
 @dataclass(frozen=True)
+class AskDips:
+    budget: Budget
+
+
+@dataclass(frozen=True)
 class Quit:
     pass
 
@@ -138,13 +143,18 @@ class Speed:
 
 
 @dataclass(frozen=True)
+class Dips:
+    are_seen: bool
+
+
+@dataclass(frozen=True)
 class Done:
     is_poisoned: bool = False
 
 
-Request = Setup | Load | Measure | Predict | AskSpeed | AskPace | Quit
+Request = Setup | Load | Measure | Predict | AskSpeed | AskPace | AskDips | Quit
 Event = Doing | SdpaChosen | Finished | Disturbed
-Reply = Event | Ready | StartFailed | Loaded | Speed | Pace | Done
+Reply = Event | Ready | StartFailed | Loaded | Speed | Pace | Dips | Done
 _SENT_TYPES = {
     kind.__name__: kind
     for kind in get_args(

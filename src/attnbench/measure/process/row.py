@@ -20,7 +20,7 @@ from ...catalogue.kernels.registry import BACKENDS
 from ...catalogue.kernels.sdpa import sdpa_choice
 from ...catalogue.layout import input_bytes, output_bytes
 from ...results.cells import CheckedCell, FailedCell, TimedCell
-from ..device import Device, GpuDevice
+from ..device import Device
 from ..environment import error_text
 from ..inputs import Inputs, captured_tensors
 from ..judge import Judge
@@ -195,25 +195,13 @@ class RowMeasurement:
             entrant.twins.append(key)
         return entrant is not None
 
-    def _empty_pool_if_nearly_full(self, kept_bytes: int = 0) -> None:
-        """ComfyUI's allocator caps what is in use, but not its pool, where each kernel leaves blocks of other sizes."""
-        if 4 * input_bytes(self._case) > self._free_bytes:
-            self._device.claim_memory()
-            if kept_bytes and isinstance(self._device, GpuDevice):
-                self._device.keep_in_pool(kept_bytes)
-
-    def _draw_again(self) -> None:
-        self._empty_pool_if_nearly_full()
-        self._inputs.redraw()
-        self._judge.renew()
-        self._empty_pool_if_nearly_full(max(one.trial.extra_bytes or 0 for one in self._entrants.values()))
-
     def _enter(self, key: str) -> None:
         kernel = self._bench.kernels[key]
         trial = Trial(kernel, self._inputs, self._judge, self._new_timer(key, self._method))
         if self._joins_twin(key, trial.call.ran):
             return
-        self._empty_pool_if_nearly_full()  # the driver's share also grows as kernels load
+        if 4 * input_bytes(self._case) > self._free_bytes:
+            self._device.claim_memory()  # the card is nearly full, and the driver's share grows as kernels load
         began, self._entrants[key] = time.time(), _Entrant(trial)
         trial.check(key in self._bench.following_inputs)
         if trial.timer.may_keep_first_call:
@@ -258,7 +246,8 @@ class RowMeasurement:
             for key in self._in_order([key for key, phase in phases.items() if phase == earliest], standings):
                 with self._cell_of(key):
                     if not is_redrawn:
-                        self._draw_again()
+                        self._inputs.redraw()
+                        self._judge.renew()
                         is_redrawn = True
                     self._turn(self._entrants[key], earliest)
 

@@ -134,7 +134,7 @@ def unsteady_rivals(row: Row) -> list[tuple[Row, str]]:
     return [(row, key) for key in close if len(close) > 1 and not dense[key].is_steady]
 
 
-def _twins(row: Row, key: str) -> list[str]:
+def twins_of(row: Row, key: str) -> list[str]:
     """Name the backends that share its measurement, itself among them."""
     original = row.cells[key].same_as or key
     return [other for other, cell in row.cells.items() if (cell.same_as or other) == original]
@@ -158,7 +158,7 @@ def cells_to_repeat(
     for row, key in doubtful:
         cell, number = row.cells[key], numbers[id(row.cells)]
         if (number, key) not in repeated and (not isinstance(cell, TimedCell) or can_narrow(cell)):
-            wanted.setdefault(number, set()).update(_twins(row, key))
+            wanted.setdefault(number, set()).update(twins_of(row, key))
     return {number: [key for key in result.rows[number].cells if key in wanted[number]] for number in sorted(wanted)}
 
 
@@ -186,4 +186,4 @@ def second_look_events(
     for number, keys in wanted.items():
         row, new = result.rows[number], rows[number].cells
         better = [key for key in keys if _tells_more(new[key], row.cells[key])]
-        row.cells = row.cells | {twin: new[twin] for key in better for twin in _twins(row, key)}
+        row.cells = row.cells | {twin: new[twin] for key in better for twin in twins_of(row, key)}

@@ -31,8 +31,10 @@ from ..method import Budget, Method
 from .child import WorkerLostError, WorkerProcess
 from .failures import Setbacks, explain_backend, explain_cell
 from .messages import (
+    AskDips,
     AskPace,
     AskSpeed,
+    Dips,
     Doing,
     Event,
     Finished,
@@ -73,13 +75,14 @@ def torch_is_installed() -> bool:
 
 
 @functools.cache
-def _worker_variables() -> dict[str, str]:
+def _worker_variables(has_memory_limit: bool) -> dict[str, str]:
     """torch's version file names its CUDA, which its package's metadata may not."""
     spec, source = importlib.util.find_spec("torch"), ""
     with contextlib.suppress(OSError, ValueError):
         source = Path((spec and spec.origin) or ".").with_name("version.py").read_text("utf-8")
     version = re.search(r"__version__ = .*", source)
-    return comfy_environment(os.environ, version[0] if version else "", [name for name, *_ in ask_nvidia_smi("name")])
+    card_names = [name for name, *_ in ask_nvidia_smi("name")]
+    return comfy_environment(os.environ, version[0] if version else "", card_names, has_memory_limit)
 
 
 def _job_for(number: int, row: Row, keys: Sequence[str]) -> Job:
@@ -148,7 +151,7 @@ class Supervisor:
         self.stop_worker()  # only one worker holds the card's memory at a time
         if not torch_is_installed():
             raise TorchUnusableError(f"this Python ({sys.executable}) has no torch.", which_python_to_use())
-        worker = self._worker = WorkerProcess(_worker_variables(), self._wait)
+        worker = self._worker = WorkerProcess(_worker_variables(bool(self.setup.max_vram)), self._wait)
         try:
             for message in worker.request(self.setup, lambda doing: START_LIMIT_S):
                 if isinstance(message, Ready):
@@ -257,6 +260,13 @@ class Supervisor:
         except WorkerLostError:
             self.stop_worker()
             return None
+
+    def clock_has_dips(self, budget: Budget) -> bool:
+        try:
+            return Dips(True) in self._ask(AskDips(budget))
+        except WorkerLostError:
+            self.stop_worker()
+            return False
 
     def _limit_s(self, case: Case, doing: Doing) -> float:
         slowest_s = round(case.flops / _SLOWEST_FLOPS_PER_S[self.env.device])

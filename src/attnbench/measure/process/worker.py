@@ -21,13 +21,15 @@ from ..device import GpuDevice, open_device
 from ..environment import describe_environment, error_text, load_backend, source_of
 from ..inputs import Inputs
 from ..memory import MemoryPredictor
-from ..pace import measure_pace
+from ..pace import clock_has_dips, measure_pace
 from ..stopwatch import timed_call
 from ..trial import failure_cell
 from .channel import Channel
 from .messages import (
+    AskDips,
     AskPace,
     AskSpeed,
+    Dips,
     Done,
     Finished,
     Job,
@@ -132,6 +134,10 @@ def _serve(bench: Bench, backends: dict[str, Backend], request: Request) -> None
         _collect_and_freeze()
         bench.device.claim_memory()
         bench.channel.send(measure_pace(bench.device, request.dtypes, request.budget))
+    elif isinstance(request, AskDips):
+        _collect_and_freeze()
+        bench.device.claim_memory()
+        bench.channel.send(Dips(isinstance(bench.device, GpuDevice) and clock_has_dips(bench.device, request.budget)))
 
 
 def worker_main() -> int:
