@@ -15235,6 +15235,11 @@ def makers_advice(generation: Generation) -> JsonDict | None:
 # ---- measure/process/whole_seconds.py ----
 # A run's last pass. A capped clock may dip once a second, which slows some leaders more than others.
 
+_RETAKEN_FIELDS = (
+    "rank_ms rank_error rank_samples_ms turns queued_ms stopped clock_mhz power_w temperature_c throttle_reasons"
+)
+
+
 def _leaders_to_time(row: Row, budget: Budget) -> list[str]:
     """A lone leader has no ratio to get right, but the score must not depend on whether it has a rival."""
     dense = {key: cell for key, cell in row.timed().items() if not (cell.density or cell.same_as)}
@@ -15262,23 +15267,14 @@ def cells_for_whole_seconds(result: Result) -> dict[int, list[str]]:
 
 
 def _with_whole_second(old: TimedCell, new: Outcome) -> Cell:
-    """Only its ranking changes, so fixed counts keep their samples. A fault always counts."""
+    """Its ranking and the card's readings change; fixed counts keep their samples. A fault always counts."""
     if isinstance(new, FailedCell) and new.status in FAILED_STATUSES:
         return new
     if not isinstance(new, TimedCell) or "gpu_busy" in new.warnings:
         return old
-    warnings = [one for one in old.warnings if one not in UNSTEADY_WARNINGS]
-    return dataclasses.replace(
-        old,
-        rank_ms=new.rank_ms,
-        rank_error=new.rank_error,
-        rank_samples_ms=new.rank_samples_ms,
-        turns=new.turns,
-        whole_second=True,
-        queued_ms=new.queued_ms,
-        stopped=new.stopped,
-        warnings=tuple(dict.fromkeys([*warnings, *new.warnings])),
-    )
+    kept = [warning for warning in old.warnings if warning not in (*UNSTEADY_WARNINGS, "throttled")]
+    cell = dataclasses.replace(old, **{name: getattr(new, name) for name in _RETAKEN_FIELDS.split()})
+    return dataclasses.replace(cell, whole_second=True, warnings=tuple(dict.fromkeys([*kept, *new.warnings])))
 
 
 def whole_second_events(

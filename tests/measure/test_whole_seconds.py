@@ -85,10 +85,10 @@ def test_which_cells_get_a_whole_second(case, cells, keys):
     assert cells_for_whole_seconds(result_of(Row(case, cells=cells))).get(0) == keys
 
 
-OLD = cell(1, samples_ms=(1, 1), warnings=("noisy", "mutates_input"))
-NEW = cell(1.04, samples_ms=(9,), turns=1)
+OLD = cell(1, samples_ms=(1, 1), warnings=("noisy", "throttled", "mutates_input"))
+NEW = cell(1.04, samples_ms=(9,), turns=1, clock_mhz=1700)
 WRONG = FailedCell("wrong", "wrong output")
-MERGED = dataclasses.replace(OLD, rank_ms=1.04, turns=1, whole_second=True, warnings=("mutates_input",))
+MERGED = dataclasses.replace(OLD, rank_ms=1.04, turns=1, whole_second=True, clock_mhz=1700, warnings=("mutates_input",))
 
 
 @pytest.mark.parametrize(
