@@ -143,6 +143,28 @@ def test_a_card_whose_clock_dips_ends_with_whole_seconds(tmp_path, counts):
     assert "This card slows down" in run_tool("advise", "z-image", cwd=tmp_path, env=env).stderr
 
 
+def test_a_run_that_is_stopped_in_its_whole_seconds_keeps_them_and_resumes(tmp_path):
+    stopping = """
+import os, signal
+from attnbench.cli.commands import passes
+save = passes.Run._save
+def save_and_stop(run, row=None):
+    save(run, row)
+    if row is not None and any(cell.whole_second for cell in run.result.rows[row].timed().values()):
+        os.path.exists("stopped") or (open("stopped", "w"), os.kill(os.getpid(), signal.SIGINT))
+passes.Run._save = save_and_stop
+"""
+    laptop = {"cwd": tmp_path, "env": install_machine("4060", tmp_path / "site", FEW_ROWS + FEW_MODELS + WITH_DIPS)}
+    with (tmp_path / "site" / "sitecustomize.py").open("a") as site:
+        site.write(stopping)
+    assert "--resume" in run_tool(**laptop, status=130).stderr
+    stopped = only_result(tmp_path)
+    run_tool("--resume", **laptop)
+    resumed = only_result(tmp_path)
+    assert set() < set(whole_second_cells(stopped)) < set(whole_second_cells(resumed))
+    assert (stopped["complete"], resumed["complete"]) == (False, True)
+
+
 def test_a_card_with_a_steady_clock_spends_no_whole_second(laptop):
     assert "This card slows down" not in run_tool(**laptop).stdout
     assert not whole_second_cells(only_result(laptop["cwd"]))

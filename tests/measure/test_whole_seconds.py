@@ -73,6 +73,7 @@ def result_of(*rows):
     [
         (CASE, {"a": cell(1), "twin": cell(1, same_as="a"), "b": cell(1.25), "c": cell(1.4)}, ["a", "b"]),
         (CASE, {"a": cell(1), "twin": cell(1, same_as="a"), "sparse": cell(1, density=0.1)}, None),
+        (CASE, {"sdpa_cudnn": cell(1), "sdpa": cell(2), "sa2": cell(2.2)}, ["sdpa_cudnn", "sdpa", "sa2"]),
         (SCORE_ROWS[0], {"a": cell(1), "c": cell(1.4)}, ["a"]),
         (CASE, {"a": cell(1, whole_second=True), "b": cell(1)}, ["b"]),
         (CASE, {"a": cell(1), "slow to launch": cell(1, launch_ms=2)}, ["a"]),
