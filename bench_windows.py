@@ -2152,6 +2152,10 @@ def _major_calls(dtype: str) -> set[object]:
     return major
 
 
+def is_score_call(case: Case) -> bool:
+    return call_key(case) in map(call_key, SCORE_ROWS)
+
+
 def is_minor_call(case: Case) -> bool:
     """Whether it is a small part of every popular model that makes it."""
     return call_key(case) not in _major_calls(case.dtype)
@@ -3198,6 +3202,11 @@ def select_backends(names: Sequence[str] | None, kernel_specs: Sequence[str]) ->
 
 def kernel_title(key: str) -> str:
     return BACKENDS[key].title if key in BACKENDS else key
+
+
+def is_selectable(key: str) -> bool:
+    """Whether a user can choose it: ComfyUI has a switch for it, or it is their own."""
+    return key not in BACKENDS or BACKENDS[key].switch is not None
 
 
 def _kernel_that_ran(key: str, ran: str) -> str:
@@ -6501,9 +6510,7 @@ class RowMeasurement:
         self._free_bytes = 0
         self._entrants: dict[str, _Entrant] = {}
         self._finished = {one.key: one for one in job.earlier}
-        self._selectable = {
-            key for key, kernel in bench.kernels.items() if kernel.backend.switch or key not in BACKENDS
-        }
+        self._selectable = set(filter(is_selectable, bench.kernels))
 
     def run(self) -> None:
         self._channel.doing(self._index, None)
@@ -10506,8 +10513,7 @@ def _is_always_timed(key: str, row: Row, defaults: Collection[str]) -> bool:
     if refusal(backend, row.case) or not is_trusted_with(backend, row.case):
         return True  # its cell has more to say than that it is slow
     # An answer weighs every flag, and the score every setting.
-    is_scored = call_key(row.case) in map(call_key, SCORE_ROWS)
-    return backend.switch is not None and (is_scored or (row.for_answers and bool(backend.switch.flag)))
+    return backend.switch is not None and (is_score_call(row.case) or (row.for_answers and bool(backend.switch.flag)))
 
 
 def _can_replace(rival: str, key: str, row: Row) -> bool:
@@ -15243,12 +15249,11 @@ _RETAKEN_FIELDS = (
 def _leaders_to_time(row: Row, budget: Budget) -> list[str]:
     """A lone leader has no ratio to get right, but the score must not depend on whether it has a rival."""
     dense = {key: cell for key, cell in row.timed().items() if not cell.density}
-    selectable = [key for key in dense if key not in BACKENDS or BACKENDS[key].switch]
+    selectable = set(filter(is_selectable, dense))
     standings = standings_of({key: cell.ranking for key, cell in dense.items()}, selectable, budget)
     leaders = {key: cell for key, cell in dense.items() if standings[key].is_leader and not cell.same_as}
     are_long = all(cell.card_ms >= budget.shared_above_ms for cell in leaders.values())
-    is_scored = call_key(row.case) in map(call_key, SCORE_ROWS)
-    if are_long or (len(leaders) < 2 and not is_scored):
+    if are_long or (len(leaders) < 2 and not is_score_call(row.case)):
         return []
     return [
         key

@@ -80,6 +80,10 @@ def _major_calls(dtype: str) -> set[object]:
     return major
 
 
+def is_score_call(case: Case) -> bool:
+    return call_key(case) in map(call_key, SCORE_ROWS)
+
+
 def is_minor_call(case: Case) -> bool:
     """Whether it is a small part of every popular model that makes it."""
     return call_key(case) not in _major_calls(case.dtype)

@@ -54,6 +54,11 @@ def kernel_title(key: str) -> str:
     return BACKENDS[key].title if key in BACKENDS else key
 
 
+def is_selectable(key: str) -> bool:
+    """Whether a user can choose it: ComfyUI has a switch for it, or it is their own."""
+    return key not in BACKENDS or BACKENDS[key].switch is not None
+
+
 def _kernel_that_ran(key: str, ran: str) -> str:
     """Name the backend to which a dispatcher gave a call, or else that backend itself."""
     modes = (one.key for one in BACKENDS.values() if one.mode_of == key and ran.startswith(f"{one.entry}("))

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Collection, Sequence
 
-from ...catalogue.case import Case, call_key
+from ...catalogue.case import Case
 from ...catalogue.kernels.record import is_trusted_with, refusal
 from ...catalogue.kernels.registry import BACKENDS, CLASSIC_KEYS
-from ...catalogue.suites import SCORE_ROWS, is_minor_call
+from ...catalogue.suites import is_minor_call, is_score_call
 from ...results.cells import FAILED_STATUSES, FailedCell, TimedCell
 from ...results.result import Row
 from ..memory import features_of
@@ -32,8 +32,7 @@ def _is_always_timed(key: str, row: Row, defaults: Collection[str]) -> bool:
     if refusal(backend, row.case) or not is_trusted_with(backend, row.case):
         return True  # its cell has more to say than that it is slow
     # An answer weighs every flag, and the score every setting.
-    is_scored = call_key(row.case) in map(call_key, SCORE_ROWS)
-    return backend.switch is not None and (is_scored or (row.for_answers and bool(backend.switch.flag)))
+    return backend.switch is not None and (is_score_call(row.case) or (row.for_answers and bool(backend.switch.flag)))
 
 
 def _can_replace(rival: str, key: str, row: Row) -> bool:

@@ -16,7 +16,7 @@ from ...catalogue.case import Case
 from ...catalogue.comfyui.routing import Defaults, sdpa_order_for
 from ...catalogue.comfyui.version import ComfyUI
 from ...catalogue.kernels.record import LoadedKernel, UnsupportedError, refusal
-from ...catalogue.kernels.registry import BACKENDS
+from ...catalogue.kernels.registry import is_selectable
 from ...catalogue.kernels.sdpa import sdpa_choice
 from ...catalogue.layout import input_bytes, output_bytes
 from ...results.cells import CheckedCell, FailedCell, TimedCell
@@ -86,9 +86,7 @@ class RowMeasurement:
         self._free_bytes = 0
         self._entrants: dict[str, _Entrant] = {}
         self._finished = {one.key: one for one in job.earlier}
-        self._selectable = {
-            key for key, kernel in bench.kernels.items() if kernel.backend.switch or key not in BACKENDS
-        }
+        self._selectable = set(filter(is_selectable, bench.kernels))
 
     def run(self) -> None:
         self._channel.doing(self._index, None)

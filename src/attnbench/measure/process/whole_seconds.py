@@ -4,9 +4,8 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-from ...catalogue.case import call_key
-from ...catalogue.kernels.registry import BACKENDS
-from ...catalogue.suites import SCORE_ROWS
+from ...catalogue.kernels.registry import is_selectable
+from ...catalogue.suites import is_score_call
 from ...results.cells import FAILED_STATUSES, UNSTEADY_WARNINGS, Cell, FailedCell, TimedCell
 from ...results.result import Result, Row
 from ..method import Budget, Method, standings_of
@@ -23,12 +22,11 @@ _RETAKEN_FIELDS = (
 def _leaders_to_time(row: Row, budget: Budget) -> list[str]:
     """A lone leader has no ratio to get right, but the score must not depend on whether it has a rival."""
     dense = {key: cell for key, cell in row.timed().items() if not cell.density}
-    selectable = [key for key in dense if key not in BACKENDS or BACKENDS[key].switch]
+    selectable = set(filter(is_selectable, dense))
     standings = standings_of({key: cell.ranking for key, cell in dense.items()}, selectable, budget)
     leaders = {key: cell for key, cell in dense.items() if standings[key].is_leader and not cell.same_as}
     are_long = all(cell.card_ms >= budget.shared_above_ms for cell in leaders.values())
-    is_scored = call_key(row.case) in map(call_key, SCORE_ROWS)
-    if are_long or (len(leaders) < 2 and not is_scored):
+    if are_long or (len(leaders) < 2 and not is_score_call(row.case)):
         return []
     return [
         key
