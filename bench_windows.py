@@ -799,6 +799,8 @@ class BoundKernel:
     least_bytes: int = 0  # its peak memory is at least this, which short probes cannot show
     # A sparse kernel's real call. Its `attend` keeps every block, since only that can be checked on random inputs.
     attend_sparsely: Attend | None = None
+    # By the names in its backend's `degrees`. Each also takes the count of first rows and keys that must stay exact.
+    at_degree: Mapping[str, Callable[[Operands, int], Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -913,6 +915,7 @@ class Backend:
     mode_of: str = ""  # the key of the dispatcher that chooses among this kernel and its kin
     entry: str = ""  # the function to which that dispatcher gives a call, as `ran` names it
     density: float | None = None  # a sparse kernel keeps this share of the key blocks of random inputs
+    degrees: tuple[str, ...] = ()  # its settings for weights that were not trained for it; a build may lack some
     takes_long_offsets: bool = False  # known to be right past 2^31 elements
     # How it fails on a call that it accepts, where that has been seen. docs/accuracy.md lists these faults.
     known_fault: Callable[[Case], FailureSeen | None] = lambda case: None
@@ -2391,6 +2394,10 @@ FLASH_BACKENDS = (
 
 SPARSE_FROM_TOKENS = 12288  # ComfyUI's own node leaves shorter calls dense
 _SPARSE_BLOCK = 64
+# On random inputs, these thresholds keep 16%, 7% and 1% of the blocks. A lower one costs time, and errs little less.
+_SOL_DEGREES = {f"Sol, tau {tau}": tau for tau in (1.0, 1.5, 2.2)}
+_SPARK_DEGREES = {f"Spark, {share:.0%} kept": share for share in (0.15, 0.05)}
+_EXTRA_TOKENS = 256  # as in ComfyUI's own node
 _KITCHEN = Package(
     "comfy-kitchen",
     ("comfy_kitchen",),
@@ -2445,24 +2452,40 @@ def _bind_kitchen(package: Any, case: Case, style: CallStyle) -> BoundKernel:
 
 def _load_sparse_kitchen(card: Card) -> Any:
     package = importlib.import_module("comfy_kitchen")
-    if not hasattr(package, "sol_attn"):
+    if not hasattr(package, "sol_attn_is_available"):  # it came with 0.2.33, as did `token_aug`
         raise NotInstalledError("this version of comfy-kitchen has no sparse attention")
     if card.kind != "cpu" and not package.sol_attn_is_available():
         raise UnsupportedError("comfy-kitchen has no sparse kernel here; on NVIDIA it needs a torch for CUDA 13")
     return package
 
 
+def _bind_degrees(function: Any, scale: float | None) -> dict[str, Callable[[Operands, int], Any]]:
+    """Spark-Attn groups like keys before it picks blocks. It came with comfy-kitchen 0.2.43."""
+
+    def attend(selection: dict[str, float], operands: Operands, exact_rows: int) -> Any:
+        blocks = [0, math.ceil(exact_rows / _SPARSE_BLOCK)]
+        order = {"key_order_from": blocks[1] * _SPARSE_BLOCK} if "topk_ratio" in selection else {}
+        options = {"scale": scale, "sink_blocks": blocks, "sink_q": blocks}
+        return function(*token_major(operands), **options, **selection, **order).transpose(1, 2)
+
+    selections = {name: {"tau": tau, "token_aug": _EXTRA_TOKENS} for name, tau in _SOL_DEGREES.items()}
+    if "key_order_from" in inspect.signature(function).parameters:
+        selections |= {name: {"topk_ratio": share} for name, share in _SPARK_DEGREES.items()}
+    return {name: functools.partial(attend, selection) for name, selection in selections.items()}
+
+
 def _bind_sparse_kitchen(selection: dict[str, float], package: Any, case: Case, style: CallStyle) -> BoundKernel:
-    function = functools.partial(package.sol_attn, scale=case.scale or None, **selection)
+    scale = case.scale or None
+    function = functools.partial(package.sol_attn, scale=scale, **selection)
 
     def attend(operands: Operands, dense_query_blocks: int = 0) -> Any:
         return function(*token_major(operands), sink_q=[0, dense_query_blocks]).transpose(1, 2)
 
     every_block = functools.partial(attend, dense_query_blocks=math.ceil(case.seq / _SPARSE_BLOCK))
-    return BoundKernel(every_block, attend_sparsely=attend)
+    return BoundKernel(every_block, attend_sparsely=attend, at_degree=_bind_degrees(package.sol_attn, scale))
 
 
-def _sparse_kitchen(key: str, title: str, **selection: float) -> Backend:
+def _sparse_kitchen(key: str, title: str, degrees: tuple[str, ...], **selection: float) -> Backend:
     return Backend(
         key=key,
         title=title,
@@ -2475,6 +2498,7 @@ def _sparse_kitchen(key: str, title: str, **selection: float) -> Backend:
         limits=Limits(head_dims=(128,), causal=False, gqa=False, cross=False),
         memory_in_outputs=3.0,
         density=0.1,
+        degrees=degrees,
         suspect=_SPARSE_SUSPECT,
     )
 
@@ -2497,8 +2521,8 @@ KITCHEN_BACKENDS = (
         suspect=_KITCHEN_SUSPECT,
     ),
     # The defaults of ComfyUI's node. A tenth of a normal distribution lies above 1.3 deviations.
-    _sparse_kitchen("ck_sol", "Comfy Kitchen sparse (Sol)", tau=1.3),
-    _sparse_kitchen("ck_sla", "Comfy Kitchen sparse (SLA)", topk_ratio=0.1),
+    _sparse_kitchen("ck_sol", "Comfy Kitchen sparse (Sol)", (*_SOL_DEGREES, *_SPARK_DEGREES), tau=1.3),
+    _sparse_kitchen("ck_sla", "Comfy Kitchen sparse (SLA)", (), topk_ratio=0.1),
 )
 
 
@@ -5513,7 +5537,16 @@ _ROWS_AT_ONCE = 2**19  # a judgement needs about 100 bytes for each
 
 
 FaultKind = Literal[
-    "form", "not_finite", "zero_rows", "rel_l2", "gain", "part_rel_l2", "part_gain", "row_rel_l2", "needle_rel_l2"
+    "form",
+    "not_finite",
+    "zero_rows",
+    "rel_l2",
+    "gain",
+    "part_rel_l2",
+    "part_gain",
+    "row_rel_l2",
+    "needle_rel_l2",
+    "stands_out",
 ]
 _ABOVE = " is {value:.3g}, above the limit of {limit:.3g}"
 _FAULT_TEXTS: dict[FaultKind, str] = {
@@ -5526,6 +5559,7 @@ _FAULT_TEXTS: dict[FaultKind, str] = {
     "part_gain": "scale error of {place}" + _ABOVE,
     "row_rel_l2": "relative error of {place}" + _ABOVE,
     "needle_rel_l2": "relative error of {place}" + _ABOVE,
+    "stands_out": "relative error of {place} is {value:.3g}, where other layers have {limit:.3g}",
 }
 
 
@@ -19798,6 +19832,264 @@ def override_of(kwargs: JsonDict) -> AttentionFunction | None:
     return (kwargs.get("transformer_options") or {}).get(OVERRIDE_KEY)
 
 
+# ---- nodes/auto/budget.py ----
+# Spending `max_error`: which layers get a rough kernel, which is a sparse or a 4-bit one.
+
+DEFAULT_MAX_ERROR = 6.0  # percent; docs/auto.md has the reason
+# Shares of `max_error`. A plan is checked on one pass, and other steps and seeds err more.
+_AIM, _MOST_USED, _LEAST_USED = 0.75, 0.85, 0.65
+_FIRST_SCALE = 2.0  # layers' errors partly point the same way, so their squares add up to too little
+_MOST_CHECKS = 2
+
+
+class Degree(NamedTuple):
+    """One rough kernel in one layer."""
+
+    key: str
+    saved_ms: float
+    error: float
+
+
+class LayerCosts(NamedTuple):
+    layer: int
+    weight: float  # the square of a pass's error, over the square of this layer's
+    degrees: list[Degree]
+
+
+Choice = dict[int, Degree]  # by layer; the others stay dense
+
+
+def _worthwhile(degrees: list[Degree]) -> list[Degree]:
+    """Start from dense, and always take the step that saves most for its error."""
+    path = [Degree("", 0.0, 0.0)]
+    while quicker := [degree for degree in degrees if degree.saved_ms > path[-1].saved_ms]:
+        path.append(min(quicker, key=lambda degree: _price(path[-1], degree)))
+    return path
+
+
+def _price(before: Degree, after: Degree) -> float:
+    return (after.error**2 - before.error**2) / (after.saved_ms - before.saved_ms)
+
+
+@dataclass
+class ErrorBudget:
+    """A pass's squared error is taken to be `floor` squared, and `scale` times the layers' weighted squares."""
+
+    layers: list[LayerCosts] = field(default_factory=list)
+    floor: float = 0.0  # with dense kernels alone
+    scale: float = _FIRST_SCALE
+    spend: float = 0.0  # the sum of those squares that the checked plan was allowed; 0 if no plan held
+    error: float | None = None  # as measured for that plan, or else for the last that was tried
+
+    @staticmethod
+    def from_json(data: JsonDict) -> ErrorBudget:
+        layers = [LayerCosts(layer, weight, [Degree(*one) for one in own]) for layer, weight, own in data["layers"]]
+        return ErrorBudget(layers, data["floor"], data["scale"], data["spend"], data["error"])
+
+    def choice_for(self, spend: float) -> Choice:
+        """The cheapest steps come first. A layer whose next step does not fit takes no later one."""
+        steps = [
+            (costs.weight * _price(*pair), order, costs, *pair)
+            for costs in self.layers
+            for order, pair in enumerate(itertools.pairwise(_worthwhile(costs.degrees)))
+        ]
+        choice: Choice = {}
+        for *_, costs, before, after in sorted(steps, key=lambda step: step[:2]):
+            cost = costs.weight * (after.error**2 - before.error**2)
+            if choice.get(costs.layer, before if not before.key else None) == before and cost < spend:
+                choice[costs.layer], spend = after, spend - cost
+        return choice
+
+    def _cost_of(self, errors: Mapping[int, float]) -> float:
+        return sum(costs.weight * errors.get(costs.layer, 0.0) ** 2 for costs in self.layers)
+
+    def _surveyed_cost(self, choice: Choice) -> float:
+        return self._cost_of({layer: degree.error for layer, degree in choice.items()})
+
+    def _spend_for(self, max_error: float, scale: float) -> float:
+        return max(0.0, (_AIM * max_error) ** 2 - self.floor**2) / scale
+
+    def settle(self, max_error: float, error_of: Callable[[Choice], float]) -> None:
+        """`error_of` makes a pass. Only a plan that has been measured is kept."""
+        scale, tried = self.scale, Choice()
+        for _ in range(_MOST_CHECKS):
+            spend = self._spend_for(max_error, scale)
+            if (choice := self.choice_for(spend)) in ({}, tried):
+                return
+            error, tried = error_of(choice), choice
+            scale = (max(error**2 - self.floor**2, error**2 / 4) + 1e-12) / (self._surveyed_cost(choice) + 1e-12)
+            if error <= _MOST_USED * max_error:
+                self.scale, self.spend, self.error = scale, spend, error
+                if error >= _LEAST_USED * max_error:
+                    return
+            elif not self.spend:
+                self.error = error
+
+    def held_to(self, max_error: float, choice: Choice, errors: Mapping[int, float]) -> Choice:
+        """Tighten a choice whose layers err more, with this prompt or at this step, than when it was checked."""
+        cost = self._cost_of({layer: errors.get(layer, degree.error) for layer, degree in choice.items()})
+        if math.sqrt(self.floor**2 + self.scale * cost) <= max_error:
+            return choice
+        growth = cost / (self._surveyed_cost(choice) + 1e-12)
+        return self.choice_for(self._spend_for(max_error, self.scale * growth))
+
+
+# ---- measure/spot_check.py ----
+# Checks on a model's own calls, cheap enough for every generation. Figures stay on the card until they are read.
+
+ALL_ROWS = "all rows"
+_COMPARED_ROWS = 64
+_MOST_FIGURES = 2**17
+_FAINTEST_GROUP = 0.1  # of the usual row's size; rounding is large beside an output that nearly cancels
+_Place = TypeVar("_Place")
+
+
+class RowGroup(NamedTuple):
+    name: str
+    start: int
+    stop: int
+
+    def sample(self, count: int, turn: int) -> range:
+        """A gap that shares a factor with a frame's width would reach only some of its columns."""
+        rows = self.stop - self.start
+        gap = next(gap for gap in itertools.count(max(1, rows // count)) if math.gcd(gap, rows) == 1)
+        return range(self.start + turn % gap, self.stop, gap)
+
+
+class Spot(NamedTuple):
+    fault: Fault | None
+    errors: dict[str, float]  # relative L2, by group of rows; it is empty after a scan
+
+
+class Comparison(NamedTuple):
+    """How one call's outputs are compared with exact rows."""
+
+    case: Case
+    row_groups: Sequence[RowGroup] = ()
+    head_groups: int = 1
+    rows: int = _COMPARED_ROWS
+
+
+def _picked(tensor: Tensor, samples: Sequence[range]) -> Tensor:
+    import torch
+
+    parts = [tensor[:, :, rows.start : rows.stop : rows.step] for rows in samples]
+    return torch.cat(parts, dim=2) if len(parts) > 1 else parts[0]
+
+
+def _exact_rows(case: Case, operands: Operands, samples: Sequence[range]) -> Tensor:
+    """This avoids cuDNN, which may be the kernel under test, and builds a plan for each shape."""
+    import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    q, mask, key_heads = _picked(operands.q, samples), operands.mask, operands.k.shape[1]
+    if mask is not None:
+        mask = _picked(mask.expand(-1, -1, case.seq, case.key_len), samples)
+    shape = (*q.shape[:3], case.value_dim)
+    if case.key_heads != case.heads:  # the heads that share keys become further rows of one head
+        if mask is not None:
+            mask = mask.expand(*q.shape[:3], -1).reshape(case.batch, key_heads, -1, case.key_len)
+        q = q.reshape(case.batch, key_heads, -1, case.head_dim)
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        exact = torch.nn.functional.scaled_dot_product_attention(
+            q, operands.k, operands.v, attn_mask=mask, scale=case.softmax_scale
+        )
+    return exact.reshape(shape)
+
+
+def spot_limits(precision: str) -> Deviation:
+    """One head or group of a real model can be far from the rest, so they get slack. `row_rel_l2` is for a group."""
+    slack = limits_for(precision, LIMIT_SLACK["captured"])
+    return Deviation(limits_for(precision).rel_l2, part_rel_l2=slack.part_rel_l2, row_rel_l2=slack.rel_l2)
+
+
+def _judge_spot(limits: Deviation, samples: Sequence[tuple[str, int]], figures: list[float]) -> Spot:
+    """`samples` has each group's name and count of rows."""
+    total, *norms = figures
+    if not samples or not math.isfinite(total):
+        return Spot(judge_deviation(Deviation(), None, math.isfinite(total)).fault, {})
+    heads = len(norms) // (2 * len(samples))
+    by_head = [norms[start : start + heads] for start in range(0, len(norms), heads)]
+    row_size, errors = math.hypot(*by_head[1]) / math.sqrt(samples[0][1]), dict[str, float]()
+    for (name, rows), wrong, sizes in zip(samples, by_head[::2], by_head[1::2], strict=True):
+        least = _FAINTEST_GROUP * row_size * math.sqrt(rows) + 1e-12
+        errors[name] = max(math.hypot(*wrong) / max(math.hypot(*sizes), least), errors.get(name, 0.0))
+    usual, in_groups = statistics.median(by_head[1]) + 1e-12, [name for name, _ in samples[1:]]
+    worst_group = max(in_groups, key=errors.__getitem__, default="")
+    found = Deviation(
+        rel_l2=errors[ALL_ROWS],
+        part_rel_l2=max(error / max(size, usual) for error, size in zip(*by_head[:2], strict=True)),
+        row_rel_l2=errors.get(worst_group, 0.0),
+    )
+    if fault := judge_deviation(found, limits).fault:
+        fault = fault._replace(place={"rel_l2": ALL_ROWS, "part_rel_l2": "one head"}.get(fault.kind, worst_group))
+    return Spot(fault, errors)
+
+
+class SpotChecks(Generic[_Place]):
+    """All figures go into one buffer, so that nothing which is allocated in a model's block outlives it."""
+
+    def __init__(self, device: Any) -> None:
+        import torch
+
+        self._figures = torch.empty(_MOST_FIGURES, dtype=torch.float32, device=device)
+        self._used = 0
+        self._unread: list[tuple[_Place, Deviation, list[tuple[str, int]], slice]] = []
+        self._judged: list[tuple[_Place, Spot]] = []
+
+    def _scanned(self, output: Tensor, more_figures: int) -> slice:
+        """Return the place of its sum, and of the further figures after that."""
+        import torch
+
+        if self._used + 1 + more_figures > _MOST_FIGURES:
+            self._judged = self.judge()
+        span = slice(self._used, self._used + 1 + more_figures)
+        torch.sum(output, (0, 1, 2, 3), dtype=torch.float32, out=self._figures[span.start])
+        self._used = span.stop
+        return span
+
+    def scan(self, place: _Place, output: Tensor) -> None:
+        """Look for NaN and infinity."""
+        span = self._scanned(output, 0)
+        self._unread.append((place, Deviation(), [], span))
+
+    def compare(
+        self, place: _Place, limits: Deviation, how: Comparison, operands: Operands, output: Tensor, turn: int
+    ) -> None:
+        """Scan the output, and compare some rows of every head with exact ones. Each `turn` takes other rows."""
+        import torch
+
+        case, groups = how.case, [RowGroup(ALL_ROWS, 0, how.case.seq), *how.row_groups]
+        samples = [group.sample(how.rows, turn) for group in groups]
+        span, counts = self._scanned(output, 2 * len(groups) * case.heads), [len(rows) for rows in samples]
+        figures = self._figures[span.start + 1 : span.stop].view(len(groups), 2, case.heads)
+
+        def write_norms(rows: Tensor, norms: Tensor) -> None:
+            for index, part in enumerate(rows.split(counts, dim=2)):
+                torch.linalg.vector_norm(part, dim=(0, 2, 3), dtype=torch.float32, out=norms[index])
+
+        for heads, some in operands.head_groups(how.head_groups):
+            exact = _exact_rows(case, some, samples)
+            write_norms(exact, figures[:, 1, heads])
+            exact -= _picked(output[:, heads], samples)
+            write_norms(exact, figures[:, 0, heads])
+        named = [(group.name, count) for group, count in zip(groups, counts, strict=True)]
+        self._unread.append((place, limits, named, span))
+
+    def judge(self) -> list[tuple[_Place, Spot]]:
+        """Judge the calls since the last time, in their order. It waits for the card, once."""
+        figures = self._figures[: self._used].tolist() if self._unread else []
+        spots = [(place, _judge_spot(limits, named, figures[span])) for place, limits, named, span in self._unread]
+        judged, self._used, self._unread, self._judged = self._judged + spots, 0, [], []
+        return judged
+
+
+def inputs_are_finite(operands: Operands) -> bool:
+    import torch
+
+    return all(tensor.sum(dtype=torch.float32).isfinite() for tensor in (operands.q, operands.k, operands.v))
+
+
 # ---- nodes/describe.py ----
 # From the arguments of ComfyUI's attention function to a case and its operands.
 
@@ -20141,8 +20433,9 @@ class CallKind:
     key_len: int = 0
     before: list[str] = field(default_factory=list)  # the user's approximate function, where it may run
     exact: list[str] = field(default_factory=list)
-    dense: list[str] = field(default_factory=list)
-    sparse: list[str] = field(default_factory=list)
+    dense: list[str] = field(default_factory=list)  # the 8-bit kernels that beat the exact ones, the quickest first
+    has_rough: bool = False
+    usual_errors: dict[str, float] = field(default_factory=dict)  # of the first 8-bit kernel, by group of rows
     call_ms: float = 0.0  # the time of the quickest dense kernel
     left_out: dict[str, str] = field(default_factory=dict)  # each kernel has its reason
 
@@ -20158,9 +20451,10 @@ class CallKind:
         return self.features == other.features and all(are_near(*pair, _NEAR_LENGTHS) for pair in lengths)
 
     def ladder(self, plan: str) -> list[str]:
-        """ComfyUI's exact function follows these."""
-        dense = self.dense + self.exact
-        return {"before": self.before, "exact": self.exact, "dense": dense, "sparse": self.sparse + dense}[plan]
+        """ComfyUI's exact function follows these, and a layer's rough kernel may come before them."""
+        if plan == "before":
+            return list(dict.fromkeys(self.before and self.before + self.dense + self.exact))
+        return self.exact if plan == "exact" else self.dense + self.exact
 
 
 class Work(NamedTuple):
@@ -20197,12 +20491,15 @@ class Tuning:
     size: int = 0  # the elements of the latent and of its reference pictures
     kinds: list[CallKind] = field(default_factory=list)
     refusals: dict[str, dict[str, Fault]] = field(default_factory=dict)  # by layer and kernel
+    vetted: dict[str, str] = field(default_factory=dict)  # by layer: the next kernel, which does not stand out there
+    budget: ErrorBudget | None = None
     times: list[PassTimes] = field(default_factory=list)
     left_alone: list[LeftAlone] = field(default_factory=list)
     winner: str | None = None
     has_seen_calls: bool = False
     has_flag: bool = False  # the user has chosen an approximate kernel, which is checked even where it stays
-    passes: int = 0  # of the sampling that tuned it
+    passes: int = 0  # of the sampling that tuned it, but for one that planned the budget
+    has_been_thorough: bool = False  # a pass has had the dense kernels of all layers compared
     was_short_of_memory: bool = False  # a trial did not fit, so the choice is not worth keeping for long
 
     @staticmethod
@@ -20211,6 +20508,7 @@ class Tuning:
             "kinds": [CallKind(**kind) for kind in data["kinds"]],
             "refusals": {layer: {key: Fault(*own[key]) for key in own} for layer, own in data["refusals"].items()},
             "times": [PassTimes(Work(*times["work"]), times["seconds"]) for times in data["times"]],
+            "budget": data["budget"] and ErrorBudget.from_json(data["budget"]),
             "left_alone": [LeftAlone(*reason) for reason in data["left_alone"]],
         }
         return Tuning(**data | records)
@@ -20226,15 +20524,17 @@ class Tuning:
         times.seconds.setdefault(plan, []).append(seconds)
 
     def refuse(self, layer: int, key: str, fault: Fault) -> None:
-        """The plans with that kernel have changed, so their times no longer hold."""
+        """The plans with that kernel have changed, so their times no longer hold. The user's own is as it was."""
         self.refusals.setdefault(str(layer), {})[key] = fault
-        for plan in PLANS:
-            if any(key in kind.ladder(plan) for kind in self.kinds):
+        for plan in PLANS[1:]:
+            if plan == "sparse" or any(key in kind.ladder(plan) for kind in self.kinds):
                 for times in self.times:
                     times.seconds.pop(plan, None)
 
     def same_plan(self, plan: str) -> str:
         """Name the simplest plan that has the same kernels."""
+        if plan == "sparse" and self.budget and self.budget.spend:
+            return plan
         return next(one for one in PLANS if all(k.ladder(one)[:1] == k.ladder(plan)[:1] for k in self.kinds))
 
     @property
@@ -20267,17 +20567,20 @@ class Tuning:
         return [Candidate("before", 1.0, doubt, (0,)), *rivals]
 
     @property
+    def _has_time_before(self) -> bool:
+        return any("before" in times.seconds for times in self.times)
+
+    @property
     def is_unmeasured(self) -> bool:
-        return not self.times and bool(self.rivals)
+        return not self._has_time_before and bool(self.rivals)
 
     def untimed_plans(self) -> list[str]:
         """A sampling of two steps can time only `before`. The next one then times the winner."""
-        has_before = any("before" in times.seconds for times in self.times)
-        return [plan for plan in self.rivals if has_before and not self.ratios(plan)]
+        return [plan for plan in self.rivals if self._has_time_before and not self.ratios(plan)]
 
     def leader(self) -> str:
         """Single calls decide until whole passes have tested the favourite, where that can wait or cannot matter."""
-        if self.favourite in self.untimed_plans() or (self.has_long_calls and not self.times):
+        if self.favourite in self.untimed_plans() or (self.has_long_calls and not self._has_time_before):
             return self.favourite
         return self.quickest()
 
@@ -20508,6 +20811,148 @@ class Machine:
             ) from error
 
 
+# ---- nodes/auto/pass_inputs.py ----
+# Telling, before a pass runs, which calls it will make. Passes that are alike in this share a tuning.
+
+AUTO_KEY = "attnbench_auto"
+_DEEPEST = 4
+_MARKED_WEIGHTS, _MARKED_VALUES = 16, 64
+
+
+def _leaves(value: object, depth: int = 0) -> Iterator[Any]:
+    if isinstance(value, dict | list | tuple):
+        if depth < _DEEPEST:
+            for item in value.values() if isinstance(value, dict) else value:
+                yield from _leaves(item, depth + 1)
+    else:
+        yield value
+
+
+def _function_names(value: object) -> list[str]:
+    functions = [selected_function(leaf) or leaf for leaf in _leaves(value) if callable(leaf)]
+    return sorted({getattr(function, "__qualname__", type(function).__qualname__) for function in functions})
+
+
+def model_setup(patcher: Any) -> str:
+    """Two checkpoints of one architecture and weight type make the same calls, with any LoRA."""
+    replaced = [patch for name, patch in patcher.object_patches.items() if name.startswith("diffusion_model")]
+    return f"{model_class_name(patcher)} {patcher.model_size()} {_function_names(replaced)}"
+
+
+def weights_mark(patcher: Any) -> str:
+    """Tell two checkpoints of one architecture apart, such as Wan 2.2's. ComfyUI keeps what a LoRA changes."""
+    with contextlib.suppress(AttributeError, RuntimeError, TypeError):
+        vectors = [(name, weight) for name, weight in patcher.model.named_parameters() if weight.ndim == 1]
+        some = vectors[:: len(vectors) // _MARKED_WEIGHTS + 1]
+        originals = [patcher.backup[name].weight if name in patcher.backup else weight for name, weight in some]
+        return digest_of([weight[:_MARKED_VALUES].bfloat16().tolist() for weight in originals])
+    return ""
+
+
+class PassInputs(NamedTuple):
+    latent: Any
+    sigma: Any
+    control: object
+    options: JsonDict
+    conditions: JsonDict  # the model's own further arguments
+
+    @staticmethod
+    def of(args: tuple[Any, ...], kwargs: JsonDict) -> PassInputs:
+        names = ("x", "t", "c_concat", "c_crossattn", "control", "transformer_options")
+        latent, sigma, _, _, control, options = (wrapper_argument(args, kwargs, *pair) for pair in enumerate(names))
+        conditions = {name: value for name, value in kwargs.items() if name not in names and value is not None}
+        return PassInputs(latent, sigma, control, options or {}, conditions)
+
+    def setup(self) -> str:
+        """It leaves the prompt's length out, and the patches' settings."""
+        patches = [sorted(map(str, self.options)), _function_names(self.options), self.control is not None]
+        return f"{len(self.latent)} {sorted(self.conditions)} {patches} {_function_names(INTERCEPTION.functions())}"
+
+    def size(self) -> int:
+        """Reference pictures add tokens too. They have four dimensions or more, and prompts have fewer."""
+        pictures = [leaf for leaf in _leaves(self.conditions) if getattr(leaf, "ndim", 0) >= 4]
+        return sum(tensor.numel() for tensor in (self.latent, *pictures))
+
+    def stream_shapes(self) -> list[tuple[int, ...]]:
+        """A model for video with sound gets both in one flat latent, the video first."""
+        return [tuple(shape) for shape in self.conditions.get("latent_shapes") or [self.latent.shape]]
+
+    def streams(self, latent: Any) -> list[Any]:
+        shapes = self.stream_shapes()
+        parts = latent.flatten(1).float().split([math.prod(shape[1:]) for shape in shapes], dim=1)
+        return [part.unflatten(1, shape[1:]) for part, shape in zip(parts, shapes, strict=True)]
+
+    def can_be_repeated(self, model_options: JsonDict) -> bool:
+        """A UNet uses up its ControlNet's outputs, and other nodes' patches may count passes or cache them."""
+        wrappers = self.options.get("wrappers") or {}
+        return not (
+            self.control is not None
+            or any(key != AUTO_KEY for kind in ("apply_model", "diffusion_model") for key in wrappers.get(kind) or {})
+            or "model_function_wrapper" in model_options
+            or any(self.options.get(name) for name in ("patches", "patches_replace"))
+            or any("cache" in str(name) or "state" in str(name) for name in self.options)
+        )
+
+
+# ---- nodes/auto/row_layout.py ----
+# Where a call's text, audio and reference rows lie. They are so few that a check of all rows would miss them.
+
+_TEXT_ROWS, _AUDIO_ROWS, _REFERENCE_ROWS = "the text rows", "the audio rows", "the reference rows"
+_H3_SEGMENTS = {"text": _TEXT_ROWS, "audio": _AUDIO_ROWS, "video": ""}
+
+
+class RowLayout(NamedTuple):
+    groups: Sequence[RowGroup] = ()
+    first_rows: int = 0  # the groups take this many rows before the picture's,
+    last_rows: int = 0  # and this many after them
+    patch: int = 0  # a row of the picture is this many cells of the latent wide and high; 0 where that is not known
+
+
+def row_layout(case: Case, options: JsonDict, inputs: PassInputs) -> RowLayout:
+    """`options` are the call's own."""
+    try:
+        return _layout_in(case.seq, options, inputs) if case.key_len == case.seq else RowLayout()
+    except (AttributeError, LookupError, TypeError, ValueError):  # a later ComfyUI may say it in another way
+        return RowLayout(first_rows=case.seq)
+
+
+def rows_of_latent(shape: Sequence[int], patch: int) -> int:
+    *frames, height, width = shape[2:]
+    return math.prod(frames) * math.ceil(height / patch) * math.ceil(width / patch)
+
+
+def _layout_in(seq: int, options: JsonDict, inputs: PassInputs) -> RowLayout:
+    h3 = options.get("minimax_h3_layout") or inputs.conditions.get("minimax_payload", {}).get("layout")
+    if h3 is not None:
+        return _h3_layout(h3.segments) if h3.seq_len == seq else RowLayout()
+    shape, end = inputs.stream_shapes()[0], seq - sum(options.get("reference_image_num_tokens") or ())
+    patch = next((patch for patch in (1, 2) if len(shape) >= 4 and rows_of_latent(shape, patch) <= end), 0)
+    if not patch:
+        return RowLayout()
+    text, whole = options.get("img_slice") or (0, 0)
+    text = text if whole == seq else 0
+    unnamed = end - text - rows_of_latent(shape, patch)
+    if (guides := inputs.conditions.get("keyframe_idxs")) is not None:  # LTX's references are the end of its latent
+        end = max(text, end - guides.shape[2])
+    # Models put the rows that ComfyUI does not name at either end, so both ends count.
+    unnamed = max(0, min(unnamed, (end - text) // 2))
+    groups = [
+        RowGroup(_TEXT_ROWS, 0, text),
+        RowGroup("the first rows", text, text + unnamed),
+        RowGroup("the last rows", end - unnamed, end),
+        RowGroup(_REFERENCE_ROWS, end, seq),
+    ]
+    return RowLayout([one for one in groups if one.start < one.stop], text + unnamed, seq - end + unnamed, patch)
+
+
+def _h3_layout(segments: list[tuple[int, int, str]]) -> RowLayout:
+    named = itertools.groupby(segments, lambda segment: _H3_SEGMENTS.get(segment[2], _REFERENCE_ROWS))
+    runs = [(name, list(run)) for name, run in named]
+    groups = [RowGroup(name, run[0][0], run[-1][1]) for name, run in runs if run[0][0] < run[-1][1]]
+    (video,) = (group for group in groups if not group.name)
+    return RowLayout([group for group in groups if group.name], video.start, groups[-1].stop - video.stop, 2)
+
+
 # ---- nodes/auto/call_site.py ----
 # One of a model's calls, as it recurs in a sampling: which kernels may serve it, and how each is called.
 
@@ -20515,6 +20960,7 @@ QUALITIES = {"exact": ("exact",), "balanced": ("exact", "8-bit"), "fast": ("exac
 _SMALL_BYTES = 128 * MIB
 # Free memory comes in pieces, and Windows would not refuse what does not fit, but crawl.
 _MARGIN_BYTES, _SPARE_FACTOR = 512 * MIB, 1.75
+_SPARSE_SLACK = 0.3
 _USUAL_OUTPUTS = 4.5  # SageAttention takes this many, and so may exact rows where they need PyTorch's math kernel
 
 
@@ -20526,6 +20972,8 @@ class Offer(NamedTuple):
     keys: Sequence[str]
     model: str
     free_bytes: Callable[[], int]
+    max_error: float = 0.0  # of one pass, for `fast`
+    rough_steps: Sequence[int] = ()
     is_lean: bool = False  # the card has run out of memory at this size, whatever it said was free
 
 
@@ -20537,7 +20985,33 @@ class _Route(NamedTuple):
 
 
 def quality_allows(quality: str, backend: Backend) -> bool:
-    return ("sparse" if backend.density else backend.precision) in QUALITIES[quality]
+    """A sparse kernel with no degrees needs weights that were trained for it, which only the user can know."""
+    if backend.density:
+        return "sparse" in QUALITIES[quality] and bool(backend.degrees)
+    return backend.precision in QUALITIES[quality]
+
+
+def is_rough(backend: Backend) -> bool:
+    """Such a kernel gets a layer only within `max_error`."""
+    return bool(backend.density) or backend.precision == "4-bit"
+
+
+def split_key(key: str) -> tuple[str, str]:
+    """A sparse kernel has a key for each degree. Return its backend's key, and the degree."""
+    backend_key, _, degree = key.partition(": ")
+    return backend_key, degree
+
+
+def _with_exact_rows(attend: Callable[[Operands, int], Any], layout: RowLayout) -> Attend:
+    """A sparse kernel keeps only first rows exact. Positions are in q and k by now, so the last rows may go first."""
+
+    def attend_turned(operands: Operands) -> Any:
+        q, k, v = (rows.roll(layout.last_rows, 2) for rows in (operands.q, operands.k, operands.v))
+        output = attend(Operands(q, k, v), layout.first_rows + layout.last_rows)
+        del q, k, v
+        return output.roll(-layout.last_rows, 2)
+
+    return attend_turned if layout.last_rows else lambda operands: attend(operands, layout.first_rows)
 
 
 def _flag_backend(function: AttentionFunction) -> Backend | None:
@@ -20558,11 +21032,12 @@ def is_ordinary_call(call: AttentionCall) -> bool:
 
 
 class Site:
-    def __init__(self, offer: Offer, function: AttentionFunction, call: AttentionCall) -> None:
-        case = call.case()
+    def __init__(self, offer: Offer, function: AttentionFunction, call: AttentionCall, layout: RowLayout) -> None:
+        case, self.layout = call.case(), layout
         if str(call.given.get("attn_precision")) == "torch.float32":
             case = dataclasses.replace(case, low_precision=False)
         self.case, self.flops, self._offer, self.machine = case, case.flops, offer, offer.machine
+        self.picture_rows = case.seq - layout.first_rows - layout.last_rows
         self.is_tiny = self.machine.device.is_gpu and self.flops < TINY_FLOPS
         self.flag = _flag_backend(function)
         self.functions = {COMFY_EXACT: comfy_module(ATTENTION_MODULE).attention_pytorch if self.flag else function}
@@ -20571,16 +21046,19 @@ class Site:
         if self.flag and self._allows(self.flag):
             self.functions[COMFY_FLAG], self.backends[COMFY_FLAG] = function, self.flag
             self.kind.before = [COMFY_FLAG]
+        self.rough: list[str] = []
         for key in offer.keys:
             backend = self.machine.backends[key]
             has_passed = attention_type(case) in self.machine.screenings[key].passed
             if has_passed and self._allows(backend) and not refusal(backend, case):
-                self.backends[key] = backend
+                keys = [f"{key}: {degree}" for degree in backend.degrees] or [key]
+                self.backends |= dict.fromkeys(keys, backend)
+                self.rough += keys if is_rough(backend) and case.key_len == case.seq and not self.is_tiny else []
         # Quantising copies the keys and values, which may be larger than the output.
         self._tensor_bytes = max(output_bytes(case), input_bytes(dataclasses.replace(case, mask="")) // 3)
         self.is_lean = offer.is_lean
         self._room = functools.cache(lambda: (offer.free_bytes() - _MARGIN_BYTES) / _SPARE_FACTOR)
-        self.check_groups = self._groups_for(_USUAL_OUTPUTS * self._tensor_bytes)
+        self.comparison = Comparison(case, layout.groups, self._groups_for(_USUAL_OUTPUTS * self._tensor_bytes))
         self._routes: dict[str, _Route] = {}
 
     def _allows(self, backend: Backend) -> bool:
@@ -20588,13 +21066,20 @@ class Site:
             quality_allows(self._offer.quality, backend)
             and (backend.precision == "exact" or self.case.low_precision)
             and is_trusted_with(backend, self.case)
-            and (not backend.density or can_be_sparse(self.case))
+            and (not backend.density or (can_be_sparse(self.case) and 2 * self.picture_rows >= self.case.seq))
         )
+
+    def limits_of(self, key: str, surveyed_error: float = 0.0) -> Deviation:
+        """A sparse kernel's error is the budget's concern, unless it is far above the one that was planned with."""
+        limits = spot_limits(self.backends[key].precision)
+        if self.backends[key].density:
+            return limits._replace(rel_l2=surveyed_error + _SPARSE_SLACK, part_rel_l2=math.inf)
+        return limits
 
     @property
     def tightness(self) -> int:
         """It is 0 with room, 1 for groups of heads, and 2 where their memory is also given back after each call."""
-        return 0 if self.check_groups == 1 else 1 + self.is_lean
+        return 0 if self.comparison.head_groups == 1 else 1 + self.is_lean
 
     def _groups_for(self, needed: float) -> int:
         """Without room to spare, work on so few heads at a time that they take one more output."""
@@ -20607,14 +21092,16 @@ class Site:
         return self._routes[key].groups if key in self._routes else 1
 
     def _new_route(self, key: str) -> _Route:
-        backend, case = self.backends[key], self.case
+        backend, case, (_, degree) = self.backends[key], self.case, split_key(key)
         kernel = self.machine.loaded(backend)
-        copies = backend.may_change_inputs or self.machine.screenings[key].changes_inputs
+        copies = backend.may_change_inputs or self.machine.screenings[backend.key].changes_inputs
         needed = max(backend.memory_in_outputs * self._tensor_bytes, kernel.bind(case).least_bytes)
-        groups = self._groups_for(needed + 3 * copies * self._tensor_bytes)
+        groups = self._groups_for(needed + 3 * (copies + bool(degree and self.layout.last_rows)) * self._tensor_bytes)
         case = dataclasses.replace(case, heads=case.heads // groups, kv_heads=case.key_heads // groups)
         bound = kernel.bind(case)
-        attend = bound.attend_sparsely or bound.attend
+        if degree and degree not in bound.at_degree:
+            raise UnsupportedError(degree)
+        attend = _with_exact_rows(bound.at_degree[degree], self.layout) if degree else bound.attend
 
         def checked_attend(operands: Operands) -> Tensor:
             q, k, v = operands.q, operands.k, operands.v
@@ -20623,7 +21110,7 @@ class Site:
                 raise ValueError(f"it returned {output.dtype} of shape {tuple(output.shape)}")
             return output
 
-        return _Route(checked_attend, groups, case, LastCall(key, case, False).as_note())
+        return _Route(checked_attend, groups, case, LastCall(backend.key, case, False).as_note())
 
     def attend(self, key: str, call: AttentionCall, is_trial: bool = False) -> Tensor:
         """The output is (batch, heads, tokens, dim)."""
@@ -20646,7 +21133,8 @@ class Site:
                 with outside_memory_plan():
                     return self._attend_by_route(key, call, is_trial)
         route, operands = self._routes[key], call.operands()
-        self.machine.crashes.note(LastCall(key, route.group_case, True).as_note() if is_trial else route.note)
+        note = LastCall(self.backends[key].key, route.group_case, True).as_note() if is_trial else route.note
+        self.machine.crashes.note(note)
         try:
             if route.groups == 1:
                 output: Tensor = route.attend(operands)
@@ -20727,117 +21215,25 @@ def circumstances_of(machine: Machine, patcher: Any, shape: tuple[int, ...], ste
     return Circumstances(card, software, model, size, old_torch, streaming)
 
 
-# ---- measure/spot_check.py ----
-# Checks on a model's own calls, cheap enough for every generation. Figures stay on the card until they are read.
-
-_COMPARED_ROWS = 64
-_MOST_FIGURES = 2**16
-_Place = TypeVar("_Place")
-
-
-def _exact_rows(case: Case, operands: Operands, rows: slice) -> Tensor:
-    """This avoids cuDNN, which may be the kernel under test, and builds a plan for each shape."""
-    import torch
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-
-    q, mask, key_heads = operands.q[:, :, rows], operands.mask, operands.k.shape[1]
-    if mask is not None:
-        mask = mask.expand(-1, -1, case.seq, case.key_len)[:, :, rows]
-    shape = (*q.shape[:3], case.value_dim)
-    if case.key_heads != case.heads:  # the heads that share keys become further rows of one head
-        if mask is not None:
-            mask = mask.expand(*q.shape[:3], -1).reshape(case.batch, key_heads, -1, case.key_len)
-        q = q.reshape(case.batch, key_heads, -1, case.head_dim)
-    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        exact = torch.nn.functional.scaled_dot_product_attention(
-            q, operands.k, operands.v, attn_mask=mask, scale=case.softmax_scale
-        )
-    return exact.reshape(shape)
-
-
-def _judge_spot(precision: str, figures: list[float]) -> Judgement:
-    """One head of a real model can be far from the rest, so only that limit gets slack."""
-    total, *norms = figures
-    if not norms:
-        return judge_deviation(Deviation(), None, math.isfinite(total))._replace(deviation=None)
-    errors, sizes = norms[: len(norms) // 2], norms[len(norms) // 2 :]
-    usual = statistics.median(sizes) + 1e-12
-    found = Deviation(
-        rel_l2=math.hypot(*errors) / (math.hypot(*sizes) + 1e-12),
-        part_rel_l2=max(error / max(size, usual) for error, size in zip(errors, sizes, strict=True)),
-    )
-    limits = limits_for(precision, LIMIT_SLACK["captured"])._replace(rel_l2=limits_for(precision).rel_l2)
-    judgement = judge_deviation(found, limits, math.isfinite(total))
-    return judgement._replace(fault=judgement.fault and judgement.fault._replace(place="one head"))
-
-
-class SpotChecks(Generic[_Place]):
-    """All figures go into one buffer, so that nothing which is allocated in a model's block outlives it."""
-
-    def __init__(self, device: Any) -> None:
-        import torch
-
-        self._figures = torch.empty(_MOST_FIGURES, dtype=torch.float32, device=device)
-        self._used = 0
-        self._unread: list[tuple[_Place, str, slice]] = []
-        self._judged: list[tuple[_Place, Judgement]] = []
-
-    def scan(self, place: _Place, output: Tensor, more_figures: int = 0, precision: str = "") -> Tensor:
-        """Look for NaN and infinity. Returns the room for the further figures."""
-        import torch
-
-        if self._used + 1 + more_figures > _MOST_FIGURES:
-            self._judged = self.judge()
-        span = slice(self._used, self._used + 1 + more_figures)
-        torch.sum(output, (0, 1, 2, 3), dtype=torch.float32, out=self._figures[span.start])
-        self._used = span.stop
-        self._unread.append((place, precision, span))
-        return self._figures[span.start + 1 : span.stop]
-
-    def compare(
-        self, place: _Place, precision: str, case: Case, operands: Operands, output: Tensor, groups: int, turn: int
-    ) -> None:
-        """Scan the output, and compare some rows of every head with exact ones. Each `turn` takes other rows."""
-        import torch
-
-        errors, sizes = self.scan(place, output, 2 * case.heads, precision).chunk(2)
-        gap = max(1, case.seq // _COMPARED_ROWS)
-        rows = slice(turn % gap, None, gap)
-        try:
-            for heads, group in operands.head_groups(groups):
-                exact = _exact_rows(case, group, rows)
-                torch.linalg.vector_norm(exact, dim=(0, 2, 3), dtype=torch.float32, out=sizes[heads])
-                exact -= output[:, heads, rows]
-                torch.linalg.vector_norm(exact, dim=(0, 2, 3), dtype=torch.float32, out=errors[heads])
-        except Exception:
-            self._unread.pop()  # its figures are not whole
-            raise
-
-    def judge(self) -> list[tuple[_Place, Judgement]]:
-        """Judge the calls since the last time, in their order. It waits for the card, once."""
-        figures = self._figures[: self._used].tolist() if self._unread else []
-        judged = self._judged + [(place, _judge_spot(kind, figures[span])) for place, kind, span in self._unread]
-        self._used, self._unread, self._judged = 0, [], []
-        return judged
-
-
-def inputs_are_finite(operands: Operands) -> bool:
-    import torch
-
-    return all(tensor.sum(dtype=torch.float32).isfinite() for tensor in (operands.q, operands.k, operands.v))
-
-
 # ---- nodes/auto/guard.py ----
 # Checking the calls of one sampling. Most checks are read later, so that the host need not wait for the card.
 
 _COMPARED_EVERY = 7  # passes; an odd number reaches the positive and the negative prompt's
 _READ_EVERY_S = 2.0
+# Judging a call at once keeps ComfyUI from fetching the next weights, so that is only for calls that may well fail.
+Care = Literal["usual", "compared", "at_once"]
 
 
 class CallPlace(NamedTuple):
     pass_number: int
     layer: int
     key: str
+
+
+class ComparedCall(NamedTuple):
+    place: CallPlace
+    site: Site
+    errors: dict[str, float]  # by group of rows
 
 
 class LateFault(NamedTuple):
@@ -20861,42 +21257,50 @@ class Guard:
         self._suspect, self._read_at = suspect, time.perf_counter()
         self._late: LateFault | None = None
         self.largest_errors: dict[tuple[Site, str], float] = {}
+        self.findings: dict[int, ComparedCall] = {}  # by layer: its last comparison that passed
         self._compared: set[tuple[Site, str]] = set()
 
     def fault_in(
-        self, place: CallPlace, site: Site, call: AttentionCall, output: Tensor, turn: int, is_thorough: bool
+        self,
+        place: CallPlace,
+        site: Site,
+        call: AttentionCall,
+        output: Tensor,
+        turn: int,
+        care: Care,
+        limits: Deviation,
     ) -> Fault | None:
         """Check one call. Its fault is returned only where it is judged at once."""
         if self._suspect and self._suspect.place == place:
             return self._suspect.fault
-        backend, is_first = site.backends[place.key], (site, place.key) not in self._compared
-        if is_thorough or is_first or backend.density or (turn + place.layer) % _COMPARED_EVERY == 0:
+        if care != "usual" or (site, place.key) not in self._compared or (turn + place.layer) % _COMPARED_EVERY == 0:
             self._compared.add((site, place.key))
             with outside_memory_plan():
-                operands, groups = call.operands(), site.check_groups
-                self._checks.compare((place, site), backend.precision, site.case, operands, output, groups, turn)
-        elif backend.precision != "exact":
+                self._checks.compare((place, site), limits, site.comparison, call.operands(), output, turn)
+        elif site.backends[place.key].precision != "exact":
             self._checks.scan((place, site), output)
         else:
             return None
-        return self._read(place) if self.waits_for(backend, is_thorough) else None
+        return self._read(place) if self.waits_for(care) else None
 
-    def waits_for(self, backend: Backend, is_thorough: bool) -> bool:
-        """Waiting keeps ComfyUI from fetching the next weights, so it is only for calls that may well fail."""
-        return bool(is_thorough or self._suspect or backend.density)
+    def waits_for(self, care: Care) -> bool:
+        return care == "at_once" or bool(self._suspect)
 
     def _read(self, current: CallPlace | None) -> Fault | None:
         """Return the fault of the current call, which can still be made again."""
         self._read_at = time.perf_counter()
-        for (place, site), judgement in self._checks.judge():
-            if judgement.fault and place == current:
-                return judgement.fault
-            if judgement.fault:
-                self._late = self._late or LateFault(place, judgement.fault)
-            elif judgement.rel_l2 is not None:
-                name = (site, place.key)
-                self.largest_errors[name] = max(judgement.rel_l2, self.largest_errors.get(name, 0.0))
+        for (place, site), (fault, errors) in self._checks.judge():
+            if fault and place == current:
+                return fault
+            if fault:
+                self._late = self._late or LateFault(place, fault)
+            elif errors:
+                self.findings[place.layer], name = ComparedCall(place, site, errors), (site, place.key)
+                self.largest_errors[name] = max(*errors.values(), self.largest_errors.get(name, 0.0))
         return None
+
+    def findings_in(self, pass_number: int) -> list[ComparedCall]:
+        return [finding for finding in self.findings.values() if finding.place.pass_number == pass_number]
 
     def raise_late_fault(self, must_read: bool) -> None:
         """Call this between passes: inside one, another node might catch the error and go on."""
@@ -20972,67 +21376,26 @@ class StepClock:
         return (ends[-1] - ends[0]) / (len(ends) - 1) * passes_per_step if len(ends) > 1 else None
 
 
-# ---- nodes/auto/pass_inputs.py ----
-# Telling, before a pass runs, which calls it will make. Passes that are alike in this share a tuning.
+# ---- nodes/auto/rough_steps.py ----
+# The steps in which a rough kernel may run. The first lay the picture out, and the last leaves its error in it.
 
-AUTO_KEY = "attnbench_auto"
-_DEEPEST = 4
-
-
-def _leaves(value: object, depth: int = 0) -> Iterator[Any]:
-    if isinstance(value, dict | list | tuple):
-        if depth < _DEEPEST:
-            for item in value.values() if isinstance(value, dict) else value:
-                yield from _leaves(item, depth + 1)
-    else:
-        yield value
+_DENSE_SHARE = 0.25
+_CHECKED_AT = 0.4  # of the steps; a pass's error can still grow after the first quarter
 
 
-def _function_names(value: object) -> list[str]:
-    functions = [selected_function(leaf) or leaf for leaf in _leaves(value) if callable(leaf)]
-    return sorted({getattr(function, "__qualname__", type(function).__qualname__) for function in functions})
+def rough_steps(patcher: Any, noise: Any, sigmas: Any) -> list[int]:
+    """Wan 2.2 shares a generation among samplers. Then the model's schedule says where its first quarter ends."""
+    *starts, end = sigmas.tolist()
+    is_first, is_last = bool(noise.any()), end <= 1e-3
+    steps = range(len(starts) - is_last)
+    if is_first and is_last:
+        return [step for step in steps if step >= _DENSE_SHARE * len(starts)]
+    highest = 1.001 * float(patcher.get_model_object("model_sampling").percent_to_sigma(_DENSE_SHARE))
+    return [step for step in steps if starts[step] <= highest and step >= is_first * _DENSE_SHARE * len(starts)]
 
 
-def model_setup(patcher: Any) -> str:
-    """Two checkpoints of one architecture and weight type make the same calls, with any LoRA."""
-    replaced = [patch for name, patch in patcher.object_patches.items() if name.startswith("diffusion_model")]
-    return f"{model_class_name(patcher)} {patcher.model_size()} {_function_names(replaced)}"
-
-
-class PassInputs(NamedTuple):
-    latent: Any
-    sigma: Any
-    control: object
-    options: JsonDict
-    conditions: JsonDict  # the model's own further arguments
-
-    @staticmethod
-    def of(args: tuple[Any, ...], kwargs: JsonDict) -> PassInputs:
-        names = ("x", "t", "c_concat", "c_crossattn", "control", "transformer_options")
-        latent, sigma, _, _, control, options = (wrapper_argument(args, kwargs, *pair) for pair in enumerate(names))
-        conditions = {name: value for name, value in kwargs.items() if name not in names and value is not None}
-        return PassInputs(latent, sigma, control, options or {}, conditions)
-
-    def setup(self) -> str:
-        """It leaves the prompt's length out, and the patches' settings."""
-        patches = [sorted(map(str, self.options)), _function_names(self.options), self.control is not None]
-        return f"{len(self.latent)} {sorted(self.conditions)} {patches} {_function_names(INTERCEPTION.functions())}"
-
-    def size(self) -> int:
-        """Reference pictures add tokens too. They have four dimensions or more, and prompts have fewer."""
-        pictures = [leaf for leaf in _leaves(self.conditions) if getattr(leaf, "ndim", 0) >= 4]
-        return sum(tensor.numel() for tensor in (self.latent, *pictures))
-
-    def can_be_repeated(self, model_options: JsonDict) -> bool:
-        """A UNet uses up its ControlNet's outputs, and other nodes' patches may count passes or cache them."""
-        wrappers = self.options.get("wrappers") or {}
-        return not (
-            self.control is not None
-            or any(key != AUTO_KEY for kind in ("apply_model", "diffusion_model") for key in wrappers.get(kind) or {})
-            or "model_function_wrapper" in model_options
-            or any(self.options.get(name) for name in ("patches", "patches_replace"))
-            or any("cache" in str(name) or "state" in str(name) for name in self.options)
-        )
+def step_to_check(allowed: Sequence[int], steps: int) -> int:
+    return min(allowed, key=lambda step: abs(step - _CHECKED_AT * steps))
 
 
 # ---- nodes/auto/trials.py ----
@@ -21043,6 +21406,25 @@ _MOST_CALLS = 5
 _ENOUGH_MS = 50.0
 _FAR_BEHIND = 1.3
 _HARD_LAYER = 2.0  # within this many times its limit, an approximate kernel loses only this layer, and not the others
+SHORT_OF_MEMORY = "the card had too little free memory to try it"
+
+
+def timed_attend(
+    site: Site, key: str, call: AttentionCall, head_start_ms: float = _HEAD_START_MS
+) -> tuple[Tensor, float, float]:
+    """Return the output, the card's time and the host's."""
+    device = site.machine.device
+    if isinstance(device, GpuDevice):
+        device.spin(head_start_ms)
+        start = device.event()
+    began = time.perf_counter()
+    returned = call.as_returned(site.attend(key, call, is_trial=True))  # for some kernels that is a copy
+    host_ms = 1000 * (time.perf_counter() - began)
+    if not isinstance(device, GpuDevice):
+        return call.by_heads(returned), host_ms, host_ms
+    end = device.event()
+    end.synchronize()
+    return call.by_heads(returned), start.elapsed_time(end), host_ms
 
 
 class KindTrials:
@@ -21060,22 +21442,22 @@ class KindTrials:
         self._try(COMFY_EXACT)
         if COMFY_EXACT not in self._times_ms:
             return LeftAlone("unchecked", kind.left_out[COMFY_EXACT])
-        for key in list(site.backends)[1:]:
-            self._try(key)
-        dense = [key for key in self._times_ms if not site.backends[key].density]
+        for key, backend in list(site.backends.items())[1:]:
+            if key == COMFY_FLAG or not is_rough(backend):
+                self._try(key)
+        dense = [key for key in self._times_ms if not is_rough(site.backends[key])]
         exact = self._choose([key for key in dense if site.backends[key].precision == "exact"])
-        best = self._choose(dense)
-        kind.call_ms = self._times_ms[best]
+        kind.call_ms = self._times_ms[self._choose(dense)]
         kind.before = [COMFY_FLAG] if COMFY_FLAG in self._times_ms else []
         kind.exact = [] if exact == COMFY_EXACT else [exact]
-        kind.dense = [] if site.backends[best].precision == "exact" else [best]
-        sparse = [key for key in self._times_ms if key not in dense and self._choose([key, best]) == key]
-        kind.sparse = sorted(sparse, key=self._times_ms.__getitem__)
+        kind.has_rough = bool(site.rough)
+        while site.backends[quickest := self._choose(dense)].precision != "exact":
+            kind.dense.append(quickest)
+            dense.remove(quickest)
         return None
 
     def _coarseness(self, key: str) -> tuple[int, ...]:
-        backend = self._site.backends[key]
-        return bool(backend.density), backend.coarseness, key not in self._site.functions
+        return self._site.backends[key].coarseness, key not in self._site.functions
 
     def _choose(self, keys: list[str]) -> str:
         return CALL_TIES.winner(Candidate(key, self._times_ms[key], effort=self._coarseness(key)) for key in keys)
@@ -21088,34 +21470,15 @@ class KindTrials:
             self._site.machine.raise_if_fatal(error, [key])
             reason = brief_error(error)
             if is_out_of_memory(reason):
-                reason, self.was_short_of_memory = "the card had too little free memory to try it", True
+                reason, self.was_short_of_memory = SHORT_OF_MEMORY, True
         if reason:
             self._site.kind.left_out[key] = reason
 
-    def _timed_call(self, key: str) -> tuple[Tensor, float, float]:
-        """Return the output, the card's time and the host's."""
-        device = self._site.machine.device
-        if isinstance(device, GpuDevice):
-            device.spin(_HEAD_START_MS)
-            start = device.event()
-        began = time.perf_counter()
-        output = self._site.attend(key, self._call, is_trial=True)
-        returned = self._call.as_returned(output)  # for some kernels that is a copy
-        host_ms = 1000 * (time.perf_counter() - began)
-        if not isinstance(device, GpuDevice):
-            return self._call.by_heads(returned), host_ms, host_ms
-        end = device.event()
-        end.synchronize()
-        return self._call.by_heads(returned), start.elapsed_time(end), host_ms
-
     def _measure(self, key: str) -> str:
-        """Return its fault, if it has one. A sparse kernel's error differs by layer, so serving judges it."""
+        """Return its fault, if it has one."""
         site, backend = self._site, self._site.backends[key]
-        output, first_ms, host_ms = self._timed_call(key)
-        if backend.density:
-            self._checks.scan(key, output)
-        else:
-            self._checks.compare(key, backend.precision, site.case, self._call.operands(), output, site.check_groups, 0)
+        output, first_ms, host_ms = timed_attend(site, key, self._call)
+        self._checks.compare(key, site.limits_of(key), site.comparison, self._call.operands(), output, 0)
         del output
         fault = self._checks.judge()[-1][1].fault
         if fault and not (backend.precision != "exact" and fault.value < _HARD_LAYER * fault.limit):
@@ -21124,9 +21487,146 @@ class KindTrials:
         rivals = [ms for rival, ms in self._times_ms.items() if self._coarseness(rival) <= self._coarseness(key)]
         to_beat_ms = _FAR_BEHIND * min(rivals, default=first_ms)
         while not samples or (len(samples) < _MOST_CALLS and sum(samples) < _ENOUGH_MS and min(samples) < to_beat_ms):
-            samples.append(self._timed_call(key)[1])
+            samples.append(timed_attend(site, key, self._call)[1])
         self._times_ms[key] = sum(samples) / len(samples)
         return ""
+
+
+# ---- nodes/auto/survey.py ----
+# One pass that measures each layer's rough kernels, and how much of a layer's error reaches the model's output.
+#
+# Most of an error stays in its own row. So each layer passes its rough output on in rows that no other layer uses, and
+# the model's error at their places in the latent is that layer's. Rows that no layer uses show what is common to all.
+
+_SURVEYED_ROWS = 256
+_SPARE_PLACES = 4
+_SURVEY_HEAD_START_MS = 0.5
+_LEAST_SAVING = 0.1  # of the dense kernel's time
+_USUAL_WEIGHTS = 0.25  # their sum, where rows cannot be found in the latent; the check of a whole pass corrects it
+_LEAST_OVER_FLOOR = 0.05  # less than this share of the common error cannot be told from none
+
+
+def pass_error(inputs: PassInputs, exact: Tensor, output: Tensor) -> float:
+    """ComfyUI returns the latent less the model's scaled output. Sound is a small part of that, so it counts alone."""
+    streams = zip(inputs.streams(output - exact), inputs.streams(inputs.latent - exact), strict=True)
+    return max(float(wrong.norm() / (size.norm() + 1e-12)) for wrong, size in streams)
+
+
+class Survey:
+    def __init__(self, sites: Mapping[int, Site], inputs: PassInputs) -> None:
+        """`sites` has the layers that a rough kernel may serve."""
+        self._sites, self._inputs, self._places = sites, inputs, {layer: at for at, layer in enumerate(sites)}
+        shape = inputs.stream_shapes()[0]
+        rows = math.prod({rows_of_latent(shape, site.layout.patch) for site in sites.values() if site.layout.patch})
+        self._period = next(n for n in itertools.count(len(sites) + _SPARE_PLACES) if math.gcd(n, rows) == 1)
+        with outside_memory_plan():
+            self._checks: SpotChecks[str] = SpotChecks(inputs.latent.device)
+        self._degrees: dict[int, list[Degree]] = {}  # the first one's rows were passed on
+        self._warm: set[tuple[Site, str]] = set()
+        self._failed: set[tuple[Site, str]] = set()
+        self.was_short_of_memory = False
+
+    def around(self, layer: int, site: Site, call: AttentionCall, serve: Callable[[], Any]) -> Any:
+        """It holds one output at a time, as serving does."""
+        if self._sites.get(layer) is not site:
+            return serve()
+        first = site.layout.first_rows
+        rows = slice(first + self._places[layer], first + site.picture_rows, self._period)
+        with outside_memory_plan():
+            kept = self._try_degrees(layer, site, call.unpacked(empties_containers=False), rows)
+        if site.tightness:
+            site.machine.give_memory_back()
+        returned = serve()
+        if kept is not None:
+            call.by_heads(returned)[:, :, rows] = kept
+        return returned
+
+    def _try_degrees(self, layer: int, site: Site, call: AttentionCall, rows: slice) -> Tensor | None:
+        degrees, kept = self._degrees.setdefault(layer, []), None
+        dense_ms = site.kind.call_ms * (site.case.seq / site.kind.seq) ** 2
+        for key in site.rough:
+            raise_if_cancelled()
+            if (site, key) not in self._failed and (found := self._measure(site, key, call, rows)):
+                ms, error, own_rows = found
+                if ms <= (1 - _LEAST_SAVING) * dense_ms:
+                    degrees.append(Degree(key, dense_ms - ms, error))
+                    kept = own_rows if kept is None else kept
+        return kept
+
+    def _measure(self, site: Site, key: str, call: AttentionCall, rows: slice) -> tuple[float, float, Tensor] | None:
+        try:
+            if (site, key) not in self._warm:
+                self._warm.add((site, key))
+                site.attend(key, call, is_trial=True)
+            output, ms, _ = timed_attend(site, key, call, _SURVEY_HEAD_START_MS)
+            how = site.comparison._replace(rows=_SURVEYED_ROWS)
+            self._checks.compare(key, site.limits_of(key, math.inf), how, call.operands(), output, 0)
+            spot = self._checks.judge()[-1][1]
+            return None if spot.fault else (ms, spot.errors[ALL_ROWS], output[:, :, rows].clone())
+        except UnsupportedError:
+            pass
+        except Exception as error:
+            site.machine.raise_if_fatal(error, [site.backends[key].key])
+            is_short = is_out_of_memory(brief_error(error))
+            site.kind.left_out[key] = SHORT_OF_MEMORY if is_short else brief_error(error)
+            self.was_short_of_memory |= is_short
+        self._failed.add((site, key))
+        return None
+
+    def budget(self, exact: Tensor, output: Tensor) -> ErrorBudget:
+        """Take the outputs of an exact pass, and of the one that was surveyed."""
+        size, wrong = (self._inputs.streams(exact - other)[0].square() for other in (self._inputs.latent, output))
+        squares = wrong.mean((0, 1)) / (size.mean() + 1e-12)
+        mapped = {site for site in self._sites.values() if site.layout.patch and site.picture_rows >= self._period}
+        by_site = {site: self._by_place(site, squares) for site in mapped}
+        floor = min((statistics.mean(own[len(self._sites) :]) for own in by_site.values()), default=0.0)
+        layers = []
+        for layer, degrees in self._degrees.items():
+            if degrees and (own := by_site.get(self._sites[layer])):
+                caused = max(own[self._places[layer]] - floor, _LEAST_OVER_FLOOR * floor)
+                layers.append(LayerCosts(layer, caused / (degrees[0].error ** 2 + 1e-12), degrees))
+            elif degrees:
+                layers.append(LayerCosts(layer, _USUAL_WEIGHTS / len(self._sites), degrees))
+        return ErrorBudget(layers, math.sqrt(floor))
+
+    def _by_place(self, site: Site, squares: Tensor) -> list[float]:
+        """Give the mean square at each place in the period. Where unnamed rows lie shows in the spare places."""
+        import torch
+
+        marked, period = site.picture_rows, self._period
+        frames = squares.reshape(-1, *squares.shape[-2:])
+        by_row = torch.nn.functional.avg_pool2d(frames, site.layout.patch, ceil_mode=True).flatten().cpu()
+        readings = [
+            [float(by_row[start + place : start + marked : period].mean()) for place in range(period)]
+            for start in (0, len(by_row) - marked)
+        ]
+        return min(readings, key=lambda means: sum(means[len(self._sites) :]))
+
+
+# ---- nodes/auto/outliers.py ----
+# ComparedCall the layers in which an 8-bit kernel errs far more than in the model's others.
+
+# In MiniMax H3, layers with errors of 4 to 5% are reported to spoil clips, and a third of that not to.
+_HARMLESS_ERROR = 0.03
+_FAR_MORE = 2.5
+_FEWEST_LAYERS = 3
+
+
+def usual_errors(layers: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Give the median of each group of rows that enough layers have."""
+    by_name = {name: [one[name] for one in layers if name in one] for errors in layers for name in errors}
+    return {name: statistics.median(errors) for name, errors in by_name.items() if len(errors) >= _FEWEST_LAYERS}
+
+
+def outlier_fault(errors: Mapping[str, float], usual: Mapping[str, float]) -> Fault | None:
+    """A group over a whole layer's limit goes too, so that later generations stay well clear of its own limit."""
+    limit = ACCURACY_LIMITS["8-bit"].rel_l2
+    for name in sorted(errors, key=errors.__getitem__, reverse=True):
+        if errors[name] > max(_HARMLESS_ERROR, _FAR_MORE * usual.get(name, limit)):
+            return Fault("stands_out", errors[name], usual.get(name, limit), name)
+        if errors[name] > limit:
+            return Fault("row_rel_l2", errors[name], limit, name)
+    return None
 
 
 # ---- nodes/auto/tuning_in_use.py ----
@@ -21148,15 +21648,24 @@ class TuningInUse:
         self.pass_s = 0.0  # the last time that was taken
         self.changes_pictures = False  # later generations will not make the same calls as this one
         self.needs_saving = False
+        self.has_planned = False
+        self.can_be_repeated = True
+        self.choice: Choice = tuning.budget.choice_for(tuning.budget.spend) if tuning.budget else {}
+        self.was_tightened = False  # this sampling has fewer rough layers than the tuning
         self._passes_begun = 0
 
     def begin_pass(self) -> None:
         """A tuning that had too few passes to time any goes on when a sampling has more."""
         self._passes_begun += 1
         if self.tuning.is_unmeasured and self._passes_begun > self.tuning.passes:
-            self.tuning.winner, self.is_tuning = None, True
+            self.tune_on()
+
+    def tune_on(self) -> None:
+        self.tuning.winner, self.is_tuning = None, True
 
     def count_pass(self, work: Work | None, plan: str, is_timed: bool) -> None:
+        if plan == "sparse" and self.was_tightened:  # it saves at least as much as a dense pass
+            plan, is_timed = "dense", False
         self.passes.append((work, self.tuning.same_plan(plan)))
         if work and work.served_flops:
             self.last_work = work
@@ -21171,7 +21680,7 @@ class TuningInUse:
             tuning.winner, self.needs_saving = tuning.leader() if self.is_tuning else tuning.quickest(), True
             self.changes_pictures |= bool(tuning.rivals) and tuning.winner != earlier
         if self.is_tuning:
-            tuning.passes = self._passes_begun
+            tuning.passes = self._passes_begun - self.has_planned
             tuning.has_seen_calls = bool(self.sites or self.left_alone)
             tuning.left_alone = sorted(reason for reason in self.left_alone if not reason.may_pass)
             if tuning.winner == "before" and any(reason.may_pass for reason in self.left_alone):
@@ -21187,22 +21696,23 @@ class TuningInUse:
     def savings(self) -> list[float | None]:
         return [self.saving_in(*one) for one in self.passes]
 
-    def site_of(self, function: AttentionFunction, call: AttentionCall) -> Site | LeftAlone:
+    def site_of(self, function: AttentionFunction, call: AttentionCall, inputs: PassInputs) -> Site | LeftAlone:
         try:
             signature = (function, call.signature())
         except Exception:
             return LeftAlone("not_understood")
         if signature not in self.sites:
-            self.sites[signature] = self._new_site(function, call)
+            self.sites[signature] = self._new_site(function, call, inputs)
         return self.sites[signature]
 
-    def _new_site(self, function: AttentionFunction, call: AttentionCall) -> Site | LeftAlone:
+    def _new_site(self, function: AttentionFunction, call: AttentionCall, inputs: PassInputs) -> Site | LeftAlone:
         try:
             if not is_comfyuis(function):
                 return LeftAlone("other_pack")
             if not is_ordinary_call(call):
                 return LeftAlone("unusual")
-            site = Site(self.offer, function, call)
+            layout = row_layout(call.case(), call.given.get("transformer_options") or {}, inputs)
+            site = Site(self.offer, function, call, layout)
             self.tuning.has_flag |= bool(site.flag)
             if known := next((kind for kind in self.tuning.kinds if kind.is_like(site.kind)), None):
                 site.kind = known
@@ -21229,24 +21739,72 @@ class TuningInUse:
         return site
 
     def ladder(self, site: Site, plan: str, layer: int) -> list[str]:
-        """A layer that a sparse kernel fails goes dense. One that a dense kernel fails stays exact."""
-        keys = [key for key in site.kind.ladder(plan) if key in site.backends]
-        if refused := self.tuning.refusals.get(str(layer)):
-            is_exact = any(key not in site.kind.sparse for key in refused)
-            keys = [key for key in keys if key not in refused and (key in site.kind.exact or not is_exact)]
-        return keys
+        """A layer that a kernel fails goes to the next. The user's own setting may be that kernel under another key."""
+        keys = site.kind.ladder(plan)
+        if plan == "sparse" and (degree := self.choice.get(layer)) and degree.key in site.rough:
+            keys = [degree.key, *keys]
+        refusals = self.tuning.refusals.get(str(layer), ())
+        refused = [site.backends[key].key for key in refusals if key in site.backends]
+        return [key for key in keys if key in site.backends and site.backends[key].key not in refused]
+
+    def refuse(self, layer: int, key: str, fault: Fault) -> None:
+        self.tuning.refuse(layer, key, fault)
+        self.needs_saving = self.changes_pictures = True
+
+    def move_outliers(self, findings: list[ComparedCall]) -> None:
+        """Take what a thorough pass found, and compare each layer with the others that have its kernel."""
+        alike: dict[tuple[int, str], list[ComparedCall]] = collections.defaultdict(list)
+        for found in findings:
+            if self._is_8_bit(found.site, found.place.key) and str(found.place.layer) not in self.tuning.vetted:
+                alike[id(found.site.kind), found.place.key].append(found)
+        for layers in alike.values():
+            layers[0].site.kind.usual_errors = usual = usual_errors([found.errors for found in layers])
+            for place, _, errors in layers:
+                if fault := outlier_fault(errors, usual):
+                    self.refuse(place.layer, place.key, fault)
+
+    @staticmethod
+    def _is_8_bit(site: Site, key: str) -> bool:
+        return site.backends[key].precision == "8-bit" and key not in site.rough
+
+    def needs_vetting(self, site: Site, layer: int, key: str) -> bool:
+        """Whether a layer has come down its ladder to a kernel that has not been compared there."""
+        refused = self.tuning.refusals.get(str(layer), ())
+        has_moved = any(one not in site.rough for one in refused)
+        return has_moved and self._is_8_bit(site, key) and self.tuning.vetted.get(str(layer)) != key
+
+    def vet(self, found: ComparedCall) -> Fault | None:
+        if not (fault := outlier_fault(found.errors, found.site.kind.usual_errors)):
+            self.tuning.vetted[str(found.place.layer)], self.needs_saving = found.place.key, True
+        return fault
+
+    def hold_to_budget(self, findings: list[ComparedCall]) -> None:
+        """It holds for the rest of this sampling alone, so that one hard prompt does not slow the others."""
+        errors = {place.layer: own[ALL_ROWS] for place, site, own in findings if place.key in site.rough}
+        if self.tuning.budget:
+            choice = self.tuning.budget.held_to(self.offer.max_error, self.choice, errors)
+            self.was_tightened, self.choice = self.was_tightened or choice != self.choice, choice
 
 
 # ---- nodes/auto/serving.py ----
 # The calls of one forward pass: each goes to its kernel, and to the next if the result is bad.
 
+class PassOrder(NamedTuple):
+    plan: str
+    is_timed: bool = False
+    is_kept: bool = True  # its time counts for its plan
+    is_thorough: bool = False  # every layer is judged before the model sees it
+    watched_step: int | None = None  # every rough layer is compared, on rows that this step decides
+    survey: Survey | None = None
+
+
 class ServedPass:
     def __init__(
-        self, state: TuningInUse, guard: Guard, plan: str, number: int, is_thorough: bool, used: set[str]
+        self, state: TuningInUse, guard: Guard, inputs: PassInputs, order: PassOrder, number: int, used: set[str]
     ) -> None:
-        """`is_thorough` judges every layer before the model sees it. The kernels that run are added to `used`."""
+        """The kernels that run are added to `used`."""
         self._state, self._guard, self._machine = state, guard, state.offer.machine
-        self._plan, self._number, self._is_thorough = plan, number, is_thorough
+        self._inputs, self._order, self._number = inputs, order, number
         self._known_kinds, self._layer, self._flops = len(state.tuning.kinds), 0, 0.0
         self._has_repeated_a_call, self._used, self._tightness = False, used, 0
 
@@ -21291,30 +21849,47 @@ class ServedPass:
 
     def _route(self, function: AttentionFunction, /, *args: Any, **kwargs: Any) -> Any:
         call, state = AttentionCall(args, kwargs), self._state
-        site = state.site_of(function, call)
+        site = state.site_of(function, call, self._inputs)
         if isinstance(site, LeftAlone):
             state.left_alone.add(site)
             return function(*args, **kwargs)
         self._flops, self._tightness = self._flops + site.flops, max(self._tightness, site.tightness)
         state.sites_by_layer[self._layer] = site
-        for key in state.ladder(site, self._plan, self._layer):
+        if survey := self._order.survey:
+            return survey.around(self._layer, site, call, lambda: self._down_the_ladder(site, call))
+        return self._down_the_ladder(site, call)
+
+    def _down_the_ladder(self, site: Site, call: AttentionCall) -> Any:
+        state = self._state
+        for key in state.ladder(site, self._order.plan, self._layer):
             call = call.unpacked(empties_containers=True)
             if key not in state.dropped and (output := self._attempt(site, key, call)) is not None:
                 return output
             self._has_repeated_a_call = True
         return site.functions[COMFY_EXACT](*call.args, **call.kwargs)
 
+    def _fault_in(self, site: Site, key: str, call: AttentionCall, output: Any) -> Fault | None:
+        state, layer, order, turn = self._state, self._layer, self._order, self._machine.passes
+        is_new_rung = state.needs_vetting(site, layer, key)
+        care: Care = "at_once" if order.is_thorough or is_new_rung else "usual"
+        if key in site.rough and order.watched_step is not None:  # what is seen here can change the picture
+            care, turn = "compared" if care == "usual" else care, order.watched_step
+        limits = site.limits_of(key, state.choice[layer].error if key in site.rough else 0.0)
+        fault = self._guard.fault_in(CallPlace(self._number, layer, key), site, call, output, turn, care, limits)
+        if is_new_rung and not fault:
+            fault = state.vet(self._guard.findings[layer])
+        # A card that has waited runs out of memory sooner, unless it also gets its memory back.
+        if site.tightness and (site.is_lean or self._guard.waits_for(care)):
+            self._machine.give_memory_back()
+        return fault
+
     def _attempt(self, site: Site, key: str, call: AttentionCall) -> Any:
         """Return None if the next kernel must make the call."""
-        state, place = self._state, CallPlace(self._number, self._layer, key)
-        self._used.add(key)
+        state = self._state
+        self._used.add(split_key(key)[0])
         try:
             output = site.attend(key, call)
-            fault = self._guard.fault_in(place, site, call, output, self._machine.passes, self._is_thorough)
-            # A card that has waited runs out of memory sooner, unless it also gets its memory back.
-            if site.tightness and (site.is_lean or self._guard.waits_for(site.backends[key], self._is_thorough)):
-                self._machine.give_memory_back()
-            if fault is None:
+            if (fault := self._fault_in(site, key, call, output)) is None:
                 return call.as_returned(output)
         except Exception as error:
             self._machine.raise_if_fatal(error, self._used)
@@ -21322,8 +21897,7 @@ class ServedPass:
             state.dropped[key] = "the card was out of memory for it" if is_out_of_memory(reason) else reason
             return None
         if inputs_are_finite(call.operands()):  # no kernel is to blame for what was bad before it ran
-            state.tuning.refuse(self._layer, key, fault)
-            state.needs_saving = state.changes_pictures = True
+            state.refuse(self._layer, key, fault)
         return None
 
 
@@ -21393,9 +21967,10 @@ class ShareWatch:
 # ---- nodes/auto/sampling.py ----
 # One sampling under Attention Auto: which plan each pass gets, until whole passes have shown the quickest.
 
-_DENSE_SHARE = 0.2  # the first steps lay the picture out; ComfyUI's sparse node has the same default
+_WATCHED_EVERY = 4  # steps
 _REPEATS_S = 2.5
 _Forward = Callable[[], Any]
+_MakePass = Callable[[PassOrder], Any]
 
 
 class Sampling(contextlib.ExitStack):
@@ -21424,18 +21999,23 @@ class Sampling(contextlib.ExitStack):
             return forward()
         self._has_had_a_part, tuning = True, state.tuning
         self._watch.begin_pass()
+        if must_plan := self._is_time_to_plan(state, inputs):
+            state.tune_on()
         if tuning.winner == "before" and not tuning.has_flag:
             return self._pass_left_alone(forward)
         if self.guard is None:
             self.enter_context(self.machine.crashes.keeping_notes())
             self.guard = Guard(inputs.latent.device, self.suspect)
+        make_pass = functools.partial(self._one_pass, forward, state, inputs)
+        if must_plan:
+            return self._planning_passes(make_pass, state, inputs)
         if tuning.winner in (None, "sparse"):  # reading the step waits for the card
             self._clock.find_step(inputs.sigma)
         if tuning.winner is None:
-            return self._tuning_pass(forward, state, inputs)
+            return self._tuning_pass(make_pass, state, inputs)
         plan = self._allowed(tuning.winner)
         # The first pass loads the model.
-        return self._one_pass(forward, state, plan, is_timed=plan in state.untimed_plans and bool(state.passes))
+        return make_pass(self._order_for(plan, is_timed=plan in state.untimed_plans and bool(state.passes)))
 
     def _state_to_serve(self, inputs: PassInputs) -> TuningInUse | None:
         if inputs.latent.device != self.machine.torch_device:
@@ -21460,25 +22040,69 @@ class Sampling(contextlib.ExitStack):
         return output
 
     def _allowed(self, plan: str) -> str:
-        return "dense" if plan == "sparse" and self._clock.step < _DENSE_SHARE * self._clock.steps else plan
+        return "dense" if plan == "sparse" and self._clock.step not in self.offer.rough_steps else plan
+
+    def _order_for(self, plan: str, is_timed: bool, is_thorough: bool = False) -> PassOrder:
+        step = self._clock.step
+        is_watched = plan == "sparse" and (step - self.offer.rough_steps[0]) % _WATCHED_EVERY == 0
+        return PassOrder(plan, is_timed, is_thorough=is_thorough, watched_step=step if is_watched else None)
+
+    def _is_time_to_plan(self, state: TuningInUse, inputs: PassInputs) -> bool:
+        """A sampler of two steps must plan in its first pass, before it has seen a call."""
+        tuning, steps = state.tuning, self.offer.rough_steps
+        if tuning.kinds or tuning.winner:
+            may_be_rough = any(kind.has_rough for kind in tuning.kinds)
+        else:
+            may_be_rough = any(is_rough(self.machine.backends[key]) for key in self.offer.keys)
+        if tuning.budget or not (steps and may_be_rough):
+            return False
+        state.can_be_repeated = inputs.can_be_repeated(self._model_options)
+        if state.can_be_repeated:
+            self._clock.find_step(inputs.sigma)
+        return state.can_be_repeated and steps[-1] >= self._clock.step >= step_to_check(steps, self._clock.steps)
+
+    def _planning_passes(self, make_pass: _MakePass, state: TuningInUse, inputs: PassInputs) -> Any:
+        """The sampler gets an exact pass. Up to three more are made beside it: a survey, and two checks."""
+        state.sites_by_layer, state.changes_pictures, state.has_planned = {}, True, True
+        exact, budget = make_pass(PassOrder("exact")), ErrorBudget()
+        checked: list[tuple[Choice, Work | None, float]] = []
+
+        def error_of(choice: Choice) -> float:
+            raise_if_cancelled()
+            state.choice = choice
+            output = make_pass(PassOrder("sparse", is_timed=True, is_kept=False))
+            checked.append((choice, state.passes[-1][0], state.pass_s))
+            return pass_error(inputs, exact, output)
+
+        if sites := {layer: site for layer, site in state.sites_by_layer.items() if site.rough}:
+            survey = Survey(sites, inputs)
+            budget = survey.budget(exact, make_pass(PassOrder("dense", is_thorough=True, survey=survey)))
+            budget.settle(self.offer.max_error, error_of)
+            state.tuning.was_short_of_memory |= survey.was_short_of_memory
+        state.tuning.budget, state.choice = budget, budget.choice_for(budget.spend)
+        for choice, work, seconds in checked:
+            if work and choice == state.choice and not self.suspect:
+                state.tuning.add_time(work, "sparse", seconds)
+        return exact
 
     def _plan_to_time(self, state: TuningInUse) -> str | None:
         plans = state.tuning.plans_to_time(state.last_work)
         return next((plan for plan in plans if self._allowed(plan) == plan), None)
 
-    def _tuning_pass(self, forward: _Forward, state: TuningInUse, inputs: PassInputs) -> Any:
+    def _tuning_pass(self, make_pass: _MakePass, state: TuningInUse, inputs: PassInputs) -> Any:
         """The passes of one step get one plan. A pass that is not timed has all its layers compared."""
         step, tuning = self._clock.step, state.tuning
+        can_compare = tuning.has_been_thorough and bool(state.passes)
         if step not in state.timed_plans:
-            state.timed_plans[step] = self._plan_to_time(state) if state.passes else None
+            state.timed_plans[step] = self._plan_to_time(state) if can_compare else None
         timed = state.timed_plans[step]
-        plan = timed or self._allowed(tuning.leader() if state.passes else "sparse")
-        output = self._one_pass(forward, state, plan, is_timed=bool(timed), is_thorough=not timed)
+        plan = timed or (self._allowed(tuning.leader()) if can_compare else "dense")
+        output = make_pass(self._order_for(plan, is_timed=bool(timed), is_thorough=not timed))
         # A short sampling ends before the plans have had their passes, so its last one is made again for them.
         if step >= self._clock.steps - 1 and inputs.can_be_repeated(self._model_options):
             while (timed := self._plan_to_time(state)) and self._has_time_to_repeat(state):
                 raise_if_cancelled()
-                self._one_pass(forward, state, timed, is_timed=True)
+                make_pass(PassOrder(timed, is_timed=True))
                 self._repeats_s += state.pass_s
         return output
 
@@ -21487,21 +22111,24 @@ class Sampling(contextlib.ExitStack):
             return self._repeats_s + state.pass_s <= _REPEATS_S
         return not state.tuning.has_long_calls
 
-    def _one_pass(
-        self, forward: _Forward, state: TuningInUse, plan: str, is_timed: bool, is_thorough: bool = False
-    ) -> Any:
+    def _one_pass(self, forward: _Forward, state: TuningInUse, inputs: PassInputs, order: PassOrder) -> Any:
         assert self.guard
         self._passes += 1
         self.machine.passes += 1
-        served = ServedPass(state, self.guard, plan, self._passes, is_thorough, self._used_kernels)
-        began = self._clock.now() if is_timed else 0.0
+        served = ServedPass(state, self.guard, inputs, order, self._passes, self._used_kernels)
+        began = self._clock.now() if order.is_timed else 0.0
         with INTERCEPTION.served_by(served.serve if state.is_tuning else self._watch.around(served.serve)):
             output = forward()
-        if is_timed:
+        if order.is_timed:
             state.pass_s = self._clock.now() - began
             self._used_kernels.clear()
-        self.guard.raise_late_fault(must_read=is_timed)
-        state.count_pass(served.work, plan, is_timed and not self.suspect)
+        self.guard.raise_late_fault(must_read=order.is_timed or order.watched_step is not None)
+        state.count_pass(served.work, order.plan, order.is_timed and order.is_kept and not self.suspect)
+        if order.is_thorough and order.plan != "sparse":
+            state.tuning.has_been_thorough = True
+            state.move_outliers(self.guard.findings_in(self._passes))
+        if order.watched_step is not None:
+            state.hold_to_budget(self.guard.findings_in(self._passes))
         if self._watch.is_watching:
             self._watch.end_pass(state.saving_in(*state.passes[-1]))
         return output
@@ -21541,7 +22168,9 @@ _WORTH_SAYING = 0.025
 _LAYER_FAULTS = {
     "not_finite": "it gave NaN or infinity",
     "rel_l2": "its error was {value:.0%}, above the limit of {limit:.0%}",
-    "part_rel_l2": "its error in one head was {value:.0%}, above the limit of {limit:.0%}",
+    "part_rel_l2": "its error in {place} was {value:.0%}, above the limit of {limit:.0%}",
+    "row_rel_l2": "its error in {place} was {value:.0%}, above the limit of {limit:.0%}",
+    "stands_out": "its error in {place} was {value:.1%}, where other layers have {limit:.1%}",
 }
 _LEFT_ALONE = {
     "not_understood": "their arguments are not understood",
@@ -21564,7 +22193,8 @@ def _title(key: str, state: TuningInUse) -> str:
         return "PyTorch's attention" if flag else "ComfyUI's default"
     if key == COMFY_FLAG:
         return f"{flag.title if flag else 'the kernel'} (your own setting)"
-    return state.offer.machine.backends[key].title
+    backend_key, degree = split_key(key)
+    return f"sparse attention ({degree})" if degree else state.offer.machine.backends[backend_key].title
 
 
 def _replaced_flag(state: TuningInUse) -> Backend | None:
@@ -21600,7 +22230,8 @@ def _verdict(sampling: Sampling, seconds: float) -> str:
     if saved <= 0 or sampling.suspect or sampling.has_other_cards or any(state.dropped for state in states):
         return f"This sampling {took}. What was saved has not been measured for exactly this work."
     share = percent(saved / (seconds + saved)).capitalize()
-    least = "At least " if None in savings and share[0].isdigit() else ""
+    is_partial = None in savings or any(state.was_tightened for state in states)
+    least = "At least " if is_partial and share[0].isdigit() else ""
     doubt = max(state.tuning.doubt_in(state.tuning.winner or "before") for state in states)
     unsteady = (
         f" Times varied when tuning, so that may be off by {100 * doubt:.0f} points." if doubt >= _WORTH_SAYING else ""
@@ -21618,12 +22249,56 @@ def _measured_lines(state: TuningInUse) -> Iterator[str]:
         yield f"Measured when tuning: one pass of the model took {before} s as it was, and {after} s with {others}."
 
 
-def _kind_lines(state: TuningInUse, guard: Guard) -> Iterator[str]:
-    """Say which kernel the choice gives each layer. A tuning's last pass may have had another plan."""
+def _kernel_of(layer: int, state: TuningInUse, plan: str) -> str:
+    ladder = state.ladder(state.sites_by_layer[layer], plan, layer)
+    return next((key for key in ladder if key not in state.dropped), COMFY_EXACT)
+
+
+def _served_plan(state: TuningInUse) -> str:
+    """A tuning's last pass may have had another plan than its choice."""
     plan = state.tuning.winner or "before"
+    return "dense" if plan == "sparse" and not state.offer.rough_steps else plan
+
+
+def _why_not_rough(state: TuningInUse) -> str:
+    budget, allowed = state.tuning.budget, f"max_error of {100 * state.offer.max_error:g}%"
+    if not any(kind.has_rough for kind in state.tuning.kinds):
+        return (
+            f"that needs a current comfy-kitchen, and a video or picture of {SPARSE_FROM_TOKENS:,} tokens or more "
+            "from a model with heads of 128"
+        )
+    if not state.offer.rough_steps:
+        return "the first quarter of the steps and the last stay dense, and this sampling has no others"
+    if not state.can_be_repeated:
+        return "its error could not be measured, since a ControlNet or a patch node allows no pass to be made twice"
+    if not (budget and budget.layers):
+        return "no sparse kernel was both right and quicker here"
+    if budget.spend:
+        return "this generation's errors were too large for it" if state.was_tightened else "it saved no time here"
+    tried = f" The last plan tried was off by {budget.error:.1%}." if budget.error else ""
+    return f"none fits safely within a {allowed}.{tried} A larger one allows more"
+
+
+def _budget_lines(state: TuningInUse) -> Iterator[str]:
+    budget, layers = state.tuning.budget, {layer: site for layer, site in state.sites_by_layer.items() if site.rough}
+    keys = [key for layer in layers if (key := _kernel_of(layer, state, _served_plan(state))) in layers[layer].rough]
+    if not (keys and budget):
+        yield f"No layer is sparse: {_why_not_rough(state)}."
+        return
+    ways = " or ".join(sorted({"sparse" if split_key(key)[1] else "4-bit" for key in keys}, reverse=True))
+    yield (
+        f"{len(keys)} of {count_text(len(layers), 'layer')} {'are' if len(keys) > 1 else 'is'} {ways}, in "
+        f"{count_text(len(state.offer.rough_steps), 'step')}. When tuning, one pass was off by {budget.error:.1%} "
+        f"from an exact one; max_error is {100 * state.offer.max_error:g}%."
+    )
+    if state.was_tightened:
+        yield "This generation's layers erred more than when tuning, so it skipped less work."
+
+
+def _kind_lines(state: TuningInUse, guard: Guard) -> Iterator[str]:
+    """Say which kernel the choice gives each layer."""
     counts = collections.Counter(
-        (site, next((key for key in state.ladder(site, plan, layer) if key not in state.dropped), COMFY_EXACT))
-        for layer, site in state.sites_by_layer.items()
+        (site, _kernel_of(layer, state, _served_plan(state))) for layer, site in state.sites_by_layer.items()
     )
     by_text: dict[tuple[str, str], list[tuple[int, float]]] = collections.defaultdict(list)
     for (site, key), count in counts.items():
@@ -21631,22 +22306,32 @@ def _kind_lines(state: TuningInUse, guard: Guard) -> Iterator[str]:
         tokens = f"{case.seq:,}" if case.key_len == case.seq else f"{case.seq:,} on {case.key_len:,}"
         lean = f", {count_text(case.heads // groups, 'head')} at a time to save memory" if groups > 1 else ""
         if key != COMFY_EXACT or not site.is_tiny:
-            by_text[tokens, _title(key, state) + lean].append((count, guard.largest_errors.get((site, key), -1.0)))
+            error = -1.0 if key in site.rough else guard.largest_errors.get((site, key), -1.0)
+            by_text[tokens, _title(key, state) + lean].append((count, error))
     for (tokens, title), parts in by_text.items():
         error = max(error for _, error in parts)
         seen = f"; largest error seen {max(error, 0.001):.1%}" if error >= 0 else ""
         yield f"- {count_text(sum(count for count, _ in parts), 'layer')} of {tokens} tokens: {title}{seen}."
 
 
+def _next_way(layer: int, key: str, state: TuningInUse) -> tuple[str, str]:
+    """Say what becomes of a layer that this kernel has failed: the verb, and the rest."""
+    site = state.sites_by_layer.get(layer)
+    if site is None or key in site.rough:
+        return "stay", "dense" if split_key(key)[1] else "8-bit or exact" if site else "exact"
+    instead = _kernel_of(layer, state, _served_plan(state).replace("sparse", "dense"))
+    return (
+        ("stay", "exact") if site.backends[instead].precision == "exact" else ("move", f"to {_title(instead, state)}")
+    )
+
+
 def _refusal_lines(state: TuningInUse) -> Iterator[str]:
-    layers: dict[str, list[tuple[str, Fault]]] = collections.defaultdict(list)
+    layers: dict[tuple[str, str, str], list[tuple[str, Fault]]] = collections.defaultdict(list)
     for layer, refused in state.tuning.refusals.items():
         for key, fault in refused.items():
-            layers[key].append((layer, fault))
-    for key, failed in layers.items():
-        backend = state.offer.machine.backends.get(key)
-        way = "dense" if backend and backend.density else "exact"
-        count = f"{len(failed)} layers stay" if len(failed) > 1 else "1 layer stays"
+            layers[(key, *_next_way(int(layer), key, state))].append((layer, fault))
+    for (key, verb, way), failed in layers.items():
+        count = f"{len(failed)} layers {verb}" if len(failed) > 1 else f"1 layer {verb}s"
         layer, fault = failed[0]
         why = _LAYER_FAULTS[fault.kind].format(**fault._asdict())
         yield f"{count} {way}, since {_title(key, state)} failed there. In layer {layer} {why}."
@@ -21694,11 +22379,17 @@ def _kernel_lines(sampling: Sampling) -> list[str]:
     return [line for state in states if sampling.guard for line in _kind_lines(state, sampling.guard)]
 
 
+def _spent_lines(sampling: Sampling) -> list[str]:
+    states = [state for name, state in sampling.states.items() if name not in sampling.machine.given_up]
+    fast = [state for state in states if state.offer.quality == "fast" and state.tuning.kinds]
+    return list(dict.fromkeys(line for state in fast for line in _budget_lines(state)))
+
+
 def sampling_report(sampling: Sampling, seconds: float, around: Circumstances) -> tuple[str, str]:
     """Return the message, and a Markdown block to share. Errors and folders can be personal, so that has none."""
     verdict, why_slow = _verdict(sampling, seconds), [*_why_slow_lines(sampling, sampling.attention_share(), around)]
     is_given_up = any(name in sampling.machine.given_up for name in sampling.states)
-    kernel_lines = _kernel_lines(sampling)
+    kernel_lines, spent = _kernel_lines(sampling), _spent_lines(sampling)
     kernels = " ".join(dict.fromkeys(line[2:] for line in kernel_lines)) or "ComfyUI's own."
     block = [
         f"**Attention Auto ({sampling.offer.quality})**, attnbench {VERSION}",
@@ -21707,9 +22398,10 @@ def sampling_report(sampling: Sampling, seconds: float, around: Circumstances) -
         f"- Size: {around.size}",
         f"- Kernels: {kernels}",
         f"- Result: {'It stepped aside.' if is_given_up else verdict}",
+        *(f"- {line}" for line in spent),
         *(f"- {line.partition('. ')[0].rstrip('.')}." for line in why_slow),
     ]
-    opening = [f"Attention Auto ({sampling.offer.quality}): {verdict}", *why_slow, *kernel_lines]
+    opening = [f"Attention Auto ({sampling.offer.quality}): {verdict}", *spent, *why_slow, *kernel_lines]
     return _whole_message(sampling, opening), "\n".join(block)
 
 
@@ -21761,8 +22453,11 @@ def _copy_of_prompts(prompts: JsonDict) -> JsonDict:
 class AutoHooks:
     """What one node puts on its model. It holds no model, so that ComfyUI can unload one at once."""
 
-    def __init__(self, quality: str, text: NodeText, choice: KernelChoice) -> None:
-        self._quality, self._text, self._choice = quality, text, choice
+    def __init__(
+        self, quality: str, text: NodeText, choice: KernelChoice, max_error: float = DEFAULT_MAX_ERROR
+    ) -> None:
+        """`max_error` is in percent."""
+        self._quality, self._text, self._choice, self._max_error = quality, text, choice, max(0.0, max_error) / 100
         self._sampling: Sampling | None = None
 
     def around_pass(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -21774,9 +22469,10 @@ class AutoHooks:
         """No failure of our own costs the user the picture."""
         guider, began = executor.class_obj, time.perf_counter()
         sample, sigmas = functools.partial(executor, *args, **kwargs), wrapper_argument(args, kwargs, 3, "sigmas")
+        noise = wrapper_argument(args, kwargs, 0, "noise")
         try:
             try:
-                start = self._start_for(guider, sigmas)
+                start = self._start_for(guider, noise, sigmas)
             except Exception as error:
                 if is_cancellation(error):
                     raise
@@ -21795,14 +22491,14 @@ class AutoHooks:
             seconds = time.perf_counter() - began
             if any(state.needs_saving for state in sampling.states.values()):
                 sampling.machine.store.save()
-            shapes = kwargs.get("latent_shapes") or [wrapper_argument(args, kwargs, 0, "noise").shape]
+            shapes = kwargs.get("latent_shapes") or [noise.shape]
             around = circumstances_of(sampling.machine, guider.model_patcher, tuple(shapes[0]), len(sigmas) - 1)
             self._text.say(*sampling_report(sampling, seconds, around))
         except Exception as error:
             self._text.say(f"Attention Auto could not write its result ({brief_error(error)}).")
         return result
 
-    def _start_for(self, guider: Any, sigmas: Any) -> Sampling | str:
+    def _start_for(self, guider: Any, noise: Any, sigmas: Any) -> Sampling | str:
         """Return the first attempt, or the reason to stay out."""
         if not all(hasattr(guider, name) for name in ("model_patcher", "model_options", "conds")):
             return "this sampler is not built on ComfyUI's own"
@@ -21815,6 +22511,12 @@ class AutoHooks:
         allowed = [key for key, backend in machine.backends.items() if quality_allows(self._quality, backend)]
         keys = machine.prepare(allowed, _inference_dtype(patcher), self._text.say)
         offer = Offer(machine, self._quality, keys, model_setup(patcher), functools.partial(_free_bytes, patcher))
+        if self._quality == "fast":  # what a rough kernel does to a pass depends on the weights
+            model, steps = (
+                f"{offer.model} {weights_mark(patcher)} {self._max_error}",
+                rough_steps(patcher, noise, sigmas),
+            )
+            offer = offer._replace(model=model, max_error=self._max_error, rough_steps=steps)
         return Sampling(offer, guider.model_options, sigmas, None)
 
     def _sample_until_right(
@@ -21850,8 +22552,14 @@ class AutoHooks:
         return result, sampling
 
 
-def with_attention_auto(model: Any, quality: str, node_id: object = None, choice: KernelChoice | None = None) -> Any:
-    hooks = AutoHooks(quality, NodeText(node_id), choice or KernelChoice())
+def with_attention_auto(
+    model: Any,
+    quality: str,
+    node_id: object = None,
+    choice: KernelChoice | None = None,
+    max_error: float = DEFAULT_MAX_ERROR,
+) -> Any:
+    hooks = AutoHooks(quality, NodeText(node_id), choice or KernelChoice(), max_error)
     clone = with_wrappers(model, AUTO_KEY, hooks.around_sampling, hooks.around_pass)
     # Ours goes outermost, so that a new start resets the other nodes' state too.
     clone.wrappers["outer_sample"] = {AUTO_KEY: [], **clone.wrappers["outer_sample"]}
@@ -21871,16 +22579,24 @@ class AttentionAuto:
             "Start with balanced, which allows 8-bit kernels such as SageAttention. exact: exact kernels only. "
             "fast: 4-bit and sparse kernels too, which can change the picture."
         )
+        budget = (
+            "For fast only: how far one pass of the model may be from an exact one, in percent. "
+            "More is quicker, and changes the picture more. Changing it tunes again."
+        )
+        max_error = {"default": DEFAULT_MAX_ERROR, "min": 0.0, "max": 50.0, "step": 0.5, "tooltip": budget}
         return {
             "required": {
                 "model": ("MODEL",),
                 "quality": (list(QUALITIES), {"default": "balanced", "tooltip": tooltip}),
             },
+            "optional": {"max_error": ("FLOAT", max_error)},
             "hidden": {"node_id": "UNIQUE_ID"},
         }
 
-    def apply(self, model: Any, quality: str = "balanced", node_id: object = None) -> tuple[Any]:
-        return (with_attention_auto(model, quality, node_id),)
+    def apply(
+        self, model: Any, quality: str = "balanced", node_id: object = None, max_error: float = DEFAULT_MAX_ERROR
+    ) -> tuple[Any]:
+        return (with_attention_auto(model, quality, node_id, max_error=max_error),)
 
 
 # ---- nodes/auto/unwired.py ----

@@ -47,16 +47,16 @@ class World:
     def comfy_function(self, name, ms=None):
         return comfy_function(name, lambda out: self.spend(name, ms or self.default_ms, out))
 
-    def add(self, key, ms, precision="8-bit", sparse_ms=None, **fields):
+    def add(self, key, ms, precision="8-bit", **fields):
         def bind(module, case, style):
             def attend(o):
                 out = plain(o.q, o.k, o.v, 0, o.mask, None, True, True, scale=case.softmax_scale)
-                return self.spend(key, sparse_ms or ms, out if precision == "exact" else out.bfloat16().float())
+                return self.spend(key, ms, out if precision == "exact" else out.bfloat16().float())
 
-            return BoundKernel(None if sparse_ms else attend, attend_sparsely=sparse_ms and attend)
+            return BoundKernel(attend)
 
         anywhere = (lambda card: None, bind, "", lambda card: True, Limits(True, mask=True))
-        self.backends[key] = Backend(key, key, Package(key), precision, *anywhere, density=sparse_ms and 0.1, **fields)
+        self.backends[key] = Backend(key, key, Package(key), precision, *anywhere, **fields)
 
     def attend(self, x, options):
         return self.server.module.optimized_attention(x, x.flip(1), x.flip(2), 2, transformer_options=options)
@@ -69,10 +69,12 @@ class World:
             x = (x + self.attend(x, options)).tanh()
         return x
 
-    def generate(self, quality="balanced", model=None, steps=STEPS, **sampling):
+    def generate(self, quality="balanced", model=None, steps=STEPS, max_error=6.0, **sampling):
         self.calls.clear()
         self.forwards, began = 0, self.now
-        patched = AttentionAuto().apply(model or Patcher(), quality, "9")[0] if quality else model or Patcher()
+        patched = (
+            AttentionAuto().apply(model or Patcher(), quality, "9", max_error)[0] if quality else model or Patcher()
+        )
         latent = patched.sample(self.forward, steps, **sampling)
         self.seconds, self.text = self.now - began, self.server.shown.get("9")
         assert sys.modules["comfy.ldm.modules.attention"].optimized_attention is self.default

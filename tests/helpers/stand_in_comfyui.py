@@ -108,8 +108,15 @@ class Patcher:
     def set_model_optimized_attention(self, function):
         self.model_options["transformer_options"][OVERRIDE] = lambda _, *args, **kwargs: function(*args, **kwargs)
 
-    def sample(self, forward, steps=4, tokens=80, run_step=lambda apply, *arguments: apply(*arguments), **conditions):
-        """`forward` takes the latent and transformer_options, which here also hold the step."""
+    def get_model_object(self, name):
+        return {"model_sampling": types.SimpleNamespace(percent_to_sigma=lambda percent: 1 - percent)}[name]
+
+    def sample(self, forward, steps=4, tokens=80, run_step=None, shape=None, part=slice(None), **conditions):
+        """`forward` takes the latent and transformer_options, which here also hold the step.
+
+        `part` picks this sampler's sigmas. One that goes on from another's gets no noise.
+        """
+        run_step = run_step or (lambda apply, *arguments: apply(*arguments))
         guider = types.SimpleNamespace(
             model_patcher=self, model_options=self.clone().model_options, conds={"positive": [{}]}
         )
@@ -121,7 +128,8 @@ class Patcher:
 
         apply = within("apply_model", lambda x, *arguments, **_: forward(x, arguments[4]), self.model)
 
-        def passes(x, latent, sampler, sigmas):
+        def passes(noise, latent, sampler, sigmas):
+            x = noise + latent
             assert guider.conds == {"positive": [{}]}
             guider.conds["positive"][0]["is_processed"] = True
             self.model.cache.clear()  # as Qwen-Image 2.1 clears its prefix cache
@@ -130,9 +138,10 @@ class Patcher:
                 x = run_step(functools.partial(apply, **conditions), x, sigma, None, None, self.control, options)
             return x
 
-        noise = torch.randn(1, tokens, 128, generator=torch.Generator().manual_seed(0))
+        noise = torch.randn(shape or (1, tokens, 128), generator=torch.Generator().manual_seed(0))
+        start = (noise * 0, noise) if part.start else (noise, noise * 0)
         with torch.inference_mode():
-            return within("outer_sample", passes, guider)(noise, None, None, torch.linspace(1, 0, steps + 1))
+            return within("outer_sample", passes, guider)(*start, None, torch.linspace(1, 0, steps + 1)[part])
 
 
 def prepare_model_patcher(model, conds, model_options):

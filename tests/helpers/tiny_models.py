@@ -1,11 +1,13 @@
 """Test nodes for a real ComfyUI: tiny random-weight models, and a digest of a latent."""
 
+import dataclasses
 import hashlib
 import sys
 import time
 from pathlib import Path
 
 import comfy.model_patcher
+import comfy.nested_tensor
 import comfy.supported_models
 import nodes
 import torch
@@ -19,6 +21,11 @@ ERNIE = {
     **{"image_model": "ernie", "hidden_size": 256, "num_attention_heads": 2, "num_layers": 3},
     **{"ffn_hidden_size": 256, "text_in_dim": 32},
 }
+H3 = {
+    **{"image_model": "minimax_h3", "hidden_size": 128, "num_layers": 3, "token_refiner_num_layers": 1},
+    **{"num_attention_heads": 2, "ffn_hidden_size": 128, "text_dim": 32, "time_embed_hidden_size": 32},
+    **{"time_embed_dim": 32},
+}
 
 
 class TinyModel:
@@ -27,12 +34,18 @@ class TinyModel:
 
     @classmethod
     def INPUT_TYPES(cls):
-        return {"required": {"family": (["flux", "ernie"],)}}
+        return {"required": {"family": (["flux", "ernie", "h3", "kontext"],)}}
 
     def build(self, family):
         cpu, generator = torch.device("cpu"), torch.Generator().manual_seed(0)
         models = comfy.supported_models
-        config = models.FluxSchnell(FLUX) if family == "flux" else models.ErnieImage(ERNIE)
+        configs = {
+            "ernie": (models.ErnieImage, ERNIE),
+            "h3": (models.MiniMaxH3, H3),
+            "flux": (models.FluxSchnell, FLUX),
+        }
+        configs["kontext"] = models.FluxSchnell, FLUX | {"num_heads": 1, "axes_dim": [16, 56, 56]}
+        config = configs[family][0](configs[family][1])
         config.set_inference_dtype(torch.float32, None)
         model = config.get_model({}, device=cpu)
         for weight in model.diffusion_model.parameters():
@@ -41,7 +54,17 @@ class TinyModel:
             [[torch.randn(1, tokens, 32, generator=generator), {"pooled_output": torch.zeros(1, 32)}]]
             for tokens in (20, 7)
         ]
-        latent = torch.zeros((1, 16, 32, 32) if family == "flux" else (1, 128, 16, 16))
+        latent = torch.zeros((1, 128, 16, 16) if family == "ernie" else (1, 16, 32, 32))
+        if family == "kontext":
+            latent = torch.zeros(1, 16, 64, 64)
+            prompts[0][0][1]["reference_latents"] = [torch.randn(1, 16, 12, 12, generator=generator)]
+        if family == "h3":
+            model.diffusion_model.rope.inv_freq.copy_(0.7 ** torch.arange(16))
+            latent = comfy.nested_tensor.NestedTensor((torch.zeros(1, 24, 4, 32, 32), torch.zeros(1, 32, 2, 9)))
+            picture = {"kind": "image", "latent_h": 12, "latent_w": 12}
+            prompts[0][0][1]["minimax_refs"] = [
+                picture | {"latent": torch.randn(1, 24, 1, 12, 12, generator=generator)}
+            ]
         return comfy.model_patcher.ModelPatcher(model, cpu, cpu), *prompts, {"samples": latent}
 
 
@@ -160,6 +183,36 @@ class FaultyAuto:
         return (script.with_attention_auto(model, "balanced", None, choice),)
 
 
+class SparseAuto:
+    """Attention Auto with comfy-kitchen's reference for Sol, on short calls in fp32. It logs the groups of rows."""
+
+    RETURN_TYPES = ("MODEL",)
+    FUNCTION = "apply"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL",), "max_error": ("FLOAT",)}}
+
+    def apply(self, model, max_error):
+        def slow_sdpa(*args, **kwargs):
+            time.sleep(0.2)
+            return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)
+
+        script = sys.modules[nodes.NODE_CLASS_MAPPINGS["AttentionAuto"].__module__]
+        sol, comfy.ops.scaled_dot_product_attention = script.BACKENDS["ck_sol"], slow_sdpa
+        script.BACKENDS["ck_sol"] = dataclasses.replace(sol, limits=dataclasses.replace(sol.limits, fp32=True))
+        script.SPARSE_FROM_TOKENS, script.screen_kernels = 1024, lambda *_: {"ck_sol": script.Screening(["self"])}
+        script.Site.comparison = property(lambda site: site.how, note_groups)
+        model = model.clone()
+        model.set_model_optimized_attention(comfy.ldm.modules.attention.attention_pytorch)
+        return (script.with_attention_auto(model, "fast", None, script.KernelChoice(("ck_sol",)), max_error),)
+
+
+def note_groups(site, comparison):
+    site.how = comparison
+    print("groups:", [(name.split()[1], stop - start) for name, start, stop in comparison.row_groups], flush=True)
+
+
 NODES = (TinyModel, LatentDigest, TensorShape, WaitForFile, LatentAsPicture, FaultyAuto)
-NODES += (PipeLoader, PipeSampler, WanVideoModelLoader)
+NODES += (SparseAuto, PipeLoader, PipeSampler, WanVideoModelLoader)
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in NODES}

@@ -14,7 +14,7 @@ from auto_world import LAYERS, STEPS, where, with_nan
 from stand_in_comfyui import OVERRIDE, InterruptProcessingException, Patcher, plain
 
 
-@pytest.mark.parametrize(("quality", "winner"), [("exact", "cudnn"), ("balanced", "sage"), ("fast", "fp4")])
+@pytest.mark.parametrize(("quality", "winner"), [("exact", "cudnn"), ("balanced", "sage")])
 def test_the_quickest_kernel_that_quality_allows_serves_later_generations(world, quality, winner):
     kernels = {"cudnn": (6, "exact"), "sage": (3, "8-bit"), "slow": (9, "8-bit"), "fp4": (1, "4-bit")}
     for key, (ms, precision) in kernels.items():
@@ -23,7 +23,7 @@ def test_the_quickest_kernel_that_quality_allows_serves_later_generations(world,
     after = LAYERS * (5 + kernels[winner][0]) / 1000
     assert f"0.0520 s as it was, and {after:.4f} s with" in world.text
     assert f"of 80 tokens: {winner}" in world.text and "may differ slightly" in world.text
-    assert ("fp4" in world.screened) == (quality == "fast")
+    assert "fp4" not in world.screened
     world.restart()
     world.screened.clear()
     second = world.generate(quality)
@@ -297,33 +297,6 @@ def test_a_folder_that_cannot_be_written_is_named(world):
     (world.folder / "user").write_text("")
     world.assert_right(world.generate())
     assert "could not be saved" in world.text and "of 80 tokens: sage" in world.text
-
-
-@pytest.mark.parametrize("quality", ["balanced", "fast"])
-def test_sparse_kernels_serve_only_fast_late_steps_and_layers_within_the_budget(world, monkeypatch, quality):
-    monkeypatch.setattr("attnbench.nodes.auto.call_site.can_be_sparse", lambda case: True)
-    world.add("sage", 4)
-    world.add("sol", 9, sparse_ms=1)
-    world.faults["sol"] = where(lambda step, layer: layer == 0 or (layer, step) == (2, 17), lambda out: out * 1.15)
-    world.assert_right(world.generate(quality))
-    world.generate(quality)
-    sparse = [(step, layer) for step in range(4, STEPS) for layer in (1, 3)] if quality == "fast" else []
-    assert world.calls["sol"] == sparse and len(world.calls["sage"]) == STEPS * LAYERS - len(sparse)
-    assert ("2 layers stay dense" in world.text) == (quality == "fast")
-
-
-@pytest.mark.parametrize(
-    ("failing", "lines"),
-    [(4, ["4 layers of 80 tokens: sage"]), (1, ["1 layer of 80 tokens: sage", "3 layers of 80 tokens: sol"])],
-)
-def test_the_message_names_the_kernel_that_really_serves_each_layer(world, monkeypatch, failing, lines):
-    monkeypatch.setattr("attnbench.nodes.auto.call_site.can_be_sparse", lambda case: True)
-    world.add("sage", 4)
-    world.add("sol", 9, sparse_ms=1)
-    world.generate("fast")
-    world.faults["sol"] = where(lambda step, layer: layer < failing, lambda out: out * 1.5)
-    world.generate("fast")
-    assert [line[2:].split(";")[0].rstrip(".") for line in world.text.splitlines() if line.startswith("- ")] == lines
 
 
 def test_a_gain_that_was_measured_before_layers_failed_is_not_claimed(world):

@@ -12,6 +12,7 @@ from attnbench.catalogue.kernels.record import BoundKernel
 from attnbench.measure.device import CpuDevice
 from attnbench.nodes.auto import call_site, machine
 from attnbench.nodes.auto.call_site import Offer, Site
+from attnbench.nodes.auto.row_layout import RowLayout
 from attnbench.nodes.describe import AttentionCall
 from auto_world import LAYERS, STEPS, raising, where, with_nan
 from stand_in_comfyui import Patcher
@@ -188,7 +189,7 @@ def test_wans_heads_go_in_groups_unless_there_is_room_to_spare(world, free_gib, 
     here = machine.Machine(torch.device("cpu"), world.folder, machine.KernelChoice())
     offer = Offer(here, "balanced", here.prepare(["sage"], "fp16", print), "", lambda: free_gib * 2**30)
     q = torch.empty(1, 32760, 40 * 128, dtype=torch.float16, device="meta")
-    site = Site(offer, world.default, call := AttentionCall((q, q, q, 40), {}))
+    site = Site(offer, world.default, call := AttentionCall((q, q, q, 40), {}), RowLayout())
     world.faults["sage"], world.place = lambda out, *place: out.half(), (0, 0)
     assert site.attend("sage", call).shape == (1, 40, 32760, 128) and len(world.calls["sage"]) == 40 // heads
 
@@ -361,7 +362,7 @@ def test_offsets_past_two_to_the_31_go_only_to_kernels_known_to_take_them(world,
     here = machine.Machine(torch.device("cpu"), world.folder, machine.KernelChoice())
     offer = Offer(here, "balanced", here.prepare(["sage", "kitchen"], "bf16", print), "", lambda: 0)
     views = torch.empty(1, tokens, 3 * 56 * 128, dtype=torch.bfloat16, device="meta").chunk(3, dim=2)
-    site = Site(offer, world.default, AttentionCall((*views, 56), {}))
+    site = Site(offer, world.default, AttentionCall((*views, 56), {}), RowLayout())
     assert "kitchen" in site.backends and ("sage" in site.backends) == takes_sage
 
 

@@ -121,6 +121,41 @@ def test_comfyuis_own_backend_node_is_served(server):
     assert " tokens: " in last and "left as they are" not in last
 
 
+@pytest.mark.parametrize(
+    ("family", "groups", "layers"),
+    [
+        ("h3", [("text", 20), ("reference", 36), ("audio", 18)], 3),
+        ("kontext", [("first", 20), ("last", 20), ("reference", 36)], 5),
+    ],
+)
+def test_fast_plans_with_kitchens_own_sparse_attention(tmp_path, family, groups, layers):
+    python = os.environ.get("ATTNBENCH_COMFYUI_PYTHON", sys.executable)
+    if subprocess.run([python, "-c", "from comfy_kitchen import sol_attn_is_available"]).returncode:
+        pytest.skip("ComfyUI's Python needs comfy-kitchen 0.2.33 or later")
+    (tmp_path / "custom_nodes").mkdir()
+    for script in (SCRIPT, HELPERS / "tiny_models.py"):
+        shutil.copy(script, tmp_path / "custom_nodes")
+    wires = {"model": ["2", 0], "positive": ["1", 1], "negative": ["1", 2], "latent_image": ["1", 3]}
+    graph = {"1": node("TinyModel", family=family), "2": node("SparseAuto", model=["1", 0], max_error=6.0)}
+    with ComfyServer(python, COMFYUI, tmp_path, "--cpu") as server:
+        server.wait_until_up()
+        for seed in (1, 2):
+            sampler = ksampler(steps=STEPS, scheduler="simple", cfg=1.0, seed=seed, **wires)
+            server.run(graph | {"3": sampler, "4": node("TensorShape", value=["3", 0])})
+    last = server.log().rpartition("Attention Auto (fast)")[2]
+    assert f"groups: {groups}" in server.log() and "s were saved" in last and "failed there" not in last
+    assert float(re.search(rf"of {layers} layers \w+ sparse, in 2 steps.* off by ([\d.]+)%", last)[1]) <= 6
+
+
+@once
+def test_a_workflow_from_before_max_error_gets_its_default(page):
+    saved = json.loads((ROOT / "example_workflows" / "Attention Auto.json").read_text())
+    assert [one["widgets_values"] for one in saved["nodes"] if one["type"] == "AttentionAuto"] == [["balanced"]]
+    page.evaluate("(saved) => app.loadGraphData(saved)", saved)
+    inputs = page.evaluate("async () => (await app.graphToPrompt()).output[2].inputs")
+    assert (inputs["quality"], inputs["max_error"]) == ("balanced", 6)
+
+
 BUILD_GRAPH = """async (inSubgraph) => {
   app.graph.clear();
   const add = (type, x, y) => app.graph.add(Object.assign(LiteGraph.createNode(type), { pos: [x, y] }));

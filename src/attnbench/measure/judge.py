@@ -19,7 +19,16 @@ _ROWS_AT_ONCE = 2**19  # a judgement needs about 100 bytes for each
 
 
 FaultKind = Literal[
-    "form", "not_finite", "zero_rows", "rel_l2", "gain", "part_rel_l2", "part_gain", "row_rel_l2", "needle_rel_l2"
+    "form",
+    "not_finite",
+    "zero_rows",
+    "rel_l2",
+    "gain",
+    "part_rel_l2",
+    "part_gain",
+    "row_rel_l2",
+    "needle_rel_l2",
+    "stands_out",
 ]
 _ABOVE = " is {value:.3g}, above the limit of {limit:.3g}"
 _FAULT_TEXTS: dict[FaultKind, str] = {
@@ -32,6 +41,7 @@ _FAULT_TEXTS: dict[FaultKind, str] = {
     "part_gain": "scale error of {place}" + _ABOVE,
     "row_rel_l2": "relative error of {place}" + _ABOVE,
     "needle_rel_l2": "relative error of {place}" + _ABOVE,
+    "stands_out": "relative error of {place} is {value:.3g}, where other layers have {limit:.3g}",
 }
 
 

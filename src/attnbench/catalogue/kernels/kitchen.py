@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import math
+from collections.abc import Callable
 from typing import Any
 
 from ..case import Case
@@ -26,6 +28,10 @@ from .record import (
 
 SPARSE_FROM_TOKENS = 12288  # ComfyUI's own node leaves shorter calls dense
 _SPARSE_BLOCK = 64
+# On random inputs, these thresholds keep 16%, 7% and 1% of the blocks. A lower one costs time, and errs little less.
+_SOL_DEGREES = {f"Sol, tau {tau}": tau for tau in (1.0, 1.5, 2.2)}
+_SPARK_DEGREES = {f"Spark, {share:.0%} kept": share for share in (0.15, 0.05)}
+_EXTRA_TOKENS = 256  # as in ComfyUI's own node
 _KITCHEN = Package(
     "comfy-kitchen",
     ("comfy_kitchen",),
@@ -80,24 +86,40 @@ def _bind_kitchen(package: Any, case: Case, style: CallStyle) -> BoundKernel:
 
 def _load_sparse_kitchen(card: Card) -> Any:
     package = importlib.import_module("comfy_kitchen")
-    if not hasattr(package, "sol_attn"):
+    if not hasattr(package, "sol_attn_is_available"):  # it came with 0.2.33, as did `token_aug`
         raise NotInstalledError("this version of comfy-kitchen has no sparse attention")
     if card.kind != "cpu" and not package.sol_attn_is_available():
         raise UnsupportedError("comfy-kitchen has no sparse kernel here; on NVIDIA it needs a torch for CUDA 13")
     return package
 
 
+def _bind_degrees(function: Any, scale: float | None) -> dict[str, Callable[[Operands, int], Any]]:
+    """Spark-Attn groups like keys before it picks blocks. It came with comfy-kitchen 0.2.43."""
+
+    def attend(selection: dict[str, float], operands: Operands, exact_rows: int) -> Any:
+        blocks = [0, math.ceil(exact_rows / _SPARSE_BLOCK)]
+        order = {"key_order_from": blocks[1] * _SPARSE_BLOCK} if "topk_ratio" in selection else {}
+        options = {"scale": scale, "sink_blocks": blocks, "sink_q": blocks}
+        return function(*token_major(operands), **options, **selection, **order).transpose(1, 2)
+
+    selections = {name: {"tau": tau, "token_aug": _EXTRA_TOKENS} for name, tau in _SOL_DEGREES.items()}
+    if "key_order_from" in inspect.signature(function).parameters:
+        selections |= {name: {"topk_ratio": share} for name, share in _SPARK_DEGREES.items()}
+    return {name: functools.partial(attend, selection) for name, selection in selections.items()}
+
+
 def _bind_sparse_kitchen(selection: dict[str, float], package: Any, case: Case, style: CallStyle) -> BoundKernel:
-    function = functools.partial(package.sol_attn, scale=case.scale or None, **selection)
+    scale = case.scale or None
+    function = functools.partial(package.sol_attn, scale=scale, **selection)
 
     def attend(operands: Operands, dense_query_blocks: int = 0) -> Any:
         return function(*token_major(operands), sink_q=[0, dense_query_blocks]).transpose(1, 2)
 
     every_block = functools.partial(attend, dense_query_blocks=math.ceil(case.seq / _SPARSE_BLOCK))
-    return BoundKernel(every_block, attend_sparsely=attend)
+    return BoundKernel(every_block, attend_sparsely=attend, at_degree=_bind_degrees(package.sol_attn, scale))
 
 
-def _sparse_kitchen(key: str, title: str, **selection: float) -> Backend:
+def _sparse_kitchen(key: str, title: str, degrees: tuple[str, ...], **selection: float) -> Backend:
     return Backend(
         key=key,
         title=title,
@@ -110,6 +132,7 @@ def _sparse_kitchen(key: str, title: str, **selection: float) -> Backend:
         limits=Limits(head_dims=(128,), causal=False, gqa=False, cross=False),
         memory_in_outputs=3.0,
         density=0.1,
+        degrees=degrees,
         suspect=_SPARSE_SUSPECT,
     )
 
@@ -132,6 +155,6 @@ KITCHEN_BACKENDS = (
         suspect=_KITCHEN_SUSPECT,
     ),
     # The defaults of ComfyUI's node. A tenth of a normal distribution lies above 1.3 deviations.
-    _sparse_kitchen("ck_sol", "Comfy Kitchen sparse (Sol)", tau=1.3),
-    _sparse_kitchen("ck_sla", "Comfy Kitchen sparse (SLA)", topk_ratio=0.1),
+    _sparse_kitchen("ck_sol", "Comfy Kitchen sparse (Sol)", (*_SOL_DEGREES, *_SPARK_DEGREES), tau=1.3),
+    _sparse_kitchen("ck_sla", "Comfy Kitchen sparse (SLA)", (), topk_ratio=0.1),
 )

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from ...base.text import JsonDict
@@ -70,6 +70,8 @@ class BoundKernel:
     least_bytes: int = 0  # its peak memory is at least this, which short probes cannot show
     # A sparse kernel's real call. Its `attend` keeps every block, since only that can be checked on random inputs.
     attend_sparsely: Attend | None = None
+    # By the names in its backend's `degrees`. Each also takes the count of first rows and keys that must stay exact.
+    at_degree: Mapping[str, Callable[[Operands, int], Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -184,6 +186,7 @@ class Backend:
     mode_of: str = ""  # the key of the dispatcher that chooses among this kernel and its kin
     entry: str = ""  # the function to which that dispatcher gives a call, as `ran` names it
     density: float | None = None  # a sparse kernel keeps this share of the key blocks of random inputs
+    degrees: tuple[str, ...] = ()  # its settings for weights that were not trained for it; a build may lack some
     takes_long_offsets: bool = False  # known to be right past 2^31 elements
     # How it fails on a call that it accepts, where that has been seen. docs/accuracy.md lists these faults.
     known_fault: Callable[[Case], FailureSeen | None] = lambda case: None

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...base.units import MIB
 from ...catalogue.case import Case
 from ...catalogue.comfyui.routing import can_be_sparse
-from ...catalogue.kernels.record import Attend, Backend, Operands, is_trusted_with, refusal
+from ...catalogue.kernels.record import Attend, Backend, Operands, UnsupportedError, is_trusted_with, refusal
 from ...catalogue.kernels.registry import BACKENDS, backends_behind
 from ...catalogue.layout import input_bytes, output_bytes
-from ...catalogue.limits import TINY_FLOPS
+from ...catalogue.limits import TINY_FLOPS, Deviation
 from ...diagnosis.rules import is_out_of_memory
 from ...measure.environment import error_text
+from ...measure.spot_check import Comparison, spot_limits
 from ..describe import KNOWN_ARGUMENTS, AttentionCall
 from ..host import comfy_module, outside_memory_plan
 from ..interception import ATTENTION_MODULE, AttentionFunction
 from .crashes import NO_KERNEL, LastCall
 from .machine import Machine
+from .row_layout import RowLayout
 from .screening import attention_type
 from .tuning import COMFY_EXACT, COMFY_FLAG, CallKind
 
@@ -31,6 +34,7 @@ QUALITIES = {"exact": ("exact",), "balanced": ("exact", "8-bit"), "fast": ("exac
 _SMALL_BYTES = 128 * MIB
 # Free memory comes in pieces, and Windows would not refuse what does not fit, but crawl.
 _MARGIN_BYTES, _SPARE_FACTOR = 512 * MIB, 1.75
+_SPARSE_SLACK = 0.3
 _USUAL_OUTPUTS = 4.5  # SageAttention takes this many, and so may exact rows where they need PyTorch's math kernel
 
 
@@ -42,6 +46,8 @@ class Offer(NamedTuple):
     keys: Sequence[str]
     model: str
     free_bytes: Callable[[], int]
+    max_error: float = 0.0  # of one pass, for `fast`
+    rough_steps: Sequence[int] = ()
     is_lean: bool = False  # the card has run out of memory at this size, whatever it said was free
 
 
@@ -53,7 +59,33 @@ class _Route(NamedTuple):
 
 
 def quality_allows(quality: str, backend: Backend) -> bool:
-    return ("sparse" if backend.density else backend.precision) in QUALITIES[quality]
+    """A sparse kernel with no degrees needs weights that were trained for it, which only the user can know."""
+    if backend.density:
+        return "sparse" in QUALITIES[quality] and bool(backend.degrees)
+    return backend.precision in QUALITIES[quality]
+
+
+def is_rough(backend: Backend) -> bool:
+    """Such a kernel gets a layer only within `max_error`."""
+    return bool(backend.density) or backend.precision == "4-bit"
+
+
+def split_key(key: str) -> tuple[str, str]:
+    """A sparse kernel has a key for each degree. Return its backend's key, and the degree."""
+    backend_key, _, degree = key.partition(": ")
+    return backend_key, degree
+
+
+def _with_exact_rows(attend: Callable[[Operands, int], Any], layout: RowLayout) -> Attend:
+    """A sparse kernel keeps only first rows exact. Positions are in q and k by now, so the last rows may go first."""
+
+    def attend_turned(operands: Operands) -> Any:
+        q, k, v = (rows.roll(layout.last_rows, 2) for rows in (operands.q, operands.k, operands.v))
+        output = attend(Operands(q, k, v), layout.first_rows + layout.last_rows)
+        del q, k, v
+        return output.roll(-layout.last_rows, 2)
+
+    return attend_turned if layout.last_rows else lambda operands: attend(operands, layout.first_rows)
 
 
 def _flag_backend(function: AttentionFunction) -> Backend | None:
@@ -74,11 +106,12 @@ def is_ordinary_call(call: AttentionCall) -> bool:
 
 
 class Site:
-    def __init__(self, offer: Offer, function: AttentionFunction, call: AttentionCall) -> None:
-        case = call.case()
+    def __init__(self, offer: Offer, function: AttentionFunction, call: AttentionCall, layout: RowLayout) -> None:
+        case, self.layout = call.case(), layout
         if str(call.given.get("attn_precision")) == "torch.float32":
             case = dataclasses.replace(case, low_precision=False)
         self.case, self.flops, self._offer, self.machine = case, case.flops, offer, offer.machine
+        self.picture_rows = case.seq - layout.first_rows - layout.last_rows
         self.is_tiny = self.machine.device.is_gpu and self.flops < TINY_FLOPS
         self.flag = _flag_backend(function)
         self.functions = {COMFY_EXACT: comfy_module(ATTENTION_MODULE).attention_pytorch if self.flag else function}
@@ -87,16 +120,19 @@ class Site:
         if self.flag and self._allows(self.flag):
             self.functions[COMFY_FLAG], self.backends[COMFY_FLAG] = function, self.flag
             self.kind.before = [COMFY_FLAG]
+        self.rough: list[str] = []
         for key in offer.keys:
             backend = self.machine.backends[key]
             has_passed = attention_type(case) in self.machine.screenings[key].passed
             if has_passed and self._allows(backend) and not refusal(backend, case):
-                self.backends[key] = backend
+                keys = [f"{key}: {degree}" for degree in backend.degrees] or [key]
+                self.backends |= dict.fromkeys(keys, backend)
+                self.rough += keys if is_rough(backend) and case.key_len == case.seq and not self.is_tiny else []
         # Quantising copies the keys and values, which may be larger than the output.
         self._tensor_bytes = max(output_bytes(case), input_bytes(dataclasses.replace(case, mask="")) // 3)
         self.is_lean = offer.is_lean
         self._room = functools.cache(lambda: (offer.free_bytes() - _MARGIN_BYTES) / _SPARE_FACTOR)
-        self.check_groups = self._groups_for(_USUAL_OUTPUTS * self._tensor_bytes)
+        self.comparison = Comparison(case, layout.groups, self._groups_for(_USUAL_OUTPUTS * self._tensor_bytes))
         self._routes: dict[str, _Route] = {}
 
     def _allows(self, backend: Backend) -> bool:
@@ -104,13 +140,20 @@ class Site:
             quality_allows(self._offer.quality, backend)
             and (backend.precision == "exact" or self.case.low_precision)
             and is_trusted_with(backend, self.case)
-            and (not backend.density or can_be_sparse(self.case))
+            and (not backend.density or (can_be_sparse(self.case) and 2 * self.picture_rows >= self.case.seq))
         )
+
+    def limits_of(self, key: str, surveyed_error: float = 0.0) -> Deviation:
+        """A sparse kernel's error is the budget's concern, unless it is far above the one that was planned with."""
+        limits = spot_limits(self.backends[key].precision)
+        if self.backends[key].density:
+            return limits._replace(rel_l2=surveyed_error + _SPARSE_SLACK, part_rel_l2=math.inf)
+        return limits
 
     @property
     def tightness(self) -> int:
         """It is 0 with room, 1 for groups of heads, and 2 where their memory is also given back after each call."""
-        return 0 if self.check_groups == 1 else 1 + self.is_lean
+        return 0 if self.comparison.head_groups == 1 else 1 + self.is_lean
 
     def _groups_for(self, needed: float) -> int:
         """Without room to spare, work on so few heads at a time that they take one more output."""
@@ -123,14 +166,16 @@ class Site:
         return self._routes[key].groups if key in self._routes else 1
 
     def _new_route(self, key: str) -> _Route:
-        backend, case = self.backends[key], self.case
+        backend, case, (_, degree) = self.backends[key], self.case, split_key(key)
         kernel = self.machine.loaded(backend)
-        copies = backend.may_change_inputs or self.machine.screenings[key].changes_inputs
+        copies = backend.may_change_inputs or self.machine.screenings[backend.key].changes_inputs
         needed = max(backend.memory_in_outputs * self._tensor_bytes, kernel.bind(case).least_bytes)
-        groups = self._groups_for(needed + 3 * copies * self._tensor_bytes)
+        groups = self._groups_for(needed + 3 * (copies + bool(degree and self.layout.last_rows)) * self._tensor_bytes)
         case = dataclasses.replace(case, heads=case.heads // groups, kv_heads=case.key_heads // groups)
         bound = kernel.bind(case)
-        attend = bound.attend_sparsely or bound.attend
+        if degree and degree not in bound.at_degree:
+            raise UnsupportedError(degree)
+        attend = _with_exact_rows(bound.at_degree[degree], self.layout) if degree else bound.attend
 
         def checked_attend(operands: Operands) -> Tensor:
             q, k, v = operands.q, operands.k, operands.v
@@ -139,7 +184,7 @@ class Site:
                 raise ValueError(f"it returned {output.dtype} of shape {tuple(output.shape)}")
             return output
 
-        return _Route(checked_attend, groups, case, LastCall(key, case, False).as_note())
+        return _Route(checked_attend, groups, case, LastCall(backend.key, case, False).as_note())
 
     def attend(self, key: str, call: AttentionCall, is_trial: bool = False) -> Tensor:
         """The output is (batch, heads, tokens, dim)."""
@@ -162,7 +207,8 @@ class Site:
                 with outside_memory_plan():
                     return self._attend_by_route(key, call, is_trial)
         route, operands = self._routes[key], call.operands()
-        self.machine.crashes.note(LastCall(key, route.group_case, True).as_note() if is_trial else route.note)
+        note = LastCall(self.backends[key].key, route.group_case, True).as_note() if is_trial else route.note
+        self.machine.crashes.note(note)
         try:
             if route.groups == 1:
                 output: Tensor = route.attend(operands)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from ...catalogue.kernels.record import Backend
+from ...catalogue.limits import Deviation
 from ...measure.judge import Fault
 from ...measure.spot_check import SpotChecks
 from ..describe import AttentionCall
@@ -17,12 +17,20 @@ if TYPE_CHECKING:
 
 _COMPARED_EVERY = 7  # passes; an odd number reaches the positive and the negative prompt's
 _READ_EVERY_S = 2.0
+# Judging a call at once keeps ComfyUI from fetching the next weights, so that is only for calls that may well fail.
+Care = Literal["usual", "compared", "at_once"]
 
 
 class CallPlace(NamedTuple):
     pass_number: int
     layer: int
     key: str
+
+
+class ComparedCall(NamedTuple):
+    place: CallPlace
+    site: Site
+    errors: dict[str, float]  # by group of rows
 
 
 class LateFault(NamedTuple):
@@ -46,42 +54,50 @@ class Guard:
         self._suspect, self._read_at = suspect, time.perf_counter()
         self._late: LateFault | None = None
         self.largest_errors: dict[tuple[Site, str], float] = {}
+        self.findings: dict[int, ComparedCall] = {}  # by layer: its last comparison that passed
         self._compared: set[tuple[Site, str]] = set()
 
     def fault_in(
-        self, place: CallPlace, site: Site, call: AttentionCall, output: Tensor, turn: int, is_thorough: bool
+        self,
+        place: CallPlace,
+        site: Site,
+        call: AttentionCall,
+        output: Tensor,
+        turn: int,
+        care: Care,
+        limits: Deviation,
     ) -> Fault | None:
         """Check one call. Its fault is returned only where it is judged at once."""
         if self._suspect and self._suspect.place == place:
             return self._suspect.fault
-        backend, is_first = site.backends[place.key], (site, place.key) not in self._compared
-        if is_thorough or is_first or backend.density or (turn + place.layer) % _COMPARED_EVERY == 0:
+        if care != "usual" or (site, place.key) not in self._compared or (turn + place.layer) % _COMPARED_EVERY == 0:
             self._compared.add((site, place.key))
             with outside_memory_plan():
-                operands, groups = call.operands(), site.check_groups
-                self._checks.compare((place, site), backend.precision, site.case, operands, output, groups, turn)
-        elif backend.precision != "exact":
+                self._checks.compare((place, site), limits, site.comparison, call.operands(), output, turn)
+        elif site.backends[place.key].precision != "exact":
             self._checks.scan((place, site), output)
         else:
             return None
-        return self._read(place) if self.waits_for(backend, is_thorough) else None
+        return self._read(place) if self.waits_for(care) else None
 
-    def waits_for(self, backend: Backend, is_thorough: bool) -> bool:
-        """Waiting keeps ComfyUI from fetching the next weights, so it is only for calls that may well fail."""
-        return bool(is_thorough or self._suspect or backend.density)
+    def waits_for(self, care: Care) -> bool:
+        return care == "at_once" or bool(self._suspect)
 
     def _read(self, current: CallPlace | None) -> Fault | None:
         """Return the fault of the current call, which can still be made again."""
         self._read_at = time.perf_counter()
-        for (place, site), judgement in self._checks.judge():
-            if judgement.fault and place == current:
-                return judgement.fault
-            if judgement.fault:
-                self._late = self._late or LateFault(place, judgement.fault)
-            elif judgement.rel_l2 is not None:
-                name = (site, place.key)
-                self.largest_errors[name] = max(judgement.rel_l2, self.largest_errors.get(name, 0.0))
+        for (place, site), (fault, errors) in self._checks.judge():
+            if fault and place == current:
+                return fault
+            if fault:
+                self._late = self._late or LateFault(place, fault)
+            elif errors:
+                self.findings[place.layer], name = ComparedCall(place, site, errors), (site, place.key)
+                self.largest_errors[name] = max(*errors.values(), self.largest_errors.get(name, 0.0))
         return None
+
+    def findings_in(self, pass_number: int) -> list[ComparedCall]:
+        return [finding for finding in self.findings.values() if finding.place.pass_number == pass_number]
 
     def raise_late_fault(self, must_read: bool) -> None:
         """Call this between passes: inside one, another node might catch the error and go on."""

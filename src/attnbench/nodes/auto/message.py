@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from ...base.files import write_failure
 from ...base.identity import VERSION
 from ...base.units import count_text, figure, percent
+from ...catalogue.kernels.kitchen import SPARSE_FROM_TOKENS
 from ...catalogue.kernels.record import Backend
 from ...measure.judge import Fault
 from ..display import running_prompt
 from ..reach import out_of_reach_lines
-from .call_site import Site, quality_allows
+from .call_site import Site, quality_allows, split_key
 from .circumstances import Circumstances
 from .guard import Guard
 from .sampling import Sampling
@@ -24,7 +25,9 @@ _WORTH_SAYING = 0.025
 _LAYER_FAULTS = {
     "not_finite": "it gave NaN or infinity",
     "rel_l2": "its error was {value:.0%}, above the limit of {limit:.0%}",
-    "part_rel_l2": "its error in one head was {value:.0%}, above the limit of {limit:.0%}",
+    "part_rel_l2": "its error in {place} was {value:.0%}, above the limit of {limit:.0%}",
+    "row_rel_l2": "its error in {place} was {value:.0%}, above the limit of {limit:.0%}",
+    "stands_out": "its error in {place} was {value:.1%}, where other layers have {limit:.1%}",
 }
 _LEFT_ALONE = {
     "not_understood": "their arguments are not understood",
@@ -47,7 +50,8 @@ def _title(key: str, state: TuningInUse) -> str:
         return "PyTorch's attention" if flag else "ComfyUI's default"
     if key == COMFY_FLAG:
         return f"{flag.title if flag else 'the kernel'} (your own setting)"
-    return state.offer.machine.backends[key].title
+    backend_key, degree = split_key(key)
+    return f"sparse attention ({degree})" if degree else state.offer.machine.backends[backend_key].title
 
 
 def _replaced_flag(state: TuningInUse) -> Backend | None:
@@ -83,7 +87,8 @@ def _verdict(sampling: Sampling, seconds: float) -> str:
     if saved <= 0 or sampling.suspect or sampling.has_other_cards or any(state.dropped for state in states):
         return f"This sampling {took}. What was saved has not been measured for exactly this work."
     share = percent(saved / (seconds + saved)).capitalize()
-    least = "At least " if None in savings and share[0].isdigit() else ""
+    is_partial = None in savings or any(state.was_tightened for state in states)
+    least = "At least " if is_partial and share[0].isdigit() else ""
     doubt = max(state.tuning.doubt_in(state.tuning.winner or "before") for state in states)
     unsteady = (
         f" Times varied when tuning, so that may be off by {100 * doubt:.0f} points." if doubt >= _WORTH_SAYING else ""
@@ -101,12 +106,56 @@ def _measured_lines(state: TuningInUse) -> Iterator[str]:
         yield f"Measured when tuning: one pass of the model took {before} s as it was, and {after} s with {others}."
 
 
-def _kind_lines(state: TuningInUse, guard: Guard) -> Iterator[str]:
-    """Say which kernel the choice gives each layer. A tuning's last pass may have had another plan."""
+def _kernel_of(layer: int, state: TuningInUse, plan: str) -> str:
+    ladder = state.ladder(state.sites_by_layer[layer], plan, layer)
+    return next((key for key in ladder if key not in state.dropped), COMFY_EXACT)
+
+
+def _served_plan(state: TuningInUse) -> str:
+    """A tuning's last pass may have had another plan than its choice."""
     plan = state.tuning.winner or "before"
+    return "dense" if plan == "sparse" and not state.offer.rough_steps else plan
+
+
+def _why_not_rough(state: TuningInUse) -> str:
+    budget, allowed = state.tuning.budget, f"max_error of {100 * state.offer.max_error:g}%"
+    if not any(kind.has_rough for kind in state.tuning.kinds):
+        return (
+            f"that needs a current comfy-kitchen, and a video or picture of {SPARSE_FROM_TOKENS:,} tokens or more "
+            "from a model with heads of 128"
+        )
+    if not state.offer.rough_steps:
+        return "the first quarter of the steps and the last stay dense, and this sampling has no others"
+    if not state.can_be_repeated:
+        return "its error could not be measured, since a ControlNet or a patch node allows no pass to be made twice"
+    if not (budget and budget.layers):
+        return "no sparse kernel was both right and quicker here"
+    if budget.spend:
+        return "this generation's errors were too large for it" if state.was_tightened else "it saved no time here"
+    tried = f" The last plan tried was off by {budget.error:.1%}." if budget.error else ""
+    return f"none fits safely within a {allowed}.{tried} A larger one allows more"
+
+
+def _budget_lines(state: TuningInUse) -> Iterator[str]:
+    budget, layers = state.tuning.budget, {layer: site for layer, site in state.sites_by_layer.items() if site.rough}
+    keys = [key for layer in layers if (key := _kernel_of(layer, state, _served_plan(state))) in layers[layer].rough]
+    if not (keys and budget):
+        yield f"No layer is sparse: {_why_not_rough(state)}."
+        return
+    ways = " or ".join(sorted({"sparse" if split_key(key)[1] else "4-bit" for key in keys}, reverse=True))
+    yield (
+        f"{len(keys)} of {count_text(len(layers), 'layer')} {'are' if len(keys) > 1 else 'is'} {ways}, in "
+        f"{count_text(len(state.offer.rough_steps), 'step')}. When tuning, one pass was off by {budget.error:.1%} "
+        f"from an exact one; max_error is {100 * state.offer.max_error:g}%."
+    )
+    if state.was_tightened:
+        yield "This generation's layers erred more than when tuning, so it skipped less work."
+
+
+def _kind_lines(state: TuningInUse, guard: Guard) -> Iterator[str]:
+    """Say which kernel the choice gives each layer."""
     counts = collections.Counter(
-        (site, next((key for key in state.ladder(site, plan, layer) if key not in state.dropped), COMFY_EXACT))
-        for layer, site in state.sites_by_layer.items()
+        (site, _kernel_of(layer, state, _served_plan(state))) for layer, site in state.sites_by_layer.items()
     )
     by_text: dict[tuple[str, str], list[tuple[int, float]]] = collections.defaultdict(list)
     for (site, key), count in counts.items():
@@ -114,22 +163,32 @@ def _kind_lines(state: TuningInUse, guard: Guard) -> Iterator[str]:
         tokens = f"{case.seq:,}" if case.key_len == case.seq else f"{case.seq:,} on {case.key_len:,}"
         lean = f", {count_text(case.heads // groups, 'head')} at a time to save memory" if groups > 1 else ""
         if key != COMFY_EXACT or not site.is_tiny:
-            by_text[tokens, _title(key, state) + lean].append((count, guard.largest_errors.get((site, key), -1.0)))
+            error = -1.0 if key in site.rough else guard.largest_errors.get((site, key), -1.0)
+            by_text[tokens, _title(key, state) + lean].append((count, error))
     for (tokens, title), parts in by_text.items():
         error = max(error for _, error in parts)
         seen = f"; largest error seen {max(error, 0.001):.1%}" if error >= 0 else ""
         yield f"- {count_text(sum(count for count, _ in parts), 'layer')} of {tokens} tokens: {title}{seen}."
 
 
+def _next_way(layer: int, key: str, state: TuningInUse) -> tuple[str, str]:
+    """Say what becomes of a layer that this kernel has failed: the verb, and the rest."""
+    site = state.sites_by_layer.get(layer)
+    if site is None or key in site.rough:
+        return "stay", "dense" if split_key(key)[1] else "8-bit or exact" if site else "exact"
+    instead = _kernel_of(layer, state, _served_plan(state).replace("sparse", "dense"))
+    return (
+        ("stay", "exact") if site.backends[instead].precision == "exact" else ("move", f"to {_title(instead, state)}")
+    )
+
+
 def _refusal_lines(state: TuningInUse) -> Iterator[str]:
-    layers: dict[str, list[tuple[str, Fault]]] = collections.defaultdict(list)
+    layers: dict[tuple[str, str, str], list[tuple[str, Fault]]] = collections.defaultdict(list)
     for layer, refused in state.tuning.refusals.items():
         for key, fault in refused.items():
-            layers[key].append((layer, fault))
-    for key, failed in layers.items():
-        backend = state.offer.machine.backends.get(key)
-        way = "dense" if backend and backend.density else "exact"
-        count = f"{len(failed)} layers stay" if len(failed) > 1 else "1 layer stays"
+            layers[(key, *_next_way(int(layer), key, state))].append((layer, fault))
+    for (key, verb, way), failed in layers.items():
+        count = f"{len(failed)} layers {verb}" if len(failed) > 1 else f"1 layer {verb}s"
         layer, fault = failed[0]
         why = _LAYER_FAULTS[fault.kind].format(**fault._asdict())
         yield f"{count} {way}, since {_title(key, state)} failed there. In layer {layer} {why}."
@@ -177,11 +236,17 @@ def _kernel_lines(sampling: Sampling) -> list[str]:
     return [line for state in states if sampling.guard for line in _kind_lines(state, sampling.guard)]
 
 
+def _spent_lines(sampling: Sampling) -> list[str]:
+    states = [state for name, state in sampling.states.items() if name not in sampling.machine.given_up]
+    fast = [state for state in states if state.offer.quality == "fast" and state.tuning.kinds]
+    return list(dict.fromkeys(line for state in fast for line in _budget_lines(state)))
+
+
 def sampling_report(sampling: Sampling, seconds: float, around: Circumstances) -> tuple[str, str]:
     """Return the message, and a Markdown block to share. Errors and folders can be personal, so that has none."""
     verdict, why_slow = _verdict(sampling, seconds), [*_why_slow_lines(sampling, sampling.attention_share(), around)]
     is_given_up = any(name in sampling.machine.given_up for name in sampling.states)
-    kernel_lines = _kernel_lines(sampling)
+    kernel_lines, spent = _kernel_lines(sampling), _spent_lines(sampling)
     kernels = " ".join(dict.fromkeys(line[2:] for line in kernel_lines)) or "ComfyUI's own."
     block = [
         f"**Attention Auto ({sampling.offer.quality})**, attnbench {VERSION}",
@@ -190,9 +255,10 @@ def sampling_report(sampling: Sampling, seconds: float, around: Circumstances) -
         f"- Size: {around.size}",
         f"- Kernels: {kernels}",
         f"- Result: {'It stepped aside.' if is_given_up else verdict}",
+        *(f"- {line}" for line in spent),
         *(f"- {line.partition('. ')[0].rstrip('.')}." for line in why_slow),
     ]
-    opening = [f"Attention Auto ({sampling.offer.quality}): {verdict}", *why_slow, *kernel_lines]
+    opening = [f"Attention Auto ({sampling.offer.quality}): {verdict}", *spent, *why_slow, *kernel_lines]
     return _whole_message(sampling, opening), "\n".join(block)
 
 

@@ -17,12 +17,14 @@ from ...measure.environment import brief_error, error_text
 from ..display import NodeText
 from ..host import clean_up_after_failure, comfy_module, is_cancellation, own_folder, with_wrappers, wrapper_argument
 from ..interception import INTERCEPTION
+from .budget import DEFAULT_MAX_ERROR
 from .call_site import QUALITIES, Offer, quality_allows
 from .circumstances import circumstances_of
 from .guard import LateFaultError
 from .machine import KernelChoice, Machine
 from .message import sampling_report
-from .pass_inputs import AUTO_KEY, PassInputs, model_setup
+from .pass_inputs import AUTO_KEY, PassInputs, model_setup, weights_mark
+from .rough_steps import rough_steps
 from .sampling import Sampling
 
 
@@ -54,8 +56,11 @@ def _copy_of_prompts(prompts: JsonDict) -> JsonDict:
 class AutoHooks:
     """What one node puts on its model. It holds no model, so that ComfyUI can unload one at once."""
 
-    def __init__(self, quality: str, text: NodeText, choice: KernelChoice) -> None:
-        self._quality, self._text, self._choice = quality, text, choice
+    def __init__(
+        self, quality: str, text: NodeText, choice: KernelChoice, max_error: float = DEFAULT_MAX_ERROR
+    ) -> None:
+        """`max_error` is in percent."""
+        self._quality, self._text, self._choice, self._max_error = quality, text, choice, max(0.0, max_error) / 100
         self._sampling: Sampling | None = None
 
     def around_pass(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -67,9 +72,10 @@ class AutoHooks:
         """No failure of our own costs the user the picture."""
         guider, began = executor.class_obj, time.perf_counter()
         sample, sigmas = functools.partial(executor, *args, **kwargs), wrapper_argument(args, kwargs, 3, "sigmas")
+        noise = wrapper_argument(args, kwargs, 0, "noise")
         try:
             try:
-                start = self._start_for(guider, sigmas)
+                start = self._start_for(guider, noise, sigmas)
             except Exception as error:
                 if is_cancellation(error):
                     raise
@@ -88,14 +94,14 @@ class AutoHooks:
             seconds = time.perf_counter() - began
             if any(state.needs_saving for state in sampling.states.values()):
                 sampling.machine.store.save()
-            shapes = kwargs.get("latent_shapes") or [wrapper_argument(args, kwargs, 0, "noise").shape]
+            shapes = kwargs.get("latent_shapes") or [noise.shape]
             around = circumstances_of(sampling.machine, guider.model_patcher, tuple(shapes[0]), len(sigmas) - 1)
             self._text.say(*sampling_report(sampling, seconds, around))
         except Exception as error:
             self._text.say(f"Attention Auto could not write its result ({brief_error(error)}).")
         return result
 
-    def _start_for(self, guider: Any, sigmas: Any) -> Sampling | str:
+    def _start_for(self, guider: Any, noise: Any, sigmas: Any) -> Sampling | str:
         """Return the first attempt, or the reason to stay out."""
         if not all(hasattr(guider, name) for name in ("model_patcher", "model_options", "conds")):
             return "this sampler is not built on ComfyUI's own"
@@ -108,6 +114,12 @@ class AutoHooks:
         allowed = [key for key, backend in machine.backends.items() if quality_allows(self._quality, backend)]
         keys = machine.prepare(allowed, _inference_dtype(patcher), self._text.say)
         offer = Offer(machine, self._quality, keys, model_setup(patcher), functools.partial(_free_bytes, patcher))
+        if self._quality == "fast":  # what a rough kernel does to a pass depends on the weights
+            model, steps = (
+                f"{offer.model} {weights_mark(patcher)} {self._max_error}",
+                rough_steps(patcher, noise, sigmas),
+            )
+            offer = offer._replace(model=model, max_error=self._max_error, rough_steps=steps)
         return Sampling(offer, guider.model_options, sigmas, None)
 
     def _sample_until_right(
@@ -143,8 +155,14 @@ class AutoHooks:
         return result, sampling
 
 
-def with_attention_auto(model: Any, quality: str, node_id: object = None, choice: KernelChoice | None = None) -> Any:
-    hooks = AutoHooks(quality, NodeText(node_id), choice or KernelChoice())
+def with_attention_auto(
+    model: Any,
+    quality: str,
+    node_id: object = None,
+    choice: KernelChoice | None = None,
+    max_error: float = DEFAULT_MAX_ERROR,
+) -> Any:
+    hooks = AutoHooks(quality, NodeText(node_id), choice or KernelChoice(), max_error)
     clone = with_wrappers(model, AUTO_KEY, hooks.around_sampling, hooks.around_pass)
     # Ours goes outermost, so that a new start resets the other nodes' state too.
     clone.wrappers["outer_sample"] = {AUTO_KEY: [], **clone.wrappers["outer_sample"]}
@@ -164,13 +182,21 @@ class AttentionAuto:
             "Start with balanced, which allows 8-bit kernels such as SageAttention. exact: exact kernels only. "
             "fast: 4-bit and sparse kernels too, which can change the picture."
         )
+        budget = (
+            "For fast only: how far one pass of the model may be from an exact one, in percent. "
+            "More is quicker, and changes the picture more. Changing it tunes again."
+        )
+        max_error = {"default": DEFAULT_MAX_ERROR, "min": 0.0, "max": 50.0, "step": 0.5, "tooltip": budget}
         return {
             "required": {
                 "model": ("MODEL",),
                 "quality": (list(QUALITIES), {"default": "balanced", "tooltip": tooltip}),
             },
+            "optional": {"max_error": ("FLOAT", max_error)},
             "hidden": {"node_id": "UNIQUE_ID"},
         }
 
-    def apply(self, model: Any, quality: str = "balanced", node_id: object = None) -> tuple[Any]:
-        return (with_attention_auto(model, quality, node_id),)
+    def apply(
+        self, model: Any, quality: str = "balanced", node_id: object = None, max_error: float = DEFAULT_MAX_ERROR
+    ) -> tuple[Any]:
+        return (with_attention_auto(model, quality, node_id, max_error=max_error),)

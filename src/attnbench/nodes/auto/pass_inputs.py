@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...base.text import JsonDict
 from ..host import model_class_name, wrapper_argument
 from ..interception import INTERCEPTION, selected_function
+from .store import digest_of
 
 AUTO_KEY = "attnbench_auto"
 _DEEPEST = 4
+_MARKED_WEIGHTS, _MARKED_VALUES = 16, 64
 
 
 def _leaves(value: object, depth: int = 0) -> Iterator[Any]:
@@ -31,6 +35,16 @@ def model_setup(patcher: Any) -> str:
     """Two checkpoints of one architecture and weight type make the same calls, with any LoRA."""
     replaced = [patch for name, patch in patcher.object_patches.items() if name.startswith("diffusion_model")]
     return f"{model_class_name(patcher)} {patcher.model_size()} {_function_names(replaced)}"
+
+
+def weights_mark(patcher: Any) -> str:
+    """Tell two checkpoints of one architecture apart, such as Wan 2.2's. ComfyUI keeps what a LoRA changes."""
+    with contextlib.suppress(AttributeError, RuntimeError, TypeError):
+        vectors = [(name, weight) for name, weight in patcher.model.named_parameters() if weight.ndim == 1]
+        some = vectors[:: len(vectors) // _MARKED_WEIGHTS + 1]
+        originals = [patcher.backup[name].weight if name in patcher.backup else weight for name, weight in some]
+        return digest_of([weight[:_MARKED_VALUES].bfloat16().tolist() for weight in originals])
+    return ""
 
 
 class PassInputs(NamedTuple):
@@ -56,6 +70,15 @@ class PassInputs(NamedTuple):
         """Reference pictures add tokens too. They have four dimensions or more, and prompts have fewer."""
         pictures = [leaf for leaf in _leaves(self.conditions) if getattr(leaf, "ndim", 0) >= 4]
         return sum(tensor.numel() for tensor in (self.latent, *pictures))
+
+    def stream_shapes(self) -> list[tuple[int, ...]]:
+        """A model for video with sound gets both in one flat latent, the video first."""
+        return [tuple(shape) for shape in self.conditions.get("latent_shapes") or [self.latent.shape]]
+
+    def streams(self, latent: Any) -> list[Any]:
+        shapes = self.stream_shapes()
+        parts = latent.flatten(1).float().split([math.prod(shape[1:]) for shape in shapes], dim=1)
+        return [part.unflatten(1, shape[1:]) for part, shape in zip(parts, shapes, strict=True)]
 
     def can_be_repeated(self, model_options: JsonDict) -> bool:
         """A UNet uses up its ControlNet's outputs, and other nodes' patches may count passes or cache them."""

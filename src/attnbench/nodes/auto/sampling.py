@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,16 +11,21 @@ from ...base.text import JsonDict
 from ..clock import StepClock
 from ..host import raise_if_cancelled
 from ..interception import INTERCEPTION
-from .call_site import Offer
+from .budget import Choice, ErrorBudget
+from .call_site import Offer, is_rough
 from .guard import Guard, LateFault
 from .pass_inputs import PassInputs
-from .serving import ServedPass
+from .rough_steps import step_to_check
+from .serving import PassOrder, ServedPass
 from .share import AttentionShare, ShareWatch
+from .survey import Survey, pass_error
+from .tuning import Work
 from .tuning_in_use import TuningInUse
 
-_DENSE_SHARE = 0.2  # the first steps lay the picture out; ComfyUI's sparse node has the same default
+_WATCHED_EVERY = 4  # steps
 _REPEATS_S = 2.5
 _Forward = Callable[[], Any]
+_MakePass = Callable[[PassOrder], Any]
 
 
 class Sampling(contextlib.ExitStack):
@@ -48,18 +54,23 @@ class Sampling(contextlib.ExitStack):
             return forward()
         self._has_had_a_part, tuning = True, state.tuning
         self._watch.begin_pass()
+        if must_plan := self._is_time_to_plan(state, inputs):
+            state.tune_on()
         if tuning.winner == "before" and not tuning.has_flag:
             return self._pass_left_alone(forward)
         if self.guard is None:
             self.enter_context(self.machine.crashes.keeping_notes())
             self.guard = Guard(inputs.latent.device, self.suspect)
+        make_pass = functools.partial(self._one_pass, forward, state, inputs)
+        if must_plan:
+            return self._planning_passes(make_pass, state, inputs)
         if tuning.winner in (None, "sparse"):  # reading the step waits for the card
             self._clock.find_step(inputs.sigma)
         if tuning.winner is None:
-            return self._tuning_pass(forward, state, inputs)
+            return self._tuning_pass(make_pass, state, inputs)
         plan = self._allowed(tuning.winner)
         # The first pass loads the model.
-        return self._one_pass(forward, state, plan, is_timed=plan in state.untimed_plans and bool(state.passes))
+        return make_pass(self._order_for(plan, is_timed=plan in state.untimed_plans and bool(state.passes)))
 
     def _state_to_serve(self, inputs: PassInputs) -> TuningInUse | None:
         if inputs.latent.device != self.machine.torch_device:
@@ -84,25 +95,69 @@ class Sampling(contextlib.ExitStack):
         return output
 
     def _allowed(self, plan: str) -> str:
-        return "dense" if plan == "sparse" and self._clock.step < _DENSE_SHARE * self._clock.steps else plan
+        return "dense" if plan == "sparse" and self._clock.step not in self.offer.rough_steps else plan
+
+    def _order_for(self, plan: str, is_timed: bool, is_thorough: bool = False) -> PassOrder:
+        step = self._clock.step
+        is_watched = plan == "sparse" and (step - self.offer.rough_steps[0]) % _WATCHED_EVERY == 0
+        return PassOrder(plan, is_timed, is_thorough=is_thorough, watched_step=step if is_watched else None)
+
+    def _is_time_to_plan(self, state: TuningInUse, inputs: PassInputs) -> bool:
+        """A sampler of two steps must plan in its first pass, before it has seen a call."""
+        tuning, steps = state.tuning, self.offer.rough_steps
+        if tuning.kinds or tuning.winner:
+            may_be_rough = any(kind.has_rough for kind in tuning.kinds)
+        else:
+            may_be_rough = any(is_rough(self.machine.backends[key]) for key in self.offer.keys)
+        if tuning.budget or not (steps and may_be_rough):
+            return False
+        state.can_be_repeated = inputs.can_be_repeated(self._model_options)
+        if state.can_be_repeated:
+            self._clock.find_step(inputs.sigma)
+        return state.can_be_repeated and steps[-1] >= self._clock.step >= step_to_check(steps, self._clock.steps)
+
+    def _planning_passes(self, make_pass: _MakePass, state: TuningInUse, inputs: PassInputs) -> Any:
+        """The sampler gets an exact pass. Up to three more are made beside it: a survey, and two checks."""
+        state.sites_by_layer, state.changes_pictures, state.has_planned = {}, True, True
+        exact, budget = make_pass(PassOrder("exact")), ErrorBudget()
+        checked: list[tuple[Choice, Work | None, float]] = []
+
+        def error_of(choice: Choice) -> float:
+            raise_if_cancelled()
+            state.choice = choice
+            output = make_pass(PassOrder("sparse", is_timed=True, is_kept=False))
+            checked.append((choice, state.passes[-1][0], state.pass_s))
+            return pass_error(inputs, exact, output)
+
+        if sites := {layer: site for layer, site in state.sites_by_layer.items() if site.rough}:
+            survey = Survey(sites, inputs)
+            budget = survey.budget(exact, make_pass(PassOrder("dense", is_thorough=True, survey=survey)))
+            budget.settle(self.offer.max_error, error_of)
+            state.tuning.was_short_of_memory |= survey.was_short_of_memory
+        state.tuning.budget, state.choice = budget, budget.choice_for(budget.spend)
+        for choice, work, seconds in checked:
+            if work and choice == state.choice and not self.suspect:
+                state.tuning.add_time(work, "sparse", seconds)
+        return exact
 
     def _plan_to_time(self, state: TuningInUse) -> str | None:
         plans = state.tuning.plans_to_time(state.last_work)
         return next((plan for plan in plans if self._allowed(plan) == plan), None)
 
-    def _tuning_pass(self, forward: _Forward, state: TuningInUse, inputs: PassInputs) -> Any:
+    def _tuning_pass(self, make_pass: _MakePass, state: TuningInUse, inputs: PassInputs) -> Any:
         """The passes of one step get one plan. A pass that is not timed has all its layers compared."""
         step, tuning = self._clock.step, state.tuning
+        can_compare = tuning.has_been_thorough and bool(state.passes)
         if step not in state.timed_plans:
-            state.timed_plans[step] = self._plan_to_time(state) if state.passes else None
+            state.timed_plans[step] = self._plan_to_time(state) if can_compare else None
         timed = state.timed_plans[step]
-        plan = timed or self._allowed(tuning.leader() if state.passes else "sparse")
-        output = self._one_pass(forward, state, plan, is_timed=bool(timed), is_thorough=not timed)
+        plan = timed or (self._allowed(tuning.leader()) if can_compare else "dense")
+        output = make_pass(self._order_for(plan, is_timed=bool(timed), is_thorough=not timed))
         # A short sampling ends before the plans have had their passes, so its last one is made again for them.
         if step >= self._clock.steps - 1 and inputs.can_be_repeated(self._model_options):
             while (timed := self._plan_to_time(state)) and self._has_time_to_repeat(state):
                 raise_if_cancelled()
-                self._one_pass(forward, state, timed, is_timed=True)
+                make_pass(PassOrder(timed, is_timed=True))
                 self._repeats_s += state.pass_s
         return output
 
@@ -111,21 +166,24 @@ class Sampling(contextlib.ExitStack):
             return self._repeats_s + state.pass_s <= _REPEATS_S
         return not state.tuning.has_long_calls
 
-    def _one_pass(
-        self, forward: _Forward, state: TuningInUse, plan: str, is_timed: bool, is_thorough: bool = False
-    ) -> Any:
+    def _one_pass(self, forward: _Forward, state: TuningInUse, inputs: PassInputs, order: PassOrder) -> Any:
         assert self.guard
         self._passes += 1
         self.machine.passes += 1
-        served = ServedPass(state, self.guard, plan, self._passes, is_thorough, self._used_kernels)
-        began = self._clock.now() if is_timed else 0.0
+        served = ServedPass(state, self.guard, inputs, order, self._passes, self._used_kernels)
+        began = self._clock.now() if order.is_timed else 0.0
         with INTERCEPTION.served_by(served.serve if state.is_tuning else self._watch.around(served.serve)):
             output = forward()
-        if is_timed:
+        if order.is_timed:
             state.pass_s = self._clock.now() - began
             self._used_kernels.clear()
-        self.guard.raise_late_fault(must_read=is_timed)
-        state.count_pass(served.work, plan, is_timed and not self.suspect)
+        self.guard.raise_late_fault(must_read=order.is_timed or order.watched_step is not None)
+        state.count_pass(served.work, order.plan, order.is_timed and order.is_kept and not self.suspect)
+        if order.is_thorough and order.plan != "sparse":
+            state.tuning.has_been_thorough = True
+            state.move_outliers(self.guard.findings_in(self._passes))
+        if order.watched_step is not None:
+            state.hold_to_budget(self.guard.findings_in(self._passes))
         if self._watch.is_watching:
             self._watch.end_pass(state.saving_in(*state.passes[-1]))
         return output

@@ -3,27 +3,39 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...base.text import JsonDict
 from ...diagnosis.rules import is_out_of_memory
 from ...measure.environment import brief_error
+from ...measure.judge import Fault
 from ...measure.spot_check import inputs_are_finite
 from ..describe import AttentionCall
 from ..interception import OVERRIDE_KEY, AttentionFunction, has_own_kernel, is_comfyuis, override_of, selected_function
-from .call_site import Site
-from .guard import CallPlace, Guard
+from .call_site import Site, split_key
+from .guard import CallPlace, Care, Guard
+from .pass_inputs import PassInputs
+from .survey import Survey
 from .tuning import COMFY_EXACT, LeftAlone, Work
 from .tuning_in_use import TuningInUse
 
 
+class PassOrder(NamedTuple):
+    plan: str
+    is_timed: bool = False
+    is_kept: bool = True  # its time counts for its plan
+    is_thorough: bool = False  # every layer is judged before the model sees it
+    watched_step: int | None = None  # every rough layer is compared, on rows that this step decides
+    survey: Survey | None = None
+
+
 class ServedPass:
     def __init__(
-        self, state: TuningInUse, guard: Guard, plan: str, number: int, is_thorough: bool, used: set[str]
+        self, state: TuningInUse, guard: Guard, inputs: PassInputs, order: PassOrder, number: int, used: set[str]
     ) -> None:
-        """`is_thorough` judges every layer before the model sees it. The kernels that run are added to `used`."""
+        """The kernels that run are added to `used`."""
         self._state, self._guard, self._machine = state, guard, state.offer.machine
-        self._plan, self._number, self._is_thorough = plan, number, is_thorough
+        self._inputs, self._order, self._number = inputs, order, number
         self._known_kinds, self._layer, self._flops = len(state.tuning.kinds), 0, 0.0
         self._has_repeated_a_call, self._used, self._tightness = False, used, 0
 
@@ -68,30 +80,47 @@ class ServedPass:
 
     def _route(self, function: AttentionFunction, /, *args: Any, **kwargs: Any) -> Any:
         call, state = AttentionCall(args, kwargs), self._state
-        site = state.site_of(function, call)
+        site = state.site_of(function, call, self._inputs)
         if isinstance(site, LeftAlone):
             state.left_alone.add(site)
             return function(*args, **kwargs)
         self._flops, self._tightness = self._flops + site.flops, max(self._tightness, site.tightness)
         state.sites_by_layer[self._layer] = site
-        for key in state.ladder(site, self._plan, self._layer):
+        if survey := self._order.survey:
+            return survey.around(self._layer, site, call, lambda: self._down_the_ladder(site, call))
+        return self._down_the_ladder(site, call)
+
+    def _down_the_ladder(self, site: Site, call: AttentionCall) -> Any:
+        state = self._state
+        for key in state.ladder(site, self._order.plan, self._layer):
             call = call.unpacked(empties_containers=True)
             if key not in state.dropped and (output := self._attempt(site, key, call)) is not None:
                 return output
             self._has_repeated_a_call = True
         return site.functions[COMFY_EXACT](*call.args, **call.kwargs)
 
+    def _fault_in(self, site: Site, key: str, call: AttentionCall, output: Any) -> Fault | None:
+        state, layer, order, turn = self._state, self._layer, self._order, self._machine.passes
+        is_new_rung = state.needs_vetting(site, layer, key)
+        care: Care = "at_once" if order.is_thorough or is_new_rung else "usual"
+        if key in site.rough and order.watched_step is not None:  # what is seen here can change the picture
+            care, turn = "compared" if care == "usual" else care, order.watched_step
+        limits = site.limits_of(key, state.choice[layer].error if key in site.rough else 0.0)
+        fault = self._guard.fault_in(CallPlace(self._number, layer, key), site, call, output, turn, care, limits)
+        if is_new_rung and not fault:
+            fault = state.vet(self._guard.findings[layer])
+        # A card that has waited runs out of memory sooner, unless it also gets its memory back.
+        if site.tightness and (site.is_lean or self._guard.waits_for(care)):
+            self._machine.give_memory_back()
+        return fault
+
     def _attempt(self, site: Site, key: str, call: AttentionCall) -> Any:
         """Return None if the next kernel must make the call."""
-        state, place = self._state, CallPlace(self._number, self._layer, key)
-        self._used.add(key)
+        state = self._state
+        self._used.add(split_key(key)[0])
         try:
             output = site.attend(key, call)
-            fault = self._guard.fault_in(place, site, call, output, self._machine.passes, self._is_thorough)
-            # A card that has waited runs out of memory sooner, unless it also gets its memory back.
-            if site.tightness and (site.is_lean or self._guard.waits_for(site.backends[key], self._is_thorough)):
-                self._machine.give_memory_back()
-            if fault is None:
+            if (fault := self._fault_in(site, key, call, output)) is None:
                 return call.as_returned(output)
         except Exception as error:
             self._machine.raise_if_fatal(error, self._used)
@@ -99,6 +128,5 @@ class ServedPass:
             state.dropped[key] = "the card was out of memory for it" if is_out_of_memory(reason) else reason
             return None
         if inputs_are_finite(call.operands()):  # no kernel is to blame for what was bad before it ran
-            state.tuning.refuse(self._layer, key, fault)
-            state.needs_saving = state.changes_pictures = True
+            state.refuse(self._layer, key, fault)
         return None

@@ -13,7 +13,7 @@ from ...measure.environment import brief_error
 from ...measure.spot_check import SpotChecks
 from ..describe import AttentionCall
 from ..host import raise_if_cancelled
-from .call_site import Site
+from .call_site import Site, is_rough
 from .tuning import COMFY_EXACT, COMFY_FLAG, LeftAlone
 
 if TYPE_CHECKING:
@@ -24,6 +24,25 @@ _MOST_CALLS = 5
 _ENOUGH_MS = 50.0
 _FAR_BEHIND = 1.3
 _HARD_LAYER = 2.0  # within this many times its limit, an approximate kernel loses only this layer, and not the others
+SHORT_OF_MEMORY = "the card had too little free memory to try it"
+
+
+def timed_attend(
+    site: Site, key: str, call: AttentionCall, head_start_ms: float = _HEAD_START_MS
+) -> tuple[Tensor, float, float]:
+    """Return the output, the card's time and the host's."""
+    device = site.machine.device
+    if isinstance(device, GpuDevice):
+        device.spin(head_start_ms)
+        start = device.event()
+    began = time.perf_counter()
+    returned = call.as_returned(site.attend(key, call, is_trial=True))  # for some kernels that is a copy
+    host_ms = 1000 * (time.perf_counter() - began)
+    if not isinstance(device, GpuDevice):
+        return call.by_heads(returned), host_ms, host_ms
+    end = device.event()
+    end.synchronize()
+    return call.by_heads(returned), start.elapsed_time(end), host_ms
 
 
 class KindTrials:
@@ -41,22 +60,22 @@ class KindTrials:
         self._try(COMFY_EXACT)
         if COMFY_EXACT not in self._times_ms:
             return LeftAlone("unchecked", kind.left_out[COMFY_EXACT])
-        for key in list(site.backends)[1:]:
-            self._try(key)
-        dense = [key for key in self._times_ms if not site.backends[key].density]
+        for key, backend in list(site.backends.items())[1:]:
+            if key == COMFY_FLAG or not is_rough(backend):
+                self._try(key)
+        dense = [key for key in self._times_ms if not is_rough(site.backends[key])]
         exact = self._choose([key for key in dense if site.backends[key].precision == "exact"])
-        best = self._choose(dense)
-        kind.call_ms = self._times_ms[best]
+        kind.call_ms = self._times_ms[self._choose(dense)]
         kind.before = [COMFY_FLAG] if COMFY_FLAG in self._times_ms else []
         kind.exact = [] if exact == COMFY_EXACT else [exact]
-        kind.dense = [] if site.backends[best].precision == "exact" else [best]
-        sparse = [key for key in self._times_ms if key not in dense and self._choose([key, best]) == key]
-        kind.sparse = sorted(sparse, key=self._times_ms.__getitem__)
+        kind.has_rough = bool(site.rough)
+        while site.backends[quickest := self._choose(dense)].precision != "exact":
+            kind.dense.append(quickest)
+            dense.remove(quickest)
         return None
 
     def _coarseness(self, key: str) -> tuple[int, ...]:
-        backend = self._site.backends[key]
-        return bool(backend.density), backend.coarseness, key not in self._site.functions
+        return self._site.backends[key].coarseness, key not in self._site.functions
 
     def _choose(self, keys: list[str]) -> str:
         return CALL_TIES.winner(Candidate(key, self._times_ms[key], effort=self._coarseness(key)) for key in keys)
@@ -69,34 +88,15 @@ class KindTrials:
             self._site.machine.raise_if_fatal(error, [key])
             reason = brief_error(error)
             if is_out_of_memory(reason):
-                reason, self.was_short_of_memory = "the card had too little free memory to try it", True
+                reason, self.was_short_of_memory = SHORT_OF_MEMORY, True
         if reason:
             self._site.kind.left_out[key] = reason
 
-    def _timed_call(self, key: str) -> tuple[Tensor, float, float]:
-        """Return the output, the card's time and the host's."""
-        device = self._site.machine.device
-        if isinstance(device, GpuDevice):
-            device.spin(_HEAD_START_MS)
-            start = device.event()
-        began = time.perf_counter()
-        output = self._site.attend(key, self._call, is_trial=True)
-        returned = self._call.as_returned(output)  # for some kernels that is a copy
-        host_ms = 1000 * (time.perf_counter() - began)
-        if not isinstance(device, GpuDevice):
-            return self._call.by_heads(returned), host_ms, host_ms
-        end = device.event()
-        end.synchronize()
-        return self._call.by_heads(returned), start.elapsed_time(end), host_ms
-
     def _measure(self, key: str) -> str:
-        """Return its fault, if it has one. A sparse kernel's error differs by layer, so serving judges it."""
+        """Return its fault, if it has one."""
         site, backend = self._site, self._site.backends[key]
-        output, first_ms, host_ms = self._timed_call(key)
-        if backend.density:
-            self._checks.scan(key, output)
-        else:
-            self._checks.compare(key, backend.precision, site.case, self._call.operands(), output, site.check_groups, 0)
+        output, first_ms, host_ms = timed_attend(site, key, self._call)
+        self._checks.compare(key, site.limits_of(key), site.comparison, self._call.operands(), output, 0)
         del output
         fault = self._checks.judge()[-1][1].fault
         if fault and not (backend.precision != "exact" and fault.value < _HARD_LAYER * fault.limit):
@@ -105,6 +105,6 @@ class KindTrials:
         rivals = [ms for rival, ms in self._times_ms.items() if self._coarseness(rival) <= self._coarseness(key)]
         to_beat_ms = _FAR_BEHIND * min(rivals, default=first_ms)
         while not samples or (len(samples) < _MOST_CALLS and sum(samples) < _ENOUGH_MS and min(samples) < to_beat_ms):
-            samples.append(self._timed_call(key)[1])
+            samples.append(timed_attend(site, key, self._call)[1])
         self._times_ms[key] = sum(samples) / len(samples)
         return ""

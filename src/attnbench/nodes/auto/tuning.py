@@ -11,6 +11,7 @@ from ...base.text import JsonDict
 from ...catalogue.case import Case
 from ...measure.judge import Fault
 from ...results.cells import ranking_of
+from .budget import ErrorBudget
 
 # Beside the backends' keys: ComfyUI's exact function, and an approximate one that the user has put in its place.
 COMFY_EXACT, COMFY_FLAG = "comfyui", "comfyui_flag"
@@ -49,8 +50,9 @@ class CallKind:
     key_len: int = 0
     before: list[str] = field(default_factory=list)  # the user's approximate function, where it may run
     exact: list[str] = field(default_factory=list)
-    dense: list[str] = field(default_factory=list)
-    sparse: list[str] = field(default_factory=list)
+    dense: list[str] = field(default_factory=list)  # the 8-bit kernels that beat the exact ones, the quickest first
+    has_rough: bool = False
+    usual_errors: dict[str, float] = field(default_factory=dict)  # of the first 8-bit kernel, by group of rows
     call_ms: float = 0.0  # the time of the quickest dense kernel
     left_out: dict[str, str] = field(default_factory=dict)  # each kernel has its reason
 
@@ -66,9 +68,10 @@ class CallKind:
         return self.features == other.features and all(are_near(*pair, _NEAR_LENGTHS) for pair in lengths)
 
     def ladder(self, plan: str) -> list[str]:
-        """ComfyUI's exact function follows these."""
-        dense = self.dense + self.exact
-        return {"before": self.before, "exact": self.exact, "dense": dense, "sparse": self.sparse + dense}[plan]
+        """ComfyUI's exact function follows these, and a layer's rough kernel may come before them."""
+        if plan == "before":
+            return list(dict.fromkeys(self.before and self.before + self.dense + self.exact))
+        return self.exact if plan == "exact" else self.dense + self.exact
 
 
 class Work(NamedTuple):
@@ -105,12 +108,15 @@ class Tuning:
     size: int = 0  # the elements of the latent and of its reference pictures
     kinds: list[CallKind] = field(default_factory=list)
     refusals: dict[str, dict[str, Fault]] = field(default_factory=dict)  # by layer and kernel
+    vetted: dict[str, str] = field(default_factory=dict)  # by layer: the next kernel, which does not stand out there
+    budget: ErrorBudget | None = None
     times: list[PassTimes] = field(default_factory=list)
     left_alone: list[LeftAlone] = field(default_factory=list)
     winner: str | None = None
     has_seen_calls: bool = False
     has_flag: bool = False  # the user has chosen an approximate kernel, which is checked even where it stays
-    passes: int = 0  # of the sampling that tuned it
+    passes: int = 0  # of the sampling that tuned it, but for one that planned the budget
+    has_been_thorough: bool = False  # a pass has had the dense kernels of all layers compared
     was_short_of_memory: bool = False  # a trial did not fit, so the choice is not worth keeping for long
 
     @staticmethod
@@ -119,6 +125,7 @@ class Tuning:
             "kinds": [CallKind(**kind) for kind in data["kinds"]],
             "refusals": {layer: {key: Fault(*own[key]) for key in own} for layer, own in data["refusals"].items()},
             "times": [PassTimes(Work(*times["work"]), times["seconds"]) for times in data["times"]],
+            "budget": data["budget"] and ErrorBudget.from_json(data["budget"]),
             "left_alone": [LeftAlone(*reason) for reason in data["left_alone"]],
         }
         return Tuning(**data | records)
@@ -134,15 +141,17 @@ class Tuning:
         times.seconds.setdefault(plan, []).append(seconds)
 
     def refuse(self, layer: int, key: str, fault: Fault) -> None:
-        """The plans with that kernel have changed, so their times no longer hold."""
+        """The plans with that kernel have changed, so their times no longer hold. The user's own is as it was."""
         self.refusals.setdefault(str(layer), {})[key] = fault
-        for plan in PLANS:
-            if any(key in kind.ladder(plan) for kind in self.kinds):
+        for plan in PLANS[1:]:
+            if plan == "sparse" or any(key in kind.ladder(plan) for kind in self.kinds):
                 for times in self.times:
                     times.seconds.pop(plan, None)
 
     def same_plan(self, plan: str) -> str:
         """Name the simplest plan that has the same kernels."""
+        if plan == "sparse" and self.budget and self.budget.spend:
+            return plan
         return next(one for one in PLANS if all(k.ladder(one)[:1] == k.ladder(plan)[:1] for k in self.kinds))
 
     @property
@@ -175,17 +184,20 @@ class Tuning:
         return [Candidate("before", 1.0, doubt, (0,)), *rivals]
 
     @property
+    def _has_time_before(self) -> bool:
+        return any("before" in times.seconds for times in self.times)
+
+    @property
     def is_unmeasured(self) -> bool:
-        return not self.times and bool(self.rivals)
+        return not self._has_time_before and bool(self.rivals)
 
     def untimed_plans(self) -> list[str]:
         """A sampling of two steps can time only `before`. The next one then times the winner."""
-        has_before = any("before" in times.seconds for times in self.times)
-        return [plan for plan in self.rivals if has_before and not self.ratios(plan)]
+        return [plan for plan in self.rivals if self._has_time_before and not self.ratios(plan)]
 
     def leader(self) -> str:
         """Single calls decide until whole passes have tested the favourite, where that can wait or cannot matter."""
-        if self.favourite in self.untimed_plans() or (self.has_long_calls and not self.times):
+        if self.favourite in self.untimed_plans() or (self.has_long_calls and not self._has_time_before):
             return self.favourite
         return self.quickest()
 

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import collections
 from typing import Any
 
 from ...measure.environment import brief_error
+from ...measure.judge import Fault
+from ...measure.spot_check import ALL_ROWS
 from ..describe import AttentionCall
 from ..host import outside_memory_plan
 from ..interception import AttentionFunction, is_comfyuis
+from .budget import Choice
 from .call_site import Offer, Site, is_ordinary_call
+from .guard import ComparedCall
+from .outliers import outlier_fault, usual_errors
+from .pass_inputs import PassInputs
+from .row_layout import row_layout
 from .trials import KindTrials
 from .tuning import LeftAlone, Tuning, Work
 
@@ -29,15 +37,24 @@ class TuningInUse:
         self.pass_s = 0.0  # the last time that was taken
         self.changes_pictures = False  # later generations will not make the same calls as this one
         self.needs_saving = False
+        self.has_planned = False
+        self.can_be_repeated = True
+        self.choice: Choice = tuning.budget.choice_for(tuning.budget.spend) if tuning.budget else {}
+        self.was_tightened = False  # this sampling has fewer rough layers than the tuning
         self._passes_begun = 0
 
     def begin_pass(self) -> None:
         """A tuning that had too few passes to time any goes on when a sampling has more."""
         self._passes_begun += 1
         if self.tuning.is_unmeasured and self._passes_begun > self.tuning.passes:
-            self.tuning.winner, self.is_tuning = None, True
+            self.tune_on()
+
+    def tune_on(self) -> None:
+        self.tuning.winner, self.is_tuning = None, True
 
     def count_pass(self, work: Work | None, plan: str, is_timed: bool) -> None:
+        if plan == "sparse" and self.was_tightened:  # it saves at least as much as a dense pass
+            plan, is_timed = "dense", False
         self.passes.append((work, self.tuning.same_plan(plan)))
         if work and work.served_flops:
             self.last_work = work
@@ -52,7 +69,7 @@ class TuningInUse:
             tuning.winner, self.needs_saving = tuning.leader() if self.is_tuning else tuning.quickest(), True
             self.changes_pictures |= bool(tuning.rivals) and tuning.winner != earlier
         if self.is_tuning:
-            tuning.passes = self._passes_begun
+            tuning.passes = self._passes_begun - self.has_planned
             tuning.has_seen_calls = bool(self.sites or self.left_alone)
             tuning.left_alone = sorted(reason for reason in self.left_alone if not reason.may_pass)
             if tuning.winner == "before" and any(reason.may_pass for reason in self.left_alone):
@@ -68,22 +85,23 @@ class TuningInUse:
     def savings(self) -> list[float | None]:
         return [self.saving_in(*one) for one in self.passes]
 
-    def site_of(self, function: AttentionFunction, call: AttentionCall) -> Site | LeftAlone:
+    def site_of(self, function: AttentionFunction, call: AttentionCall, inputs: PassInputs) -> Site | LeftAlone:
         try:
             signature = (function, call.signature())
         except Exception:
             return LeftAlone("not_understood")
         if signature not in self.sites:
-            self.sites[signature] = self._new_site(function, call)
+            self.sites[signature] = self._new_site(function, call, inputs)
         return self.sites[signature]
 
-    def _new_site(self, function: AttentionFunction, call: AttentionCall) -> Site | LeftAlone:
+    def _new_site(self, function: AttentionFunction, call: AttentionCall, inputs: PassInputs) -> Site | LeftAlone:
         try:
             if not is_comfyuis(function):
                 return LeftAlone("other_pack")
             if not is_ordinary_call(call):
                 return LeftAlone("unusual")
-            site = Site(self.offer, function, call)
+            layout = row_layout(call.case(), call.given.get("transformer_options") or {}, inputs)
+            site = Site(self.offer, function, call, layout)
             self.tuning.has_flag |= bool(site.flag)
             if known := next((kind for kind in self.tuning.kinds if kind.is_like(site.kind)), None):
                 site.kind = known
@@ -110,9 +128,48 @@ class TuningInUse:
         return site
 
     def ladder(self, site: Site, plan: str, layer: int) -> list[str]:
-        """A layer that a sparse kernel fails goes dense. One that a dense kernel fails stays exact."""
-        keys = [key for key in site.kind.ladder(plan) if key in site.backends]
-        if refused := self.tuning.refusals.get(str(layer)):
-            is_exact = any(key not in site.kind.sparse for key in refused)
-            keys = [key for key in keys if key not in refused and (key in site.kind.exact or not is_exact)]
-        return keys
+        """A layer that a kernel fails goes to the next. The user's own setting may be that kernel under another key."""
+        keys = site.kind.ladder(plan)
+        if plan == "sparse" and (degree := self.choice.get(layer)) and degree.key in site.rough:
+            keys = [degree.key, *keys]
+        refusals = self.tuning.refusals.get(str(layer), ())
+        refused = [site.backends[key].key for key in refusals if key in site.backends]
+        return [key for key in keys if key in site.backends and site.backends[key].key not in refused]
+
+    def refuse(self, layer: int, key: str, fault: Fault) -> None:
+        self.tuning.refuse(layer, key, fault)
+        self.needs_saving = self.changes_pictures = True
+
+    def move_outliers(self, findings: list[ComparedCall]) -> None:
+        """Take what a thorough pass found, and compare each layer with the others that have its kernel."""
+        alike: dict[tuple[int, str], list[ComparedCall]] = collections.defaultdict(list)
+        for found in findings:
+            if self._is_8_bit(found.site, found.place.key) and str(found.place.layer) not in self.tuning.vetted:
+                alike[id(found.site.kind), found.place.key].append(found)
+        for layers in alike.values():
+            layers[0].site.kind.usual_errors = usual = usual_errors([found.errors for found in layers])
+            for place, _, errors in layers:
+                if fault := outlier_fault(errors, usual):
+                    self.refuse(place.layer, place.key, fault)
+
+    @staticmethod
+    def _is_8_bit(site: Site, key: str) -> bool:
+        return site.backends[key].precision == "8-bit" and key not in site.rough
+
+    def needs_vetting(self, site: Site, layer: int, key: str) -> bool:
+        """Whether a layer has come down its ladder to a kernel that has not been compared there."""
+        refused = self.tuning.refusals.get(str(layer), ())
+        has_moved = any(one not in site.rough for one in refused)
+        return has_moved and self._is_8_bit(site, key) and self.tuning.vetted.get(str(layer)) != key
+
+    def vet(self, found: ComparedCall) -> Fault | None:
+        if not (fault := outlier_fault(found.errors, found.site.kind.usual_errors)):
+            self.tuning.vetted[str(found.place.layer)], self.needs_saving = found.place.key, True
+        return fault
+
+    def hold_to_budget(self, findings: list[ComparedCall]) -> None:
+        """It holds for the rest of this sampling alone, so that one hard prompt does not slow the others."""
+        errors = {place.layer: own[ALL_ROWS] for place, site, own in findings if place.key in site.rough}
+        if self.tuning.budget:
+            choice = self.tuning.budget.held_to(self.offer.max_error, self.choice, errors)
+            self.was_tightened, self.choice = self.was_tightened or choice != self.choice, choice
