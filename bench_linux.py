@@ -4523,7 +4523,16 @@ class Setting(NamedTuple):
     """What a user does to get a backend. Only the kinds "switch" and "needs_update" have a switch."""
 
     kind: Literal[
-        "default", "unmeasured_default", "switch", "needs_update", "own_kernel", "auto", "auto_fast", "barred", "none"
+        "default",
+        "unmeasured_default",
+        "switch",
+        "needs_update",
+        "own_kernel",
+        "auto",
+        "auto_fast",
+        "trained_only",
+        "barred",
+        "none",
     ]
     switch: Switch = Switch()
     value: str = ""  # for the widget of a node that the workflow has already
@@ -4562,8 +4571,10 @@ def setting_for(key: str, defaults: Defaults, comfyui: ComfyUI, build: str = "")
         switch = other[1]
     if key.startswith("sdpa"):  # the flag gets ComfyUI's own order, which is not always the bare call's
         switch = PYTORCH_SWITCH if key == defaults.sdpa else None
+    if key in SPARSE_KEYS:
+        return Setting("auto_fast" if BACKENDS[key].degrees else "trained_only")
     if switch is None:
-        return Setting("auto_fast" if key in SPARSE_KEYS else "none")
+        return Setting("none")
     if switch.since > comfyui.release:
         return Setting("needs_update", switch)
     if switch.node and switch.node.since > comfyui.release:
@@ -14552,6 +14563,7 @@ def setting_text(setting: Setting, key: str) -> str:
         "own_kernel": f"your own kernel {key}, called from a node's attention override",
         "auto": f'node "{AUTO_TITLE}"',
         "auto_fast": f'node "{AUTO_TITLE}", quality = fast',
+        "trained_only": 'node "Model Sparse Attention", only with weights that were trained for it',
         "barred": "no value of the deciding widget is known to run it",
         "none": "ComfyUI has no switch for it",
     }[setting.kind]
@@ -19857,11 +19869,12 @@ class LayerCosts(NamedTuple):
 
 
 Choice = dict[int, Degree]  # by layer; the others stay dense
+_DENSE = Degree("", 0.0, 0.0)
 
 
 def _worthwhile(degrees: list[Degree]) -> list[Degree]:
     """Start from dense, and always take the step that saves most for its error."""
-    path = [Degree("", 0.0, 0.0)]
+    path = [_DENSE]
     while quicker := [degree for degree in degrees if degree.saved_ms > path[-1].saved_ms]:
         path.append(min(quicker, key=lambda degree: _price(path[-1], degree)))
     return path
@@ -19896,7 +19909,7 @@ class ErrorBudget:
         choice: Choice = {}
         for *_, costs, before, after in sorted(steps, key=lambda step: step[:2]):
             cost = costs.weight * (after.error**2 - before.error**2)
-            if choice.get(costs.layer, before if not before.key else None) == before and cost < spend:
+            if choice.get(costs.layer, _DENSE) == before and cost < spend:
                 choice[costs.layer], spend = after, spend - cost
         return choice
 
@@ -21296,7 +21309,7 @@ class Guard:
                 self._late = self._late or LateFault(place, fault)
             elif errors:
                 self.findings[place.layer], name = ComparedCall(place, site, errors), (site, place.key)
-                self.largest_errors[name] = max(*errors.values(), self.largest_errors.get(name, 0.0))
+                self.largest_errors[name] = max(errors[ALL_ROWS], self.largest_errors.get(name, 0.0))
         return None
 
     def findings_in(self, pass_number: int) -> list[ComparedCall]:
@@ -21328,74 +21341,30 @@ def out_of_reach_lines(prompt: JsonDict) -> list[str]:
     return lines
 
 
-# ---- nodes/clock.py ----
-# Where a sampling stands, and how long its steps take.
+# ---- nodes/auto/outliers.py ----
+# ComparedCall the layers in which an 8-bit kernel errs far more than in the model's others.
 
-class StepClock:
-    """A pass is one forward call of the model. A step has one or more."""
-
-    def __init__(self, sigmas: Any, device: Any = None) -> None:
-        self._sigmas: list[float] = [] if sigmas is None else sigmas.tolist()
-        self.steps, self.step = max(0, len(self._sigmas) - 1), 0
-        self._pass_ends: list[float] = []
-        self._latent_device = device
-        self._paused_s = 0.0
-
-    def now(self) -> float:
-        """Wait until the card has done what it was given, and read the clock."""
-        import torch
-
-        if getattr(self._latent_device, "type", "") == "cuda":
-            torch.cuda.current_stream(self._latent_device).synchronize()
-        return time.perf_counter() - self._paused_s
-
-    def find_step(self, sigma: Any) -> None:
-        with contextlib.suppress(AttributeError, RuntimeError, TypeError):
-            now = float(sigma.max()) * 1.0001
-            self.step = max(0, min(self.steps - 1, sum(earlier > now for earlier in self._sigmas)))
-
-    @contextlib.contextmanager
-    def timing_pass(self, latent: Any, sigma: Any) -> Iterator[None]:
-        self._latent_device = getattr(latent, "device", None)
-        self.find_step(sigma)
-        yield
-        self._pass_ends.append(self.now())
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        began = self.now()
-        try:
-            yield
-        finally:
-            self._paused_s += self.now() - began
-
-    def step_seconds(self) -> float | None:
-        """This is ComfyUI's s/it, or None before the second step has ended. The first step loads the model."""
-        passes_per_step = len(self._pass_ends) / (self.step + 1)
-        ends = self._pass_ends[max(0, math.ceil(passes_per_step) - 1) :]
-        return (ends[-1] - ends[0]) / (len(ends) - 1) * passes_per_step if len(ends) > 1 else None
+# In MiniMax H3, layers with errors of 4 to 5% are reported to spoil clips, and a third of that not to.
+_HARMLESS_ERROR = 0.03
+_FAR_MORE = 2.5
+_FEWEST_LAYERS = 3
 
 
-# ---- nodes/auto/rough_steps.py ----
-# The steps in which a rough kernel may run. The first lay the picture out, and the last leaves its error in it.
-
-_DENSE_SHARE = 0.25
-_CHECKED_AT = 0.4  # of the steps; a pass's error can still grow after the first quarter
-
-
-def rough_steps(patcher: Any, noise: Any, sigmas: Any) -> list[int]:
-    """Wan 2.2 shares a generation among samplers. Then the model's schedule says where its first quarter ends."""
-    *starts, end = sigmas.tolist()
-    is_first, is_last = bool(noise.any()), end <= 1e-3
-    steps = range(len(starts) - is_last)
-    if is_first and is_last:
-        return [step for step in steps if step >= _DENSE_SHARE * len(starts)]
-    highest = 1.001 * float(patcher.get_model_object("model_sampling").percent_to_sigma(_DENSE_SHARE))
-    return [step for step in steps if starts[step] <= highest and step >= is_first * _DENSE_SHARE * len(starts)]
+def usual_errors(layers: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Give the median of each group of rows that enough layers have."""
+    by_name = {name: [one[name] for one in layers if name in one] for errors in layers for name in errors}
+    return {name: statistics.median(errors) for name, errors in by_name.items() if len(errors) >= _FEWEST_LAYERS}
 
 
-def step_to_check(allowed: Sequence[int], steps: int) -> int:
-    return min(allowed, key=lambda step: abs(step - _CHECKED_AT * steps))
+def outlier_fault(errors: Mapping[str, float], usual: Mapping[str, float]) -> Fault | None:
+    """A group over a whole layer's limit goes too, so that later generations stay well clear of its own limit."""
+    limit = ACCURACY_LIMITS["8-bit"].rel_l2
+    for name in sorted(errors, key=errors.__getitem__, reverse=True):
+        if errors[name] > max(_HARMLESS_ERROR, _FAR_MORE * usual.get(name, limit)):
+            return Fault("stands_out", errors[name], usual.get(name, limit), name)
+        if errors[name] > limit:
+            return Fault("row_rel_l2", errors[name], limit, name)
+    return None
 
 
 # ---- nodes/auto/trials.py ----
@@ -21490,143 +21459,6 @@ class KindTrials:
             samples.append(timed_attend(site, key, self._call)[1])
         self._times_ms[key] = sum(samples) / len(samples)
         return ""
-
-
-# ---- nodes/auto/survey.py ----
-# One pass that measures each layer's rough kernels, and how much of a layer's error reaches the model's output.
-#
-# Most of an error stays in its own row. So each layer passes its rough output on in rows that no other layer uses, and
-# the model's error at their places in the latent is that layer's. Rows that no layer uses show what is common to all.
-
-_SURVEYED_ROWS = 256
-_SPARE_PLACES = 4
-_SURVEY_HEAD_START_MS = 0.5
-_LEAST_SAVING = 0.1  # of the dense kernel's time
-_USUAL_WEIGHTS = 0.25  # their sum, where rows cannot be found in the latent; the check of a whole pass corrects it
-_LEAST_OVER_FLOOR = 0.05  # less than this share of the common error cannot be told from none
-
-
-def pass_error(inputs: PassInputs, exact: Tensor, output: Tensor) -> float:
-    """ComfyUI returns the latent less the model's scaled output. Sound is a small part of that, so it counts alone."""
-    streams = zip(inputs.streams(output - exact), inputs.streams(inputs.latent - exact), strict=True)
-    return max(float(wrong.norm() / (size.norm() + 1e-12)) for wrong, size in streams)
-
-
-class Survey:
-    def __init__(self, sites: Mapping[int, Site], inputs: PassInputs) -> None:
-        """`sites` has the layers that a rough kernel may serve."""
-        self._sites, self._inputs, self._places = sites, inputs, {layer: at for at, layer in enumerate(sites)}
-        shape = inputs.stream_shapes()[0]
-        rows = math.prod({rows_of_latent(shape, site.layout.patch) for site in sites.values() if site.layout.patch})
-        self._period = next(n for n in itertools.count(len(sites) + _SPARE_PLACES) if math.gcd(n, rows) == 1)
-        with outside_memory_plan():
-            self._checks: SpotChecks[str] = SpotChecks(inputs.latent.device)
-        self._degrees: dict[int, list[Degree]] = {}  # the first one's rows were passed on
-        self._warm: set[tuple[Site, str]] = set()
-        self._failed: set[tuple[Site, str]] = set()
-        self.was_short_of_memory = False
-
-    def around(self, layer: int, site: Site, call: AttentionCall, serve: Callable[[], Any]) -> Any:
-        """It holds one output at a time, as serving does."""
-        if self._sites.get(layer) is not site:
-            return serve()
-        first = site.layout.first_rows
-        rows = slice(first + self._places[layer], first + site.picture_rows, self._period)
-        with outside_memory_plan():
-            kept = self._try_degrees(layer, site, call.unpacked(empties_containers=False), rows)
-        if site.tightness:
-            site.machine.give_memory_back()
-        returned = serve()
-        if kept is not None:
-            call.by_heads(returned)[:, :, rows] = kept
-        return returned
-
-    def _try_degrees(self, layer: int, site: Site, call: AttentionCall, rows: slice) -> Tensor | None:
-        degrees, kept = self._degrees.setdefault(layer, []), None
-        dense_ms = site.kind.call_ms * (site.case.seq / site.kind.seq) ** 2
-        for key in site.rough:
-            raise_if_cancelled()
-            if (site, key) not in self._failed and (found := self._measure(site, key, call, rows)):
-                ms, error, own_rows = found
-                if ms <= (1 - _LEAST_SAVING) * dense_ms:
-                    degrees.append(Degree(key, dense_ms - ms, error))
-                    kept = own_rows if kept is None else kept
-        return kept
-
-    def _measure(self, site: Site, key: str, call: AttentionCall, rows: slice) -> tuple[float, float, Tensor] | None:
-        try:
-            if (site, key) not in self._warm:
-                self._warm.add((site, key))
-                site.attend(key, call, is_trial=True)
-            output, ms, _ = timed_attend(site, key, call, _SURVEY_HEAD_START_MS)
-            how = site.comparison._replace(rows=_SURVEYED_ROWS)
-            self._checks.compare(key, site.limits_of(key, math.inf), how, call.operands(), output, 0)
-            spot = self._checks.judge()[-1][1]
-            return None if spot.fault else (ms, spot.errors[ALL_ROWS], output[:, :, rows].clone())
-        except UnsupportedError:
-            pass
-        except Exception as error:
-            site.machine.raise_if_fatal(error, [site.backends[key].key])
-            is_short = is_out_of_memory(brief_error(error))
-            site.kind.left_out[key] = SHORT_OF_MEMORY if is_short else brief_error(error)
-            self.was_short_of_memory |= is_short
-        self._failed.add((site, key))
-        return None
-
-    def budget(self, exact: Tensor, output: Tensor) -> ErrorBudget:
-        """Take the outputs of an exact pass, and of the one that was surveyed."""
-        size, wrong = (self._inputs.streams(exact - other)[0].square() for other in (self._inputs.latent, output))
-        squares = wrong.mean((0, 1)) / (size.mean() + 1e-12)
-        mapped = {site for site in self._sites.values() if site.layout.patch and site.picture_rows >= self._period}
-        by_site = {site: self._by_place(site, squares) for site in mapped}
-        floor = min((statistics.mean(own[len(self._sites) :]) for own in by_site.values()), default=0.0)
-        layers = []
-        for layer, degrees in self._degrees.items():
-            if degrees and (own := by_site.get(self._sites[layer])):
-                caused = max(own[self._places[layer]] - floor, _LEAST_OVER_FLOOR * floor)
-                layers.append(LayerCosts(layer, caused / (degrees[0].error ** 2 + 1e-12), degrees))
-            elif degrees:
-                layers.append(LayerCosts(layer, _USUAL_WEIGHTS / len(self._sites), degrees))
-        return ErrorBudget(layers, math.sqrt(floor))
-
-    def _by_place(self, site: Site, squares: Tensor) -> list[float]:
-        """Give the mean square at each place in the period. Where unnamed rows lie shows in the spare places."""
-        import torch
-
-        marked, period = site.picture_rows, self._period
-        frames = squares.reshape(-1, *squares.shape[-2:])
-        by_row = torch.nn.functional.avg_pool2d(frames, site.layout.patch, ceil_mode=True).flatten().cpu()
-        readings = [
-            [float(by_row[start + place : start + marked : period].mean()) for place in range(period)]
-            for start in (0, len(by_row) - marked)
-        ]
-        return min(readings, key=lambda means: sum(means[len(self._sites) :]))
-
-
-# ---- nodes/auto/outliers.py ----
-# ComparedCall the layers in which an 8-bit kernel errs far more than in the model's others.
-
-# In MiniMax H3, layers with errors of 4 to 5% are reported to spoil clips, and a third of that not to.
-_HARMLESS_ERROR = 0.03
-_FAR_MORE = 2.5
-_FEWEST_LAYERS = 3
-
-
-def usual_errors(layers: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """Give the median of each group of rows that enough layers have."""
-    by_name = {name: [one[name] for one in layers if name in one] for errors in layers for name in errors}
-    return {name: statistics.median(errors) for name, errors in by_name.items() if len(errors) >= _FEWEST_LAYERS}
-
-
-def outlier_fault(errors: Mapping[str, float], usual: Mapping[str, float]) -> Fault | None:
-    """A group over a whole layer's limit goes too, so that later generations stay well clear of its own limit."""
-    limit = ACCURACY_LIMITS["8-bit"].rel_l2
-    for name in sorted(errors, key=errors.__getitem__, reverse=True):
-        if errors[name] > max(_HARMLESS_ERROR, _FAR_MORE * usual.get(name, limit)):
-            return Fault("stands_out", errors[name], usual.get(name, limit), name)
-        if errors[name] > limit:
-            return Fault("row_rel_l2", errors[name], limit, name)
-    return None
 
 
 # ---- nodes/auto/tuning_in_use.py ----
@@ -21747,6 +21579,16 @@ class TuningInUse:
         refused = [site.backends[key].key for key in refusals if key in site.backends]
         return [key for key in keys if key in site.backends and site.backends[key].key not in refused]
 
+    def kernel_of(self, layer: int, plan: str) -> str:
+        ladder = self.ladder(self.sites_by_layer[layer], plan, layer)
+        return next((key for key in ladder if key not in self.dropped), COMFY_EXACT)
+
+    @property
+    def served_plan(self) -> str:
+        """A tuning's last pass may have had another plan than its choice."""
+        plan = self.tuning.winner or "before"
+        return "dense" if plan == "sparse" and not self.offer.rough_steps else plan
+
     def refuse(self, layer: int, key: str, fault: Fault) -> None:
         self.tuning.refuse(layer, key, fault)
         self.needs_saving = self.changes_pictures = True
@@ -21786,6 +21628,203 @@ class TuningInUse:
             self.was_tightened, self.choice = self.was_tightened or choice != self.choice, choice
 
 
+# ---- nodes/auto/budget_message.py ----
+# What `fast` says of its budget: what it spent, or why it spent nothing.
+
+def _why_not_rough(state: TuningInUse) -> str:
+    budget, allowed = state.tuning.budget, f"max_error of {100 * state.offer.max_error:g}%"
+    if not any(kind.has_rough for kind in state.tuning.kinds):
+        return (
+            f"that needs a current comfy-kitchen, and a video or picture of {SPARSE_FROM_TOKENS:,} tokens or more "
+            "from a model with heads of 128"
+        )
+    if not state.offer.rough_steps:
+        return "the first quarter of the steps and the last stay dense, and this sampling has no others"
+    if not state.can_be_repeated:
+        return "its error could not be measured, since a ControlNet or a patch node allows no pass to be made twice"
+    if not (budget and budget.layers):
+        return "no sparse kernel was both right and quicker here"
+    if budget.spend:
+        return "this generation's errors were too large for it" if state.was_tightened else "it saved no time here"
+    tried = f" The last plan tried was off by {budget.error:.1%}." if budget.error else ""
+    return f"none fits safely within a {allowed}.{tried} A larger one allows more"
+
+
+def budget_lines(state: TuningInUse) -> Iterator[str]:
+    budget, layers = state.tuning.budget, {layer: site for layer, site in state.sites_by_layer.items() if site.rough}
+    keys = [key for layer in layers if (key := state.kernel_of(layer, state.served_plan)) in layers[layer].rough]
+    if not (keys and budget):
+        yield f"No layer is sparse: {_why_not_rough(state)}."
+        return
+    ways = " or ".join(sorted({"sparse" if split_key(key)[1] else "4-bit" for key in keys}, reverse=True))
+    yield (
+        f"{len(keys)} of {count_text(len(layers), 'layer')} {'are' if len(keys) > 1 else 'is'} {ways}, in "
+        f"{count_text(len(state.offer.rough_steps), 'step')}. When tuning, one pass was off by {budget.error:.1%} "
+        f"from an exact one; max_error is {100 * state.offer.max_error:g}%."
+    )
+    if state.was_tightened:
+        yield "This generation's layers erred more than when tuning, so it skipped less work."
+
+
+# ---- nodes/clock.py ----
+# Where a sampling stands, and how long its steps take.
+
+class StepClock:
+    """A pass is one forward call of the model. A step has one or more."""
+
+    def __init__(self, sigmas: Any, device: Any = None) -> None:
+        self._sigmas: list[float] = [] if sigmas is None else sigmas.tolist()
+        self.steps, self.step = max(0, len(self._sigmas) - 1), 0
+        self._pass_ends: list[float] = []
+        self._latent_device = device
+        self._paused_s = 0.0
+
+    def now(self) -> float:
+        """Wait until the card has done what it was given, and read the clock."""
+        import torch
+
+        if getattr(self._latent_device, "type", "") == "cuda":
+            torch.cuda.current_stream(self._latent_device).synchronize()
+        return time.perf_counter() - self._paused_s
+
+    def find_step(self, sigma: Any) -> None:
+        with contextlib.suppress(AttributeError, RuntimeError, TypeError):
+            now = float(sigma.max()) * 1.0001
+            self.step = max(0, min(self.steps - 1, sum(earlier > now for earlier in self._sigmas)))
+
+    @contextlib.contextmanager
+    def timing_pass(self, latent: Any, sigma: Any) -> Iterator[None]:
+        self._latent_device = getattr(latent, "device", None)
+        self.find_step(sigma)
+        yield
+        self._pass_ends.append(self.now())
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        began = self.now()
+        try:
+            yield
+        finally:
+            self._paused_s += self.now() - began
+
+    def step_seconds(self) -> float | None:
+        """This is ComfyUI's s/it, or None before the second step has ended. The first step loads the model."""
+        passes_per_step = len(self._pass_ends) / (self.step + 1)
+        ends = self._pass_ends[max(0, math.ceil(passes_per_step) - 1) :]
+        return (ends[-1] - ends[0]) / (len(ends) - 1) * passes_per_step if len(ends) > 1 else None
+
+
+# ---- nodes/auto/survey.py ----
+# One pass that measures each layer's rough kernels, and how much of a layer's error reaches the model's output.
+#
+# Most of an error stays in its own row. So each layer passes its rough output on in rows that no other layer uses, and
+# the model's error at their places in the latent is that layer's. Rows that no layer uses show what is common to all.
+
+_SURVEYED_ROWS = 256
+_SPARE_PLACES = 4
+_SURVEY_HEAD_START_MS = 0.5
+_LEAST_SAVING = 0.1  # of the dense kernel's time
+_USUAL_WEIGHTS = 0.25  # their sum, where rows cannot be found in the latent; the check of a whole pass corrects it
+_LEAST_OVER_FLOOR = 0.05  # less than this share of the common error cannot be told from none
+
+
+def pass_error(inputs: PassInputs, exact: Tensor, output: Tensor) -> float:
+    """ComfyUI returns the latent less the model's scaled output. Sound is a small part of that, so it counts alone."""
+    streams = zip(inputs.streams(output - exact), inputs.streams(inputs.latent - exact), strict=True)
+    return max(float(wrong.norm() / (size.norm() + 1e-12)) for wrong, size in streams)
+
+
+class Survey:
+    def __init__(self, sites: Mapping[int, Site], inputs: PassInputs) -> None:
+        """`sites` has the layers that a rough kernel may serve."""
+        self._sites, self._inputs, self._places = sites, inputs, {layer: at for at, layer in enumerate(sites)}
+        shape = inputs.stream_shapes()[0]
+        rows = math.prod({rows_of_latent(shape, site.layout.patch) for site in sites.values() if site.layout.patch})
+        self._period = next(n for n in itertools.count(len(sites) + _SPARE_PLACES) if math.gcd(n, rows) == 1)
+        with outside_memory_plan():
+            self._checks: SpotChecks[str] = SpotChecks(inputs.latent.device)
+        self._degrees: dict[int, list[Degree]] = {}  # the first one's rows were passed on
+        self._warm: set[tuple[Site, str]] = set()
+        self._failed: set[tuple[Site, str]] = set()
+        self.was_short_of_memory = False
+
+    def around(self, layer: int, site: Site, call: AttentionCall, serve: Callable[[], Any]) -> Any:
+        """It holds one output at a time, as serving does."""
+        if self._sites.get(layer) is not site:
+            return serve()
+        first = site.layout.first_rows
+        rows = slice(first + self._places[layer], first + site.picture_rows, self._period)
+        with outside_memory_plan():
+            kept = self._try_degrees(layer, site, call.unpacked(empties_containers=False), rows)
+        if site.tightness:
+            site.machine.give_memory_back()
+        returned = serve()
+        if kept is not None:
+            call.by_heads(returned)[:, :, rows] = kept
+        return returned
+
+    def _try_degrees(self, layer: int, site: Site, call: AttentionCall, rows: slice) -> Tensor | None:
+        degrees, kept = self._degrees.setdefault(layer, []), None
+        dense_ms = site.kind.call_ms * (site.case.seq / site.kind.seq) ** 2
+        for key in site.rough:
+            raise_if_cancelled()
+            if (site, key) not in self._failed and (found := self._measure(site, key, call, rows)):
+                ms, error, own_rows = found
+                if ms <= (1 - _LEAST_SAVING) * dense_ms:
+                    degrees.append(Degree(key, dense_ms - ms, error))
+                    kept = own_rows if kept is None else kept
+        return kept
+
+    def _measure(self, site: Site, key: str, call: AttentionCall, rows: slice) -> tuple[float, float, Tensor] | None:
+        try:
+            if (site, key) not in self._warm:
+                self._warm.add((site, key))
+                site.attend(key, call, is_trial=True)
+            output, ms, _ = timed_attend(site, key, call, _SURVEY_HEAD_START_MS)
+            how = site.comparison._replace(rows=_SURVEYED_ROWS)
+            self._checks.compare(key, site.limits_of(key, math.inf), how, call.operands(), output, 0)
+            spot = self._checks.judge()[-1][1]
+            return None if spot.fault else (ms, spot.errors[ALL_ROWS], output[:, :, rows].clone())
+        except UnsupportedError:
+            pass
+        except Exception as error:
+            site.machine.raise_if_fatal(error, [site.backends[key].key])
+            is_short = is_out_of_memory(brief_error(error))
+            site.kind.left_out[key] = SHORT_OF_MEMORY if is_short else brief_error(error)
+            self.was_short_of_memory |= is_short
+        self._failed.add((site, key))
+        return None
+
+    def budget(self, exact: Tensor, output: Tensor) -> ErrorBudget:
+        """Take the outputs of an exact pass, and of the one that was surveyed."""
+        size, wrong = (self._inputs.streams(exact - other)[0].square() for other in (self._inputs.latent, output))
+        squares = wrong.mean((0, 1)) / (size.mean() + 1e-12)
+        mapped = {site for site in self._sites.values() if site.layout.patch and site.picture_rows >= self._period}
+        by_site = {site: self._by_place(site, squares) for site in mapped}
+        floor = min((statistics.mean(own[len(self._sites) :]) for own in by_site.values()), default=0.0)
+        layers = []
+        for layer, degrees in self._degrees.items():
+            if degrees and (own := by_site.get(self._sites[layer])):
+                caused = max(own[self._places[layer]] - floor, _LEAST_OVER_FLOOR * floor)
+                layers.append(LayerCosts(layer, caused / (degrees[0].error ** 2 + 1e-12), degrees))
+            elif degrees:
+                layers.append(LayerCosts(layer, _USUAL_WEIGHTS / len(self._sites), degrees))
+        return ErrorBudget(layers, math.sqrt(floor))
+
+    def _by_place(self, site: Site, squares: Tensor) -> list[float]:
+        """Give the mean square at each place in the period. Where unnamed rows lie shows in the spare places."""
+        import torch
+
+        marked, period = site.picture_rows, self._period
+        frames = squares.reshape(-1, *squares.shape[-2:])
+        by_row = torch.nn.functional.avg_pool2d(frames, site.layout.patch, ceil_mode=True).flatten().cpu()
+        readings = [
+            [float(by_row[start + place : start + marked : period].mean()) for place in range(period)]
+            for start in (0, len(by_row) - marked)
+        ]
+        return min(readings, key=lambda means: sum(means[len(self._sites) :]))
+
+
 # ---- nodes/auto/serving.py ----
 # The calls of one forward pass: each goes to its kernel, and to the next if the result is bad.
 
@@ -21796,6 +21835,9 @@ class PassOrder(NamedTuple):
     is_thorough: bool = False  # every layer is judged before the model sees it
     watched_step: int | None = None  # every rough layer is compared, on rows that this step decides
     survey: Survey | None = None
+
+
+MakePass = Callable[[PassOrder], Any]
 
 
 class ServedPass:
@@ -21901,6 +21943,59 @@ class ServedPass:
         return None
 
 
+# ---- nodes/auto/planning.py ----
+# The passes with which `fast` plans its budget.
+
+def plan_budget(make_pass: MakePass, state: TuningInUse, inputs: PassInputs, keeps_time: bool) -> Any:
+    """Return an exact pass for the sampler. Up to three more are made beside it: a survey, and two checks."""
+    state.sites_by_layer, state.changes_pictures, state.has_planned = {}, True, True
+    exact, budget = make_pass(PassOrder("exact")), ErrorBudget()
+    checked: list[tuple[Choice, Work | None, float]] = []
+
+    def error_of(choice: Choice) -> float:
+        raise_if_cancelled()
+        state.choice = choice
+        output = make_pass(PassOrder("sparse", is_timed=True, is_kept=False))
+        checked.append((choice, state.passes[-1][0], state.pass_s))
+        return pass_error(inputs, exact, output)
+
+    if sites := {layer: site for layer, site in state.sites_by_layer.items() if site.rough}:
+        survey = Survey(sites, inputs)
+        budget = survey.budget(exact, make_pass(PassOrder("dense", is_thorough=True, survey=survey)))
+        budget.settle(state.offer.max_error, error_of)
+        state.tuning.was_short_of_memory |= survey.was_short_of_memory
+    if any(degree.key in state.dropped for choice, _, _ in checked for degree in choice.values()):
+        state.choice = {}  # that pass did not measure its plan, so the next generation plans again
+        return exact
+    state.tuning.budget, state.choice = budget, budget.choice_for(budget.spend)
+    for choice, work, seconds in checked:
+        if keeps_time and work and choice == state.choice:
+            state.tuning.add_time(work, "sparse", seconds)
+    return exact
+
+
+# ---- nodes/auto/rough_steps.py ----
+# The steps in which a rough kernel may run. The first lay the picture out, and the last leaves its error in it.
+
+_DENSE_SHARE = 0.25
+_CHECKED_AT = 0.4  # of the steps; a pass's error can still grow after the first quarter
+
+
+def rough_steps(patcher: Any, noise: Any, sigmas: Any) -> list[int]:
+    """Wan 2.2 shares a generation among samplers. Then the model's schedule says where its first quarter ends."""
+    *starts, end = sigmas.tolist()
+    is_first, is_last = bool(noise.any()), end <= 1e-3
+    steps = range(len(starts) - is_last)
+    if is_first and is_last:
+        return [step for step in steps if step >= _DENSE_SHARE * len(starts)]
+    highest = 1.001 * float(patcher.get_model_object("model_sampling").percent_to_sigma(_DENSE_SHARE))
+    return [step for step in steps if starts[step] <= highest and step >= is_first * _DENSE_SHARE * len(starts)]
+
+
+def step_to_check(allowed: Sequence[int], steps: int) -> int:
+    return min(allowed, key=lambda step: abs(step - _CHECKED_AT * steps))
+
+
 # ---- nodes/auto/share.py ----
 # How much of a step attention takes. Marks on the card's own clock are read afterwards, so no call waits.
 
@@ -21970,7 +22065,6 @@ class ShareWatch:
 _WATCHED_EVERY = 4  # steps
 _REPEATS_S = 2.5
 _Forward = Callable[[], Any]
-_MakePass = Callable[[PassOrder], Any]
 
 
 class Sampling(contextlib.ExitStack):
@@ -22008,7 +22102,7 @@ class Sampling(contextlib.ExitStack):
             self.guard = Guard(inputs.latent.device, self.suspect)
         make_pass = functools.partial(self._one_pass, forward, state, inputs)
         if must_plan:
-            return self._planning_passes(make_pass, state, inputs)
+            return plan_budget(make_pass, state, inputs, keeps_time=not self.suspect)
         if tuning.winner in (None, "sparse"):  # reading the step waits for the card
             self._clock.find_step(inputs.sigma)
         if tuning.winner is None:
@@ -22054,42 +22148,18 @@ class Sampling(contextlib.ExitStack):
             may_be_rough = any(kind.has_rough for kind in tuning.kinds)
         else:
             may_be_rough = any(is_rough(self.machine.backends[key]) for key in self.offer.keys)
-        if tuning.budget or not (steps and may_be_rough):
+        if tuning.budget or state.has_planned or not (steps and may_be_rough):
             return False
         state.can_be_repeated = inputs.can_be_repeated(self._model_options)
         if state.can_be_repeated:
             self._clock.find_step(inputs.sigma)
         return state.can_be_repeated and steps[-1] >= self._clock.step >= step_to_check(steps, self._clock.steps)
 
-    def _planning_passes(self, make_pass: _MakePass, state: TuningInUse, inputs: PassInputs) -> Any:
-        """The sampler gets an exact pass. Up to three more are made beside it: a survey, and two checks."""
-        state.sites_by_layer, state.changes_pictures, state.has_planned = {}, True, True
-        exact, budget = make_pass(PassOrder("exact")), ErrorBudget()
-        checked: list[tuple[Choice, Work | None, float]] = []
-
-        def error_of(choice: Choice) -> float:
-            raise_if_cancelled()
-            state.choice = choice
-            output = make_pass(PassOrder("sparse", is_timed=True, is_kept=False))
-            checked.append((choice, state.passes[-1][0], state.pass_s))
-            return pass_error(inputs, exact, output)
-
-        if sites := {layer: site for layer, site in state.sites_by_layer.items() if site.rough}:
-            survey = Survey(sites, inputs)
-            budget = survey.budget(exact, make_pass(PassOrder("dense", is_thorough=True, survey=survey)))
-            budget.settle(self.offer.max_error, error_of)
-            state.tuning.was_short_of_memory |= survey.was_short_of_memory
-        state.tuning.budget, state.choice = budget, budget.choice_for(budget.spend)
-        for choice, work, seconds in checked:
-            if work and choice == state.choice and not self.suspect:
-                state.tuning.add_time(work, "sparse", seconds)
-        return exact
-
     def _plan_to_time(self, state: TuningInUse) -> str | None:
         plans = state.tuning.plans_to_time(state.last_work)
         return next((plan for plan in plans if self._allowed(plan) == plan), None)
 
-    def _tuning_pass(self, make_pass: _MakePass, state: TuningInUse, inputs: PassInputs) -> Any:
+    def _tuning_pass(self, make_pass: MakePass, state: TuningInUse, inputs: PassInputs) -> Any:
         """The passes of one step get one plan. A pass that is not timed has all its layers compared."""
         step, tuning = self._clock.step, state.tuning
         can_compare = tuning.has_been_thorough and bool(state.passes)
@@ -22249,56 +22319,10 @@ def _measured_lines(state: TuningInUse) -> Iterator[str]:
         yield f"Measured when tuning: one pass of the model took {before} s as it was, and {after} s with {others}."
 
 
-def _kernel_of(layer: int, state: TuningInUse, plan: str) -> str:
-    ladder = state.ladder(state.sites_by_layer[layer], plan, layer)
-    return next((key for key in ladder if key not in state.dropped), COMFY_EXACT)
-
-
-def _served_plan(state: TuningInUse) -> str:
-    """A tuning's last pass may have had another plan than its choice."""
-    plan = state.tuning.winner or "before"
-    return "dense" if plan == "sparse" and not state.offer.rough_steps else plan
-
-
-def _why_not_rough(state: TuningInUse) -> str:
-    budget, allowed = state.tuning.budget, f"max_error of {100 * state.offer.max_error:g}%"
-    if not any(kind.has_rough for kind in state.tuning.kinds):
-        return (
-            f"that needs a current comfy-kitchen, and a video or picture of {SPARSE_FROM_TOKENS:,} tokens or more "
-            "from a model with heads of 128"
-        )
-    if not state.offer.rough_steps:
-        return "the first quarter of the steps and the last stay dense, and this sampling has no others"
-    if not state.can_be_repeated:
-        return "its error could not be measured, since a ControlNet or a patch node allows no pass to be made twice"
-    if not (budget and budget.layers):
-        return "no sparse kernel was both right and quicker here"
-    if budget.spend:
-        return "this generation's errors were too large for it" if state.was_tightened else "it saved no time here"
-    tried = f" The last plan tried was off by {budget.error:.1%}." if budget.error else ""
-    return f"none fits safely within a {allowed}.{tried} A larger one allows more"
-
-
-def _budget_lines(state: TuningInUse) -> Iterator[str]:
-    budget, layers = state.tuning.budget, {layer: site for layer, site in state.sites_by_layer.items() if site.rough}
-    keys = [key for layer in layers if (key := _kernel_of(layer, state, _served_plan(state))) in layers[layer].rough]
-    if not (keys and budget):
-        yield f"No layer is sparse: {_why_not_rough(state)}."
-        return
-    ways = " or ".join(sorted({"sparse" if split_key(key)[1] else "4-bit" for key in keys}, reverse=True))
-    yield (
-        f"{len(keys)} of {count_text(len(layers), 'layer')} {'are' if len(keys) > 1 else 'is'} {ways}, in "
-        f"{count_text(len(state.offer.rough_steps), 'step')}. When tuning, one pass was off by {budget.error:.1%} "
-        f"from an exact one; max_error is {100 * state.offer.max_error:g}%."
-    )
-    if state.was_tightened:
-        yield "This generation's layers erred more than when tuning, so it skipped less work."
-
-
 def _kind_lines(state: TuningInUse, guard: Guard) -> Iterator[str]:
     """Say which kernel the choice gives each layer."""
     counts = collections.Counter(
-        (site, _kernel_of(layer, state, _served_plan(state))) for layer, site in state.sites_by_layer.items()
+        (site, state.kernel_of(layer, state.served_plan)) for layer, site in state.sites_by_layer.items()
     )
     by_text: dict[tuple[str, str], list[tuple[int, float]]] = collections.defaultdict(list)
     for (site, key), count in counts.items():
@@ -22319,7 +22343,7 @@ def _next_way(layer: int, key: str, state: TuningInUse) -> tuple[str, str]:
     site = state.sites_by_layer.get(layer)
     if site is None or key in site.rough:
         return "stay", "dense" if split_key(key)[1] else "8-bit or exact" if site else "exact"
-    instead = _kernel_of(layer, state, _served_plan(state).replace("sparse", "dense"))
+    instead = state.kernel_of(layer, state.served_plan.replace("sparse", "dense"))
     return (
         ("stay", "exact") if site.backends[instead].precision == "exact" else ("move", f"to {_title(instead, state)}")
     )
@@ -22367,7 +22391,10 @@ def _why_slow_lines(sampling: Sampling, share: AttentionShare | None, around: Ci
     """Weights are copied while attention runs, so that costs little where attention is most of a step."""
     if share:
         now, before = percent(share.now), f" ({percent(share.before)} before)" if share.before else ""
-        yield f"Attention takes {now} of a step{before}, so {now} is the most that any other kernel could save."
+        if any(state.served_plan == "sparse" for state in sampling.states.values()):  # its steps are not alike
+            yield f"Attention takes {now} of an early step{before}."
+        else:
+            yield f"Attention takes {now} of a step{before}, so {now} is the most that any other kernel could save."
     elif any(state.is_tuning and state.tuning.winner == "before" and state.sites for state in sampling.states.values()):
         yield "The next generation shows how much of a step is attention."
     causes = [around.old_torch, around.streaming if not share or share.now < 0.5 else ""]
@@ -22382,7 +22409,7 @@ def _kernel_lines(sampling: Sampling) -> list[str]:
 def _spent_lines(sampling: Sampling) -> list[str]:
     states = [state for name, state in sampling.states.items() if name not in sampling.machine.given_up]
     fast = [state for state in states if state.offer.quality == "fast" and state.tuning.kinds]
-    return list(dict.fromkeys(line for state in fast for line in _budget_lines(state)))
+    return list(dict.fromkeys(line for state in fast for line in budget_lines(state)))
 
 
 def sampling_report(sampling: Sampling, seconds: float, around: Circumstances) -> tuple[str, str]:

@@ -70,6 +70,7 @@ WORKLOADS = {
     "wan-8gb": WAN._replace(free_gib=8),
     "wan-81-6.5gb": LONG_WAN._replace(free_gib=6.5),
     "wan-81-5.5gb": LONG_WAN._replace(free_gib=5.5),
+    "wan-81-fast-5.5gb": LONG_WAN._replace(steps=4, quality="fast", free_gib=5.5),
     "wan-81-5.375gb": LONG_WAN._replace(free_gib=5.375),
 }
 

@@ -66,15 +66,14 @@ def generate(server, workload, patch, seed, is_judged=False):
 
 
 def measure(server, workload, name, patch, seeds, exact_clips, idle_s):
-    """The first generation compiles or tunes, on a seed that is not judged."""
+    """The first generation compiles or tunes, on a seed that is not judged. The first setting fills `exact_clips`."""
     tuning_s = sum(generate(server, workload, patch, 0)[0])
     runs, clips = [], []
     for seed in seeds:
         runs.append(generate(server, workload, patch, seed, is_judged=True))
         clips.append(clips_of(torch.load(server.base / "latent.pt")))
-    save_contact_sheet(
-        torch.stack([batch[0] for batch in clips]), server.base / f"{re.sub(r'[^a-zA-Z0-9.]+', '-', name)}.png"
-    )
+    sheet = server.base / (re.sub(r"[^\w.]+", "-", name) + ".png")
+    save_contact_sheet(torch.stack([batch[0] for batch in clips]), sheet)
     exact_clips += [] if exact_clips else clips
     squares = (torch.cat(clips) - torch.cat(exact_clips)).square().mean((1, 2, 3, 4))
     outcome = Outcome(
@@ -85,7 +84,8 @@ def measure(server, workload, name, patch, seeds, exact_clips, idle_s):
         float((10 * torch.log10(4 / squares)).mean()),
     )
     figures = "attention {:.1f} ms, all steps {:.2f} s, error {:.1%}, worst {:.1%}, {:.1f} dB".format(*outcome)
-    print(f"{name}: {figures}; the first generation took {tuning_s:.2f} s", flush=True)
+    more_passes = (tuning_s - outcome.seconds) / statistics.median(seconds[1] for seconds, _ in runs)
+    print(f"{name}: {figures}; the first generation took {more_passes:.1f} dense passes longer", flush=True)
     return outcome
 
 

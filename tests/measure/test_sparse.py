@@ -1,10 +1,12 @@
 """Sparse kernels are checked whole, timed sparse, and never ranked."""
 
+import functools
+
 import pytest
 import torch
 
 from attnbench.catalogue.case import Case
-from attnbench.catalogue.kernels.record import CallStyle, LoadedKernel
+from attnbench.catalogue.kernels.record import CallStyle, LoadedKernel, Operands
 from attnbench.catalogue.kernels.registry import BACKENDS, SPARSE_KEYS, select_backends
 from attnbench.catalogue.machine import Card
 from attnbench.catalogue.suites import standard_cases
@@ -19,6 +21,34 @@ from support import STAND_INS, environment, made_up_result, only_result, run_too
 def test_they_run_only_when_named():
     assert not set(SPARSE_KEYS) & {*select_backends(None, ()), *select_backends(["classic"], ())}
     assert select_backends(["ck_sla"], ()) == ["ck_sla"]
+
+
+def test_advice_sends_nobody_to_the_node_for_sla(advise):
+    result = made_up_result({"sdpa": 100, "ck_sol": 800, "ck_sla": 800}, standard_cases())
+    for row in result["configs"]:
+        row["ck_sol"]["density"] = row["ck_sla"]["density"] = 0.1
+    options = advise(result, "wan2.2")[1]
+    assert "Attention Auto" in options["ck_sol"]["setting"] and "trained for it" in options["ck_sla"]["setting"]
+
+
+def test_each_degree_keeps_the_first_rows_and_keys_exact(install, monkeypatch):
+    install("kitchen")
+    backend, case, calls = BACKENDS["ck_sol"], Case(1, 2, 700, 128), []
+    package, operands = backend.load(Card("cpu")), Operands(*torch.randn(3, 1, 2, 700, 128))
+    honest = package.sol_attn
+    noting = functools.wraps(honest)(lambda *args, **kwargs: calls.append(kwargs) or honest(*args, **kwargs))
+    monkeypatch.setattr(package, "sol_attn", noting)
+    exact = torch.nn.functional.scaled_dot_product_attention(operands.q, operands.k, operands.v)
+    degrees = backend.bind(package, case, CallStyle()).at_degree
+    assert tuple(degrees) == backend.degrees
+    for attend in degrees.values():
+        assert torch.allclose(attend(operands, 70)[:, :, :70], exact[:, :, :70], atol=1e-4)
+    assert all(call["sink_blocks"] == [0, 2] for call in calls)
+    assert [(call.get("token_aug"), call.get("key_order_from")) for call in calls] == [(256, None)] * 3 + [
+        (None, 128)
+    ] * 2
+    monkeypatch.setattr(package, "sol_attn", lambda q, k, v, token_aug=0: None)
+    assert all(name.startswith("Sol") for name in backend.bind(package, case, CallStyle()).at_degree)
 
 
 def test_a_run_shows_them_apart(tmp_path):

@@ -121,6 +121,16 @@ def test_a_sparse_layer_that_breaks_goes_dense_and_the_sampling_starts_again(wor
     assert sparse_layers(world) == QUIET - {2} and "3 of 6 layers" in world.text
 
 
+def test_a_plan_whose_kernel_raised_in_its_check_is_not_taken_for_measured(world):
+    VideoModel(world, GATES)
+    world.faults["sol"] = where(lambda step, layer: world.forwards > 10, raising(RuntimeError("busy")))
+    world.generate("fast")
+    assert "No layer is sparse" in world.text and "The next generation tries it again" in world.text
+    world.faults.clear()
+    tune(world)
+    assert sparse_layers(world) >= QUIET
+
+
 def test_a_degree_that_raises_is_left_out_and_one_that_the_build_lacks_is_not_named(world):
     VideoModel(world, GATES)
     add_sparse(world, named=("mild", "hard", "newer"))

@@ -42,7 +42,16 @@ class Setting(NamedTuple):
     """What a user does to get a backend. Only the kinds "switch" and "needs_update" have a switch."""
 
     kind: Literal[
-        "default", "unmeasured_default", "switch", "needs_update", "own_kernel", "auto", "auto_fast", "barred", "none"
+        "default",
+        "unmeasured_default",
+        "switch",
+        "needs_update",
+        "own_kernel",
+        "auto",
+        "auto_fast",
+        "trained_only",
+        "barred",
+        "none",
     ]
     switch: Switch = Switch()
     value: str = ""  # for the widget of a node that the workflow has already
@@ -81,8 +90,10 @@ def setting_for(key: str, defaults: Defaults, comfyui: ComfyUI, build: str = "")
         switch = other[1]
     if key.startswith("sdpa"):  # the flag gets ComfyUI's own order, which is not always the bare call's
         switch = PYTORCH_SWITCH if key == defaults.sdpa else None
+    if key in SPARSE_KEYS:
+        return Setting("auto_fast" if BACKENDS[key].degrees else "trained_only")
     if switch is None:
-        return Setting("auto_fast" if key in SPARSE_KEYS else "none")
+        return Setting("none")
     if switch.since > comfyui.release:
         return Setting("needs_update", switch)
     if switch.node and switch.node.since > comfyui.release:

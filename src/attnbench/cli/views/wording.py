@@ -69,6 +69,7 @@ def setting_text(setting: Setting, key: str) -> str:
         "own_kernel": f"your own kernel {key}, called from a node's attention override",
         "auto": f'node "{AUTO_TITLE}"',
         "auto_fast": f'node "{AUTO_TITLE}", quality = fast',
+        "trained_only": 'node "Model Sparse Attention", only with weights that were trained for it',
         "barred": "no value of the deciding widget is known to run it",
         "none": "ComfyUI has no switch for it",
     }[setting.kind]

@@ -32,11 +32,12 @@ class LayerCosts(NamedTuple):
 
 
 Choice = dict[int, Degree]  # by layer; the others stay dense
+_DENSE = Degree("", 0.0, 0.0)
 
 
 def _worthwhile(degrees: list[Degree]) -> list[Degree]:
     """Start from dense, and always take the step that saves most for its error."""
-    path = [Degree("", 0.0, 0.0)]
+    path = [_DENSE]
     while quicker := [degree for degree in degrees if degree.saved_ms > path[-1].saved_ms]:
         path.append(min(quicker, key=lambda degree: _price(path[-1], degree)))
     return path
@@ -71,7 +72,7 @@ class ErrorBudget:
         choice: Choice = {}
         for *_, costs, before, after in sorted(steps, key=lambda step: step[:2]):
             cost = costs.weight * (after.error**2 - before.error**2)
-            if choice.get(costs.layer, before if not before.key else None) == before and cost < spend:
+            if choice.get(costs.layer, _DENSE) == before and cost < spend:
                 choice[costs.layer], spend = after, spend - cost
         return choice
 

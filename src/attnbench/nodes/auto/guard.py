@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ...catalogue.limits import Deviation
 from ...measure.judge import Fault
-from ...measure.spot_check import SpotChecks
+from ...measure.spot_check import ALL_ROWS, SpotChecks
 from ..describe import AttentionCall
 from ..host import outside_memory_plan
 from .call_site import Site
@@ -93,7 +93,7 @@ class Guard:
                 self._late = self._late or LateFault(place, fault)
             elif errors:
                 self.findings[place.layer], name = ComparedCall(place, site, errors), (site, place.key)
-                self.largest_errors[name] = max(*errors.values(), self.largest_errors.get(name, 0.0))
+                self.largest_errors[name] = max(errors[ALL_ROWS], self.largest_errors.get(name, 0.0))
         return None
 
     def findings_in(self, pass_number: int) -> list[ComparedCall]:

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from ...base.files import write_failure
 from ...base.identity import VERSION
 from ...base.units import count_text, figure, percent
-from ...catalogue.kernels.kitchen import SPARSE_FROM_TOKENS
 from ...catalogue.kernels.record import Backend
 from ...measure.judge import Fault
 from ..display import running_prompt
 from ..reach import out_of_reach_lines
+from .budget_message import budget_lines
 from .call_site import Site, quality_allows, split_key
 from .circumstances import Circumstances
 from .guard import Guard
@@ -106,56 +106,10 @@ def _measured_lines(state: TuningInUse) -> Iterator[str]:
         yield f"Measured when tuning: one pass of the model took {before} s as it was, and {after} s with {others}."
 
 
-def _kernel_of(layer: int, state: TuningInUse, plan: str) -> str:
-    ladder = state.ladder(state.sites_by_layer[layer], plan, layer)
-    return next((key for key in ladder if key not in state.dropped), COMFY_EXACT)
-
-
-def _served_plan(state: TuningInUse) -> str:
-    """A tuning's last pass may have had another plan than its choice."""
-    plan = state.tuning.winner or "before"
-    return "dense" if plan == "sparse" and not state.offer.rough_steps else plan
-
-
-def _why_not_rough(state: TuningInUse) -> str:
-    budget, allowed = state.tuning.budget, f"max_error of {100 * state.offer.max_error:g}%"
-    if not any(kind.has_rough for kind in state.tuning.kinds):
-        return (
-            f"that needs a current comfy-kitchen, and a video or picture of {SPARSE_FROM_TOKENS:,} tokens or more "
-            "from a model with heads of 128"
-        )
-    if not state.offer.rough_steps:
-        return "the first quarter of the steps and the last stay dense, and this sampling has no others"
-    if not state.can_be_repeated:
-        return "its error could not be measured, since a ControlNet or a patch node allows no pass to be made twice"
-    if not (budget and budget.layers):
-        return "no sparse kernel was both right and quicker here"
-    if budget.spend:
-        return "this generation's errors were too large for it" if state.was_tightened else "it saved no time here"
-    tried = f" The last plan tried was off by {budget.error:.1%}." if budget.error else ""
-    return f"none fits safely within a {allowed}.{tried} A larger one allows more"
-
-
-def _budget_lines(state: TuningInUse) -> Iterator[str]:
-    budget, layers = state.tuning.budget, {layer: site for layer, site in state.sites_by_layer.items() if site.rough}
-    keys = [key for layer in layers if (key := _kernel_of(layer, state, _served_plan(state))) in layers[layer].rough]
-    if not (keys and budget):
-        yield f"No layer is sparse: {_why_not_rough(state)}."
-        return
-    ways = " or ".join(sorted({"sparse" if split_key(key)[1] else "4-bit" for key in keys}, reverse=True))
-    yield (
-        f"{len(keys)} of {count_text(len(layers), 'layer')} {'are' if len(keys) > 1 else 'is'} {ways}, in "
-        f"{count_text(len(state.offer.rough_steps), 'step')}. When tuning, one pass was off by {budget.error:.1%} "
-        f"from an exact one; max_error is {100 * state.offer.max_error:g}%."
-    )
-    if state.was_tightened:
-        yield "This generation's layers erred more than when tuning, so it skipped less work."
-
-
 def _kind_lines(state: TuningInUse, guard: Guard) -> Iterator[str]:
     """Say which kernel the choice gives each layer."""
     counts = collections.Counter(
-        (site, _kernel_of(layer, state, _served_plan(state))) for layer, site in state.sites_by_layer.items()
+        (site, state.kernel_of(layer, state.served_plan)) for layer, site in state.sites_by_layer.items()
     )
     by_text: dict[tuple[str, str], list[tuple[int, float]]] = collections.defaultdict(list)
     for (site, key), count in counts.items():
@@ -176,7 +130,7 @@ def _next_way(layer: int, key: str, state: TuningInUse) -> tuple[str, str]:
     site = state.sites_by_layer.get(layer)
     if site is None or key in site.rough:
         return "stay", "dense" if split_key(key)[1] else "8-bit or exact" if site else "exact"
-    instead = _kernel_of(layer, state, _served_plan(state).replace("sparse", "dense"))
+    instead = state.kernel_of(layer, state.served_plan.replace("sparse", "dense"))
     return (
         ("stay", "exact") if site.backends[instead].precision == "exact" else ("move", f"to {_title(instead, state)}")
     )
@@ -224,7 +178,10 @@ def _why_slow_lines(sampling: Sampling, share: AttentionShare | None, around: Ci
     """Weights are copied while attention runs, so that costs little where attention is most of a step."""
     if share:
         now, before = percent(share.now), f" ({percent(share.before)} before)" if share.before else ""
-        yield f"Attention takes {now} of a step{before}, so {now} is the most that any other kernel could save."
+        if any(state.served_plan == "sparse" for state in sampling.states.values()):  # its steps are not alike
+            yield f"Attention takes {now} of an early step{before}."
+        else:
+            yield f"Attention takes {now} of a step{before}, so {now} is the most that any other kernel could save."
     elif any(state.is_tuning and state.tuning.winner == "before" and state.sites for state in sampling.states.values()):
         yield "The next generation shows how much of a step is attention."
     causes = [around.old_torch, around.streaming if not share or share.now < 0.5 else ""]
@@ -239,7 +196,7 @@ def _kernel_lines(sampling: Sampling) -> list[str]:
 def _spent_lines(sampling: Sampling) -> list[str]:
     states = [state for name, state in sampling.states.items() if name not in sampling.machine.given_up]
     fast = [state for state in states if state.offer.quality == "fast" and state.tuning.kinds]
-    return list(dict.fromkeys(line for state in fast for line in _budget_lines(state)))
+    return list(dict.fromkeys(line for state in fast for line in budget_lines(state)))
 
 
 def sampling_report(sampling: Sampling, seconds: float, around: Circumstances) -> tuple[str, str]:

@@ -11,21 +11,18 @@ from ...base.text import JsonDict
 from ..clock import StepClock
 from ..host import raise_if_cancelled
 from ..interception import INTERCEPTION
-from .budget import Choice, ErrorBudget
 from .call_site import Offer, is_rough
 from .guard import Guard, LateFault
 from .pass_inputs import PassInputs
+from .planning import plan_budget
 from .rough_steps import step_to_check
-from .serving import PassOrder, ServedPass
+from .serving import MakePass, PassOrder, ServedPass
 from .share import AttentionShare, ShareWatch
-from .survey import Survey, pass_error
-from .tuning import Work
 from .tuning_in_use import TuningInUse
 
 _WATCHED_EVERY = 4  # steps
 _REPEATS_S = 2.5
 _Forward = Callable[[], Any]
-_MakePass = Callable[[PassOrder], Any]
 
 
 class Sampling(contextlib.ExitStack):
@@ -63,7 +60,7 @@ class Sampling(contextlib.ExitStack):
             self.guard = Guard(inputs.latent.device, self.suspect)
         make_pass = functools.partial(self._one_pass, forward, state, inputs)
         if must_plan:
-            return self._planning_passes(make_pass, state, inputs)
+            return plan_budget(make_pass, state, inputs, keeps_time=not self.suspect)
         if tuning.winner in (None, "sparse"):  # reading the step waits for the card
             self._clock.find_step(inputs.sigma)
         if tuning.winner is None:
@@ -109,42 +106,18 @@ class Sampling(contextlib.ExitStack):
             may_be_rough = any(kind.has_rough for kind in tuning.kinds)
         else:
             may_be_rough = any(is_rough(self.machine.backends[key]) for key in self.offer.keys)
-        if tuning.budget or not (steps and may_be_rough):
+        if tuning.budget or state.has_planned or not (steps and may_be_rough):
             return False
         state.can_be_repeated = inputs.can_be_repeated(self._model_options)
         if state.can_be_repeated:
             self._clock.find_step(inputs.sigma)
         return state.can_be_repeated and steps[-1] >= self._clock.step >= step_to_check(steps, self._clock.steps)
 
-    def _planning_passes(self, make_pass: _MakePass, state: TuningInUse, inputs: PassInputs) -> Any:
-        """The sampler gets an exact pass. Up to three more are made beside it: a survey, and two checks."""
-        state.sites_by_layer, state.changes_pictures, state.has_planned = {}, True, True
-        exact, budget = make_pass(PassOrder("exact")), ErrorBudget()
-        checked: list[tuple[Choice, Work | None, float]] = []
-
-        def error_of(choice: Choice) -> float:
-            raise_if_cancelled()
-            state.choice = choice
-            output = make_pass(PassOrder("sparse", is_timed=True, is_kept=False))
-            checked.append((choice, state.passes[-1][0], state.pass_s))
-            return pass_error(inputs, exact, output)
-
-        if sites := {layer: site for layer, site in state.sites_by_layer.items() if site.rough}:
-            survey = Survey(sites, inputs)
-            budget = survey.budget(exact, make_pass(PassOrder("dense", is_thorough=True, survey=survey)))
-            budget.settle(self.offer.max_error, error_of)
-            state.tuning.was_short_of_memory |= survey.was_short_of_memory
-        state.tuning.budget, state.choice = budget, budget.choice_for(budget.spend)
-        for choice, work, seconds in checked:
-            if work and choice == state.choice and not self.suspect:
-                state.tuning.add_time(work, "sparse", seconds)
-        return exact
-
     def _plan_to_time(self, state: TuningInUse) -> str | None:
         plans = state.tuning.plans_to_time(state.last_work)
         return next((plan for plan in plans if self._allowed(plan) == plan), None)
 
-    def _tuning_pass(self, make_pass: _MakePass, state: TuningInUse, inputs: PassInputs) -> Any:
+    def _tuning_pass(self, make_pass: MakePass, state: TuningInUse, inputs: PassInputs) -> Any:
         """The passes of one step get one plan. A pass that is not timed has all its layers compared."""
         step, tuning = self._clock.step, state.tuning
         can_compare = tuning.has_been_thorough and bool(state.passes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ...base.text import JsonDict
@@ -27,6 +28,9 @@ class PassOrder(NamedTuple):
     is_thorough: bool = False  # every layer is judged before the model sees it
     watched_step: int | None = None  # every rough layer is compared, on rows that this step decides
     survey: Survey | None = None
+
+
+MakePass = Callable[[PassOrder], Any]
 
 
 class ServedPass:

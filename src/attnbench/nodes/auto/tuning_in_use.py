@@ -18,7 +18,7 @@ from .outliers import outlier_fault, usual_errors
 from .pass_inputs import PassInputs
 from .row_layout import row_layout
 from .trials import KindTrials
-from .tuning import LeftAlone, Tuning, Work
+from .tuning import COMFY_EXACT, LeftAlone, Tuning, Work
 
 
 class TuningInUse:
@@ -135,6 +135,16 @@ class TuningInUse:
         refusals = self.tuning.refusals.get(str(layer), ())
         refused = [site.backends[key].key for key in refusals if key in site.backends]
         return [key for key in keys if key in site.backends and site.backends[key].key not in refused]
+
+    def kernel_of(self, layer: int, plan: str) -> str:
+        ladder = self.ladder(self.sites_by_layer[layer], plan, layer)
+        return next((key for key in ladder if key not in self.dropped), COMFY_EXACT)
+
+    @property
+    def served_plan(self) -> str:
+        """A tuning's last pass may have had another plan than its choice."""
+        plan = self.tuning.winner or "before"
+        return "dense" if plan == "sparse" and not self.offer.rough_steps else plan
 
     def refuse(self, layer: int, key: str, fault: Fault) -> None:
         self.tuning.refuse(layer, key, fault)
