@@ -21782,7 +21782,9 @@ class Survey:
                 site.attend(key, call, is_trial=True)
             output, ms, _ = timed_attend(site, key, call, _SURVEY_HEAD_START_MS)
             how = site.comparison._replace(rows=_SURVEYED_ROWS)
-            self._checks.compare(key, site.limits_of(key, math.inf), how, call.operands(), output, 0)
+            # A group gets no slack here, so that later generations stay well clear of its limit.
+            limits = site.limits_of(key, math.inf)._replace(row_rel_l2=limits_for(site.backends[key].precision).rel_l2)
+            self._checks.compare(key, limits, how, call.operands(), output, 0)
             spot = self._checks.judge()[-1][1]
             return None if spot.fault else (ms, spot.errors[ALL_ROWS], output[:, :, rows].clone())
         except UnsupportedError:
@@ -22539,10 +22541,8 @@ class AutoHooks:
         keys = machine.prepare(allowed, _inference_dtype(patcher), self._text.say)
         offer = Offer(machine, self._quality, keys, model_setup(patcher), functools.partial(_free_bytes, patcher))
         if self._quality == "fast":  # what a rough kernel does to a pass depends on the weights
-            model, steps = (
-                f"{offer.model} {weights_mark(patcher)} {self._max_error}",
-                rough_steps(patcher, noise, sigmas),
-            )
+            model = f"{offer.model} {weights_mark(patcher)} {self._max_error}"
+            steps = rough_steps(patcher, noise, sigmas)
             offer = offer._replace(model=model, max_error=self._max_error, rough_steps=steps)
         return Sampling(offer, guider.model_options, sigmas, None)
 

@@ -28,7 +28,7 @@ def test_advice_sends_nobody_to_the_node_for_sla(advise):
     for row in result["configs"]:
         row["ck_sol"]["density"] = row["ck_sla"]["density"] = 0.1
     options = advise(result, "wan2.2")[1]
-    assert "Attention Auto" in options["ck_sol"]["setting"] and "trained for it" in options["ck_sla"]["setting"]
+    assert "Attention Auto" in options["ck_sol"]["how"] and "trained for it" in options["ck_sla"]["how"]
 
 
 def test_each_degree_keeps_the_first_rows_and_keys_exact(install, monkeypatch):

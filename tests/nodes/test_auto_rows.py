@@ -76,6 +76,16 @@ def test_those_rows_and_keys_stay_exact_under_a_sparse_kernel(world, monkeypatch
     assert torch.equal(world.exact_rows[-1][:, 0], torch.cat([seen[-1][:, -20:], seen[-1][:, :7]], dim=1))
 
 
+def test_a_layer_whose_text_rows_err_under_a_sparse_kernel_is_not_planned_with(world, monkeypatch):
+    monkeypatch.setattr(call_site, "can_be_sparse", lambda case: True)
+    add_sparse(world)
+    VideoModel(world, GATES, 7, img_slice=[7, 391])
+    world.faults["sol"] = where(lambda step, layer: layer == 3, lambda out: with_noise(out, 0.15, slice(0, 7)))
+    for _ in range(2):
+        world.generate("fast", max_error=30)
+    assert {layer for _, layer in world.calls["sol"]} == {0, 1, 2, 4, 5}
+
+
 @pytest.fixture
 def ladder(world):
     """Sage errs by 1%, and by `world.sage_error` in the last two layers."""

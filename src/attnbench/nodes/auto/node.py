@@ -115,10 +115,8 @@ class AutoHooks:
         keys = machine.prepare(allowed, _inference_dtype(patcher), self._text.say)
         offer = Offer(machine, self._quality, keys, model_setup(patcher), functools.partial(_free_bytes, patcher))
         if self._quality == "fast":  # what a rough kernel does to a pass depends on the weights
-            model, steps = (
-                f"{offer.model} {weights_mark(patcher)} {self._max_error}",
-                rough_steps(patcher, noise, sigmas),
-            )
+            model = f"{offer.model} {weights_mark(patcher)} {self._max_error}"
+            steps = rough_steps(patcher, noise, sigmas)
             offer = offer._replace(model=model, max_error=self._max_error, rough_steps=steps)
         return Sampling(offer, guider.model_options, sigmas, None)
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from ...catalogue.kernels.record import UnsupportedError
 from ...diagnosis.rules import is_out_of_memory
 from ...measure.environment import brief_error
+from ...measure.judge import limits_for
 from ...measure.spot_check import ALL_ROWS, SpotChecks
 from ..describe import AttentionCall
 from ..host import outside_memory_plan, raise_if_cancelled
@@ -89,7 +90,9 @@ class Survey:
                 site.attend(key, call, is_trial=True)
             output, ms, _ = timed_attend(site, key, call, _SURVEY_HEAD_START_MS)
             how = site.comparison._replace(rows=_SURVEYED_ROWS)
-            self._checks.compare(key, site.limits_of(key, math.inf), how, call.operands(), output, 0)
+            # A group gets no slack here, so that later generations stay well clear of its limit.
+            limits = site.limits_of(key, math.inf)._replace(row_rel_l2=limits_for(site.backends[key].precision).rel_l2)
+            self._checks.compare(key, limits, how, call.operands(), output, 0)
             spot = self._checks.judge()[-1][1]
             return None if spot.fault else (ms, spot.errors[ALL_ROWS], output[:, :, rows].clone())
         except UnsupportedError:
