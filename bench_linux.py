@@ -21281,13 +21281,14 @@ class Guard:
         output: Tensor,
         turn: int,
         care: Care,
-        limits: Deviation,
+        surveyed_error: float,
     ) -> Fault | None:
         """Check one call. Its fault is returned only where it is judged at once."""
         if self._suspect and self._suspect.place == place:
             return self._suspect.fault
         if care != "usual" or (site, place.key) not in self._compared or (turn + place.layer) % _COMPARED_EVERY == 0:
             self._compared.add((site, place.key))
+            limits = site.limits_of(place.key, surveyed_error)
             with outside_memory_plan():
                 self._checks.compare((place, site), limits, site.comparison, call.operands(), output, turn)
         elif site.backends[place.key].precision != "exact":
@@ -21342,7 +21343,7 @@ def out_of_reach_lines(prompt: JsonDict) -> list[str]:
 
 
 # ---- nodes/auto/outliers.py ----
-# ComparedCall the layers in which an 8-bit kernel errs far more than in the model's others.
+# Finding the layers in which an 8-bit kernel errs far more than in the model's others.
 
 # In MiniMax H3, layers with errors of 4 to 5% are reported to spoil clips, and a third of that not to.
 _HARMLESS_ERROR = 0.03
@@ -21352,7 +21353,8 @@ _FEWEST_LAYERS = 3
 
 def usual_errors(layers: Sequence[Mapping[str, float]]) -> dict[str, float]:
     """Give the median of each group of rows that enough layers have."""
-    by_name = {name: [one[name] for one in layers if name in one] for errors in layers for name in errors}
+    names = dict.fromkeys(name for errors in layers for name in errors)
+    by_name = {name: [errors[name] for errors in layers if name in errors] for name in names}
     return {name: statistics.median(errors) for name, errors in by_name.items() if len(errors) >= _FEWEST_LAYERS}
 
 
@@ -21375,7 +21377,15 @@ _MOST_CALLS = 5
 _ENOUGH_MS = 50.0
 _FAR_BEHIND = 1.3
 _HARD_LAYER = 2.0  # within this many times its limit, an approximate kernel loses only this layer, and not the others
-SHORT_OF_MEMORY = "the card had too little free memory to try it"
+
+
+def leave_out(site: Site, key: str, error: Exception) -> bool:
+    """Note why a kernel's trial raised, unless the generation cannot go on. Return whether memory was short."""
+    site.machine.raise_if_fatal(error, [split_key(key)[0]])
+    reason = brief_error(error)
+    is_short = is_out_of_memory(reason)
+    site.kind.left_out[key] = "the card had too little free memory to try it" if is_short else reason
+    return is_short
 
 
 def timed_attend(
@@ -21434,14 +21444,10 @@ class KindTrials:
     def _try(self, key: str) -> None:
         raise_if_cancelled()
         try:
-            reason = self._measure(key)
+            if reason := self._measure(key):
+                self._site.kind.left_out[key] = reason
         except Exception as error:
-            self._site.machine.raise_if_fatal(error, [key])
-            reason = brief_error(error)
-            if is_out_of_memory(reason):
-                reason, self.was_short_of_memory = SHORT_OF_MEMORY, True
-        if reason:
-            self._site.kind.left_out[key] = reason
+            self.was_short_of_memory |= leave_out(self._site, key, error)
 
     def _measure(self, key: str) -> str:
         """Return its fault, if it has one."""
@@ -21790,10 +21796,7 @@ class Survey:
         except UnsupportedError:
             pass
         except Exception as error:
-            site.machine.raise_if_fatal(error, [site.backends[key].key])
-            is_short = is_out_of_memory(brief_error(error))
-            site.kind.left_out[key] = SHORT_OF_MEMORY if is_short else brief_error(error)
-            self.was_short_of_memory |= is_short
+            self.was_short_of_memory |= leave_out(site, key, error)
         self._failed.add((site, key))
         return None
 
@@ -21918,8 +21921,9 @@ class ServedPass:
         care: Care = "at_once" if order.is_thorough or is_new_rung else "usual"
         if key in site.rough and order.watched_step is not None:  # what is seen here can change the picture
             care, turn = "compared" if care == "usual" else care, order.watched_step
-        limits = site.limits_of(key, state.choice[layer].error if key in site.rough else 0.0)
-        fault = self._guard.fault_in(CallPlace(self._number, layer, key), site, call, output, turn, care, limits)
+        place = CallPlace(self._number, layer, key)
+        surveyed_error = state.choice[layer].error if key in site.rough else 0.0
+        fault = self._guard.fault_in(place, site, call, output, turn, care, surveyed_error)
         if is_new_rung and not fault:
             fault = state.vet(self._guard.findings[layer])
         # A card that has waited runs out of memory sooner, unless it also gets its memory back.
@@ -22146,11 +22150,13 @@ class Sampling(contextlib.ExitStack):
     def _is_time_to_plan(self, state: TuningInUse, inputs: PassInputs) -> bool:
         """A sampler of two steps must plan in its first pass, before it has seen a call."""
         tuning, steps = state.tuning, self.offer.rough_steps
+        if tuning.budget or state.has_planned or not steps:
+            return False
         if tuning.kinds or tuning.winner:
             may_be_rough = any(kind.has_rough for kind in tuning.kinds)
         else:
             may_be_rough = any(is_rough(self.machine.backends[key]) for key in self.offer.keys)
-        if tuning.budget or state.has_planned or not (steps and may_be_rough):
+        if not may_be_rough:
             return False
         state.can_be_repeated = inputs.can_be_repeated(self._model_options)
         if state.can_be_repeated:
@@ -22343,12 +22349,16 @@ def _kind_lines(state: TuningInUse, guard: Guard) -> Iterator[str]:
 def _next_way(layer: int, key: str, state: TuningInUse) -> tuple[str, str]:
     """Say what becomes of a layer that this kernel has failed: the verb, and the rest."""
     site = state.sites_by_layer.get(layer)
-    if site is None or key in site.rough:
-        return "stay", "dense" if split_key(key)[1] else "8-bit or exact" if site else "exact"
+    if split_key(key)[1]:
+        return "stay", "dense"
+    if site is None:
+        return "stay", "exact"
+    if key in site.rough:
+        return "stay", "8-bit or exact"
     instead = state.kernel_of(layer, state.served_plan.replace("sparse", "dense"))
-    return (
-        ("stay", "exact") if site.backends[instead].precision == "exact" else ("move", f"to {_title(instead, state)}")
-    )
+    if site.backends[instead].precision == "exact":
+        return "stay", "exact"
+    return "move", f"to {_title(instead, state)}"
 
 
 def _refusal_lines(state: TuningInUse) -> Iterator[str]:
@@ -22403,14 +22413,17 @@ def _why_slow_lines(sampling: Sampling, share: AttentionShare | None, around: Ci
     yield from (f"Also slow: {cause}" for cause in causes if cause)
 
 
+def _served_states(sampling: Sampling) -> list[TuningInUse]:
+    return [state for name, state in sampling.states.items() if name not in sampling.machine.given_up]
+
+
 def _kernel_lines(sampling: Sampling) -> list[str]:
-    states = [state for name, state in sampling.states.items() if name not in sampling.machine.given_up]
-    return [line for state in states if sampling.guard for line in _kind_lines(state, sampling.guard)]
+    guard = sampling.guard
+    return [line for state in _served_states(sampling) if guard for line in _kind_lines(state, guard)]
 
 
 def _spent_lines(sampling: Sampling) -> list[str]:
-    states = [state for name, state in sampling.states.items() if name not in sampling.machine.given_up]
-    fast = [state for state in states if state.offer.quality == "fast" and state.tuning.kinds]
+    fast = [state for state in _served_states(sampling) if state.offer.quality == "fast" and state.tuning.kinds]
     return list(dict.fromkeys(line for state in fast for line in budget_lines(state)))
 
 
@@ -22437,9 +22450,8 @@ def sampling_report(sampling: Sampling, seconds: float, around: Circumstances) -
 def _whole_message(sampling: Sampling, opening: list[str]) -> str:
     machine, states = sampling.machine, sampling.states.values()
     lines = [*opening]
-    for name, state in sampling.states.items():
-        if name not in machine.given_up:
-            lines += [*_measured_lines(state), *_refusal_lines(state), *_left_out_lines(state)]
+    for state in _served_states(sampling):
+        lines += [*_measured_lines(state), *_refusal_lines(state), *_left_out_lines(state)]
     if sampling.suspect:
         lines.append("A layer's output was bad, so the sampling was started again.")
     if sampling.has_other_cards:

@@ -75,16 +75,21 @@ WORKLOADS = {
 }
 
 
-def graph_of(workload, setting):
-    def node(kind, **inputs):
-        return {"class_type": kind, "inputs": inputs}
+def node(kind, **inputs):
+    return {"class_type": kind, "inputs": inputs}
 
-    prompt, loader = dict(zip(("tokens", "width"), workload.prompt, strict=True)), ["loader", 0]
-    graph = {
+
+def source_nodes(workload):
+    prompt = dict(zip(("tokens", "width"), workload.prompt, strict=True))
+    return {
         "loader": node("UNETLoader", unet_name=workload.checkpoint, weight_dtype="default"),
         "prompt": node("RandomPrompt", **prompt),
-        "latent": node(workload.latent[0], **workload.latent[1], batch_size=1),
+        "latent": node(workload.latent[0], **{"batch_size": 1} | workload.latent[1]),
     }
+
+
+def graph_of(workload, setting):
+    graph, loader = source_nodes(workload), ["loader", 0]
     if setting == "Auto":
         graph["patch"] = node("AttentionAuto", model=loader, quality=workload.quality)
     elif FIXED[setting]:

@@ -19,7 +19,7 @@ import torch
 from matplotlib import pyplot
 
 from common import ROOT, show
-from auto_in_comfyui import LONG_WAN, SEEDS, Workload, last_message, prepare_folder
+from auto_in_comfyui import LONG_WAN, SEEDS, Workload, last_message, node, prepare_folder, source_nodes
 from comfy_server import ComfyServer
 from moving_shapes import clips_of, save_contact_sheet
 from train_video_model import PROMPT, SIZES
@@ -38,30 +38,19 @@ class Outcome(NamedTuple):
     psnr: float
 
 
-def node(kind, **inputs):
-    return {"class_type": kind, "inputs": {"model": ["loader", 0], **inputs}}
+def patch_node(kind, **inputs):
+    return node(kind, model=["loader", 0], **inputs)
 
 
 def fixed_sparse(selections, dense, start, stop):
-    return node("FixedSparse", selections=json.dumps(selections), dense=dense, start=math.ceil(start), stop=stop)
+    return patch_node("FixedSparse", selections=json.dumps(selections), dense=dense, start=math.ceil(start), stop=stop)
 
 
 def generate(server, workload, patch, seed, is_judged=False):
     """Return each step's seconds and error."""
     wires = {"prompt": ["prompt", 0], "latent": ["latent", 0]} | ({"exact": ["loader", 0]} if is_judged else {})
-    graph = {
-        "loader": {"class_type": "UNETLoader", "inputs": {"unet_name": workload.checkpoint, "weight_dtype": "default"}},
-        "prompt": {
-            "class_type": "RandomPrompt",
-            "inputs": dict(zip(("tokens", "width"), workload.prompt, strict=True)),
-        },
-        "latent": {"class_type": workload.latent[0], "inputs": {"batch_size": 1, **workload.latent[1]}},
-        "patch": patch,
-        "sampler": node(
-            "JudgedSampler", model=["patch", 0], seed=seed, steps=workload.steps, turn=next(SEEDS), **wires
-        ),
-    }
-    outputs = server.run(graph)["sampler"]
+    sampler = node("JudgedSampler", model=["patch", 0], seed=seed, steps=workload.steps, turn=next(SEEDS), **wires)
+    outputs = server.run(source_nodes(workload) | {"patch": patch, "sampler": sampler})["sampler"]
     return outputs["seconds"], outputs["errors"]
 
 
@@ -104,9 +93,8 @@ def show_targets(core, budgets):
     if core.attention_ms < times[0]:
         show("no budget is as quick as that setting", f"{times[0]:.1f} ms, against {core.attention_ms:.1f}", False)
     else:
-        error, psnr = (
-            numpy.interp(core.attention_ms, times, figures) for figures in list(zip(*ours, strict=True))[2::2]
-        )
+        error = numpy.interp(core.attention_ms, times, [outcome.error for outcome in ours])
+        psnr = numpy.interp(core.attention_ms, times, [outcome.psnr for outcome in ours])
         ratio = error / core.error
         show("a pass's error over that setting's, at its time (target 0.75)", f"{ratio:.2f}", ratio <= 0.75)
         show("the clip's PSNR there, and with that setting", f"{psnr:.1f}, {core.psnr:.1f} dB", psnr > core.psnr)
@@ -130,7 +118,7 @@ def save_plot(fixed, budgets, path):
 def show_wide_speed(server, dense, plans):
     """Random weights cannot judge a plan, so the test model's plans are only timed here."""
     print("\nWan 14B with random weights: speed alone", flush=True)
-    patches = {"default": node("FixedAttention", name="pytorch"), dense: node("FixedAttention", name=dense)}
+    patches = {"default": patch_node("FixedAttention", name="pytorch"), dense: patch_node("FixedAttention", name=dense)}
     patches[CORE] = fixed_sparse([CORE_SELECTION], dense, CORE_DENSE_SHARE * WIDE_STEPS, WIDE_STEPS)
     patches |= {name: fixed_sparse(plan, dense, WIDE_STEPS / 4, WIDE_STEPS - 1) for name, plan in plans.items()}
     generate(server, LONG_WAN._replace(steps=1), patches[dense], 0)  # it loads the model
@@ -172,14 +160,17 @@ def main():
         if any(writer.wait() for writer in writers):
             sys.exit("A checkpoint could not be written.")
         server.wait_until_up()
-        idle = [generate(server, workload, node("FixedAttention", name="none"), 0)[0] for _ in range(2)]
+        idle = [generate(server, workload, patch_node("FixedAttention", name="none"), 0)[0] for _ in range(2)]
         alike = (range(1, args.seeds + 1), [], statistics.mean(idle[-1][COMPARED]))
-        patches = {"default": node("FixedAttention", name="pytorch"), "Sage": node("FixedAttention", name=args.dense)}
+        patches = {
+            "default": patch_node("FixedAttention", name="pytorch"),
+            "Sage": patch_node("FixedAttention", name=args.dense),
+        }
         patches[CORE] = fixed_sparse([CORE_SELECTION], args.dense, CORE_DENSE_SHARE * STEPS, STEPS)
         fixed = {name: measure(server, workload, name, patch, *alike) for name, patch in patches.items()}
         budgets, plans = {}, {}
         for budget in args.budgets:
-            name, patch = f"fast {budget:g}", node("AttentionAuto", quality="fast", max_error=budget)
+            name, patch = f"fast {budget:g}", patch_node("AttentionAuto", quality="fast", max_error=budget)
             budgets[budget] = measure(server, workload, name, patch, *alike)
             print(last_message(server), flush=True)
             plans |= {name: plan_in(last_message(server))} if budget in args.wide else {}

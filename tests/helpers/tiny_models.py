@@ -159,6 +159,16 @@ def attend(q, k, v):
 """
 
 
+def with_slow_default(model, seconds):
+    def slow_sdpa(*args, **kwargs):
+        time.sleep(seconds)
+        return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)
+
+    comfy.ops.scaled_dot_product_attention, model = slow_sdpa, model.clone()
+    model.set_model_optimized_attention(comfy.ldm.modules.attention.attention_pytorch)
+    return model
+
+
 class FaultyAuto:
     """Attention Auto with one kernel, which gives NaN on that call. ComfyUI's own is slowed, so that it loses."""
 
@@ -170,14 +180,8 @@ class FaultyAuto:
         return {"required": {"model": ("MODEL",), "bad_call": ("INT",)}}
 
     def apply(self, model, bad_call):
-        def slow_sdpa(*args, **kwargs):
-            time.sleep(0.01)
-            return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)
-
         Path("faulty.py").write_text(FAULTY_KERNEL)
-        torch.calls_left, comfy.ops.scaled_dot_product_attention = bad_call, slow_sdpa
-        model = model.clone()
-        model.set_model_optimized_attention(comfy.ldm.modules.attention.attention_pytorch)
+        torch.calls_left, model = bad_call, with_slow_default(model, 0.01)
         script = sys.modules[nodes.NODE_CLASS_MAPPINGS["AttentionAuto"].__module__]
         choice = script.KernelChoice(("faulty",), (f"faulty={Path('faulty.py').resolve()}:attend",))
         return (script.with_attention_auto(model, "balanced", None, choice),)
@@ -194,17 +198,11 @@ class SparseAuto:
         return {"required": {"model": ("MODEL",), "max_error": ("FLOAT",)}}
 
     def apply(self, model, max_error):
-        def slow_sdpa(*args, **kwargs):
-            time.sleep(0.2)
-            return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)
-
         script = sys.modules[nodes.NODE_CLASS_MAPPINGS["AttentionAuto"].__module__]
-        sol, comfy.ops.scaled_dot_product_attention = script.BACKENDS["ck_sol"], slow_sdpa
+        sol, model = script.BACKENDS["ck_sol"], with_slow_default(model, 0.2)
         script.BACKENDS["ck_sol"] = dataclasses.replace(sol, limits=dataclasses.replace(sol.limits, fp32=True))
         script.SPARSE_FROM_TOKENS, script.screen_kernels = 1024, lambda *_: {"ck_sol": script.Screening(["self"])}
         script.Site.comparison = property(lambda site: site.how, note_groups)
-        model = model.clone()
-        model.set_model_optimized_attention(comfy.ldm.modules.attention.attention_pytorch)
         return (script.with_attention_auto(model, "fast", None, script.KernelChoice(("ck_sol",)), max_error),)
 
 

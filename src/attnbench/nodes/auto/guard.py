@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from ...catalogue.limits import Deviation
 from ...measure.judge import Fault
 from ...measure.spot_check import ALL_ROWS, SpotChecks
 from ..describe import AttentionCall
@@ -65,13 +64,14 @@ class Guard:
         output: Tensor,
         turn: int,
         care: Care,
-        limits: Deviation,
+        surveyed_error: float,
     ) -> Fault | None:
         """Check one call. Its fault is returned only where it is judged at once."""
         if self._suspect and self._suspect.place == place:
             return self._suspect.fault
         if care != "usual" or (site, place.key) not in self._compared or (turn + place.layer) % _COMPARED_EVERY == 0:
             self._compared.add((site, place.key))
+            limits = site.limits_of(place.key, surveyed_error)
             with outside_memory_plan():
                 self._checks.compare((place, site), limits, site.comparison, call.operands(), output, turn)
         elif site.backends[place.key].precision != "exact":

@@ -128,12 +128,16 @@ def _kind_lines(state: TuningInUse, guard: Guard) -> Iterator[str]:
 def _next_way(layer: int, key: str, state: TuningInUse) -> tuple[str, str]:
     """Say what becomes of a layer that this kernel has failed: the verb, and the rest."""
     site = state.sites_by_layer.get(layer)
-    if site is None or key in site.rough:
-        return "stay", "dense" if split_key(key)[1] else "8-bit or exact" if site else "exact"
+    if split_key(key)[1]:
+        return "stay", "dense"
+    if site is None:
+        return "stay", "exact"
+    if key in site.rough:
+        return "stay", "8-bit or exact"
     instead = state.kernel_of(layer, state.served_plan.replace("sparse", "dense"))
-    return (
-        ("stay", "exact") if site.backends[instead].precision == "exact" else ("move", f"to {_title(instead, state)}")
-    )
+    if site.backends[instead].precision == "exact":
+        return "stay", "exact"
+    return "move", f"to {_title(instead, state)}"
 
 
 def _refusal_lines(state: TuningInUse) -> Iterator[str]:
@@ -188,14 +192,17 @@ def _why_slow_lines(sampling: Sampling, share: AttentionShare | None, around: Ci
     yield from (f"Also slow: {cause}" for cause in causes if cause)
 
 
+def _served_states(sampling: Sampling) -> list[TuningInUse]:
+    return [state for name, state in sampling.states.items() if name not in sampling.machine.given_up]
+
+
 def _kernel_lines(sampling: Sampling) -> list[str]:
-    states = [state for name, state in sampling.states.items() if name not in sampling.machine.given_up]
-    return [line for state in states if sampling.guard for line in _kind_lines(state, sampling.guard)]
+    guard = sampling.guard
+    return [line for state in _served_states(sampling) if guard for line in _kind_lines(state, guard)]
 
 
 def _spent_lines(sampling: Sampling) -> list[str]:
-    states = [state for name, state in sampling.states.items() if name not in sampling.machine.given_up]
-    fast = [state for state in states if state.offer.quality == "fast" and state.tuning.kinds]
+    fast = [state for state in _served_states(sampling) if state.offer.quality == "fast" and state.tuning.kinds]
     return list(dict.fromkeys(line for state in fast for line in budget_lines(state)))
 
 
@@ -222,9 +229,8 @@ def sampling_report(sampling: Sampling, seconds: float, around: Circumstances) -
 def _whole_message(sampling: Sampling, opening: list[str]) -> str:
     machine, states = sampling.machine, sampling.states.values()
     lines = [*opening]
-    for name, state in sampling.states.items():
-        if name not in machine.given_up:
-            lines += [*_measured_lines(state), *_refusal_lines(state), *_left_out_lines(state)]
+    for state in _served_states(sampling):
+        lines += [*_measured_lines(state), *_refusal_lines(state), *_left_out_lines(state)]
     if sampling.suspect:
         lines.append("A layer's output was bad, so the sampling was started again.")
     if sampling.has_other_cards:

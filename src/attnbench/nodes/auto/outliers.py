@@ -1,4 +1,4 @@
-"""ComparedCall the layers in which an 8-bit kernel errs far more than in the model's others."""
+"""Finding the layers in which an 8-bit kernel errs far more than in the model's others."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ _FEWEST_LAYERS = 3
 
 def usual_errors(layers: Sequence[Mapping[str, float]]) -> dict[str, float]:
     """Give the median of each group of rows that enough layers have."""
-    by_name = {name: [one[name] for one in layers if name in one] for errors in layers for name in errors}
+    names = dict.fromkeys(name for errors in layers for name in errors)
+    by_name = {name: [errors[name] for errors in layers if name in errors] for name in names}
     return {name: statistics.median(errors) for name, errors in by_name.items() if len(errors) >= _FEWEST_LAYERS}
 
 

@@ -102,11 +102,13 @@ class Sampling(contextlib.ExitStack):
     def _is_time_to_plan(self, state: TuningInUse, inputs: PassInputs) -> bool:
         """A sampler of two steps must plan in its first pass, before it has seen a call."""
         tuning, steps = state.tuning, self.offer.rough_steps
+        if tuning.budget or state.has_planned or not steps:
+            return False
         if tuning.kinds or tuning.winner:
             may_be_rough = any(kind.has_rough for kind in tuning.kinds)
         else:
             may_be_rough = any(is_rough(self.machine.backends[key]) for key in self.offer.keys)
-        if tuning.budget or state.has_planned or not (steps and may_be_rough):
+        if not may_be_rough:
             return False
         state.can_be_repeated = inputs.can_be_repeated(self._model_options)
         if state.can_be_repeated:

@@ -109,8 +109,9 @@ class ServedPass:
         care: Care = "at_once" if order.is_thorough or is_new_rung else "usual"
         if key in site.rough and order.watched_step is not None:  # what is seen here can change the picture
             care, turn = "compared" if care == "usual" else care, order.watched_step
-        limits = site.limits_of(key, state.choice[layer].error if key in site.rough else 0.0)
-        fault = self._guard.fault_in(CallPlace(self._number, layer, key), site, call, output, turn, care, limits)
+        place = CallPlace(self._number, layer, key)
+        surveyed_error = state.choice[layer].error if key in site.rough else 0.0
+        fault = self._guard.fault_in(place, site, call, output, turn, care, surveyed_error)
         if is_new_rung and not fault:
             fault = state.vet(self._guard.findings[layer])
         # A card that has waited runs out of memory sooner, unless it also gets its memory back.

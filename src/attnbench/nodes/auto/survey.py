@@ -13,8 +13,6 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ...catalogue.kernels.record import UnsupportedError
-from ...diagnosis.rules import is_out_of_memory
-from ...measure.environment import brief_error
 from ...measure.judge import limits_for
 from ...measure.spot_check import ALL_ROWS, SpotChecks
 from ..describe import AttentionCall
@@ -23,7 +21,7 @@ from .budget import Degree, ErrorBudget, LayerCosts
 from .call_site import Site
 from .pass_inputs import PassInputs
 from .row_layout import rows_of_latent
-from .trials import SHORT_OF_MEMORY, timed_attend
+from .trials import leave_out, timed_attend
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -98,10 +96,7 @@ class Survey:
         except UnsupportedError:
             pass
         except Exception as error:
-            site.machine.raise_if_fatal(error, [site.backends[key].key])
-            is_short = is_out_of_memory(brief_error(error))
-            site.kind.left_out[key] = SHORT_OF_MEMORY if is_short else brief_error(error)
-            self.was_short_of_memory |= is_short
+            self.was_short_of_memory |= leave_out(site, key, error)
         self._failed.add((site, key))
         return None
 

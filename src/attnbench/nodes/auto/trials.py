@@ -13,7 +13,7 @@ from ...measure.environment import brief_error
 from ...measure.spot_check import SpotChecks
 from ..describe import AttentionCall
 from ..host import raise_if_cancelled
-from .call_site import Site, is_rough
+from .call_site import Site, is_rough, split_key
 from .tuning import COMFY_EXACT, COMFY_FLAG, LeftAlone
 
 if TYPE_CHECKING:
@@ -24,7 +24,15 @@ _MOST_CALLS = 5
 _ENOUGH_MS = 50.0
 _FAR_BEHIND = 1.3
 _HARD_LAYER = 2.0  # within this many times its limit, an approximate kernel loses only this layer, and not the others
-SHORT_OF_MEMORY = "the card had too little free memory to try it"
+
+
+def leave_out(site: Site, key: str, error: Exception) -> bool:
+    """Note why a kernel's trial raised, unless the generation cannot go on. Return whether memory was short."""
+    site.machine.raise_if_fatal(error, [split_key(key)[0]])
+    reason = brief_error(error)
+    is_short = is_out_of_memory(reason)
+    site.kind.left_out[key] = "the card had too little free memory to try it" if is_short else reason
+    return is_short
 
 
 def timed_attend(
@@ -83,14 +91,10 @@ class KindTrials:
     def _try(self, key: str) -> None:
         raise_if_cancelled()
         try:
-            reason = self._measure(key)
+            if reason := self._measure(key):
+                self._site.kind.left_out[key] = reason
         except Exception as error:
-            self._site.machine.raise_if_fatal(error, [key])
-            reason = brief_error(error)
-            if is_out_of_memory(reason):
-                reason, self.was_short_of_memory = SHORT_OF_MEMORY, True
-        if reason:
-            self._site.kind.left_out[key] = reason
+            self.was_short_of_memory |= leave_out(self._site, key, error)
 
     def _measure(self, key: str) -> str:
         """Return its fault, if it has one."""
