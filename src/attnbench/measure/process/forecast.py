@@ -16,7 +16,7 @@ from .supervisor import Supervisor
 _PROBE = Case(1, 8, 16384, 128)  # shortened where every row is smaller
 _FEW_CALLS = Method(warmup=1, iters=2, budget=Budget(shared_above_ms=0.0))  # it times no blocks
 _TELLING_SHARE = 0.2
-_ROW_OVERHEAD_S = 0.15
+_ROW_OVERHEAD_S = 0.25  # as measured beside an H100
 _CELL_OVERHEAD_S = 0.02
 _CALL_OVERHEAD_S = 0.001  # each call is checked
 
