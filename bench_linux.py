@@ -19938,13 +19938,17 @@ class ErrorBudget:
             elif not self.spend:
                 self.error = error
 
-    def held_to(self, max_error: float, choice: Choice, errors: Mapping[int, float]) -> Choice:
-        """Tighten a choice whose layers err more, with this prompt or at this step, than when it was checked."""
+    def held_to(self, max_error: float, choice: Choice, errors: Mapping[int, float]) -> tuple[Choice, bool]:
+        """Tighten a choice whose layers err more, with this prompt or at this step, than when it was checked.
+
+        Also return whether their errors were near enough to `max_error` that the next step could pass it.
+        """
         cost = self._cost_of({layer: errors.get(layer, degree.error) for layer, degree in choice.items()})
-        if math.sqrt(self.floor**2 + self.scale * cost) <= max_error:
-            return choice
+        error = math.sqrt(self.floor**2 + self.scale * cost)
+        if error <= max_error:
+            return choice, error > _MOST_USED * max_error
         growth = cost / (self._surveyed_cost(choice) + 1e-12)
-        return self.choice_for(self._spend_for(max_error, self.scale * growth))
+        return self.choice_for(self._spend_for(max_error, self.scale * growth)), True
 
 
 # ---- measure/spot_check.py ----
@@ -21490,6 +21494,8 @@ class TuningInUse:
         self.can_be_repeated = True
         self.choice: Choice = tuning.budget.choice_for(tuning.budget.spend) if tuning.budget else {}
         self.was_tightened = False  # this sampling has fewer rough layers than the tuning
+        self.has_neared_budget = False
+        self.lost_s = 0.0  # in passes that were over the budget, and were made again
         self._passes_begun = 0
 
     def begin_pass(self) -> None:
@@ -21626,12 +21632,15 @@ class TuningInUse:
             self.tuning.vetted[str(found.place.layer)], self.needs_saving = found.place.key, True
         return fault
 
-    def hold_to_budget(self, findings: list[ComparedCall]) -> None:
+    def tighten_if_over(self, findings: list[ComparedCall]) -> bool:
         """It holds for the rest of this sampling alone, so that one hard prompt does not slow the others."""
+        assert self.tuning.budget
         errors = {place.layer: own[ALL_ROWS] for place, site, own in findings if place.key in site.rough}
-        if self.tuning.budget:
-            choice = self.tuning.budget.held_to(self.offer.max_error, self.choice, errors)
-            self.was_tightened, self.choice = self.was_tightened or choice != self.choice, choice
+        choice, is_near = self.tuning.budget.held_to(self.offer.max_error, self.choice, errors)
+        is_over, self.choice = choice != self.choice, choice
+        self.was_tightened |= is_over
+        self.has_neared_budget |= is_near
+        return is_over
 
 
 # ---- nodes/auto/budget_message.py ----
@@ -21669,7 +21678,7 @@ def budget_lines(state: TuningInUse) -> Iterator[str]:
         f"from an exact one; max_error is {100 * state.offer.max_error:g}%."
     )
     if state.was_tightened:
-        yield "This generation's layers erred more than when tuning, so it skipped less work."
+        yield "This generation erred more than when tuning, so it repeated a pass and then skipped less work."
 
 
 # ---- nodes/clock.py ----
@@ -22080,7 +22089,8 @@ class Sampling(contextlib.ExitStack):
         super().__init__()
         self.offer, self.machine, self.suspect = offer, offer.machine, suspect
         self._clock = StepClock(sigmas, offer.machine.torch_device)
-        self._model, self._model_options = f"{offer.model} {offer.quality} {offer.keys}", model_options
+        self._model = f"{offer.model} {offer.quality} {offer.keys} {'model_function_wrapper' in model_options}"
+        self._model_options = model_options
         self.states: dict[tuple[str, int], TuningInUse] = {}  # by set-up and size
         self.guard: Guard | None = None  # there is one from the first pass that we have a part in
         self._used_kernels: set[str] = set()  # these have run since the card last answered
@@ -22115,7 +22125,7 @@ class Sampling(contextlib.ExitStack):
             return self._tuning_pass(make_pass, state, inputs)
         plan = self._allowed(tuning.winner)
         # The first pass loads the model.
-        return make_pass(self._order_for(plan, is_timed=plan in state.untimed_plans and bool(state.passes)))
+        return make_pass(self._order_for(state, plan, is_timed=plan in state.untimed_plans and bool(state.passes)))
 
     def _state_to_serve(self, inputs: PassInputs) -> TuningInUse | None:
         if inputs.latent.device != self.machine.torch_device:
@@ -22142,9 +22152,9 @@ class Sampling(contextlib.ExitStack):
     def _allowed(self, plan: str) -> str:
         return "dense" if plan == "sparse" and self._clock.step not in self.offer.rough_steps else plan
 
-    def _order_for(self, plan: str, is_timed: bool, is_thorough: bool = False) -> PassOrder:
-        step = self._clock.step
-        is_watched = plan == "sparse" and (step - self.offer.rough_steps[0]) % _WATCHED_EVERY == 0
+    def _order_for(self, state: TuningInUse, plan: str, is_timed: bool, is_thorough: bool = False) -> PassOrder:
+        step, every = self._clock.step, 1 if state.has_neared_budget else _WATCHED_EVERY
+        is_watched = plan == "sparse" and (step - self.offer.rough_steps[0]) % every == 0
         return PassOrder(plan, is_timed, is_thorough=is_thorough, watched_step=step if is_watched else None)
 
     def _is_time_to_plan(self, state: TuningInUse, inputs: PassInputs) -> bool:
@@ -22175,7 +22185,7 @@ class Sampling(contextlib.ExitStack):
             state.timed_plans[step] = self._plan_to_time(state) if can_compare else None
         timed = state.timed_plans[step]
         plan = timed or (self._allowed(tuning.leader()) if can_compare else "dense")
-        output = make_pass(self._order_for(plan, is_timed=bool(timed), is_thorough=not timed))
+        output = make_pass(self._order_for(state, plan, is_timed=bool(timed), is_thorough=not timed))
         # A short sampling ends before the plans have had their passes, so its last one is made again for them.
         if step >= self._clock.steps - 1 and inputs.can_be_repeated(self._model_options):
             while (timed := self._plan_to_time(state)) and self._has_time_to_repeat(state):
@@ -22194,19 +22204,23 @@ class Sampling(contextlib.ExitStack):
         self._passes += 1
         self.machine.passes += 1
         served = ServedPass(state, self.guard, inputs, order, self._passes, self._used_kernels)
-        began = self._clock.now() if order.is_timed else 0.0
+        is_watched = order.watched_step is not None
+        began = self._clock.now() if order.is_timed or is_watched else 0.0
         with INTERCEPTION.served_by(served.serve if state.is_tuning else self._watch.around(served.serve)):
             output = forward()
         if order.is_timed:
             state.pass_s = self._clock.now() - began
             self._used_kernels.clear()
-        self.guard.raise_late_fault(must_read=order.is_timed or order.watched_step is not None)
+        self.guard.raise_late_fault(must_read=order.is_timed or is_watched)
+        if is_watched and state.tighten_if_over(self.guard.findings_in(self._passes)):
+            state.lost_s += self._clock.now() - began
+            self._watch.end_pass(None)
+            raise_if_cancelled()
+            return self._one_pass(forward, state, inputs, order)
         state.count_pass(served.work, order.plan, order.is_timed and order.is_kept and not self.suspect)
         if order.is_thorough and order.plan != "sparse":
             state.tuning.has_been_thorough = True
             state.move_outliers(self.guard.findings_in(self._passes))
-        if order.watched_step is not None:
-            state.hold_to_budget(self.guard.findings_in(self._passes))
         if self._watch.is_watching:
             self._watch.end_pass(state.saving_in(*state.passes[-1]))
         return output
@@ -22304,7 +22318,7 @@ def _verdict(sampling: Sampling, seconds: float) -> str:
     if any(state.is_tuning for state in states):
         return f"Tuned. This sampling {took} with the tuning; the next one shows what is saved."
     savings = [saving for state in states for saving in state.savings()]
-    saved = sum(filter(None, savings))
+    saved = sum(filter(None, savings)) - sum(state.lost_s for state in states)
     if saved <= 0 or sampling.suspect or sampling.has_other_cards or any(state.dropped for state in states):
         return f"This sampling {took}. What was saved has not been measured for exactly this work."
     share = percent(saved / (seconds + saved)).capitalize()

@@ -75,6 +75,8 @@ def measure(server, workload, name, patch, seeds, exact_clips, idle_s):
     figures = "attention {:.1f} ms, all steps {:.2f} s, error {:.1%}, worst {:.1%}, {:.1f} dB".format(*outcome)
     more_passes = (tuning_s - outcome.seconds) / statistics.median(seconds[1] for seconds, _ in runs)
     print(f"{name}: {figures}; the first generation took {more_passes:.1f} dense passes longer", flush=True)
+    by_step = zip(*(errors for _, errors in runs), strict=True)
+    print("  each step's largest error, %:", *(f"{100 * max(errors):.1f}" for errors in by_step), flush=True)
     return outcome
 
 

@@ -47,7 +47,15 @@ class VideoModel:
     def __init__(self, world, gates, before=0, after=0, heads=1, **options):
         self.world, self.gates, self.before, self.after, self.options = world, gates, before, after, options
         self.errors, self.keys, self.heads = {}, None, heads
-        world.forward, world.generate = self.forward, functools.partial(world.generate, shape=SHAPE)
+        world.forward = self.forward
+        world.generate = functools.partial(world.generate, shape=SHAPE, run_step=self.run_step)
+
+    def run_step(self, apply, x, *arguments):
+        """`errors` gets the true error of each step's pass, as the sampler gets it."""
+        output, step = apply(x, *arguments), arguments[-1]["step"]
+        exact = self.velocity(x.reshape(SHAPE), lambda layer, *qkv: plain(*qkv, self.heads)).reshape(x.shape)
+        self.errors[step] = float((x - output - exact).norm() / exact.norm())
+        return output
 
     def velocity(self, x, attend):
         picture = torch.pixel_unshuffle(x.transpose(1, 2), 2).permute(0, 1, 3, 4, 2)
@@ -60,7 +68,6 @@ class VideoModel:
         return torch.pixel_shuffle(rows.permute(0, 1, 4, 2, 3), 2).transpose(1, 2) / 20
 
     def forward(self, x, options):
-        """`errors` gets the true error of each step's first pass, which is the one that the sampler takes."""
         world, step = self.world, options["step"]
 
         def attend(layer, q, k, v):
@@ -69,6 +76,4 @@ class VideoModel:
             return world.server.module.optimized_attention(q, k, v, self.heads, transformer_options=own)
 
         world.forwards += 1
-        found, exact = self.velocity(x, attend), self.velocity(x, lambda layer, *qkv: plain(*qkv, self.heads))
-        self.errors.setdefault(step, float((found - exact).norm() / exact.norm()))
-        return x - found
+        return x - self.velocity(x, attend)

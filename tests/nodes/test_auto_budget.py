@@ -57,7 +57,6 @@ def test_a_larger_budget_is_quicker_and_no_step_passes_it(world):
     model, seconds = VideoModel(world, GATES), []
     for max_error in (1, 3, 8, 14, 30):
         world.generate("fast", max_error=max_error)
-        model.errors.clear()
         world.generate("fast", max_error=max_error)
         said = float(re.search(r"off by ([\d.]+)% from an exact one", world.text)[1])
         assert said == pytest.approx(100 * model.errors[8], rel=0.15, abs=0.1)
@@ -93,7 +92,6 @@ def test_a_plan_that_is_over_in_a_whole_pass_is_tightened(world):
     world.forward = lambda x, options: forward(x.view(1, 32, 4, 16, 24), options).view(x.shape)
     world.generate("fast", max_error=12, shape=(1, 384, 128))
     assert world.forwards >= STEPS + 3
-    model.errors.clear()
     world.generate("fast", max_error=12, shape=(1, 384, 128))
     assert 0 < len(sparse_layers(world)) < 6 and max(model.errors.values()) <= 0.12
 
@@ -102,21 +100,59 @@ def test_a_harder_prompt_skips_less_and_changes_no_other_generation(world):
     model = VideoModel(world, (0.12,) * 6)
     usual, calls = tune(world), len(world.calls["sol"])
     world.hardness = lambda step, layer: 2.0
-    model.errors.clear()
     world.generate("fast")
-    assert model.errors.pop(5) > 0.06 >= max(model.errors.values())
+    assert max(model.errors.values()) <= 0.06 and world.forwards == STEPS + 1
     assert len(world.calls["sol"]) < calls and "skipped less" in world.text and "At least" in world.text
     world.hardness = lambda step, layer: 1.0
     assert torch.equal(world.generate("fast"), usual)
 
 
+@pytest.mark.parametrize("first", [1.0, 1.3, 1.5, 1.7])
+def test_layers_errors_that_grow_are_caught_between_the_usual_checks(world, first):
+    model = VideoModel(world, (0.12,) * 6)
+
+    def on_one_latent(apply, x, *arguments):
+        model.run_step(apply, x, *arguments)
+        return x
+
+    tune(world, run_step=on_one_latent)
+    world.hardness = lambda step, layer: first * 1.12 ** min(step - 5, 7)
+    world.generate("fast", run_step=on_one_latent)
+    assert max(model.errors.values()) <= 1.2 * 0.06
+
+
+@pytest.mark.xfail(strict=True, reason="How much of a layer's error reaches the output is measured at one step only.")
+def test_a_model_that_grows_more_sensitive_in_late_steps_stays_within_a_fifth_of_its_budget(world):
+    """Its latent shrinks, so attention counts for more in each step."""
+    model = VideoModel(world, (0.12,) * 6)
+    tune(world)
+    assert max(model.errors.values()) <= 1.2 * 0.06
+
+
+def test_a_pass_that_is_made_again_is_taken_off_the_seconds_saved(world):
+    VideoModel(world, (0.12,) * 6)
+    tune(world)
+    world.hardness = lambda step, layer: 2.5 if step >= 17 else 1.0
+    world.generate("fast")
+    saved = float(re.search(r"and ([\d.]+) s were saved", world.text)[1])
+    assert world.forwards == STEPS + 1 and 0.95 <= saved / (world.without_the_node()[1] - world.seconds) <= 1.001
+
+
+def test_a_stored_plan_is_not_used_once_a_node_wraps_the_passes(world):
+    VideoModel(world, GATES)
+    tune(world)
+    patcher = Patcher()
+    patcher.model_options["model_function_wrapper"] = print
+    tune(world, model=patcher)
+    assert not world.calls["sol"] and "a ControlNet or a patch node" in world.text
+
+
 @pytest.mark.parametrize("spoil", [with_nan, torch.neg])
 def test_a_sparse_layer_that_breaks_goes_dense_and_the_sampling_starts_again(world, spoil):
-    model = VideoModel(world, GATES)
+    VideoModel(world, GATES)
     tune(world, max_error=4)
     world.faults["sol"] = where(lambda step, layer: layer == 2, spoil)
     assert world.generate("fast", max_error=4).isfinite().all() and "1 layer stays dense" in world.text
-    model.errors.clear()
     world.generate("fast", max_error=4)
     assert sparse_layers(world) == QUIET - {2} and "3 of 6 layers" in world.text
 

@@ -101,10 +101,14 @@ class ErrorBudget:
             elif not self.spend:
                 self.error = error
 
-    def held_to(self, max_error: float, choice: Choice, errors: Mapping[int, float]) -> Choice:
-        """Tighten a choice whose layers err more, with this prompt or at this step, than when it was checked."""
+    def held_to(self, max_error: float, choice: Choice, errors: Mapping[int, float]) -> tuple[Choice, bool]:
+        """Tighten a choice whose layers err more, with this prompt or at this step, than when it was checked.
+
+        Also return whether their errors were near enough to `max_error` that the next step could pass it.
+        """
         cost = self._cost_of({layer: errors.get(layer, degree.error) for layer, degree in choice.items()})
-        if math.sqrt(self.floor**2 + self.scale * cost) <= max_error:
-            return choice
+        error = math.sqrt(self.floor**2 + self.scale * cost)
+        if error <= max_error:
+            return choice, error > _MOST_USED * max_error
         growth = cost / (self._surveyed_cost(choice) + 1e-12)
-        return self.choice_for(self._spend_for(max_error, self.scale * growth))
+        return self.choice_for(self._spend_for(max_error, self.scale * growth)), True

@@ -42,4 +42,4 @@ def budget_lines(state: TuningInUse) -> Iterator[str]:
         f"from an exact one; max_error is {100 * state.offer.max_error:g}%."
     )
     if state.was_tightened:
-        yield "This generation's layers erred more than when tuning, so it skipped less work."
+        yield "This generation erred more than when tuning, so it repeated a pass and then skipped less work."

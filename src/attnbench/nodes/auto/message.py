@@ -83,7 +83,7 @@ def _verdict(sampling: Sampling, seconds: float) -> str:
     if any(state.is_tuning for state in states):
         return f"Tuned. This sampling {took} with the tuning; the next one shows what is saved."
     savings = [saving for state in states for saving in state.savings()]
-    saved = sum(filter(None, savings))
+    saved = sum(filter(None, savings)) - sum(state.lost_s for state in states)
     if saved <= 0 or sampling.suspect or sampling.has_other_cards or any(state.dropped for state in states):
         return f"This sampling {took}. What was saved has not been measured for exactly this work."
     share = percent(saved / (seconds + saved)).capitalize()

@@ -32,7 +32,8 @@ class Sampling(contextlib.ExitStack):
         super().__init__()
         self.offer, self.machine, self.suspect = offer, offer.machine, suspect
         self._clock = StepClock(sigmas, offer.machine.torch_device)
-        self._model, self._model_options = f"{offer.model} {offer.quality} {offer.keys}", model_options
+        self._model = f"{offer.model} {offer.quality} {offer.keys} {'model_function_wrapper' in model_options}"
+        self._model_options = model_options
         self.states: dict[tuple[str, int], TuningInUse] = {}  # by set-up and size
         self.guard: Guard | None = None  # there is one from the first pass that we have a part in
         self._used_kernels: set[str] = set()  # these have run since the card last answered
@@ -67,7 +68,7 @@ class Sampling(contextlib.ExitStack):
             return self._tuning_pass(make_pass, state, inputs)
         plan = self._allowed(tuning.winner)
         # The first pass loads the model.
-        return make_pass(self._order_for(plan, is_timed=plan in state.untimed_plans and bool(state.passes)))
+        return make_pass(self._order_for(state, plan, is_timed=plan in state.untimed_plans and bool(state.passes)))
 
     def _state_to_serve(self, inputs: PassInputs) -> TuningInUse | None:
         if inputs.latent.device != self.machine.torch_device:
@@ -94,9 +95,9 @@ class Sampling(contextlib.ExitStack):
     def _allowed(self, plan: str) -> str:
         return "dense" if plan == "sparse" and self._clock.step not in self.offer.rough_steps else plan
 
-    def _order_for(self, plan: str, is_timed: bool, is_thorough: bool = False) -> PassOrder:
-        step = self._clock.step
-        is_watched = plan == "sparse" and (step - self.offer.rough_steps[0]) % _WATCHED_EVERY == 0
+    def _order_for(self, state: TuningInUse, plan: str, is_timed: bool, is_thorough: bool = False) -> PassOrder:
+        step, every = self._clock.step, 1 if state.has_neared_budget else _WATCHED_EVERY
+        is_watched = plan == "sparse" and (step - self.offer.rough_steps[0]) % every == 0
         return PassOrder(plan, is_timed, is_thorough=is_thorough, watched_step=step if is_watched else None)
 
     def _is_time_to_plan(self, state: TuningInUse, inputs: PassInputs) -> bool:
@@ -127,7 +128,7 @@ class Sampling(contextlib.ExitStack):
             state.timed_plans[step] = self._plan_to_time(state) if can_compare else None
         timed = state.timed_plans[step]
         plan = timed or (self._allowed(tuning.leader()) if can_compare else "dense")
-        output = make_pass(self._order_for(plan, is_timed=bool(timed), is_thorough=not timed))
+        output = make_pass(self._order_for(state, plan, is_timed=bool(timed), is_thorough=not timed))
         # A short sampling ends before the plans have had their passes, so its last one is made again for them.
         if step >= self._clock.steps - 1 and inputs.can_be_repeated(self._model_options):
             while (timed := self._plan_to_time(state)) and self._has_time_to_repeat(state):
@@ -146,19 +147,23 @@ class Sampling(contextlib.ExitStack):
         self._passes += 1
         self.machine.passes += 1
         served = ServedPass(state, self.guard, inputs, order, self._passes, self._used_kernels)
-        began = self._clock.now() if order.is_timed else 0.0
+        is_watched = order.watched_step is not None
+        began = self._clock.now() if order.is_timed or is_watched else 0.0
         with INTERCEPTION.served_by(served.serve if state.is_tuning else self._watch.around(served.serve)):
             output = forward()
         if order.is_timed:
             state.pass_s = self._clock.now() - began
             self._used_kernels.clear()
-        self.guard.raise_late_fault(must_read=order.is_timed or order.watched_step is not None)
+        self.guard.raise_late_fault(must_read=order.is_timed or is_watched)
+        if is_watched and state.tighten_if_over(self.guard.findings_in(self._passes)):
+            state.lost_s += self._clock.now() - began
+            self._watch.end_pass(None)
+            raise_if_cancelled()
+            return self._one_pass(forward, state, inputs, order)
         state.count_pass(served.work, order.plan, order.is_timed and order.is_kept and not self.suspect)
         if order.is_thorough and order.plan != "sparse":
             state.tuning.has_been_thorough = True
             state.move_outliers(self.guard.findings_in(self._passes))
-        if order.watched_step is not None:
-            state.hold_to_budget(self.guard.findings_in(self._passes))
         if self._watch.is_watching:
             self._watch.end_pass(state.saving_in(*state.passes[-1]))
         return output

@@ -41,6 +41,8 @@ class TuningInUse:
         self.can_be_repeated = True
         self.choice: Choice = tuning.budget.choice_for(tuning.budget.spend) if tuning.budget else {}
         self.was_tightened = False  # this sampling has fewer rough layers than the tuning
+        self.has_neared_budget = False
+        self.lost_s = 0.0  # in passes that were over the budget, and were made again
         self._passes_begun = 0
 
     def begin_pass(self) -> None:
@@ -177,9 +179,12 @@ class TuningInUse:
             self.tuning.vetted[str(found.place.layer)], self.needs_saving = found.place.key, True
         return fault
 
-    def hold_to_budget(self, findings: list[ComparedCall]) -> None:
+    def tighten_if_over(self, findings: list[ComparedCall]) -> bool:
         """It holds for the rest of this sampling alone, so that one hard prompt does not slow the others."""
+        assert self.tuning.budget
         errors = {place.layer: own[ALL_ROWS] for place, site, own in findings if place.key in site.rough}
-        if self.tuning.budget:
-            choice = self.tuning.budget.held_to(self.offer.max_error, self.choice, errors)
-            self.was_tightened, self.choice = self.was_tightened or choice != self.choice, choice
+        choice, is_near = self.tuning.budget.held_to(self.offer.max_error, self.choice, errors)
+        is_over, self.choice = choice != self.choice, choice
+        self.was_tightened |= is_over
+        self.has_neared_budget |= is_near
+        return is_over
