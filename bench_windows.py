@@ -19852,6 +19852,7 @@ DEFAULT_MAX_ERROR = 6.0  # percent; docs/auto.md has the reason
 _AIM, _MOST_USED, _LEAST_USED = 0.75, 0.85, 0.65
 _FIRST_SCALE = 2.0  # layers' errors partly point the same way, so their squares add up to too little
 _MOST_CHECKS = 2
+_RETREAT = 2.0  # if the last check is over too, the whole gain is lost; so after one that was, it spends half
 
 
 class Degree(NamedTuple):
@@ -19936,7 +19937,7 @@ class ErrorBudget:
                 if error >= _LEAST_USED * max_error:
                     return
             elif not self.spend:
-                self.error = error
+                self.error, scale = error, _RETREAT * scale
 
     def held_to(self, max_error: float, choice: Choice, errors: Mapping[int, float]) -> tuple[Choice, bool]:
         """Tighten a choice whose layers err more, with this prompt or at this step, than when it was checked.
@@ -20574,7 +20575,10 @@ class Tuning:
 
     def doubt_in(self, plan: str) -> float:
         """It is half the 95% interval of its gain. Passes that are too long to repeat often vary little."""
-        return ranking_of(ratios).error if len(ratios := self.ratios(plan)) >= 3 else _LEAST_GAIN
+        if len(ratios := self.ratios(plan)) < 3:
+            return _LEAST_GAIN
+        ratio = ranking_of(ratios)
+        return ratio.error * ratio.ms
 
     def _candidates(self) -> list[Candidate]:
         """Their times are shares of the time before. A lead over that must be more than its own doubt."""
@@ -20604,11 +20608,15 @@ class Tuning:
     def quickest(self) -> str:
         return Ties(_TIE_OF_PASS).winner(self._candidates())
 
-    def plans_to_time(self, work: Work | None) -> list[str]:
+    def plans_to_time(self, work: Work | None, may_be_sparse: bool) -> list[str]:
         """The plan with the fewest such passes comes first. Plans get more while the lead is in doubt."""
         seconds = times.seconds if work and (times := self.times_for(work)) else {}
         least, most = (1, 2) if min(seconds.get("before", [0.0])) >= _LONG_PASS_S else (4, 10)
         wanted = [plan for plan in self.rivals if len(self.ratios(plan)) < (most if self._is_in_doubt(plan) else least)]
+        if "sparse" in wanted and not may_be_sparse:
+            wanted.remove("sparse")
+            if not wanted and len(seconds.get("before", [])) < max(1, len(seconds.get("sparse", []))):
+                return ["before"]  # a sparse pass still lacks its pair
         return sorted(["before", *wanted], key=lambda plan: len(seconds.get(plan, []))) if wanted else []
 
     def _is_in_doubt(self, plan: str) -> bool:
@@ -20616,7 +20624,7 @@ class Tuning:
         if len(ratios := self.ratios(plan)) < 2:
             return len(ratios) == 1 and ratios[0] > 0.9
         ratio, best = ranking_of(ratios), min(one.time for one in self._candidates())
-        return ratio.error > 0.015 and ratio.ms * (1 - ratio.error) < best
+        return ratio.error * ratio.ms > 0.015 and ratio.ms * (1 - ratio.error) < best
 
 
 # ---- nodes/auto/store.py ----
@@ -22174,8 +22182,8 @@ class Sampling(contextlib.ExitStack):
         return state.can_be_repeated and steps[-1] >= self._clock.step >= step_to_check(steps, self._clock.steps)
 
     def _plan_to_time(self, state: TuningInUse) -> str | None:
-        plans = state.tuning.plans_to_time(state.last_work)
-        return next((plan for plan in plans if self._allowed(plan) == plan), None)
+        plans = state.tuning.plans_to_time(state.last_work, self._clock.step in self.offer.rough_steps)
+        return plans[0] if plans else None
 
     def _tuning_pass(self, make_pass: MakePass, state: TuningInUse, inputs: PassInputs) -> Any:
         """The passes of one step get one plan. A pass that is not timed has all its layers compared."""

@@ -15,6 +15,7 @@ from attnbench.nodes.auto.budget import Degree, ErrorBudget, LayerCosts
 from attnbench.nodes.auto.call_site import quality_allows
 from attnbench.nodes.auto.pass_inputs import PassInputs
 from attnbench.nodes.auto.survey import pass_error
+from attnbench.nodes.auto.tuning import PassTimes, Tuning, Work
 from auto_world import STEPS, raising, where, with_nan
 from stand_in_comfyui import Patcher
 from video_model import VideoModel, add_sparse, with_noise
@@ -83,6 +84,31 @@ def test_tuning_makes_at_most_three_more_passes_and_is_kept(world, steps):
     second = world.generate("fast", steps=steps)
     assert world.forwards == steps and sparse_steps(world) == [s for s in range(steps - 1) if s >= steps / 4]
     assert torch.equal(second, world.generate("fast", steps=steps))
+
+
+@pytest.mark.parametrize("steps", [4, 8, 12])
+def test_no_short_pass_is_made_again_for_a_plan_that_the_last_step_may_not_use(world, steps):
+    VideoModel(world, GATES)
+    del world.backends["sage"]
+    world.generate("fast", steps=steps)
+    assert world.forwards <= steps + 3
+    world.generate("fast", steps=steps)
+    assert world.calls["sol"] and world.said_gain
+
+
+def test_the_last_check_retreats_far_enough_where_a_milder_degree_does_not_help():
+    degrees = [Degree("mild", 7, 0.1), Degree("hard", 10, 0.15)]
+    budget = ErrorBudget([LayerCosts(layer, 0.06, degrees) for layer in range(4)])
+    budget.settle(0.15, lambda choice: 0.033 * len(choice))
+    assert len(budget.choice_for(budget.spend)) == 3 and budget.error == pytest.approx(0.099)
+
+
+def test_the_doubt_in_a_gain_is_in_points_of_the_time_before():
+    def doubt(sparse_s):
+        seconds = {"before": [1.0] * 5, "sparse": [sparse_s + 0.02 * turn for turn in range(5)]}
+        return Tuning(times=[PassTimes(Work(1, 1.0, 0), seconds)]).doubt_in("sparse")
+
+    assert doubt(0.3) == pytest.approx(doubt(0.9), rel=0.1)
 
 
 def test_a_plan_that_is_over_in_a_whole_pass_is_tightened(world):

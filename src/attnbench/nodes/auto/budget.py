@@ -15,6 +15,7 @@ DEFAULT_MAX_ERROR = 6.0  # percent; docs/auto.md has the reason
 _AIM, _MOST_USED, _LEAST_USED = 0.75, 0.85, 0.65
 _FIRST_SCALE = 2.0  # layers' errors partly point the same way, so their squares add up to too little
 _MOST_CHECKS = 2
+_RETREAT = 2.0  # if the last check is over too, the whole gain is lost; so after one that was, it spends half
 
 
 class Degree(NamedTuple):
@@ -99,7 +100,7 @@ class ErrorBudget:
                 if error >= _LEAST_USED * max_error:
                     return
             elif not self.spend:
-                self.error = error
+                self.error, scale = error, _RETREAT * scale
 
     def held_to(self, max_error: float, choice: Choice, errors: Mapping[int, float]) -> tuple[Choice, bool]:
         """Tighten a choice whose layers err more, with this prompt or at this step, than when it was checked.

@@ -117,8 +117,8 @@ class Sampling(contextlib.ExitStack):
         return state.can_be_repeated and steps[-1] >= self._clock.step >= step_to_check(steps, self._clock.steps)
 
     def _plan_to_time(self, state: TuningInUse) -> str | None:
-        plans = state.tuning.plans_to_time(state.last_work)
-        return next((plan for plan in plans if self._allowed(plan) == plan), None)
+        plans = state.tuning.plans_to_time(state.last_work, self._clock.step in self.offer.rough_steps)
+        return plans[0] if plans else None
 
     def _tuning_pass(self, make_pass: MakePass, state: TuningInUse, inputs: PassInputs) -> Any:
         """The passes of one step get one plan. A pass that is not timed has all its layers compared."""

@@ -174,7 +174,10 @@ class Tuning:
 
     def doubt_in(self, plan: str) -> float:
         """It is half the 95% interval of its gain. Passes that are too long to repeat often vary little."""
-        return ranking_of(ratios).error if len(ratios := self.ratios(plan)) >= 3 else _LEAST_GAIN
+        if len(ratios := self.ratios(plan)) < 3:
+            return _LEAST_GAIN
+        ratio = ranking_of(ratios)
+        return ratio.error * ratio.ms
 
     def _candidates(self) -> list[Candidate]:
         """Their times are shares of the time before. A lead over that must be more than its own doubt."""
@@ -204,11 +207,15 @@ class Tuning:
     def quickest(self) -> str:
         return Ties(_TIE_OF_PASS).winner(self._candidates())
 
-    def plans_to_time(self, work: Work | None) -> list[str]:
+    def plans_to_time(self, work: Work | None, may_be_sparse: bool) -> list[str]:
         """The plan with the fewest such passes comes first. Plans get more while the lead is in doubt."""
         seconds = times.seconds if work and (times := self.times_for(work)) else {}
         least, most = (1, 2) if min(seconds.get("before", [0.0])) >= _LONG_PASS_S else (4, 10)
         wanted = [plan for plan in self.rivals if len(self.ratios(plan)) < (most if self._is_in_doubt(plan) else least)]
+        if "sparse" in wanted and not may_be_sparse:
+            wanted.remove("sparse")
+            if not wanted and len(seconds.get("before", [])) < max(1, len(seconds.get("sparse", []))):
+                return ["before"]  # a sparse pass still lacks its pair
         return sorted(["before", *wanted], key=lambda plan: len(seconds.get(plan, []))) if wanted else []
 
     def _is_in_doubt(self, plan: str) -> bool:
@@ -216,4 +223,4 @@ class Tuning:
         if len(ratios := self.ratios(plan)) < 2:
             return len(ratios) == 1 and ratios[0] > 0.9
         ratio, best = ranking_of(ratios), min(one.time for one in self._candidates())
-        return ratio.error > 0.015 and ratio.ms * (1 - ratio.error) < best
+        return ratio.error * ratio.ms > 0.015 and ratio.ms * (1 - ratio.error) < best
