@@ -130,7 +130,8 @@ def test_the_time_left_follows_the_calls_that_each_kernel_gets(monkeypatch, coun
     forecast = Forecast(Result(Environment(), {}, [Row(CASE)]), Method(**counts))
     for key, ms in times_ms.items():
         forecast.learn(CASE, key, messages.cells[key])
-        assert forecast.seconds_for({0: [key]}) == pytest.approx(calls[key] * ms / 1000, rel=0.1)
+        cell_s = forecast.seconds_for({0: [key]}) - forecast.seconds_for({0: []})
+        assert cell_s == pytest.approx(calls[key] * ms / 1000, rel=0.1)
 
 
 def test_no_kernel_is_left_with_one_call_before_it_has_followed_new_inputs(monkeypatch):
