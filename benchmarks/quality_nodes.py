@@ -73,12 +73,15 @@ class JudgedSampler:
             return time.perf_counter()
 
         def euler(denoise, x, sigmas, extra_args, **_):
+            lost_s = sum(seconds)  # a node may start the sampling again; the first step then bears that time
+            del passes[:], seconds[:]
             for sigma, following in itertools.pairwise(sigmas):
                 began = now()
                 denoised = denoise(x, sigma.expand(len(x)), **extra_args)
                 seconds.append(now() - began)
                 passes.append((x, sigma, denoised))
                 x = torch.lerp(denoised, x, following / sigma)
+            seconds[0] += lost_s
             return x
 
         def again(denoise, start, sigmas, extra_args, **_):

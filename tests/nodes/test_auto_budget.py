@@ -173,7 +173,7 @@ def test_a_stored_plan_is_not_used_once_a_node_wraps_the_passes(world):
     assert not world.calls["sol"] and "a ControlNet or a patch node" in world.text
 
 
-@pytest.mark.parametrize("spoil", [with_nan, torch.neg])
+@pytest.mark.parametrize("spoil", [with_nan, torch.neg, torch.zeros_like])
 def test_a_sparse_layer_that_breaks_goes_dense_and_the_sampling_starts_again(world, spoil):
     VideoModel(world, GATES)
     tune(world, max_error=4)
@@ -181,6 +181,14 @@ def test_a_sparse_layer_that_breaks_goes_dense_and_the_sampling_starts_again(wor
     assert world.generate("fast", max_error=4).isfinite().all() and "1 layer stays dense" in world.text
     world.generate("fast", max_error=4)
     assert sparse_layers(world) == QUIET - {2} and "3 of 6 layers" in world.text
+
+
+def test_a_layer_that_errs_much_more_but_hardly_reaches_the_output_starts_nothing_again(world):
+    VideoModel(world, (0.005, *GATES[1:]))
+    tune(world)
+    world.hardness = lambda step, layer: 2.75 if layer == 0 else 1.0
+    world.generate("fast")
+    assert world.forwards == STEPS and 0 in sparse_layers(world) and "started again" not in world.text
 
 
 def test_a_plan_whose_kernel_raised_in_its_check_is_not_taken_for_measured(world):

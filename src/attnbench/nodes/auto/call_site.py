@@ -34,7 +34,6 @@ QUALITIES = {"exact": ("exact",), "balanced": ("exact", "8-bit"), "fast": ("exac
 _SMALL_BYTES = 128 * MIB
 # Free memory comes in pieces, and Windows would not refuse what does not fit, but crawl.
 _MARGIN_BYTES, _SPARE_FACTOR = 512 * MIB, 1.75
-_SPARSE_SLACK = 0.3
 _USUAL_OUTPUTS = 4.5  # SageAttention takes this many, and so may exact rows where they need PyTorch's math kernel
 
 
@@ -144,10 +143,10 @@ class Site:
         )
 
     def limits_of(self, key: str, surveyed_error: float = 0.0) -> Deviation:
-        """A sparse kernel's error is the budget's concern, unless it is far above the one that was planned with."""
+        """A sparse kernel's error is the budget's concern, until it is halfway from the planned one to 100%."""
         limits = spot_limits(self.backends[key].precision)
         if self.backends[key].density:
-            return limits._replace(rel_l2=surveyed_error + _SPARSE_SLACK, part_rel_l2=math.inf)
+            return limits._replace(rel_l2=(surveyed_error + 1) / 2, part_rel_l2=math.inf)
         return limits
 
     @property
