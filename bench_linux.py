@@ -2395,9 +2395,12 @@ FLASH_BACKENDS = (
 SPARSE_FROM_TOKENS = 12288  # ComfyUI's own node leaves shorter calls dense
 _SPARSE_BLOCK = 64
 # On random inputs, these thresholds keep 16%, 7% and 1% of the blocks. A lower one costs time, and errs little less.
-_SOL_DEGREES = {f"Sol, tau {tau}": tau for tau in (1.0, 1.5, 2.2)}
-_SPARK_DEGREES = {f"Spark, {share:.0%} kept": share for share in (0.15, 0.05)}
-_EXTRA_TOKENS = 256  # as in ComfyUI's own node
+# ComfyUI's own node adds 256 extra tokens. With few blocks kept, they are a large part of the time.
+_SOL_DEGREES: dict[str, dict[str, float]] = {
+    **{f"Sol, tau {tau}, extra tokens": {"tau": tau, "token_aug": 256} for tau in (1.0, 1.5)},
+    **{f"Sol, tau {tau}": {"tau": tau} for tau in (1.5, 2.2)},
+}
+_SPARK_DEGREES = {f"Spark, {share:.0%} kept": {"topk_ratio": share} for share in (0.15, 0.05)}
 _KITCHEN = Package(
     "comfy-kitchen",
     ("comfy_kitchen",),
@@ -2468,9 +2471,7 @@ def _bind_degrees(function: Any, scale: float | None) -> dict[str, Callable[[Ope
         options = {"scale": scale, "sink_blocks": blocks, "sink_q": blocks}
         return function(*token_major(operands), **options, **selection, **order).transpose(1, 2)
 
-    selections = {name: {"tau": tau, "token_aug": _EXTRA_TOKENS} for name, tau in _SOL_DEGREES.items()}
-    if "key_order_from" in inspect.signature(function).parameters:
-        selections |= {name: {"topk_ratio": share} for name, share in _SPARK_DEGREES.items()}
+    selections = _SOL_DEGREES | (_SPARK_DEGREES if "key_order_from" in inspect.signature(function).parameters else {})
     return {name: functools.partial(attend, selection) for name, selection in selections.items()}
 
 
@@ -2496,7 +2497,7 @@ def _sparse_kitchen(key: str, title: str, degrees: tuple[str, ...], **selection:
         needs="NVIDIA RTX 20 or newer, or AMD RDNA3 or newer",
         runs_on=lambda card: card.kind == "cpu" or _kitchen_runs_on(card),
         limits=Limits(head_dims=(128,), causal=False, gqa=False, cross=False),
-        memory_in_outputs=3.0,
+        memory_in_outputs=3.4,
         density=0.1,
         degrees=degrees,
         suspect=_SPARSE_SUSPECT,
@@ -19849,10 +19850,10 @@ def override_of(kwargs: JsonDict) -> AttentionFunction | None:
 
 DEFAULT_MAX_ERROR = 6.0  # percent; docs/auto.md has the reason
 # Shares of `max_error`. A plan is checked on one pass, and other steps and seeds err more.
-_AIM, _MOST_USED, _LEAST_USED = 0.75, 0.85, 0.65
-_FIRST_SCALE = 2.0  # layers' errors partly point the same way, so their squares add up to too little
-_MOST_CHECKS = 2
-_RETREAT = 2.0  # if the last check is over too, the whole gain is lost; so after one that was, it spends half
+_AIM, _MOST_USED, _LEAST_USED = 0.75, 0.85, 0.4
+_LAST_AIM = 0.55  # no pass is left to correct a second plan, or to check it in a late step
+_ALIKE = 0.025  # layers' errors partly point the same way, so each layer adds this share to the sum of their squares
+_MOST_GROWTH = 0.9  # of a pass's error over a whole sampling: the most that a trained model has shown
 
 
 class Degree(NamedTuple):
@@ -19885,20 +19886,26 @@ def _price(before: Degree, after: Degree) -> float:
     return (after.error**2 - before.error**2) / (after.saved_ms - before.saved_ms)
 
 
+def _reach_from(progress: float, used: float) -> float:
+    """Return where a pass that uses this share of `max_error` could have grown to all of it."""
+    return progress + (1 / (used + 1e-12) - 1) / _MOST_GROWTH
+
+
 @dataclass
 class ErrorBudget:
     """A pass's squared error is taken to be `floor` squared, and `scale` times the layers' weighted squares."""
 
     layers: list[LayerCosts] = field(default_factory=list)
     floor: float = 0.0  # with dense kernels alone
-    scale: float = _FIRST_SCALE
+    scale: float = 1.0
     spend: float = 0.0  # the sum of those squares that the checked plan was allowed; 0 if no plan held
     error: float | None = None  # as measured for that plan, or else for the last that was tried
+    reach: float = 0.0  # the share of a sampling's steps after which that plan may be over `max_error`
 
     @staticmethod
     def from_json(data: JsonDict) -> ErrorBudget:
         layers = [LayerCosts(layer, weight, [Degree(*one) for one in own]) for layer, weight, own in data["layers"]]
-        return ErrorBudget(layers, data["floor"], data["scale"], data["spend"], data["error"])
+        return replace(ErrorBudget(**data), layers=layers)
 
     def choice_for(self, spend: float) -> Choice:
         """The cheapest steps come first. A layer whose next step does not fit takes no later one."""
@@ -19920,24 +19927,33 @@ class ErrorBudget:
     def _surveyed_cost(self, choice: Choice) -> float:
         return self._cost_of({layer: degree.error for layer, degree in choice.items()})
 
-    def _spend_for(self, max_error: float, scale: float) -> float:
-        return max(0.0, (_AIM * max_error) ** 2 - self.floor**2) / scale
+    def _spend_for(self, error: float, scale: float) -> float:
+        return max(0.0, error**2 - self.floor**2) / scale
 
-    def settle(self, max_error: float, error_of: Callable[[Choice], float]) -> None:
-        """`error_of` makes a pass. Only a plan that has been measured is kept."""
-        scale, tried = self.scale, Choice()
-        for _ in range(_MOST_CHECKS):
-            spend = self._spend_for(max_error, scale)
+    def settle(self, max_error: float, error_of: Callable[[Choice], float], progress: float) -> None:
+        """`error_of` makes a pass at this share of the steps. Only a plan that has been measured is kept."""
+        scale, tried = 1 + _ALIKE * len(self.layers), Choice()
+        for aim in (_AIM, _LAST_AIM):
+            spend = self._spend_for(aim * max_error, scale)
             if (choice := self.choice_for(spend)) in ({}, tried):
                 return
             error, tried = error_of(choice), choice
             scale = (max(error**2 - self.floor**2, error**2 / 4) + 1e-12) / (self._surveyed_cost(choice) + 1e-12)
             if error <= _MOST_USED * max_error:
                 self.scale, self.spend, self.error = scale, spend, error
+                self.reach = _reach_from(progress, error / max_error)
                 if error >= _LEAST_USED * max_error:
                     return
             elif not self.spend:
-                self.error, scale = error, _RETREAT * scale
+                self.error = error
+
+    def add_late_check(self, max_error: float, error: float, early: float, late: float) -> None:
+        """The plan was settled at the `early` share of the steps, and has this error at the `late` one."""
+        assert self.error is not None
+        if error <= max_error:
+            self.error, self.reach = max(self.error, error), _reach_from(late, error / max_error)
+        else:
+            self.reach = early + (late - early) * (max_error - self.error) / (error - self.error)
 
     def held_to(self, max_error: float, choice: Choice, errors: Mapping[int, float]) -> tuple[Choice, bool]:
         """Tighten a choice whose layers err more, with this prompt or at this step, than when it was checked.
@@ -19949,7 +19965,7 @@ class ErrorBudget:
         if error <= max_error:
             return choice, error > _MOST_USED * max_error
         growth = cost / (self._surveyed_cost(choice) + 1e-12)
-        return self.choice_for(self._spend_for(max_error, self.scale * growth)), True
+        return self.choice_for(self._spend_for(_AIM * max_error, self.scale * growth)), True
 
 
 # ---- measure/spot_check.py ----
@@ -20997,7 +21013,7 @@ class Offer(NamedTuple):
     model: str
     free_bytes: Callable[[], int]
     max_error: float = 0.0  # of one pass, for `fast`
-    rough_steps: Sequence[int] = ()
+    rough_steps: Mapping[int, float] = {}  # each has the share of the steps before it
     is_lean: bool = False  # the card has run out of memory at this size, whatever it said was free
 
 
@@ -21498,6 +21514,7 @@ class TuningInUse:
         self.changes_pictures = False  # later generations will not make the same calls as this one
         self.needs_saving = False
         self.has_planned = False
+        self.checked_at: float | None = None  # the share of the steps, while a pass is left for a late check
         self.can_be_repeated = True
         self.choice: Choice = tuning.budget.choice_for(tuning.budget.spend) if tuning.budget else {}
         self.was_tightened = False  # this sampling has fewer rough layers than the tuning
@@ -21603,10 +21620,15 @@ class TuningInUse:
         return next((key for key in ladder if key not in self.dropped), COMFY_EXACT)
 
     @property
+    def rough_steps(self) -> list[int]:
+        reach = self.tuning.budget.reach if self.tuning.budget else 1.0
+        return [step for step, progress in self.offer.rough_steps.items() if progress <= reach]
+
+    @property
     def served_plan(self) -> str:
         """A tuning's last pass may have had another plan than its choice."""
         plan = self.tuning.winner or "before"
-        return "dense" if plan == "sparse" and not self.offer.rough_steps else plan
+        return "dense" if plan == "sparse" and not self.rough_steps else plan
 
     def refuse(self, layer: int, key: str, fault: Fault) -> None:
         self.tuning.refuse(layer, key, fault)
@@ -21666,6 +21688,8 @@ def _why_not_rough(state: TuningInUse) -> str:
         return "its error could not be measured, since a ControlNet or a patch node allows no pass to be made twice"
     if not (budget and budget.layers):
         return "no sparse kernel was both right and quicker here"
+    if budget.spend and not state.rough_steps:
+        return f"it would pass the {allowed} at this sampling's steps. A larger one allows more"
     if budget.spend:
         return "this generation's errors were too large for it" if state.was_tightened else "it saved no time here"
     tried = f" The last plan tried was off by {budget.error:.1%}." if budget.error else ""
@@ -21681,7 +21705,7 @@ def budget_lines(state: TuningInUse) -> Iterator[str]:
     ways = " or ".join(sorted({"sparse" if split_key(key)[1] else "4-bit" for key in keys}, reverse=True))
     yield (
         f"{len(keys)} of {count_text(len(layers), 'layer')} {'are' if len(keys) > 1 else 'is'} {ways}, in "
-        f"{count_text(len(state.offer.rough_steps), 'step')}. When tuning, one pass was off by {budget.error:.1%} "
+        f"{count_text(len(state.rough_steps), 'step')}. When tuning, one pass was off by {budget.error:.1%} "
         f"from an exact one; max_error is {100 * state.offer.max_error:g}%."
     )
     if state.was_tightened:
@@ -21746,6 +21770,7 @@ _SURVEYED_ROWS = 256
 _SPARE_PLACES = 4
 _SURVEY_HEAD_START_MS = 0.5
 _LEAST_SAVING = 0.1  # of the dense kernel's time
+_HOPELESS = 2.0  # times the dense kernel's time; such a degree is not tried in the other layers
 _USUAL_WEIGHTS = 0.25  # their sum, where rows cannot be found in the latent; the check of a whole pass corrects it
 _LEAST_OVER_FLOOR = 0.05  # less than this share of the common error cannot be told from none
 
@@ -21795,6 +21820,8 @@ class Survey:
                 if ms <= (1 - _LEAST_SAVING) * dense_ms:
                     degrees.append(Degree(key, dense_ms - ms, error))
                     kept = own_rows if kept is None else kept
+                elif ms > _HOPELESS * dense_ms:
+                    self._failed.add((site, key))
         return kept
 
     def _measure(self, site: Site, key: str, call: AttentionCall, rows: slice) -> tuple[float, float, Tensor] | None:
@@ -21968,8 +21995,8 @@ class ServedPass:
 # ---- nodes/auto/planning.py ----
 # The passes with which `fast` plans its budget.
 
-def plan_budget(make_pass: MakePass, state: TuningInUse, inputs: PassInputs, keeps_time: bool) -> Any:
-    """Return an exact pass for the sampler. Up to three more are made beside it: a survey, and two checks."""
+def plan_budget(make_pass: MakePass, state: TuningInUse, inputs: PassInputs, step: int, keeps_time: bool) -> Any:
+    """Return an exact pass for the sampler. Up to three more are made beside it: a survey, and one or two checks."""
     state.sites_by_layer, state.changes_pictures, state.has_planned = {}, True, True
     exact, budget = make_pass(PassOrder("exact")), ErrorBudget()
     checked: list[tuple[Choice, Work | None, float]] = []
@@ -21981,10 +22008,11 @@ def plan_budget(make_pass: MakePass, state: TuningInUse, inputs: PassInputs, kee
         checked.append((choice, state.passes[-1][0], state.pass_s))
         return pass_error(inputs, exact, output)
 
-    if sites := {layer: site for layer, site in state.sites_by_layer.items() if site.rough}:
+    # The first layer stays dense. Its error spreads through the keys of all others, which the survey cannot see.
+    if sites := dict([(layer, site) for layer, site in state.sites_by_layer.items() if site.rough][1:]):
         survey = Survey(sites, inputs)
         budget = survey.budget(exact, make_pass(PassOrder("dense", is_thorough=True, survey=survey)))
-        budget.settle(state.offer.max_error, error_of)
+        budget.settle(state.offer.max_error, error_of, state.offer.rough_steps[step])
         state.tuning.was_short_of_memory |= survey.was_short_of_memory
     if any(degree.key in state.dropped for choice, _, _ in checked for degree in choice.values()):
         state.choice = {}  # that pass did not measure its plan, so the next generation plans again
@@ -21993,29 +22021,21 @@ def plan_budget(make_pass: MakePass, state: TuningInUse, inputs: PassInputs, kee
     for choice, work, seconds in checked:
         if keeps_time and work and choice == state.choice:
             state.tuning.add_time(work, "sparse", seconds)
+    if state.choice and len(checked) == 1 and step < max(state.offer.rough_steps):
+        state.checked_at = state.offer.rough_steps[step]
     return exact
 
 
-# ---- nodes/auto/rough_steps.py ----
-# The steps in which a rough kernel may run. The first lay the picture out, and the last leaves its error in it.
-
-_DENSE_SHARE = 0.25
-_CHECKED_AT = 0.4  # of the steps; a pass's error can still grow after the first quarter
-
-
-def rough_steps(patcher: Any, noise: Any, sigmas: Any) -> list[int]:
-    """Wan 2.2 shares a generation among samplers. Then the model's schedule says where its first quarter ends."""
-    *starts, end = sigmas.tolist()
-    is_first, is_last = bool(noise.any()), end <= 1e-3
-    steps = range(len(starts) - is_last)
-    if is_first and is_last:
-        return [step for step in steps if step >= _DENSE_SHARE * len(starts)]
-    highest = 1.001 * float(patcher.get_model_object("model_sampling").percent_to_sigma(_DENSE_SHARE))
-    return [step for step in steps if starts[step] <= highest and step >= is_first * _DENSE_SHARE * len(starts)]
-
-
-def step_to_check(allowed: Sequence[int], steps: int) -> int:
-    return min(allowed, key=lambda step: abs(step - _CHECKED_AT * steps))
+def check_late(make_pass: MakePass, state: TuningInUse, inputs: PassInputs, step: int) -> Any:
+    """Return an exact pass for the sampler. A model may pass more of its layers' errors on in its late steps."""
+    budget, early, state.checked_at = state.tuning.budget, state.checked_at, None
+    assert budget and early is not None
+    exact = make_pass(PassOrder("exact"))
+    raise_if_cancelled()
+    error = pass_error(inputs, exact, make_pass(PassOrder("sparse", is_timed=True, is_kept=False)))
+    if not state.dropped:
+        budget.add_late_check(state.offer.max_error, error, early, state.offer.rough_steps[step])
+    return exact
 
 
 # ---- nodes/auto/share.py ----
@@ -22125,12 +22145,14 @@ class Sampling(contextlib.ExitStack):
             self.guard = Guard(inputs.latent.device, self.suspect)
         make_pass = functools.partial(self._one_pass, forward, state, inputs)
         if must_plan:
-            return plan_budget(make_pass, state, inputs, keeps_time=not self.suspect)
+            return plan_budget(make_pass, state, inputs, self._clock.step, keeps_time=not self.suspect)
         if tuning.winner in (None, "sparse"):  # reading the step waits for the card
             self._clock.find_step(inputs.sigma)
+        if state.checked_at is not None and not state.was_tightened and self._clock.step == max(self.offer.rough_steps):
+            return check_late(make_pass, state, inputs, self._clock.step)
         if tuning.winner is None:
             return self._tuning_pass(make_pass, state, inputs)
-        plan = self._allowed(tuning.winner)
+        plan = self._allowed(state, tuning.winner)
         # The first pass loads the model.
         return make_pass(self._order_for(state, plan, is_timed=plan in state.untimed_plans and bool(state.passes)))
 
@@ -22156,16 +22178,16 @@ class Sampling(contextlib.ExitStack):
         self._watch.end_pass(0.0)
         return output
 
-    def _allowed(self, plan: str) -> str:
-        return "dense" if plan == "sparse" and self._clock.step not in self.offer.rough_steps else plan
+    def _allowed(self, state: TuningInUse, plan: str) -> str:
+        return "dense" if plan == "sparse" and self._clock.step not in state.rough_steps else plan
 
     def _order_for(self, state: TuningInUse, plan: str, is_timed: bool, is_thorough: bool = False) -> PassOrder:
         step, every = self._clock.step, 1 if state.has_neared_budget else _WATCHED_EVERY
-        is_watched = plan == "sparse" and (step - self.offer.rough_steps[0]) % every == 0
+        is_watched = plan == "sparse" and (step - min(self.offer.rough_steps)) % every == 0
         return PassOrder(plan, is_timed, is_thorough=is_thorough, watched_step=step if is_watched else None)
 
     def _is_time_to_plan(self, state: TuningInUse, inputs: PassInputs) -> bool:
-        """A sampler of two steps must plan in its first pass, before it has seen a call."""
+        """The first rough step errs most. It may be a sampler's first pass, before any call has been seen."""
         tuning, steps = state.tuning, self.offer.rough_steps
         if tuning.budget or state.has_planned or not steps:
             return False
@@ -22178,10 +22200,10 @@ class Sampling(contextlib.ExitStack):
         state.can_be_repeated = inputs.can_be_repeated(self._model_options)
         if state.can_be_repeated:
             self._clock.find_step(inputs.sigma)
-        return state.can_be_repeated and steps[-1] >= self._clock.step >= step_to_check(steps, self._clock.steps)
+        return state.can_be_repeated and self._clock.step in steps
 
     def _plan_to_time(self, state: TuningInUse) -> str | None:
-        plans = state.tuning.plans_to_time(state.last_work, self._clock.step in self.offer.rough_steps)
+        plans = state.tuning.plans_to_time(state.last_work, self._clock.step in state.rough_steps)
         return plans[0] if plans else None
 
     def _tuning_pass(self, make_pass: MakePass, state: TuningInUse, inputs: PassInputs) -> Any:
@@ -22191,7 +22213,7 @@ class Sampling(contextlib.ExitStack):
         if step not in state.timed_plans:
             state.timed_plans[step] = self._plan_to_time(state) if can_compare else None
         timed = state.timed_plans[step]
-        plan = timed or (self._allowed(tuning.leader()) if can_compare else "dense")
+        plan = timed or (self._allowed(state, tuning.leader()) if can_compare else "dense")
         output = make_pass(self._order_for(state, plan, is_timed=bool(timed), is_thorough=not timed))
         # A short sampling ends before the plans have had their passes, so its last one is made again for them.
         if step >= self._clock.steps - 1 and inputs.can_be_repeated(self._model_options):
@@ -22482,6 +22504,27 @@ def _whole_message(sampling: Sampling, opening: list[str]) -> str:
     if error := machine.store.file.write_error:
         lines.append(f"The choice could not be saved in {machine.folder}: {write_failure(error)}")
     return "\n".join(dict.fromkeys(filter(None, [*lines, machine.screening_trouble])))
+
+
+# ---- nodes/auto/rough_steps.py ----
+# The steps in which a rough kernel may run. The first lay the picture out, and the last leaves its error in it.
+
+_DENSE_SHARE = 0.25
+
+
+def rough_steps(patcher: Any, noise: Any, sigmas: Any) -> dict[int, float]:
+    """Each has the share of the sampler's steps that come before it.
+
+    Wan 2.2 shares a generation among samplers. Then the model's schedule says where its first quarter ends.
+    """
+    *starts, end = sigmas.tolist()
+    is_first, is_last = bool(noise.any()), end <= 1e-3
+    steps = {step: step / len(starts) for step in range(len(starts) - is_last)}
+    steps = {step: progress for step, progress in steps.items() if progress >= is_first * _DENSE_SHARE}
+    if is_first and is_last:
+        return steps
+    highest = 1.001 * float(patcher.get_model_object("model_sampling").percent_to_sigma(_DENSE_SHARE))
+    return {step: progress for step, progress in steps.items() if starts[step] <= highest}
 
 
 # ---- nodes/auto/node.py ----

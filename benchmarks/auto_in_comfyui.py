@@ -111,7 +111,10 @@ def seconds_of(server, workload, setting):
 
 
 def last_message(server):
-    return "Attention Auto (" + re.split(r"\n.*Prompt executed", server.log().rpartition("Attention Auto (")[2])[0]
+    return (
+        "Attention Auto ("
+        + re.split(r"\n.*(?:\[INFO\]|Prompt executed)", server.log().rpartition("Attention Auto (")[2])[0]
+    )
 
 
 def empty_card(server):

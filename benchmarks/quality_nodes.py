@@ -50,7 +50,7 @@ def sample_with(model, function, noise, sigmas, prompt):
 
 
 class JudgedSampler:
-    """It times each step of `model`. With `exact`, it then makes each pass again, and saves the latent."""
+    """It times each step of `model`. With `exact`, it makes each pass again, judges each clip, and saves the latent."""
 
     RETURN_TYPES = ()
     FUNCTION = "judge"
@@ -87,14 +87,17 @@ class JudgedSampler:
         def again(denoise, start, sigmas, extra_args, **_):
             for x, sigma, denoised in passes:
                 right = denoise(x, sigma.expand(len(x)), **extra_args)
-                errors.append(float((denoised - right).norm() / (x - right).norm()))
+                wrong, size = ((one - right).flatten(1).norm(dim=1) for one in (denoised, x))
+                errors.append((wrong / size).tolist())
             return start
 
-        made = sample_with(model, euler, noise, sigmas, prompt)
+        forwards = []
+        with model.model.diffusion_model.register_forward_pre_hook(lambda *_: forwards.append(None)):
+            made = sample_with(model, euler, noise, sigmas, prompt)
         if exact:
             sample_with(exact, again, noise, sigmas, prompt)
             torch.save(model.model.process_latent_in(made), f"{folder_paths.base_path}/latent.pt")
-        return {"ui": {"seconds": seconds, "errors": errors}}
+        return {"ui": {"seconds": seconds, "errors": errors, "forwards": [len(forwards)]}}
 
 
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in (FixedSparse, JudgedSampler)}

@@ -34,7 +34,7 @@ class Outcome(NamedTuple):
     attention_ms: float  # of one of the compared passes
     seconds: float  # of all steps
     error: float  # the mean of the compared passes
-    worst: float  # of any pass
+    worst: float  # of any clip in any pass
     psnr: float
 
 
@@ -47,17 +47,15 @@ def fixed_sparse(selections, dense, start, stop):
 
 
 def generate(server, workload, patch, seed, is_judged=False):
-    """Return each step's seconds and error."""
+    """Return each step's `seconds`, its `errors` by clip, and the count of the model's `forwards`."""
     wires = {"prompt": ["prompt", 0], "latent": ["latent", 0]} | ({"exact": ["loader", 0]} if is_judged else {})
     sampler = node("JudgedSampler", model=["patch", 0], seed=seed, steps=workload.steps, turn=next(SEEDS), **wires)
-    outputs = server.run(source_nodes(workload) | {"patch": patch, "sampler": sampler})["sampler"]
-    return outputs["seconds"], outputs["errors"]
+    return server.run(source_nodes(workload) | {"patch": patch, "sampler": sampler})["sampler"]
 
 
 def measure(server, workload, name, patch, seeds, exact_clips, idle_s):
     """The first generation compiles or tunes, on a seed that is not judged. The first setting fills `exact_clips`."""
-    tuning_s = sum(generate(server, workload, patch, 0)[0])
-    runs, clips = [], []
+    first, runs, clips = generate(server, workload, patch, 0), [], []
     for seed in seeds:
         runs.append(generate(server, workload, patch, seed, is_judged=True))
         clips.append(clips_of(torch.load(server.base / "latent.pt")))
@@ -65,27 +63,28 @@ def measure(server, workload, name, patch, seeds, exact_clips, idle_s):
     save_contact_sheet(torch.stack([batch[0] for batch in clips]), sheet)
     exact_clips += [] if exact_clips else clips
     squares = (torch.cat(clips) - torch.cat(exact_clips)).square().mean((1, 2, 3, 4))
+    seconds, errors = (numpy.array([run[key] for run in runs]) for key in ("seconds", "errors"))
     outcome = Outcome(
-        1000 * (statistics.median(statistics.mean(seconds[COMPARED]) for seconds, _ in runs) - idle_s),
-        statistics.median(sum(seconds) for seconds, _ in runs),
-        statistics.mean(error for _, errors in runs for error in errors[COMPARED]),
-        max(max(errors) for _, errors in runs),
+        1000 * (numpy.median(seconds[:, COMPARED].mean(1)) - idle_s),
+        numpy.median(seconds.sum(1)),
+        errors[:, COMPARED].mean(),
+        errors.max(),
         float((10 * torch.log10(4 / squares)).mean()),
     )
     figures = "attention {:.1f} ms, all steps {:.2f} s, error {:.1%}, worst {:.1%}, {:.1f} dB".format(*outcome)
-    more_passes = (tuning_s - outcome.seconds) / statistics.median(seconds[1] for seconds, _ in runs)
-    print(f"{name}: {figures}; the first generation took {more_passes:.1f} dense passes longer", flush=True)
-    by_step = zip(*(errors for _, errors in runs), strict=True)
-    print("  each step's largest error, %:", *(f"{100 * max(errors):.1f}" for errors in by_step), flush=True)
+    print(f"{name}: {figures}\n  the first generation took {sum(first['seconds']):.2f} s")
+    print("  passes in it, and in the others:", *(run["forwards"][0] for run in (first, *runs)))
+    print("  each step's largest error, %:", *(f"{100 * error:.1f}" for error in errors.max((0, 2))), flush=True)
     return outcome
 
 
 def plan_in(message):
     """Read the node's own message: the selection of each sparse layer, and None for each dense one."""
     selections = []
-    for count, method, value in re.findall(r"- (\d+) layers? of .* sparse attention \((\w+), \D*([\d.]+)", message):
+    for count, degree, value in re.findall(r"- (\d+) layers? of .* sparse attention \((\D*([\d.]+).*)\)", message):
         spark = {"topk_ratio": float(value) / 100, "key_order_from": 0}
-        selections += [spark if method == "Spark" else CORE_SELECTION | {"tau": float(value)}] * int(count)
+        sol = (CORE_SELECTION if "extra tokens" in degree else {}) | {"tau": float(value)}
+        selections += [spark if "Spark" in degree else sol] * int(count)
     return selections + [None] * (SIZES["num_layers"] - len(selections))
 
 
@@ -125,7 +124,7 @@ def show_wide_speed(server, dense, plans):
     patches |= {name: fixed_sparse(plan, dense, WIDE_STEPS / 4, WIDE_STEPS - 1) for name, plan in plans.items()}
     generate(server, LONG_WAN._replace(steps=1), patches[dense], 0)  # it loads the model
     for name, patch in patches.items():
-        seconds, _ = generate(server, LONG_WAN._replace(steps=WIDE_STEPS), patch, 0)
+        seconds = generate(server, LONG_WAN._replace(steps=WIDE_STEPS), patch, 0)["seconds"]
         show(
             f"  {name}: a middle step, and all {WIDE_STEPS}", f"{seconds[WIDE_STEPS // 2]:.2f} s, {sum(seconds):.1f} s"
         )
@@ -136,13 +135,13 @@ def main():
     parser.add_argument("comfyui", help="the path of a ComfyUI checkout")
     parser.add_argument("checkpoint", type=Path)
     parser.add_argument("folder", type=Path, help="a new folder for the server")
-    parser.add_argument("--budgets", nargs="+", type=float, default=[1.5, 3, 6, 9, 13, 20])
+    parser.add_argument("--budgets", nargs="+", type=float, default=[0.5, 1.5, 3, 4.5, 6, 9])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--frames", type=int, default=16)
     parser.add_argument("--side", type=int, default=128)
     parser.add_argument("--batch", type=int, default=8, help="with one clip, a quick card waits for the host")
     parser.add_argument("--dense", default="sage", help="ComfyUI's name for the 8-bit kernel")
-    parser.add_argument("--wide", nargs="*", type=float, default=[6, 13], help="the budgets to time on Wan 14B")
+    parser.add_argument("--wide", nargs="*", type=float, default=[3, 6], help="the budgets to time on Wan 14B")
     args = parser.parse_args()
     size = {"width": 4 * args.side, "height": 4 * args.side, "length": 4 * args.frames - 3, "batch_size": args.batch}
     workload, base = (
@@ -162,14 +161,15 @@ def main():
         if any(writer.wait() for writer in writers):
             sys.exit("A checkpoint could not be written.")
         server.wait_until_up()
-        idle = [generate(server, workload, patch_node("FixedAttention", name="none"), 0)[0] for _ in range(2)]
-        alike = (range(1, args.seeds + 1), [], statistics.mean(idle[-1][COMPARED]))
+        idle = [generate(server, workload, patch_node("FixedAttention", name="none"), 0) for _ in range(2)]
+        alike = (range(1, args.seeds + 1), [], statistics.mean(idle[-1]["seconds"][COMPARED]))
         patches = {
             "default": patch_node("FixedAttention", name="pytorch"),
             "Sage": patch_node("FixedAttention", name=args.dense),
         }
         patches[CORE] = fixed_sparse([CORE_SELECTION], args.dense, CORE_DENSE_SHARE * STEPS, STEPS)
         fixed = {name: measure(server, workload, name, patch, *alike) for name, patch in patches.items()}
+        measure(server, workload, "balanced", patch_node("AttentionAuto", quality="balanced"), *alike)
         budgets, plans = {}, {}
         for budget in args.budgets:
             name, patch = f"fast {budget:g}", patch_node("AttentionAuto", quality="fast", max_error=budget)

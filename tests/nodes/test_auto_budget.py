@@ -21,7 +21,7 @@ from stand_in_comfyui import Patcher
 from video_model import VideoModel, add_sparse, with_noise
 
 GATES = (0.05, 0.8, 0.05, 0.1, 0.8, 0.05)
-QUIET = {0, 2, 3, 5}
+QUIET = {2, 3, 5}  # the first layer stays dense
 
 
 @pytest.fixture
@@ -50,8 +50,8 @@ def tune(world, **sampling):
 def test_layers_that_err_alike_are_told_apart_by_what_reaches_the_output(world, before, after):
     VideoModel(world, GATES, before, after)
     tune(world, max_error=4)
-    assert sparse_layers(world) == QUIET and sparse_steps(world) == list(range(5, STEPS - 1))
-    assert "4 of 6 layers are sparse, in 14 steps" in world.text and world.forwards == STEPS
+    assert sparse_layers(world) == QUIET
+    assert f"3 of 6 layers are sparse, in {len(sparse_steps(world))} steps" in world.text and world.forwards == STEPS
 
 
 def test_a_larger_budget_is_quicker_and_no_step_passes_it(world):
@@ -60,7 +60,7 @@ def test_a_larger_budget_is_quicker_and_no_step_passes_it(world):
         world.generate("fast", max_error=max_error)
         world.generate("fast", max_error=max_error)
         said = float(re.search(r"off by ([\d.]+)% from an exact one", world.text)[1])
-        assert said == pytest.approx(100 * model.errors[8], rel=0.15, abs=0.1)
+        assert said == pytest.approx(100 * max(model.errors[5], model.errors[18]), rel=0.15, abs=0.1)
         assert 100 * max(model.errors.values()) <= max_error and f"max_error is {max_error}%" in world.text
         seconds.append(world.seconds)
     assert seconds == sorted(set(seconds), reverse=True)
@@ -99,7 +99,7 @@ def test_no_short_pass_is_made_again_for_a_plan_that_the_last_step_may_not_use(w
 def test_the_last_check_retreats_far_enough_where_a_milder_degree_does_not_help():
     degrees = [Degree("mild", 7, 0.1), Degree("hard", 10, 0.15)]
     budget = ErrorBudget([LayerCosts(layer, 0.06, degrees) for layer in range(4)])
-    budget.settle(0.15, lambda choice: 0.033 * len(choice))
+    budget.settle(0.15, lambda choice: 0.033 * len(choice), 0.25)
     assert len(budget.choice_for(budget.spend)) == 3 and budget.error == pytest.approx(0.099)
 
 
@@ -147,18 +147,63 @@ def test_layers_errors_that_grow_are_caught_between_the_usual_checks(world, firs
     assert max(model.errors.values()) <= 1.2 * 0.06
 
 
-@pytest.mark.xfail(strict=True, reason="How much of a layer's error reaches the output is measured at one step only.")
-def test_a_model_that_grows_more_sensitive_in_late_steps_stays_within_a_fifth_of_its_budget(world):
-    """Its latent shrinks, so attention counts for more in each step."""
+def with_gates(model, gate_at):
+    """The layers err alike in all steps, and only the share of that which reaches the output changes."""
+
+    def run_step(apply, x, *arguments):
+        model.gates = (gate_at(arguments[-1]["step"]),) * 6
+        model.run_step(apply, x, *arguments)
+        return x
+
+    return run_step
+
+
+@pytest.mark.parametrize("growth", [0.5, 1.0, 2.0, 3.0])
+def test_a_model_that_grows_more_or_less_sensitive_stays_within_its_budget(world, growth):
+    model = VideoModel(world, ())
+    run_step = with_gates(model, lambda step: 0.15 * growth ** ((step - 5) / 13))
+    world.generate("fast", run_step=run_step)
+    assert growth > 2 or max(model.errors.values()) <= 1.2 * 0.06
+    world.generate("fast", run_step=run_step)
+    steps = sparse_steps(world)
+    assert max(model.errors.values()) <= 1.05 * 0.06 and world.forwards == STEPS
+    assert f"in {len(steps)} steps" in world.text
+    assert steps == list(range(5, steps[-1] + 1)) and (steps[-1] == 18) == (growth <= 1)
+
+
+def test_a_model_whose_latent_shrinks_stays_within_a_fifth_of_its_budget(world):
     model = VideoModel(world, (0.12,) * 6)
+    for _ in range(2):
+        world.generate("fast")
+        assert world.calls["sol"] and max(model.errors.values()) <= 1.2 * 0.06
+
+
+def test_a_plan_that_had_no_late_check_ends_where_its_error_could_have_grown_too_large():
+    budget = ErrorBudget([LayerCosts(layer, 0.1, [Degree("mild", 1, 0.1)]) for layer in range(10)])
+    errors = iter([0.11, 0.08])
+    budget.settle(0.1, lambda choice: next(errors), 0.25)
+    assert budget.error == 0.08 and budget.reach == pytest.approx(0.53, abs=0.01)
+
+
+def test_a_sampling_whose_steps_are_all_past_the_plans_reach_says_so(world):
+    VideoModel(world, (0.15,) * 6)
+    world.hardness = lambda step, layer: 2.5 if step == 18 else 1.0
     tune(world)
-    assert max(model.errors.values()) <= 1.2 * 0.06
+    world.generate("fast", steps=5)
+    assert not world.calls["sol"] and "it would pass the max_error of 6% at this sampling's steps" in world.text
+
+
+def test_a_degree_that_is_far_slower_than_dense_is_tried_in_one_layer_alone(world):
+    VideoModel(world, GATES)
+    add_sparse(world, "slow", {"grouped": (40.0, 0.01)})
+    world.generate("fast")
+    assert {layer for _, layer in world.calls["slow"]} == {1} and world.calls["sol"]
 
 
 def test_a_pass_that_is_made_again_is_taken_off_the_seconds_saved(world):
     VideoModel(world, (0.12,) * 6)
     tune(world)
-    world.hardness = lambda step, layer: 2.5 if step >= 17 else 1.0
+    world.hardness = lambda step, layer: 2.5 if step >= 9 else 1.0
     world.generate("fast")
     saved = float(re.search(r"and ([\d.]+) s were saved", world.text)[1])
     assert world.forwards == STEPS + 1 and 0.95 <= saved / (world.without_the_node()[1] - world.seconds) <= 1.001
@@ -180,15 +225,15 @@ def test_a_sparse_layer_that_breaks_goes_dense_and_the_sampling_starts_again(wor
     world.faults["sol"] = where(lambda step, layer: layer == 2, spoil)
     assert world.generate("fast", max_error=4).isfinite().all() and "1 layer stays dense" in world.text
     world.generate("fast", max_error=4)
-    assert sparse_layers(world) == QUIET - {2} and "3 of 6 layers" in world.text
+    assert sparse_layers(world) == QUIET - {2} and "2 of 6 layers" in world.text
 
 
 def test_a_layer_that_errs_much_more_but_hardly_reaches_the_output_starts_nothing_again(world):
-    VideoModel(world, (0.005, *GATES[1:]))
+    VideoModel(world, (*GATES[:5], 0.005))
     tune(world)
-    world.hardness = lambda step, layer: 2.75 if layer == 0 else 1.0
+    world.hardness = lambda step, layer: 2.75 if layer == 5 else 1.0
     world.generate("fast")
-    assert world.forwards == STEPS and 0 in sparse_layers(world) and "started again" not in world.text
+    assert world.forwards == STEPS and 5 in sparse_layers(world) and "started again" not in world.text
 
 
 def test_a_plan_whose_kernel_raised_in_its_check_is_not_taken_for_measured(world):
@@ -259,7 +304,7 @@ def test_a_4_bit_kernel_is_paid_from_the_budget_too(world):
     world.add("fp4", 1, "4-bit")
     world.faults["fp4"] = lambda out, step, layer: with_noise(out, 0.1)
     tune(world, max_error=4)
-    assert {layer for _, layer in world.calls["fp4"]} == QUIET and "4 of 6 layers are 4-bit" in world.text
+    assert {layer for _, layer in world.calls["fp4"]} == QUIET and "3 of 6 layers are 4-bit" in world.text
     assert max(model.errors.values()) <= 0.04
 
 

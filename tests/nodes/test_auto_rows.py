@@ -72,7 +72,7 @@ def test_those_rows_and_keys_stay_exact_under_a_sparse_kernel(world, monkeypatch
     world.faults["sol"] = lambda out, *place: seen.append(model.keys) or out
     for _ in range(2):
         world.generate("fast", max_error=30)
-    assert "6 of 6 layers are sparse" in world.text and "failed" not in world.text
+    assert "5 of 6 layers are sparse" in world.text and "failed" not in world.text
     assert torch.equal(world.exact_rows[-1][:, 0], torch.cat([seen[-1][:, -20:], seen[-1][:, :7]], dim=1))
 
 
@@ -83,7 +83,7 @@ def test_a_layer_whose_text_rows_err_under_a_sparse_kernel_is_not_planned_with(w
     world.faults["sol"] = where(lambda step, layer: layer == 3, lambda out: with_noise(out, 0.15, slice(0, 7)))
     for _ in range(2):
         world.generate("fast", max_error=30)
-    assert {layer for _, layer in world.calls["sol"]} == {0, 1, 2, 4, 5}
+    assert {layer for _, layer in world.calls["sol"]} == {1, 2, 4, 5}
 
 
 @pytest.fixture

@@ -29,9 +29,12 @@ from .record import (
 SPARSE_FROM_TOKENS = 12288  # ComfyUI's own node leaves shorter calls dense
 _SPARSE_BLOCK = 64
 # On random inputs, these thresholds keep 16%, 7% and 1% of the blocks. A lower one costs time, and errs little less.
-_SOL_DEGREES = {f"Sol, tau {tau}": tau for tau in (1.0, 1.5, 2.2)}
-_SPARK_DEGREES = {f"Spark, {share:.0%} kept": share for share in (0.15, 0.05)}
-_EXTRA_TOKENS = 256  # as in ComfyUI's own node
+# ComfyUI's own node adds 256 extra tokens. With few blocks kept, they are a large part of the time.
+_SOL_DEGREES: dict[str, dict[str, float]] = {
+    **{f"Sol, tau {tau}, extra tokens": {"tau": tau, "token_aug": 256} for tau in (1.0, 1.5)},
+    **{f"Sol, tau {tau}": {"tau": tau} for tau in (1.5, 2.2)},
+}
+_SPARK_DEGREES = {f"Spark, {share:.0%} kept": {"topk_ratio": share} for share in (0.15, 0.05)}
 _KITCHEN = Package(
     "comfy-kitchen",
     ("comfy_kitchen",),
@@ -102,9 +105,7 @@ def _bind_degrees(function: Any, scale: float | None) -> dict[str, Callable[[Ope
         options = {"scale": scale, "sink_blocks": blocks, "sink_q": blocks}
         return function(*token_major(operands), **options, **selection, **order).transpose(1, 2)
 
-    selections = {name: {"tau": tau, "token_aug": _EXTRA_TOKENS} for name, tau in _SOL_DEGREES.items()}
-    if "key_order_from" in inspect.signature(function).parameters:
-        selections |= {name: {"topk_ratio": share} for name, share in _SPARK_DEGREES.items()}
+    selections = _SOL_DEGREES | (_SPARK_DEGREES if "key_order_from" in inspect.signature(function).parameters else {})
     return {name: functools.partial(attend, selection) for name, selection in selections.items()}
 
 
@@ -130,7 +131,7 @@ def _sparse_kitchen(key: str, title: str, degrees: tuple[str, ...], **selection:
         needs="NVIDIA RTX 20 or newer, or AMD RDNA3 or newer",
         runs_on=lambda card: card.kind == "cpu" or _kitchen_runs_on(card),
         limits=Limits(head_dims=(128,), causal=False, gqa=False, cross=False),
-        memory_in_outputs=3.0,
+        memory_in_outputs=3.4,
         density=0.1,
         degrees=degrees,
         suspect=_SPARSE_SUSPECT,

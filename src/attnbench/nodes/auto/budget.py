@@ -5,17 +5,17 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ...base.text import JsonDict
 
 DEFAULT_MAX_ERROR = 6.0  # percent; docs/auto.md has the reason
 # Shares of `max_error`. A plan is checked on one pass, and other steps and seeds err more.
-_AIM, _MOST_USED, _LEAST_USED = 0.75, 0.85, 0.65
-_FIRST_SCALE = 2.0  # layers' errors partly point the same way, so their squares add up to too little
-_MOST_CHECKS = 2
-_RETREAT = 2.0  # if the last check is over too, the whole gain is lost; so after one that was, it spends half
+_AIM, _MOST_USED, _LEAST_USED = 0.75, 0.85, 0.4
+_LAST_AIM = 0.55  # no pass is left to correct a second plan, or to check it in a late step
+_ALIKE = 0.025  # layers' errors partly point the same way, so each layer adds this share to the sum of their squares
+_MOST_GROWTH = 0.9  # of a pass's error over a whole sampling: the most that a trained model has shown
 
 
 class Degree(NamedTuple):
@@ -48,20 +48,26 @@ def _price(before: Degree, after: Degree) -> float:
     return (after.error**2 - before.error**2) / (after.saved_ms - before.saved_ms)
 
 
+def _reach_from(progress: float, used: float) -> float:
+    """Return where a pass that uses this share of `max_error` could have grown to all of it."""
+    return progress + (1 / (used + 1e-12) - 1) / _MOST_GROWTH
+
+
 @dataclass
 class ErrorBudget:
     """A pass's squared error is taken to be `floor` squared, and `scale` times the layers' weighted squares."""
 
     layers: list[LayerCosts] = field(default_factory=list)
     floor: float = 0.0  # with dense kernels alone
-    scale: float = _FIRST_SCALE
+    scale: float = 1.0
     spend: float = 0.0  # the sum of those squares that the checked plan was allowed; 0 if no plan held
     error: float | None = None  # as measured for that plan, or else for the last that was tried
+    reach: float = 0.0  # the share of a sampling's steps after which that plan may be over `max_error`
 
     @staticmethod
     def from_json(data: JsonDict) -> ErrorBudget:
         layers = [LayerCosts(layer, weight, [Degree(*one) for one in own]) for layer, weight, own in data["layers"]]
-        return ErrorBudget(layers, data["floor"], data["scale"], data["spend"], data["error"])
+        return replace(ErrorBudget(**data), layers=layers)
 
     def choice_for(self, spend: float) -> Choice:
         """The cheapest steps come first. A layer whose next step does not fit takes no later one."""
@@ -83,24 +89,33 @@ class ErrorBudget:
     def _surveyed_cost(self, choice: Choice) -> float:
         return self._cost_of({layer: degree.error for layer, degree in choice.items()})
 
-    def _spend_for(self, max_error: float, scale: float) -> float:
-        return max(0.0, (_AIM * max_error) ** 2 - self.floor**2) / scale
+    def _spend_for(self, error: float, scale: float) -> float:
+        return max(0.0, error**2 - self.floor**2) / scale
 
-    def settle(self, max_error: float, error_of: Callable[[Choice], float]) -> None:
-        """`error_of` makes a pass. Only a plan that has been measured is kept."""
-        scale, tried = self.scale, Choice()
-        for _ in range(_MOST_CHECKS):
-            spend = self._spend_for(max_error, scale)
+    def settle(self, max_error: float, error_of: Callable[[Choice], float], progress: float) -> None:
+        """`error_of` makes a pass at this share of the steps. Only a plan that has been measured is kept."""
+        scale, tried = 1 + _ALIKE * len(self.layers), Choice()
+        for aim in (_AIM, _LAST_AIM):
+            spend = self._spend_for(aim * max_error, scale)
             if (choice := self.choice_for(spend)) in ({}, tried):
                 return
             error, tried = error_of(choice), choice
             scale = (max(error**2 - self.floor**2, error**2 / 4) + 1e-12) / (self._surveyed_cost(choice) + 1e-12)
             if error <= _MOST_USED * max_error:
                 self.scale, self.spend, self.error = scale, spend, error
+                self.reach = _reach_from(progress, error / max_error)
                 if error >= _LEAST_USED * max_error:
                     return
             elif not self.spend:
-                self.error, scale = error, _RETREAT * scale
+                self.error = error
+
+    def add_late_check(self, max_error: float, error: float, early: float, late: float) -> None:
+        """The plan was settled at the `early` share of the steps, and has this error at the `late` one."""
+        assert self.error is not None
+        if error <= max_error:
+            self.error, self.reach = max(self.error, error), _reach_from(late, error / max_error)
+        else:
+            self.reach = early + (late - early) * (max_error - self.error) / (error - self.error)
 
     def held_to(self, max_error: float, choice: Choice, errors: Mapping[int, float]) -> tuple[Choice, bool]:
         """Tighten a choice whose layers err more, with this prompt or at this step, than when it was checked.
@@ -112,4 +127,4 @@ class ErrorBudget:
         if error <= max_error:
             return choice, error > _MOST_USED * max_error
         growth = cost / (self._surveyed_cost(choice) + 1e-12)
-        return self.choice_for(self._spend_for(max_error, self.scale * growth)), True
+        return self.choice_for(self._spend_for(_AIM * max_error, self.scale * growth)), True

@@ -23,6 +23,8 @@ def _why_not_rough(state: TuningInUse) -> str:
         return "its error could not be measured, since a ControlNet or a patch node allows no pass to be made twice"
     if not (budget and budget.layers):
         return "no sparse kernel was both right and quicker here"
+    if budget.spend and not state.rough_steps:
+        return f"it would pass the {allowed} at this sampling's steps. A larger one allows more"
     if budget.spend:
         return "this generation's errors were too large for it" if state.was_tightened else "it saved no time here"
     tried = f" The last plan tried was off by {budget.error:.1%}." if budget.error else ""
@@ -38,7 +40,7 @@ def budget_lines(state: TuningInUse) -> Iterator[str]:
     ways = " or ".join(sorted({"sparse" if split_key(key)[1] else "4-bit" for key in keys}, reverse=True))
     yield (
         f"{len(keys)} of {count_text(len(layers), 'layer')} {'are' if len(keys) > 1 else 'is'} {ways}, in "
-        f"{count_text(len(state.offer.rough_steps), 'step')}. When tuning, one pass was off by {budget.error:.1%} "
+        f"{count_text(len(state.rough_steps), 'step')}. When tuning, one pass was off by {budget.error:.1%} "
         f"from an exact one; max_error is {100 * state.offer.max_error:g}%."
     )
     if state.was_tightened:

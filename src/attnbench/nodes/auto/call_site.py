@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...base.units import MIB
@@ -46,7 +46,7 @@ class Offer(NamedTuple):
     model: str
     free_bytes: Callable[[], int]
     max_error: float = 0.0  # of one pass, for `fast`
-    rough_steps: Sequence[int] = ()
+    rough_steps: Mapping[int, float] = {}  # each has the share of the steps before it
     is_lean: bool = False  # the card has run out of memory at this size, whatever it said was free
 
 

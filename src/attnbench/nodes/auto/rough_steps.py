@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 _DENSE_SHARE = 0.25
-_CHECKED_AT = 0.4  # of the steps; a pass's error can still grow after the first quarter
 
 
-def rough_steps(patcher: Any, noise: Any, sigmas: Any) -> list[int]:
-    """Wan 2.2 shares a generation among samplers. Then the model's schedule says where its first quarter ends."""
+def rough_steps(patcher: Any, noise: Any, sigmas: Any) -> dict[int, float]:
+    """Each has the share of the sampler's steps that come before it.
+
+    Wan 2.2 shares a generation among samplers. Then the model's schedule says where its first quarter ends.
+    """
     *starts, end = sigmas.tolist()
     is_first, is_last = bool(noise.any()), end <= 1e-3
-    steps = range(len(starts) - is_last)
+    steps = {step: step / len(starts) for step in range(len(starts) - is_last)}
+    steps = {step: progress for step, progress in steps.items() if progress >= is_first * _DENSE_SHARE}
     if is_first and is_last:
-        return [step for step in steps if step >= _DENSE_SHARE * len(starts)]
+        return steps
     highest = 1.001 * float(patcher.get_model_object("model_sampling").percent_to_sigma(_DENSE_SHARE))
-    return [step for step in steps if starts[step] <= highest and step >= is_first * _DENSE_SHARE * len(starts)]
-
-
-def step_to_check(allowed: Sequence[int], steps: int) -> int:
-    return min(allowed, key=lambda step: abs(step - _CHECKED_AT * steps))
+    return {step: progress for step, progress in steps.items() if starts[step] <= highest}

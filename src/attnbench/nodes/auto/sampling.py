@@ -14,8 +14,7 @@ from ..interception import INTERCEPTION
 from .call_site import Offer, is_rough
 from .guard import Guard, LateFault
 from .pass_inputs import PassInputs
-from .planning import plan_budget
-from .rough_steps import step_to_check
+from .planning import check_late, plan_budget
 from .serving import MakePass, PassOrder, ServedPass
 from .share import AttentionShare, ShareWatch
 from .tuning_in_use import TuningInUse
@@ -61,12 +60,14 @@ class Sampling(contextlib.ExitStack):
             self.guard = Guard(inputs.latent.device, self.suspect)
         make_pass = functools.partial(self._one_pass, forward, state, inputs)
         if must_plan:
-            return plan_budget(make_pass, state, inputs, keeps_time=not self.suspect)
+            return plan_budget(make_pass, state, inputs, self._clock.step, keeps_time=not self.suspect)
         if tuning.winner in (None, "sparse"):  # reading the step waits for the card
             self._clock.find_step(inputs.sigma)
+        if state.checked_at is not None and not state.was_tightened and self._clock.step == max(self.offer.rough_steps):
+            return check_late(make_pass, state, inputs, self._clock.step)
         if tuning.winner is None:
             return self._tuning_pass(make_pass, state, inputs)
-        plan = self._allowed(tuning.winner)
+        plan = self._allowed(state, tuning.winner)
         # The first pass loads the model.
         return make_pass(self._order_for(state, plan, is_timed=plan in state.untimed_plans and bool(state.passes)))
 
@@ -92,16 +93,16 @@ class Sampling(contextlib.ExitStack):
         self._watch.end_pass(0.0)
         return output
 
-    def _allowed(self, plan: str) -> str:
-        return "dense" if plan == "sparse" and self._clock.step not in self.offer.rough_steps else plan
+    def _allowed(self, state: TuningInUse, plan: str) -> str:
+        return "dense" if plan == "sparse" and self._clock.step not in state.rough_steps else plan
 
     def _order_for(self, state: TuningInUse, plan: str, is_timed: bool, is_thorough: bool = False) -> PassOrder:
         step, every = self._clock.step, 1 if state.has_neared_budget else _WATCHED_EVERY
-        is_watched = plan == "sparse" and (step - self.offer.rough_steps[0]) % every == 0
+        is_watched = plan == "sparse" and (step - min(self.offer.rough_steps)) % every == 0
         return PassOrder(plan, is_timed, is_thorough=is_thorough, watched_step=step if is_watched else None)
 
     def _is_time_to_plan(self, state: TuningInUse, inputs: PassInputs) -> bool:
-        """A sampler of two steps must plan in its first pass, before it has seen a call."""
+        """The first rough step errs most. It may be a sampler's first pass, before any call has been seen."""
         tuning, steps = state.tuning, self.offer.rough_steps
         if tuning.budget or state.has_planned or not steps:
             return False
@@ -114,10 +115,10 @@ class Sampling(contextlib.ExitStack):
         state.can_be_repeated = inputs.can_be_repeated(self._model_options)
         if state.can_be_repeated:
             self._clock.find_step(inputs.sigma)
-        return state.can_be_repeated and steps[-1] >= self._clock.step >= step_to_check(steps, self._clock.steps)
+        return state.can_be_repeated and self._clock.step in steps
 
     def _plan_to_time(self, state: TuningInUse) -> str | None:
-        plans = state.tuning.plans_to_time(state.last_work, self._clock.step in self.offer.rough_steps)
+        plans = state.tuning.plans_to_time(state.last_work, self._clock.step in state.rough_steps)
         return plans[0] if plans else None
 
     def _tuning_pass(self, make_pass: MakePass, state: TuningInUse, inputs: PassInputs) -> Any:
@@ -127,7 +128,7 @@ class Sampling(contextlib.ExitStack):
         if step not in state.timed_plans:
             state.timed_plans[step] = self._plan_to_time(state) if can_compare else None
         timed = state.timed_plans[step]
-        plan = timed or (self._allowed(tuning.leader()) if can_compare else "dense")
+        plan = timed or (self._allowed(state, tuning.leader()) if can_compare else "dense")
         output = make_pass(self._order_for(state, plan, is_timed=bool(timed), is_thorough=not timed))
         # A short sampling ends before the plans have had their passes, so its last one is made again for them.
         if step >= self._clock.steps - 1 and inputs.can_be_repeated(self._model_options):

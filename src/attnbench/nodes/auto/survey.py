@@ -30,6 +30,7 @@ _SURVEYED_ROWS = 256
 _SPARE_PLACES = 4
 _SURVEY_HEAD_START_MS = 0.5
 _LEAST_SAVING = 0.1  # of the dense kernel's time
+_HOPELESS = 2.0  # times the dense kernel's time; such a degree is not tried in the other layers
 _USUAL_WEIGHTS = 0.25  # their sum, where rows cannot be found in the latent; the check of a whole pass corrects it
 _LEAST_OVER_FLOOR = 0.05  # less than this share of the common error cannot be told from none
 
@@ -79,6 +80,8 @@ class Survey:
                 if ms <= (1 - _LEAST_SAVING) * dense_ms:
                     degrees.append(Degree(key, dense_ms - ms, error))
                     kept = own_rows if kept is None else kept
+                elif ms > _HOPELESS * dense_ms:
+                    self._failed.add((site, key))
         return kept
 
     def _measure(self, site: Site, key: str, call: AttentionCall, rows: slice) -> tuple[float, float, Tensor] | None:

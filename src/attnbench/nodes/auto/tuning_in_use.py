@@ -38,6 +38,7 @@ class TuningInUse:
         self.changes_pictures = False  # later generations will not make the same calls as this one
         self.needs_saving = False
         self.has_planned = False
+        self.checked_at: float | None = None  # the share of the steps, while a pass is left for a late check
         self.can_be_repeated = True
         self.choice: Choice = tuning.budget.choice_for(tuning.budget.spend) if tuning.budget else {}
         self.was_tightened = False  # this sampling has fewer rough layers than the tuning
@@ -143,10 +144,15 @@ class TuningInUse:
         return next((key for key in ladder if key not in self.dropped), COMFY_EXACT)
 
     @property
+    def rough_steps(self) -> list[int]:
+        reach = self.tuning.budget.reach if self.tuning.budget else 1.0
+        return [step for step, progress in self.offer.rough_steps.items() if progress <= reach]
+
+    @property
     def served_plan(self) -> str:
         """A tuning's last pass may have had another plan than its choice."""
         plan = self.tuning.winner or "before"
-        return "dense" if plan == "sparse" and not self.offer.rough_steps else plan
+        return "dense" if plan == "sparse" and not self.rough_steps else plan
 
     def refuse(self, layer: int, key: str, fault: Fault) -> None:
         self.tuning.refuse(layer, key, fault)
