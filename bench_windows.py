@@ -19897,6 +19897,8 @@ class ErrorBudget:
 
     layers: list[LayerCosts] = field(default_factory=list)
     floor: float = 0.0  # with dense kernels alone
+    dense_error: float = 0.0  # a pass with them errs at most this much; `floor` is only an estimate
+    needs_exact: bool = False  # that leaves no margin within `max_error`
     scale: float = 1.0
     spend: float = 0.0  # the sum of those squares that the checked plan was allowed; 0 if no plan held
     error: float | None = None  # as measured for that plan, or else for the last that was tried
@@ -19935,7 +19937,13 @@ class ErrorBudget:
         scale, tried = 1 + _ALIKE * len(self.layers), Choice()
         for aim in (_AIM, _LAST_AIM):
             spend = self._spend_for(aim * max_error, scale)
-            if (choice := self.choice_for(spend)) in ({}, tried):
+            choice = self.choice_for(spend)
+            # If no plan holds, the dense kernels serve alone. So the last check is theirs, if they may be over too.
+            if not self.spend and (tried or not choice) and self.dense_error > _AIM * max_error:
+                self.dense_error = error_of({})
+                self.needs_exact = self.dense_error > _AIM * max_error
+                return
+            if choice in ({}, tried):
                 return
             error, tried = error_of(choice), choice
             scale = (max(error**2 - self.floor**2, error**2 / 4) + 1e-12) / (self._surveyed_cost(choice) + 1e-12)
@@ -21501,7 +21509,8 @@ class TuningInUse:
     """What one sampling adds to a tuning."""
 
     def __init__(self, offer: Offer, tuning: Tuning) -> None:
-        self.offer, self.tuning, self.is_tuning = offer, tuning, tuning.winner is None
+        self.offer = offer._replace(quality="exact") if tuning.budget and tuning.budget.needs_exact else offer
+        self.tuning, self.is_tuning = tuning, tuning.winner is None
         self.untimed_plans = tuning.untimed_plans()
         self.sites: dict[tuple[Any, ...], Site | LeftAlone] = {}
         self.sites_by_layer: dict[int, Site] = {}
@@ -21530,6 +21539,12 @@ class TuningInUse:
 
     def tune_on(self) -> None:
         self.tuning.winner, self.is_tuning = None, True
+
+    def keep_to_exact(self) -> None:
+        """Go on as quality `exact` would. The times so far may be those of the user's own 8-bit kernel."""
+        self.offer, self.tuning.times, self.tuning.refusals = self.offer._replace(quality="exact"), [], {}
+        for kind in (*self.tuning.kinds, *(site.kind for site in self.sites_by_layer.values())):
+            kind.before, kind.dense = [], []
 
     def count_pass(self, work: Work | None, plan: str, is_timed: bool) -> None:
         if plan == "sparse" and self.was_tightened:  # it saves at least as much as a dense pass
@@ -21698,6 +21713,13 @@ def _why_not_rough(state: TuningInUse) -> str:
 
 def budget_lines(state: TuningInUse) -> Iterator[str]:
     budget, layers = state.tuning.budget, {layer: site for layer, site in state.sites_by_layer.items() if site.rough}
+    if budget and budget.needs_exact:
+        yield (
+            "It works as quality exact does: 8-bit kernels alone put one pass off by "
+            f"{figure(100 * budget.dense_error)}%, which is not safely within a max_error of "
+            f"{100 * state.offer.max_error:g}%. For speed, raise that, or choose balanced."
+        )
+        return
     keys = [key for layer in layers if (key := state.kernel_of(layer, state.served_plan)) in layers[layer].rough]
     if not (keys and budget):
         yield f"No layer is sparse: {_why_not_rough(state)}."
@@ -21857,7 +21879,7 @@ class Survey:
                 layers.append(LayerCosts(layer, caused / (degrees[0].error ** 2 + 1e-12), degrees))
             elif degrees:
                 layers.append(LayerCosts(layer, _USUAL_WEIGHTS / len(self._sites), degrees))
-        return ErrorBudget(layers, math.sqrt(floor))
+        return ErrorBudget(layers, math.sqrt(floor), pass_error(self._inputs, exact, output))
 
     def _by_place(self, site: Site, squares: Tensor) -> list[float]:
         """Give the mean square at each place in the period. Where unnamed rows lie shows in the spare places."""
@@ -22018,8 +22040,10 @@ def plan_budget(make_pass: MakePass, state: TuningInUse, inputs: PassInputs, ste
         state.choice = {}  # that pass did not measure its plan, so the next generation plans again
         return exact
     state.tuning.budget, state.choice = budget, budget.choice_for(budget.spend)
+    if budget.needs_exact:
+        state.keep_to_exact()
     for choice, work, seconds in checked:
-        if keeps_time and work and choice == state.choice:
+        if keeps_time and work and choice and choice == state.choice:
             state.tuning.add_time(work, "sparse", seconds)
     if state.choice and len(checked) == 1 and step < max(state.offer.rough_steps):
         state.checked_at = state.offer.rough_steps[step]
@@ -22224,6 +22248,8 @@ class Sampling(contextlib.ExitStack):
         return output
 
     def _has_time_to_repeat(self, state: TuningInUse) -> bool:
+        if state.has_planned:  # that has taken the three passes that a tuning may add
+            return False
         if state.pass_s:
             return self._repeats_s + state.pass_s <= _REPEATS_S
         return not state.tuning.has_long_calls
@@ -22447,7 +22473,7 @@ def _why_slow_lines(sampling: Sampling, share: AttentionShare | None, around: Ci
     if share:
         now, before = percent(share.now), f" ({percent(share.before)} before)" if share.before else ""
         if any(state.served_plan == "sparse" for state in sampling.states.values()):  # its steps are not alike
-            yield f"Attention takes {now} of an early step{before}."
+            yield f"Attention took {now} of two early passes{before}."
         else:
             yield f"Attention takes {now} of a step{before}, so {now} is the most that any other kernel could save."
     elif any(state.is_tuning and state.tuning.winner == "before" and state.sites for state in sampling.states.values()):
@@ -22466,7 +22492,7 @@ def _kernel_lines(sampling: Sampling) -> list[str]:
 
 
 def _spent_lines(sampling: Sampling) -> list[str]:
-    fast = [state for state in _served_states(sampling) if state.offer.quality == "fast" and state.tuning.kinds]
+    fast = [state for state in _served_states(sampling) if sampling.offer.quality == "fast" and state.tuning.kinds]
     return list(dict.fromkeys(line for state in fast for line in budget_lines(state)))
 
 

@@ -18,7 +18,7 @@ from attnbench.nodes.auto.survey import pass_error
 from attnbench.nodes.auto.tuning import PassTimes, Tuning, Work
 from auto_world import STEPS, raising, where, with_nan
 from stand_in_comfyui import Patcher
-from video_model import VideoModel, add_sparse, with_noise
+from video_model import SHAPE, VideoModel, add_sparse, with_noise
 
 GATES = (0.05, 0.8, 0.05, 0.1, 0.8, 0.05)
 QUIET = {2, 3, 5}  # the first layer stays dense
@@ -86,14 +86,44 @@ def test_tuning_makes_at_most_three_more_passes_and_is_kept(world, steps):
     assert torch.equal(second, world.generate("fast", steps=steps))
 
 
-@pytest.mark.parametrize("steps", [4, 8, 12])
-def test_no_short_pass_is_made_again_for_a_plan_that_the_last_step_may_not_use(world, steps):
+@pytest.mark.parametrize("steps", [3, 4, 8, 12])
+@pytest.mark.parametrize(("absent", "max_error", "kernel"), [("sage", 6, "sol"), ("", 6, "sol"), ("", 0.4, "sage")])
+def test_short_passes_add_no_more_than_three_either(world, steps, absent, max_error, kernel):
     VideoModel(world, GATES)
-    del world.backends["sage"]
-    world.generate("fast", steps=steps)
+    world.backends.pop(absent, None)
+    world.generate("fast", steps=steps, max_error=max_error)
     assert world.forwards <= steps + 3
-    world.generate("fast", steps=steps)
-    assert world.calls["sol"] and world.said_gain
+    for _ in range(2):
+        world.generate("fast", steps=steps, max_error=max_error)
+        assert world.forwards == steps and world.calls[kernel]
+    assert world.said_gain
+
+
+@pytest.mark.parametrize("max_error", [0, 1, 3, 4.5, 5.5, 7])
+@pytest.mark.parametrize("shape", [SHAPE, (1, 384, 128)])
+def test_8_bit_kernels_are_held_to_the_budget_too(world, max_error, shape):
+    model = VideoModel(world, (0.6,) * 6)
+    world.add("cudnn", 6, "exact")
+    world.faults["sage"], forward = lambda out, *place: with_noise(out, 0.03), world.forward
+    world.forward = lambda x, options: forward(x.view(SHAPE), options).view(x.shape)
+    world.generate("fast", max_error=max_error, shape=shape)
+    assert world.forwards <= STEPS + 3
+    world.restart()
+    world.generate("fast", max_error=max_error, shape=shape)
+    assert 100 * max(model.errors.values()) <= 1.2 * max_error + 1e-3 and world.said_gain
+    is_exact = "It works as quality exact does" in world.text
+    assert is_exact == (max_error < 5) == bool(world.calls["cudnn"]) == (not world.calls["sage"])
+
+
+def test_the_users_own_8_bit_kernel_is_held_to_the_budget_too(world):
+    model = VideoModel(world, (0.6,) * 6)
+    world.server.module.optimized_attention = world.comfy_function("attention_sage", 3)
+    world.faults["attention_sage"] = world.faults["sage"] = lambda out, *place: with_noise(out, 0.03)
+    for _ in range(2):
+        world.generate("fast", max_error=1)
+        assert "8-bit kernels alone put one pass off by" in world.text and "quality exact does not allow" in world.text
+        assert "keeps your own setting" not in world.text and model.errors[STEPS - 1] < 1e-4
+    assert not world.calls["attention_sage"]
 
 
 def test_the_last_check_retreats_far_enough_where_a_milder_degree_does_not_help():
@@ -259,7 +289,7 @@ def test_a_degree_that_raises_is_left_out_and_one_that_the_build_lacks_is_not_na
     ("change", "sampling", "words"),
     [
         (lambda world: add_sparse(world, degrees={"slow": (3.9, 0.01)}), {}, "both right and quicker"),
-        (lambda world: None, {"max_error": 0.1}, "none fits safely within a max_error of 0.1%"),
+        (lambda world: None, {"max_error": 0.4}, "none fits safely within a max_error of 0.4%"),
         (lambda world: None, {"steps": 2}, "this sampling has no others"),
         (lambda world: world.backends.pop("sol"), {}, "needs a current comfy-kitchen"),
         (lambda world: setattr(world.patcher, "control", {}), {}, "a ControlNet or a patch node"),

@@ -59,6 +59,8 @@ class ErrorBudget:
 
     layers: list[LayerCosts] = field(default_factory=list)
     floor: float = 0.0  # with dense kernels alone
+    dense_error: float = 0.0  # a pass with them errs at most this much; `floor` is only an estimate
+    needs_exact: bool = False  # that leaves no margin within `max_error`
     scale: float = 1.0
     spend: float = 0.0  # the sum of those squares that the checked plan was allowed; 0 if no plan held
     error: float | None = None  # as measured for that plan, or else for the last that was tried
@@ -97,7 +99,13 @@ class ErrorBudget:
         scale, tried = 1 + _ALIKE * len(self.layers), Choice()
         for aim in (_AIM, _LAST_AIM):
             spend = self._spend_for(aim * max_error, scale)
-            if (choice := self.choice_for(spend)) in ({}, tried):
+            choice = self.choice_for(spend)
+            # If no plan holds, the dense kernels serve alone. So the last check is theirs, if they may be over too.
+            if not self.spend and (tried or not choice) and self.dense_error > _AIM * max_error:
+                self.dense_error = error_of({})
+                self.needs_exact = self.dense_error > _AIM * max_error
+                return
+            if choice in ({}, tried):
                 return
             error, tried = error_of(choice), choice
             scale = (max(error**2 - self.floor**2, error**2 / 4) + 1e-12) / (self._surveyed_cost(choice) + 1e-12)

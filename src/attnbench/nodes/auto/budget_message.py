@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...base.units import count_text
+from ...base.units import count_text, figure
 from ...catalogue.kernels.kitchen import SPARSE_FROM_TOKENS
 from .call_site import split_key
 from .tuning_in_use import TuningInUse
@@ -33,6 +33,13 @@ def _why_not_rough(state: TuningInUse) -> str:
 
 def budget_lines(state: TuningInUse) -> Iterator[str]:
     budget, layers = state.tuning.budget, {layer: site for layer, site in state.sites_by_layer.items() if site.rough}
+    if budget and budget.needs_exact:
+        yield (
+            "It works as quality exact does: 8-bit kernels alone put one pass off by "
+            f"{figure(100 * budget.dense_error)}%, which is not safely within a max_error of "
+            f"{100 * state.offer.max_error:g}%. For speed, raise that, or choose balanced."
+        )
+        return
     keys = [key for layer in layers if (key := state.kernel_of(layer, state.served_plan)) in layers[layer].rough]
     if not (keys and budget):
         yield f"No layer is sparse: {_why_not_rough(state)}."

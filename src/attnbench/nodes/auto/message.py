@@ -183,7 +183,7 @@ def _why_slow_lines(sampling: Sampling, share: AttentionShare | None, around: Ci
     if share:
         now, before = percent(share.now), f" ({percent(share.before)} before)" if share.before else ""
         if any(state.served_plan == "sparse" for state in sampling.states.values()):  # its steps are not alike
-            yield f"Attention takes {now} of an early step{before}."
+            yield f"Attention took {now} of two early passes{before}."
         else:
             yield f"Attention takes {now} of a step{before}, so {now} is the most that any other kernel could save."
     elif any(state.is_tuning and state.tuning.winner == "before" and state.sites for state in sampling.states.values()):
@@ -202,7 +202,7 @@ def _kernel_lines(sampling: Sampling) -> list[str]:
 
 
 def _spent_lines(sampling: Sampling) -> list[str]:
-    fast = [state for state in _served_states(sampling) if state.offer.quality == "fast" and state.tuning.kinds]
+    fast = [state for state in _served_states(sampling) if sampling.offer.quality == "fast" and state.tuning.kinds]
     return list(dict.fromkeys(line for state in fast for line in budget_lines(state)))
 
 

@@ -36,8 +36,10 @@ def plan_budget(make_pass: MakePass, state: TuningInUse, inputs: PassInputs, ste
         state.choice = {}  # that pass did not measure its plan, so the next generation plans again
         return exact
     state.tuning.budget, state.choice = budget, budget.choice_for(budget.spend)
+    if budget.needs_exact:
+        state.keep_to_exact()
     for choice, work, seconds in checked:
-        if keeps_time and work and choice == state.choice:
+        if keeps_time and work and choice and choice == state.choice:
             state.tuning.add_time(work, "sparse", seconds)
     if state.choice and len(checked) == 1 and step < max(state.offer.rough_steps):
         state.checked_at = state.offer.rough_steps[step]

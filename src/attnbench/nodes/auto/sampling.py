@@ -139,6 +139,8 @@ class Sampling(contextlib.ExitStack):
         return output
 
     def _has_time_to_repeat(self, state: TuningInUse) -> bool:
+        if state.has_planned:  # that has taken the three passes that a tuning may add
+            return False
         if state.pass_s:
             return self._repeats_s + state.pass_s <= _REPEATS_S
         return not state.tuning.has_long_calls

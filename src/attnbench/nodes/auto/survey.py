@@ -117,7 +117,7 @@ class Survey:
                 layers.append(LayerCosts(layer, caused / (degrees[0].error ** 2 + 1e-12), degrees))
             elif degrees:
                 layers.append(LayerCosts(layer, _USUAL_WEIGHTS / len(self._sites), degrees))
-        return ErrorBudget(layers, math.sqrt(floor))
+        return ErrorBudget(layers, math.sqrt(floor), pass_error(self._inputs, exact, output))
 
     def _by_place(self, site: Site, squares: Tensor) -> list[float]:
         """Give the mean square at each place in the period. Where unnamed rows lie shows in the spare places."""

@@ -25,7 +25,8 @@ class TuningInUse:
     """What one sampling adds to a tuning."""
 
     def __init__(self, offer: Offer, tuning: Tuning) -> None:
-        self.offer, self.tuning, self.is_tuning = offer, tuning, tuning.winner is None
+        self.offer = offer._replace(quality="exact") if tuning.budget and tuning.budget.needs_exact else offer
+        self.tuning, self.is_tuning = tuning, tuning.winner is None
         self.untimed_plans = tuning.untimed_plans()
         self.sites: dict[tuple[Any, ...], Site | LeftAlone] = {}
         self.sites_by_layer: dict[int, Site] = {}
@@ -54,6 +55,12 @@ class TuningInUse:
 
     def tune_on(self) -> None:
         self.tuning.winner, self.is_tuning = None, True
+
+    def keep_to_exact(self) -> None:
+        """Go on as quality `exact` would. The times so far may be those of the user's own 8-bit kernel."""
+        self.offer, self.tuning.times, self.tuning.refusals = self.offer._replace(quality="exact"), [], {}
+        for kind in (*self.tuning.kinds, *(site.kind for site in self.sites_by_layer.values())):
+            kind.before, kind.dense = [], []
 
     def count_pass(self, work: Work | None, plan: str, is_timed: bool) -> None:
         if plan == "sparse" and self.was_tightened:  # it saves at least as much as a dense pass
