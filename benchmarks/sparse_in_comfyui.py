@@ -5,6 +5,7 @@ gets the plot, and a contact sheet for each setting.
 """
 
 import argparse
+import itertools
 import json
 import math
 import re
@@ -107,8 +108,8 @@ def save_plot(fixed, budgets, path):
     figure, axes = pyplot.subplots(figsize=(7, 4.2), layout="constrained")
     points = {f"{budget:g}%": (one.attention_ms, 100 * one.error) for budget, one in budgets.items()}
     axes.plot(*zip(*points.values(), strict=True), "o-", label="fast, by max_error")
-    for label, point in points.items():
-        axes.annotate(label, point, xytext=(5, 5), textcoords="offset points")
+    for (label, point), offset in zip(points.items(), itertools.cycle([(5, 6), (-28, -10)])):  # some budgets coincide
+        axes.annotate(label, point, xytext=offset, textcoords="offset points")
     for (name, outcome), marker in zip(fixed.items(), "s^D", strict=True):
         axes.plot(outcome.attention_ms, 100 * outcome.error, marker, label=name)
     axes.set(xlabel="attention in one pass, ms", ylabel="error of one pass, %", xlim=0, title="A small trained Wan")
