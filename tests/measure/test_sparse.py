@@ -44,9 +44,8 @@ def test_each_degree_keeps_the_first_rows_and_keys_exact(install, monkeypatch):
     for attend in degrees.values():
         assert torch.allclose(attend(operands, 70)[:, :, :70], exact[:, :, :70], atol=1e-4)
     assert all(call["sink_blocks"] == [0, 2] for call in calls)
-    assert [(call.get("token_aug"), call.get("key_order_from")) for call in calls] == [(256, None)] * 3 + [
-        (None, 128)
-    ] * 2
+    assert [call.get("token_aug") for call in calls] == [256 if "extra tokens" in name else None for name in degrees]
+    assert [call.get("key_order_from") for call in calls] == [128 if "Spark" in name else None for name in degrees]
     monkeypatch.setattr(package, "sol_attn", lambda q, k, v, token_aug=0: None)
     assert all(name.startswith("Sol") for name in backend.bind(package, case, CallStyle()).at_degree)
 
