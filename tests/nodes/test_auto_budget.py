@@ -95,8 +95,7 @@ def test_short_passes_add_no_more_than_three_either(world, steps, absent, max_er
     assert world.forwards <= steps + 3
     for _ in range(2):
         world.generate("fast", steps=steps, max_error=max_error)
-        assert world.forwards == steps and world.calls[kernel]
-    assert world.said_gain
+        assert world.forwards == steps and world.calls[kernel] and world.said_gain
 
 
 @pytest.mark.parametrize("max_error", [0, 1, 3, 4.5, 5.5, 7])
